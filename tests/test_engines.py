@@ -70,6 +70,13 @@ esac
     assert other.output(ticket, 0, 100) is None
 
 
+def test_a_launch_gets_the_variables_of_its_request(launcher):
+    request = launcher.request('printf %s "$ADDED"')._replace(variables={"ADDED": "two\nlines, 'quoted'"})
+    ticket = Ticket(launcher.engine.submit(request), request.name, request.size, request.folder)
+    launcher.endings(ticket)
+    assert launcher.output(ticket) == "two\nlines, 'quoted'"
+
+
 def test_a_cancel_reaches_the_launches_named_and_all_their_processes(launcher, tmp_path, jt):
     script = f"sleep 300 & touch {tmp_path}/up$JOBTAPE_LAUNCH_INDEX; wait"
     pair, single = launcher.submit(script, size=2), launcher.submit("exec sleep 400")

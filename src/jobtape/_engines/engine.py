@@ -1,6 +1,6 @@
 """The interface that every engine offers."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 from jobtape._base.errors import Error
@@ -21,7 +21,8 @@ class Request(NamedTuple):
     """`size` launches of one POSIX sh script, each told its place, from 0, in INDEX_VARIABLE.
 
     `name` is unique, and holds only letters, digits and dashes. `folder` exists, and is for the launches'
-    own output. The script gets the caller's environment, and no working folder that it can count on.
+    own output. The script gets the caller's environment with `variables` added, and no working folder that it
+    can count on. Schedulers store and show a script, so anything secret belongs in `variables`.
     """
 
     name: str
@@ -30,6 +31,7 @@ class Request(NamedTuple):
     at_once: int
     resources: Resources
     folder: str
+    variables: Mapping[str, str] = {}
 
 
 class Ticket(NamedTuple):

@@ -10,7 +10,7 @@ what is left of its process group. All state is in the request's folder, so any 
 import contextlib
 import os
 import signal
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import msgspec
 
@@ -69,7 +69,7 @@ class Local:
             _write(_path(ticket, "sh"), os.fsencode(request.script))
             gate, opener = os.pipe()
             try:
-                keepers.extend(_start_keeper(ticket, index, gate) for index in range(ticket.size))
+                keepers.extend(_start_keeper(ticket, index, gate, request.variables) for index in range(ticket.size))
                 _write(_path(ticket, "new"), msgspec.json.encode(_Accepted(host.host_name(), now_us(), keepers)))
                 os.replace(_path(ticket, "new"), _path(ticket, "json"))
                 os.write(opener, b"\n" * ticket.size)
@@ -129,11 +129,11 @@ def _write(path: str, data: bytes) -> None:
         file.write(data)
 
 
-def _start_keeper(ticket: Ticket, index: int, gate: int) -> Process:
+def _start_keeper(ticket: Ticket, index: int, gate: int, variables: Mapping[str, str]) -> Process:
     output = _path(ticket, f"{index}.out")
     pid = spawn_apart(
         ["/bin/sh", "-c", _KEEPER, "jobtape-keeper", _path(ticket, "json"), _path(ticket, "sh")],
-        {**os.environ, INDEX_VARIABLE: str(index), _STEM_VARIABLE: _path(ticket, index)},
+        {**os.environ, **variables, INDEX_VARIABLE: str(index), _STEM_VARIABLE: _path(ticket, index)},
         file_actions=[
             (os.POSIX_SPAWN_DUP2, gate, 0),
             (os.POSIX_SPAWN_OPEN, 1, output, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666),

@@ -53,7 +53,8 @@ class Lsf:
         if self._leaves_no_host(request.resources):  # LSF would take it, and leave it pending for ever.
             raise Rejected("every LSF host that could run it is excluded")
         rules = self._client.memory_rules if request.resources.memory_bytes else lsf_options.MemoryRules()
-        reply = self._client.run(*lsf_options.bsub_command(request, rules), stdin=lsf_options.script(request))
+        command = lsf_options.bsub_command(request, rules)
+        reply = self._client.run(*command, stdin=lsf_options.script(request), variables=request.variables)
         said = f"{reply.out}\n{reply.err}"
         if accepted := re.search(r"Job <(\d+)> is submitted", said):
             return accepted[1]

@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from jobtape._base.errors import Refused
@@ -43,8 +43,8 @@ class Client:
         """Whether it says why it ended a job."""
         return "exit_reason" in self._dialect.fields
 
-    def run(self, *command: str, stdin: str = "") -> Reply:
-        return commands.run(command, lsf_options.environment(), self._deadline_s, stdin)
+    def run(self, *command: str, stdin: str = "", variables: Mapping[str, str] = {}) -> Reply:
+        return commands.run(command, {**lsf_options.environment(), **variables}, self._deadline_s, stdin)
 
     @functools.cached_property
     def parameters(self) -> dict[str, str]:

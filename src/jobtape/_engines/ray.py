@@ -78,10 +78,11 @@ class Ray:
 
     def submit(self, request: Request) -> str:
         options = ray_nodes.task_options(self._call("nodes"), request.resources)
+        callers = {name: value for name, value in os.environ.items() if not _OF_THE_CALLER.fullmatch(name)}
         order = {
             "script": request.script,
             "stem": f"{request.folder}/{request.name}",
-            "environment": {name: value for name, value in os.environ.items() if not _OF_THE_CALLER.fullmatch(name)},
+            "environment": {**callers, **request.variables},
             "time_s": request.resources.time_s or float("inf"),
         }
         self._call("submit", request.name, order, request.size, request.at_once, options)

@@ -62,7 +62,8 @@ class Slurm:
     def submit(self, request: Request) -> str:
         known_hosts = {row[0] for row in self._sinfo()} if request.resources.exclude else set()
         command = slurm_options.sbatch_command(request, known_hosts)
-        reply = commands.run(command, slurm_options.environment(), self._deadline_s, slurm_options.script(request))
+        environment = {**slurm_options.environment(), **request.variables}
+        reply = commands.run(command, environment, self._deadline_s, slurm_options.script(request))
         if reply.status == 0 and (ids := re.findall(r"(?m)^(?:Submitted batch job )?(\d+)(?:;\S+)?$", reply.out)):
             return str(ids[-1])
         if reply.status > 0 and re.search(r"(?i)sbatch:|error", reply.err) and not _PASSING.search(reply.err):
