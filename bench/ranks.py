@@ -89,6 +89,8 @@ def _be_ranks(folder, numbers):
     with mock.patch("jobtape._store.connect.FolderBackend", _CountingFolder):
         tapes = [_tape_of_rank(folder, number) for number in numbers]
         threads = [ShippingThread(tape, reports.put) for tape in tapes]
+        for shipping in threads:
+            threading.Thread(target=shipping.run, daemon=True).start()
         begun, rounds = time.monotonic(), 0
         while time.monotonic() < begun + RUN_S + 15:
             for tape in tapes:

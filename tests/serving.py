@@ -78,7 +78,7 @@ def pack_job(job, attempts, command=("./align.sh",), store=None):
         )
         outcome = Outcome("failed" if code else "succeeded", end_us, code)
         output = {"stderr": Frame(0, text, [(0, end_us)])} if text else {}
-        parcels.append(brief_parcel(replace(start, values=values), outcome, output))
+        parcels.append(brief_parcel(replace(start, values=values), outcome, output, masker=None))
     Packer(backend, keys.key_of(job)).add(parcels, is_last=True)
     backend.put(keys.recent(start.user, start.id, "run", job), [])
 

@@ -262,8 +262,9 @@ def test_child_that_outlives_the_capture_neither_holds_it_nor_loses_its_output()
         sys.exit(child.returncode)
     """)
     assert result.stdout == b"late\n"
-    (gap,) = jobtape.Store().tape("j").read().gaps
-    assert (gap.start, gap.end) == (0, 0)
+    tape = jobtape.Store().tape("j")
+    wait_for(lambda: tape.complete)
+    assert (tape.state, tape.read().data, tape.read().gaps) == ("succeeded", b"late\n", ())
 
 
 @pytest.mark.parametrize(
@@ -322,17 +323,18 @@ def test_stop_ends_the_caller(jt):
     assert jobtape.Store().tape("j").state == "cancelled"
 
 
-def test_children_are_unbuffered_meanwhile_unless_the_caller_has_chosen():
+@pytest.mark.parametrize("path", [None, "mine"])
+def test_python_children_flush_each_line_meanwhile(monkeypatch, path):
+    monkeypatch.setenv("PYTHONPATH", path) if path else monkeypatch.delenv("PYTHONPATH", raising=False)
     call("""
-        os.environ["GFORTRAN_UNBUFFERED_PRECONNECTED"] = "n"
         before = dict(os.environ)
         with capture(job="j", quiet=None, merge=1):
             with capture(job="inner"):
                 pass
-            subprocess.run("echo $PYTHONUNBUFFERED $GFORTRAN_UNBUFFERED_PRECONNECTED", shell=True)
+            subprocess.run([sys.executable, "-c", "import os; print('last words'); os.kill(os.getpid(), 9)"])
         assert os.environ == before
     """)
-    assert recorded() == b"1 n\n"
+    assert recorded() == b"last words\n"
 
 
 def test_a_time_limit_is_refused():

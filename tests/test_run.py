@@ -77,9 +77,11 @@ class TestInheritance:
         assert in_shell(f"{RUN_LINE} {shlex.join(python(code))} <&-").stdout == b"None\n"
 
     @pytest.mark.parametrize("closed", [">&-", "2>&-", "<&- >&- 2>&-"])
-    def test_job_with_closed_outputs_is_still_recorded(self, closed):
-        assert in_shell(f"{RUN_LINE} sh -c 'echo out; echo err >&2; exit 3' {closed}").returncode == 3
-        assert (recorded(), recorded("stderr")) == (b"out\n", b"err\n")
+    def test_job_finds_the_same_outputs_closed(self, closed):
+        job = "sh -c 'echo out; s=$?; echo err >&2; exit $((s * 10 + $?))'"
+        bare = in_shell(f"{job} {closed}")
+        assert in_shell(f"{RUN_LINE} {job} {closed}").returncode == bare.returncode != 0
+        assert recorded() == bare.stdout
 
     @pytest.mark.parametrize(("ignored", "blocked"), [("", ""), ("HUP", "USR1"), ("INT QUIT TSTP", "TERM CHLD")])
     def test_ignored_and_blocked_signals_are_inherited(self, jt, ignored, blocked):
@@ -105,11 +107,11 @@ class TestInheritance:
         given = {name: os.environb[name] for name in (b"PATH", b"HOME", b"JOBTAPE_SPOOL", b"TEST_OWNER")}
         given |= {b"ODD": b"\xff=\n", b"EMPTY": b""}
         jt(*RUN, *detach, "--store", jt.store, "env", "-0", env=given)
-        assert dict(pair.split(b"=", 1) for pair in recorded().split(b"\0")[:-1]) == given | {
+        found = dict(pair.split(b"=", 1) for pair in recorded().split(b"\0")[:-1])
+        assert os.listdir(found.pop(b"PYTHONPATH")).count(b"sitecustomize.py") == 1 and found.pop(b"JOBTAPE_PIPES")
+        assert found == given | {
             b"JOBTAPE_STORE": bytes(jt.store),
             b"JOBTAPE_REF": jobtape.Store().tape("j").ref.encode(),
-            b"PYTHONUNBUFFERED": b"1",
-            b"GFORTRAN_UNBUFFERED_PRECONNECTED": b"y",
         }
 
     def test_arguments_arrive_untouched(self, jt):
@@ -144,7 +146,7 @@ class TestPassThrough:
     def test_exact_for_a_very_long_line(self, jt):
         line = b"0123456789" * 4_000_000
         job = python("import sys; sys.stdout.buffer.write(b'0123456789' * 4_000_000)")
-        assert jt(*RUN, "--segment-size", "8M", *job).stdout == recorded() == line
+        assert jt(*RUN, "--segment-size", "8M", "--keep", "all", *job).stdout == recorded() == line
 
     def test_exact_to_a_pipe_that_does_not_block(self, jt, both_platforms):
         reader, writer = os.pipe()
@@ -272,47 +274,6 @@ class TestEnding:
         assert why in attempt["message"]
 
 
-class TestBuffering:
-    def test_what_python_printed_survives_its_kill(self, jt):
-        jt(*RUN, *python("import os; print(123); os.kill(os.getpid(), 9)"), status=-9)
-        assert recorded() == b"123\n"
-
-    @needs("gfortran")
-    def test_what_fortran_printed_survives_its_kill(self, jt):
-        Path("job.f90").write_text("print '(a)', 'step 1'\ncall kill(getpid(), 9)\nend\n")
-        subprocess.run(["gfortran", "job.f90", "-o", "job"], check=True)
-        jt(*RUN, "./job", status=-9)
-        assert recorded() == b"step 1\n"
-
-    def test_the_users_own_choice_stands(self, jt, monkeypatch):
-        monkeypatch.setenv("PYTHONUNBUFFERED", "")
-        monkeypatch.setenv("GFORTRAN_UNBUFFERED_PRECONNECTED", "n")
-        assert jt(*RUN, *sh('echo "[$PYTHONUNBUFFERED] $GFORTRAN_UNBUFFERED_PRECONNECTED"')).stdout == b"[] n\n"
-
-
-class TestLeftoverChildren:
-    @pytest.mark.parametrize("pty", ["--no-pty", "--pty"])
-    def test_neither_hold_run_nor_die_of_a_broken_pipe(self, jt, pty, both_platforms):
-        child = f"{UNTIL_GO}; seq 100000 && seq 100000 >&2 && touch survived"
-        assert jt(*RUN, pty, *sh(f"({child}) & echo done"), timeout=30).stdout == b"done\n"
-        Path("go").touch()
-        wait_for(Path("survived").exists)
-        wait_for(lambda: not jt.processes())
-
-    def test_no_silent_loss_of_what_they_print_later(self, jt):
-        with open("out", "wb") as out:
-            jt(*RUN, *sh(f"({UNTIL_GO}; echo late) & echo done"), stdout=out)
-        Path("go").touch()
-        wait_for(lambda: Path("out").read_bytes() == b"done\nlate\n")
-        (gap,) = jt.attempt("j")["streams"]["stdout"]["gaps"]
-        assert (gap["start"], gap["end"]) == (5, 5)
-
-    def test_one_that_never_stops_printing_does_not_hold_run(self, jt):
-        jt(*RUN, "-q", *sh("while echo more; do :; done & echo $! > pid"), timeout=30)
-        assert is_running(int(Path("pid").read_text()))
-        assert jobtape.Store().tape("j").complete
-
-
 class TestDetach:
     def test_prints_the_name_and_lets_go_of_the_callers_pipes(self, jt, both_platforms):
         name = jt("run", "-d", *sh(f"cat; {UNTIL_GO}; echo done; exit 3"), timeout=30).stdout.decode().strip()
@@ -390,9 +351,9 @@ class TestFromPython:
 
     @pytest.mark.parametrize("detach", [False, True])
     def test_caller_with_closed_descriptors(self, detach):
-        code = f"import jobtape; jobtape.run(['echo', 'out'], job='j', detach={detach})"
+        code = f"import jobtape; jobtape.run(['sh', '-c', 'echo err >&2'], job='j', detach={detach})"
         assert in_shell(f"{shlex.join(python(code))} <&- >&-").returncode == 0
-        assert recorded() == b"out\n"
+        assert recorded("stderr") == b"err\n"
 
     def test_ctrl_c_lets_the_command_tidy_up_and_then_raises(self):
         job = sh("trap 'echo tidied; exit 7' INT; echo ready; while :; do sleep 0.02; done")

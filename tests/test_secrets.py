@@ -26,7 +26,7 @@ from jobtape._base.secrets import mask_command, useful_environment
         (["sshpass", "-p", "abc", "ssh", "-p", "22"], ["sshpass", "-p", "***", "ssh", "-p", "22"]),
         (["/bin/sshpass", "-v", "-pabc", "ssh", "-p22"], ["/bin/sshpass", "-v", "-p***", "ssh", "-p22"]),
         (sh("sshpass -p 'a b' ssh -p 22 h"), sh("sshpass -p *** ssh -p 22 h")),
-        (["login", "hf_" + "a" * 30], ["login", "***"]),
+        (["login", "hf_" + "a" * 30], ["login", "hf_***"]),
     ],
 )
 def test_secrets_in_a_command_are_masked(command, masked):

@@ -288,7 +288,7 @@ class TestAFullSpool:
             small_disk.fill()
         spool, written = f"{small_disk.path}/spool", random.Random(0).randbytes(20 << 20)
         (jt.folder / "data").write_bytes(written)
-        result = jt("run", "--job", "j", "--spool", spool, "--", *sh("cat data; exit 3"), status=3)
+        result = jt("run", "--job", "j", "--spool", spool, "--keep", "1G", "--", *sh("cat data; exit 3"), status=3)
         assert result.stdout == written
         assert (gaps_of("j", written), os.listdir(spool)) == ([], [])
 

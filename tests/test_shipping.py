@@ -7,6 +7,7 @@ import os
 import random
 import shutil
 import signal
+import threading
 import time
 
 import pytest
@@ -431,6 +432,7 @@ def test_a_shipping_thread_that_was_given_up_on_writes_no_more(jt, s3):
     with contextlib.closing(SpooledTape(order, folder)) as tape:
         reports = []
         shipping = ShippingThread(tape, reports.append)
+        threading.Thread(target=shipping.run, daemon=True).start()
         wait_for(lambda: reports)
         s3.freeze()
         tape.write(tape.stream("stdout"), b"hello\n")

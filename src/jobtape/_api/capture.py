@@ -16,13 +16,12 @@ from jobtape._base.text import say, storable
 from jobtape._base.units import now_us
 from jobtape._record import descriptors, helpers
 from jobtape._record.channel import Channel
+from jobtape._record.environment import line_buffering_variables
 from jobtape._record.plan import Options, Plan, make_plan
 from jobtape._record.requests import Began, Capture, Ended, Release, next_answer
-from jobtape._record.spawning import UNBUFFERED
 from jobtape._tape.records import FAILED, RAISED, SUCCEEDED, Outcome, Start
 
 _MAX_TRACEBACK_CHARS = 8192
-_LINGER_IF_OVERLAPPED_S = 0.5  # What was last written is still on its way through another thread's capture.
 
 
 @contextlib.contextmanager
@@ -30,7 +29,7 @@ def capture(**options: Unpack[Options]) -> Iterator[Tape]:
     """Records all that this process, its C code and its children write to descriptors 1 and 2.
 
     Keywords mirror the flags of `jobtape run`. Output still goes where it went before, so an outer
-    capture has what an inner one has. The tape is complete when the block is left, and has failed if
+    capture has what an inner one has. The tape has its outcome when the block is left, and has failed if
     an exception left it.
     """
     if options.get("input") or options.get("archive"):
@@ -56,19 +55,22 @@ class _Process:
         self.active: list[Redirection] = []
         self.channels: set[Channel] = set()
         self._supervisor: Channel | None = None
-        self._variables_set: dict[str, str] = {}
+        self._variables_set: dict[str, tuple[str | None, str]] = {}  # What each was, and what we made it.
 
-    def unbuffer_children(self) -> None:
-        self._variables_set |= {name: value for name, value in UNBUFFERED.items() if name not in os.environ}
-        for name, value in self._variables_set.items():
-            os.environ.setdefault(name, value)
+    def set_variables(self, variables: dict[str, str]) -> None:
+        """Sets them for the children that are started during a capture."""
+        for name, value in variables.items():
+            before, ours = self._variables_set.get(name, (None, None))
+            self._variables_set[name] = (before if os.environ.get(name) == ours else os.environ.get(name), value)
+            os.environ[name] = value
 
     def restore_environment(self) -> None:
-        """A variable that the program has changed meanwhile is its own."""
+        """A variable that the program has changed meanwhile is left as it is."""
         while self._variables_set:
-            name, value = self._variables_set.popitem()
-            if os.environ.get(name) == value:
+            name, (before, ours) = self._variables_set.popitem()
+            if os.environ.get(name) == ours:
                 del os.environ[name]
+                os.environ.update({} if before is None else {name: before})
 
     def ask_supervisor(self, request: Capture, fds: list[int]) -> None:
         if self._supervisor is None or not self._supervisor.send(request, fds):
@@ -101,7 +103,7 @@ class PipedTape:
 
     def __init__(self, plan: Plan, is_own_output: bool = False) -> None:
         self.outcome: Outcome | None = None
-        self._linger_s = 0.0
+        self._is_overlapped = False
         with _process.lock:
             descriptors.fill_standard_fds()
             self._channel, theirs = Channel.pair()
@@ -119,7 +121,7 @@ class PipedTape:
         if self._channel not in _process.channels:
             return
         try:
-            self._channel.send(Release(self.outcome or _outcome_of(error), self._linger_s))
+            self._channel.send(Release(self.outcome or _outcome_of(error), self._is_overlapped))
             if not isinstance(next_answer(self._channel)[0], Ended):
                 say(f"the supervisor of {self.start.job}/{self.start.task} was killed, so its tape may be incomplete")
         finally:
@@ -149,16 +151,17 @@ class Redirection(PipedTape):
                 if standard in self.entrances:
                     self._saved[fd] = descriptors.copy_of(fd)
                     os.dup2(self.entrances[standard], fd)
+            if plan.line_buffer:
+                _process.set_variables(line_buffering_variables(os.environ, self.entrances.values()))
             for entrance in self.entrances.values():
                 os.close(entrance)
-            self._was_line_buffered = _set_line_buffering(True) if 1 in self._saved else None
-            _process.unbuffer_children()
+            self._was_line_buffered = _set_line_buffering(True) if plan.line_buffer and 1 in self._saved else None
             _process.active.append(self)
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         with _process.lock:
             if self in _process.active:
-                self._linger_s = 0 if self is _process.active[-1] else _LINGER_IF_OVERLAPPED_S
+                self._is_overlapped = self is not _process.active[-1]
                 try:
                     descriptors.flush_output()
                 finally:

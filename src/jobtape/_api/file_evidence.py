@@ -17,6 +17,8 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import IO, Any
 
 from jobtape._base.errors import InvalidArgument, NotFound, describe
+from jobtape._base.masking import REACH_BYTES
+from jobtape._base.secrets import own_masker
 from jobtape._base.text import say, storable
 from jobtape._base.units import KIB, MIB
 from jobtape._base.zstd import zstd
@@ -63,7 +65,7 @@ class FileLog:
 
     def __init__(self, path: str, scratch: _Scratch) -> None:
         self.source = "standard input" if path == _STDIN else storable(path)
-        self._path, self._scratch = path, scratch
+        self._path, self._scratch, self._masker = path, scratch, own_masker()
         self._copy: Span | None = None
         is_regular = path != _STDIN and os.path.isfile(path)
         with open(0 if path == _STDIN else path, "rb", closefd=path != _STDIN) as file:
@@ -86,6 +88,12 @@ class FileLog:
         self.held = [Span(0, size)] if size and not self.is_binary else []
 
     def read(self, start: int, end: int) -> bytes:
+        """With secrets masked, since `why` quotes it."""
+        first = max(0, start - REACH_BYTES)
+        data = self._read_raw(first, min(end + REACH_BYTES, self.held[0].end))
+        return self._masker.mask(data)[start - first : end - first]
+
+    def _read_raw(self, start: int, end: int) -> bytes:
         if self._copy:
             return self._scratch.read(self._copy.start + start, self._copy.start + end)
         with open(self._path, "rb") as file:  # A folder may have more logs than we may have open.
@@ -97,7 +105,7 @@ class FileLog:
     def command_at(self, cursor: int) -> str | None:
         if not self._pager:
             return None
-        place = f"{cursor}P" if cursor > _COUNT_LINES_WITHIN_BYTES else self.read(0, cursor).count(b"\n") + 1
+        place = f"{cursor}P" if cursor > _COUNT_LINES_WITHIN_BYTES else self._read_raw(0, cursor).count(b"\n") + 1
         return f"{self._pager} +{place} {shlex.quote(self.source)}"
 
     def release(self) -> None:

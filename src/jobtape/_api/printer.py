@@ -11,6 +11,7 @@ from jobtape._store.playback import Playback, Run, Window
 from jobtape._store.refs import Selection
 from jobtape._store.tape import StoredTape
 from jobtape._tape import gaps
+from jobtape._tape.names import STDERR, STDOUT
 from jobtape._tape.records import LOST, Gap
 
 if TYPE_CHECKING:
@@ -108,7 +109,7 @@ def print_so_far(selection: Selection, window: Window, printer: Printer) -> None
     for tape in selection.newest:
         for run in Playback(tape, window, printer.with_times).runs():
             printer.print(tape, run)
-        _end(tape, printer)
+        _end(tape, window, printer)
 
 
 def print_to_the_end(selection: Selection, window: Window, printer: Printer) -> None:
@@ -124,15 +125,19 @@ def print_to_the_end(selection: Selection, window: Window, printer: Printer) -> 
         if run:
             printer.print(tape, run)
         else:
-            _end(tape, printer)
+            _end(tape, window, printer)
 
 
 def loss_notice(tape: StoredTape) -> str:
     return f"{tape.ref} was lost on {tape.start.host}, so the end of its output may be missing"
 
 
-def _end(tape: StoredTape, printer: Printer) -> None:
+def _end(tape: StoredTape, window: Window, printer: Printer) -> None:
     printer.end_tape(tape)
+    if masked := [name for name in tape.masked_streams() if name in (window.streams or [name])]:
+        printer.tell(f"{tape.ref} {' and '.join(masked)}: secrets were overwritten with asterisks")
+    if window.streams and STDERR in window.streams and STDOUT not in window.streams and tape.start.is_merged:
+        printer.tell(f"{tape.ref} has its stderr in stdout, as one stream")
     outcome = tape.outcome
     if tape.state == LOST:
         printer.tell(loss_notice(tape))

@@ -45,9 +45,7 @@ def run(command: Sequence[Path], *, detach: bool | None = False, **options: "Unp
     return own_tape(plan.order.location, start)
 
 
-def run_apart(
-    plan: Plan, command: Sequence[str], detach: bool, environment: dict[str, str] | None = None
-) -> tuple[Start, int]:
+def run_apart(plan: Plan, command: Sequence[str], detach: bool) -> tuple[Start, int]:
     """Supervises in another process, and returns the tape's start and the status so far.
 
     A supervisor takes over its process's signals and children, so it cannot share the caller's.
@@ -59,7 +57,6 @@ def run_apart(
         try:
             supervisor = subprocess.Popen(
                 helpers.python_command("jobtape._record.supervisor_process", str(theirs)),
-                env=environment,
                 pass_fds=[theirs],
                 stdin=null,
                 stdout=null if "stdout" in plan.order.start.streams else None,

@@ -2,12 +2,15 @@
 
 import collections
 import itertools
+import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
+from jobtape._base import secrets
+from jobtape._base.masking import Masker
 from jobtape._base.scheduler import Placement
 from jobtape._base.units import KIB, SECOND_US, now_us
 from jobtape._engines import leavings
@@ -18,7 +21,7 @@ from jobtape._store.tape import StoredTape
 from jobtape._store.verdicts import Verdicts
 from jobtape._tape import keys, launches, names
 from jobtape._tape.launches import Report
-from jobtape._tape.records import CANCELLED, FAILED, LOST, SUCCEEDED, Outcome, Start
+from jobtape._tape.records import CANCELLED, FAILED, LOST, SUCCEEDED, Gap, Outcome, Start
 from jobtape._tape.verdicts import UNRECORDED, Element, Verdict, element_of, label_of
 
 if TYPE_CHECKING:
@@ -80,10 +83,10 @@ def owed(job: StoredJob, verdicts: Verdicts, outputs: Mapping[Element, Sequence[
             # The same index has now succeeded, so an earlier submission's failure must not be the last word.
             last = newest.get(script)
             if last and last.state != SUCCEEDED and _stands_in(last) and last.start.time_us < sibling.time_us:
-                parcels.append(_parcel(verdict, sibling, script, bool(tapes), ()))
+                parcels.append(_parcel(verdict, sibling, script, tapes, ()))
         elif all(tape.outcome and tape.outcome.state == SUCCEEDED for tape in tapes):
             name = script if tapes else _renamed(sibling, element[2]) or script
-            parcels.append(_parcel(verdict, sibling, name, bool(tapes), paths))
+            parcels.append(_parcel(verdict, sibling, name, tapes, paths))
     return parcels
 
 
@@ -124,12 +127,12 @@ def as_tapes(parcels: "list[Parcel]") -> Iterator[StoredTape]:
     return map(tape_of, parcels)
 
 
-def _parcel(verdict: Verdict, sibling: Start, task: str, has_started: bool, paths: Sequence[str]) -> "Parcel":
+def _parcel(verdict: Verdict, sibling: Start, task: str, tapes: list[StoredTape], paths: Sequence[str]) -> "Parcel":
     from jobtape._store.briefs import brief_parcel
     from jobtape._tape.pieces import Frame
 
     report, began_us = verdict.report, max(verdict.report.start_us or 0, sibling.time_us)
-    output = leavings.last_bytes(paths, _OUTPUT_BYTES)
+    output, has_started = leavings.last_bytes(paths, _OUTPUT_BYTES), bool(tapes)
     outcome = outcome_of(report, has_started, bool(output))
     start = Start(
         # Two readers that both find it owed write the same tape.
@@ -146,7 +149,25 @@ def _parcel(verdict: Verdict, sibling: Start, task: str, has_started: bool, path
         placement=Placement(verdict.scheduler, verdict.job_id, None, verdict.array_index, restarts=report.restarts),
     )
     outcome = replace(outcome, time_us=max(outcome.time_us, began_us))
-    return brief_parcel(start, outcome, {names.STDERR: Frame(0, output, [(0, began_us)])} if output else {})
+    masker = Masker([*secrets.values_to_mask([], os.environ), *_secrets_passed_through(tapes, output)])
+    return brief_parcel(start, outcome, {names.STDERR: Frame(0, output, [(0, began_us)])} if output else {}, masker)
+
+
+def _secrets_passed_through(tapes: list[StoredTape], output: bytes) -> set[bytes]:
+    """The scheduler's file has each line that a tape has masked, as it was. Comparing the two shows the secrets."""
+    from jobtape._store.stream import StreamReader
+
+    lines: set[bytes] = set()
+    for reader in (StreamReader(tape, name) for tape in tapes for name in tape.masked_streams()):
+        frames = reader.frames(max(0, reader.size - _OUTPUT_BYTES))
+        lines.update(b"".join(frame.data for frame in frames if not isinstance(frame, Gap)).splitlines())
+    found: set[bytes] = set()
+    for line in lines:
+        parts = re.split(rb"(\*{8,})", line)
+        pattern = b"".join(b"(.{%d})" % len(part) if at % 2 else re.escape(part) for at, part in enumerate(parts))
+        for match in re.finditer(pattern + rb"\r?$", output, re.MULTILINE) if len(parts) > 1 else ():
+            found.update(match.groups())
+    return found
 
 
 def _renamed(sibling: Start, index: int | None) -> str | None:

@@ -59,6 +59,8 @@ def attempt_json(tape: StoredTape) -> dict[str, object]:
         "ready_time": status.ready and rfc3339(status.ready.time_us),
         "end_time": outcome and rfc3339(outcome.time_us),
         "streams": {reader.name: {"size": reader.size, "gaps": reader.known_gaps()} for reader in readers},
+        "merged": start.is_merged,
+        "masked": tape.masked_streams(),
         "command": start.command,
         "cwd": start.cwd,
         "user": start.user,

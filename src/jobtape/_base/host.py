@@ -87,6 +87,11 @@ def look_up(pid: int) -> Sighting | None:
         return None
 
 
+def is_stopped(pid: int | None) -> bool:
+    found = None if pid is None else look_up(pid)
+    return found is not None and found.is_stopped
+
+
 def boot_id() -> str:
     """Empty where the kernel gives none."""
     return read_text("/proc/sys/kernel/random/boot_id").strip() if linux.is_available() else ""
@@ -96,14 +101,13 @@ def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def allow_open_files(count: int) -> None:
-    """Raises this process's limit that far, or as far as it may go."""
+def allow_open_files() -> None:
+    """Raises this process's limit on open files as far as it may go."""
     import resource
 
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if 0 <= soft < count:
-        with contextlib.suppress(OSError, ValueError):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (count if hard < 0 else min(count, hard), hard))
+    with contextlib.suppress(OSError, ValueError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, 1 << 14) if hard < 0 else hard, hard))
 
 
 def keep_freed_memory() -> None:

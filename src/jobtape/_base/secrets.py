@@ -1,9 +1,11 @@
-"""What of the environment and the command may be stored, with secrets masked."""
+"""Which variables and arguments are secret, and what of the environment and the command may be stored."""
 
 import functools
+import os
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
+from jobtape._base.masking import REACH_BYTES, Masker, replace_tokens
 from jobtape._base.text import storable
 
 MASK = "***"
@@ -16,7 +18,11 @@ _USEFUL_NAMES = (
 )
 _USEFUL_PREFIXES = ("SLURM_", "LSB_", "PBS_", "CUDA_", "NCCL_", "OMP_", "OMPI_COMM_", "TORCHELASTIC_")
 _MAX_VALUE_CHARS = 4096
-_MIN_SECRET_CHARS = 8  # A shorter value, such as "1" or "true", would be masked all over the command.
+_MIN_SECRET_CHARS = 8  # A shorter value, such as "1" or "true", would be masked all over the command and its output.
+_COMMON_VALUES = (
+    "password changeme postgres disabled required optional undefined anonymous placeholder unlimited "
+    "automatic external internal localhost minioadmin administrator"
+)
 
 # Matched at a name's end, so that --max-tokens, --tokenizer and --password-file stay readable.
 _SECRET_ENDINGS = (
@@ -26,7 +32,19 @@ _SECRET_ENDINGS = (
     *("_pass", "_pwd", "_auth", "_sig", "signature", "authorization"),
 )
 _TOKENIZER_ENDINGS = tuple(f"_{kind}_token" for kind in ("pad", "eos", "bos", "unk", "sep", "cls", "mask", "stop"))
-_TOKEN_PREFIXES = ("hf_", "ghp_", "gho_", "ghs_", "github_pat_", "glpat-", "sk-", "xoxb-", "xoxp-", "AKIA", "ASIA")
+# For each program, what comes just before a password. A space is a break between words, and `...` is any more words.
+_PASSWORD_OPTIONS = (
+    ("curl", r"curl... (?:-[a-zA-Z]*u ?|--user(?:=| ))[^:\s\0]*:"),
+    ("curl", r"curl... (?:-[a-zA-Z]*U ?|--proxy-user(?:=| ))[^:\s\0]*:"),
+    ("mysql", r"mysql\w*... -p"),
+    ("mariadb", r"mariadb[\w-]*... -p"),
+    ("sshpass", r"sshpass(?: -[ve]| -P [^\s\0]+)* -p ?"),  # The `-p` of the ssh that follows is a port.
+    ("login", r"(?:docker|podman|skopeo|oras|az|oc|remote|registry) login... -p ?"),
+    ("redis-cli", r"redis-cli... -a "),
+    ("mongo", r"mongo(?:sh|dump|restore|import|export)?... -p "),
+    ("lftp", r"lftp... -u ?[^,\s\0]*,"),
+    ("smbclient", r"smbclient... -U ?[^%\s\0]*%"),
+)
 _NAMED_URL = r"""[\w.-]+=["']?\w+://"""
 _VALUE = r"""("[^"]*"|'[^']*'|[^\s"'&;,|)]+)"""
 
@@ -43,12 +61,9 @@ def useful_environment(environment: Mapping[str, str]) -> dict[str, str]:
 
 
 def mask_command(command: Sequence[str], environment: Mapping[str, str]) -> list[str]:
-    secrets, programs = _secret_values(environment), {word.rpartition("/")[2] for word in command}
-    masked = []
-    in_sshpass = False  # Among its own options. The `-p` of the ssh that follows is a port.
-    for before, word in zip(["", *command], command, strict=False):
-        is_its_value = before in ("-p", "-P", "-f", "-d")
-        in_sshpass = before.rpartition("/")[2] == "sshpass" or (in_sshpass and (is_its_value or word.startswith("-")))
+    secrets, masked = _secret_values(environment), []
+    words = _mask_passwords("\0".join(command), r"\0", r"[^\0]*", r"[^\0]+").split("\0")
+    for before, word in zip(["", *command], words[: len(command)], strict=False):
         name, has_value, _ = word.partition("=")
         is_assignment = name.isidentifier() and not (before.startswith("-") and before.endswith("c"))  # Not a script.
         if before.startswith("-") and "=" not in before and _is_secret(before) and not word.startswith("--"):
@@ -57,15 +72,27 @@ def mask_command(command: Sequence[str], environment: Mapping[str, str]) -> list
             masked.append(storable(f"{name}={MASK}"))
         elif before in ("--input", "--archive") and re.match(_NAMED_URL, word):
             masked.append(mask_source(_mask(word, secrets)))
-        elif "curl" in programs and before in ("-u", "--user") and ":" in word:
-            masked.append(storable(f"{word.partition(':')[0]}:{MASK}"))
-        elif in_sshpass and before == "-p":
-            masked.append(MASK)
-        elif (in_sshpass or programs & {"mysql", "mysqldump", "mariadb"}) and word.startswith("-p") and word != "-p":
-            masked.append(f"-p{MASK}")
         else:
             masked.append(_mask(word, secrets))
     return masked
+
+
+def values_to_mask(command: Sequence[str], environment: Mapping[str, str]) -> tuple[bytes, ...]:
+    """The secrets that a command is given, in its variables and its arguments, as its output would hold them."""
+    urls = [value for value in environment.values() if "://" in value]
+    in_texts = hidden_values([*command, *urls], [*mask_command(command, environment), *map(mask_url, urls)])
+    return tuple(dict.fromkeys([*_as_printed(_secret_values(environment)), *in_texts]))
+
+
+def hidden_values(texts: Iterable[str], masked_texts: Iterable[str]) -> list[bytes]:
+    """What masking took out of some texts, as output would hold it."""
+    parts = (part for pair in zip(texts, masked_texts, strict=False) for part in _hidden_parts(*pair))
+    return list(_as_printed(part for part in parts if _is_distinctive(part)))
+
+
+def own_masker() -> Masker:
+    """For text from a job that we did not start, which most likely had the secrets that we have."""
+    return Masker(values_to_mask([], os.environ))
 
 
 def mask_word(word: str, environment: Mapping[str, str]) -> str:
@@ -112,8 +139,55 @@ def _is_secret(name: str) -> bool:
 
 
 def _secret_values(environment: Mapping[str, str]) -> list[str]:
-    values = (value for name, value in environment.items() if _is_secret(name))
-    return sorted((value for value in values if len(value) >= _MIN_SECRET_CHARS), key=len, reverse=True)
+    """Longest first. A word under a name such as SORT_KEY is no secret."""
+    values = (
+        value
+        for name, value in environment.items()
+        if _is_secret(name) and _is_distinctive(value)
+        if _is_secret(name.lower()) or not re.fullmatch("[a-z_-]{,20}", value)
+    )
+    return sorted(values, key=len, reverse=True)
+
+
+def _is_distinctive(value: str) -> bool:
+    """False for a value that ordinary output has too, such as a small number, a usual default or a file's path."""
+    is_short = len(value) < _MIN_SECRET_CHARS or len(set(value)) < 3 or (value.isdecimal() and len(value) < 12)
+    is_path = value.startswith(("/", "./")) and "\0" not in value and os.path.lexists(value)
+    return not (is_short or is_path or value.lower() in _COMMON_VALUES.split())
+
+
+def _hidden_parts(text: str, masked: str) -> Iterator[str]:
+    """What stands in `text` where `masked` has a MASK."""
+    if MASK in masked:
+        first, *between, last = masked.split(MASK)
+        rest = storable(text).removeprefix(first).removesuffix(last)
+        for kept in between:
+            part, _, rest = rest.partition(kept) if kept else ("", "", rest)
+            yield part.strip("\"'")
+        yield rest.strip("\"'")
+
+
+def _as_printed(values: Iterable[str]) -> Iterator[bytes]:
+    """Each line of each value, as it is and as JSON and URLs spell it, in parts that a Masker can take."""
+    for line in (line.strip() for value in values for line in value.splitlines()):
+        spellings = {line}
+        if not re.fullmatch(r"[\w.-]*", line, re.ASCII):
+            import json
+            from urllib.parse import quote
+
+            spellings |= {json.dumps(line)[1:-1], quote(os.fsencode(line), safe="")}
+        for data in sorted(map(os.fsencode, spellings)) if len(line) >= _MIN_SECRET_CHARS else ():
+            ends = [*range(REACH_BYTES, len(data), REACH_BYTES), len(data)]
+            yield from (data[max(0, end - REACH_BYTES) : end] for end in ends)
+
+
+def _mask_passwords(text: str, gap: str, word: str, value: str) -> str:
+    """The other arguments are patterns for how `text` is made up."""
+    for name, option in _PASSWORD_OPTIONS:
+        if name in text:
+            before = option.replace("...", f"(?: {word})*?").replace(" ", f"(?:{gap})")
+            text = re.sub(rf"(?<![\w.-])({before}){value}", rf"\1{MASK}", text)
+    return text
 
 
 def _mask(text: str, secrets: list[str]) -> str:
@@ -126,17 +200,15 @@ def _mask(text: str, secrets: list[str]) -> str:
             text = re.sub(option, lambda match: mask_source(match[0]), text)
         text = re.sub(r"(://[^/\s:@]*:)[^/\s]*@", rf"\1{MASK}@", text)
         text = re.sub(r"(https?://)[^/\s:@]{20,}@", rf"\1{MASK}@", text)
-    if any(prefix in text for prefix in _TOKEN_PREFIXES):
-        text = re.sub(rf"(?<![\w/.-])(?:{'|'.join(_TOKEN_PREFIXES)})[\w-]{{16,}}", MASK, text)
-    if "sshpass" in text:
-        text = re.sub(rf"(\bsshpass\s+(?:-v\s+)?-p\s*){_VALUE}", rf"\1{MASK}", text)
+    text = replace_tokens(storable(text), MASK)
+    text = _mask_passwords(text, r"(?:[\t\x20]|\\\n)++", r"""(?:"[^"]*"|'[^']*'|[^\s"'&;|\\])++""", _VALUE)
     folded = text.lower().replace("-", "_")
     if any(ending.lstrip("_") in folded for ending in (*_SECRET_ENDINGS, "bearer", "key")):
         text = re.sub(r"(?i)\b((?:bearer|authorization:\s*\w+)\s+)[\w.~+/=-]+", rf"\1{MASK}", text)
         for separator in (r"""["']?\s*[=:]\s*""", r"\s+"):
             name = r"[\w.-]+" if "=" in separator else r"--?\w[\w.-]*"
             text = _mask_named(rf"(?<![\w.-])({name}){separator}", text)
-    return storable(text)
+    return text
 
 
 def _mask_named(name_pattern: str, text: str) -> str:

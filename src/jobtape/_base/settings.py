@@ -21,6 +21,7 @@ S3_ENDPOINT_VARIABLES = ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOIN
 _FROM_ENVIRONMENT = ("store", "credentials", "spool", "spool_size", "cache", "cache_size", "keep", "ship_every")
 _FROM_CONFIG = (*_FROM_ENVIRONMENT, "segment_size")
 _RAYS_USUAL_BACKUPS = 5
+_DATA_BYTES = 16 * MIB
 
 
 class Location(msgspec.Struct, frozen=True):
@@ -43,12 +44,16 @@ class Location(msgspec.Struct, frozen=True):
 
 
 class Limits(msgspec.Struct, frozen=True):
-    """What bounds a tape. A `keep_bytes` of None keeps everything."""
+    """What bounds a tape. A `keep_bytes` of None keeps everything.
+
+    `data_bytes`, if it is set, takes the place of `keep_bytes` for a stdout that turns out to be data.
+    """
 
     segment_bytes: int = 64 * MIB
     keep_bytes: int | None = GIB
     spool_bytes: int = 2 * GIB
     ship_every_s: float = 5.0
+    data_bytes: int | None = None
 
 
 class Settings:
@@ -90,6 +95,7 @@ class Settings:
             self._get("keep", _parse_keep, usual.keep_bytes, rays_keep),
             self._get("spool_size", _size_of_at_least(64 * KIB), usual.spool_bytes),
             self._get("ship_every", parse_positive_duration, usual.ship_every_s),
+            None if self._get("keep", lambda _: True, False) else _DATA_BYTES,  # A given --keep holds for data too.
         )
 
     def _get(self, name: str, parse: Callable[[Any], T], default: T, from_ray: object = None) -> T:

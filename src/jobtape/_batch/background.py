@@ -7,6 +7,7 @@ import sys
 from typing import NoReturn
 
 from jobtape._base.errors import Error
+from jobtape._base.process import prepare_own_process
 from jobtape._base.settings import Location, Settings
 from jobtape._batch.creation import take_over
 from jobtape._batch.driver import Driver
@@ -26,7 +27,7 @@ def detach(driver: Driver, location: Location) -> None:
 def main() -> NoReturn:
     url, credentials, job = sys.argv[1:]
     if os.fork() == 0:
-        helpers.name_process("jobtape")
+        prepare_own_process("jobtape")
         with contextlib.suppress(Error):
             driver = take_over(Catalog(Settings(store=url, credentials=credentials).location()), job, lambda _: None)
             descriptors.point_at_null(1)

@@ -14,7 +14,7 @@ from jobtape._tape.records import RUNNING, Launched
 
 
 class Census:
-    """A gist's state is RUNNING for as long as its tape has no end record."""
+    """A gist's state is RUNNING for as long as its tape has neither an end record nor an exit record."""
 
     def __init__(self, catalog: Catalog, ledger: Ledger) -> None:
         self._catalog, self._job_key, self._ledger = catalog, ledger.job_key, ledger
@@ -29,7 +29,7 @@ class Census:
         lister = self._catalog.lister
         loose = lister.loose_tapes(self._job_key)
         for prefix, listing in loose.items():
-            if self._loose.get(prefix) is not (has_end := keys.END in listing.objects):
+            if self._loose.get(prefix) is not (has_end := keys.END in listing.objects or keys.EXIT in listing.objects):
                 tape = self._catalog.tape(prefix, listing)
                 self._add(self._gist_of(tape) if has_end else self._gist_of(tape, RUNNING))
                 self._loose[prefix] = has_end

@@ -12,6 +12,8 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from msgspec.structs import replace
 
+from jobtape._base.masking import Masker
+from jobtape._base.secrets import values_to_mask
 from jobtape._base.settings import Location, Settings
 from jobtape._base.text import storable
 from jobtape._base.units import SECOND_US, now_us
@@ -98,6 +100,9 @@ class Closer:
         self._first_seen_at.setdefault(launch, time.monotonic())
         submission, report = self._schedule.submissions[launch[0]], self._launcher.reports[launch]
         output = self._launcher.output(launch)
+        if self._manifest.options.get("mask") is not False:
+            words = [*map(os.fsdecode, self._manifest.words), "-c", self._private.terms(submission.round).setup or ""]
+            output = Masker(values_to_mask(words, os.environ)).mask(output)
         progress = script.read_progress(output)
         return _Ended(launch, submission, report, self._private.receipt(launch) or progress.receipt, output, progress)
 
@@ -160,7 +165,10 @@ class Closer:
             output = {STDERR: Frame(0, ended.output, [(0, began_us)])} if ended.output and not outcome.started else {}
             for task in owed:
                 yield brief_parcel(
-                    self._starts.of(Launched(task, *ended.launch, -1), ended.host, began_us), outcome, output
+                    self._starts.of(Launched(task, *ended.launch, -1), ended.host, began_us),
+                    outcome,
+                    output,
+                    masker=None,
                 )
 
     def _never_started(self, ended: _Ended) -> Outcome:

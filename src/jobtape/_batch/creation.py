@@ -91,7 +91,10 @@ def make_manifest(
     job: str, words: Sequence[str], options: dict[str, Any], is_shell: bool = False, columns: list[str] | None = None
 ) -> Manifest:
     options = options | {name: as_pairs(options.get(name)) for name in ("input", "archive")}
-    shown, given = secrets.mask_command(words, os.environ), {name: one for name, one in options.items() if one}
+    shown, given = (
+        secrets.mask_command(words, os.environ),
+        {name: one for name, one in options.items() if one or one is False},
+    )
     return Manifest(job, list(map(os.fsencode, words)), shown, os.getcwdb(), given, is_shell, columns)
 
 

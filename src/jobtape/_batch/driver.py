@@ -57,7 +57,15 @@ class Driver:
         self._closer = Closer(ledger, catalog.location, self._manifest, self._starts, self.census, self._launcher)
         self._canceller = Canceller(self._schedule, self._launcher)
         self._submitter = Submitter(
-            ledger, self._manifest, self._launcher, self.census, self.standings, self.terms, self._hosts, self._excluded
+            ledger,
+            self._manifest,
+            self._launcher,
+            self.census,
+            self.standings,
+            self.terms,
+            self._hosts,
+            self._excluded,
+            lambda text: self.tell(text),
         )
         self._woken = threading.Event()
         self._interruption: Halt | None = None

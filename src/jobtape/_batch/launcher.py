@@ -19,6 +19,7 @@ from jobtape._base.errors import describe
 from jobtape._base.settings import Location
 from jobtape._base.text import storable
 from jobtape._base.units import KIB, SECOND_US, now_us
+from jobtape._batch.environment import carrier_variables
 from jobtape._batch.lease import Lease
 from jobtape._batch.manifest import Assignment
 from jobtape._batch.private import PrivateFolder
@@ -212,7 +213,9 @@ class Launcher:
             raise Rejected(f"cannot make {submission.folder} for the launches' output: {describe(error)}") from None
         script = launch_script(assignment, self._location, self._ledger.job_key)
         size, at_once = len(submission.launches), submission.at_once
-        request = Request(submission.name, script, size, at_once, assignment.resources, submission.folder)
+        request = Request(
+            submission.name, script, size, at_once, assignment.resources, submission.folder, carrier_variables()
+        )
         engine = self.engine(submission.engine)
         try:
             return engine.submit(request)

@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 
 from jobtape._base.secrets import MASK, mask_source
+from jobtape._batch.environment import ArrayShape
 from jobtape._batch.template import Command, Filling, Template
 from jobtape._tape.batches import Submission
 from jobtape._tape.launches import Resources
@@ -25,6 +26,7 @@ class Manifest(msgspec.Struct, frozen=True):
     options: dict[str, Any]
     is_shell: bool = False
     columns: list[str] | None = None
+    array: ArrayShape | None = None
 
     @property
     def sources(self) -> list[str]:

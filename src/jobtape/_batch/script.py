@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from jobtape._base.settings import Location
 from jobtape._base.units import SECOND_US
+from jobtape._batch.environment import CARRIER_PREFIX
 from jobtape._batch.manifest import Assignment
 from jobtape._record.helpers import python_command
 from jobtape._tape import records
@@ -18,17 +19,21 @@ WORKER_IS_READY = "the worker is ready"
 _FAILED = "the launch failed"
 _RECEIPT = "the store would not take the receipt "
 _BEGAN = """\
-node=${SLURMD_NODENAME:-${LSB_MCPU_HOSTS%% *}}
-[ "$JOBTAPE_NODE" ] && [ "${JOBTAPE_NODE#*@}" = "$(uname -n)" ] && node=${JOBTAPE_NODE%%@*}
-echo "jobtape: the launch began on ${node:-$(uname -n)} at $(date +%s)" >&2
+jobtape_host=${SLURMD_NODENAME:-${LSB_MCPU_HOSTS%% *}}
+[ "$JOBTAPE_NODE" ] && [ "${JOBTAPE_NODE#*@}" = "$(uname -n)" ] && jobtape_host=${JOBTAPE_NODE%%@*}
+echo "jobtape: the launch began on ${jobtape_host:-$(uname -n)} at $(date +%s)" >&2
 """
 _FAIL = f"""\
 fail() {{ printf 'jobtape: {_FAILED} (%s): %s\\n' "$1" "$2" >&2; exit 125; }}
 """
-# `module` is a shell function, which a plain sh drops from the environment on its way.
+# The loop defines the caller's exported functions, such as `module`, which a plain sh has dropped on the way.
 _SET_UP = f"""\
 trap 'echo "jobtape: {_FAILED} (setup): --setup ended with exit $?" >&2; exit 125' EXIT
 _setup=$1; shift; _worker=("$@"); set --
+for _carrier in "${{!{CARRIER_PREFIX}@}}"; do
+    [[ ${{!_carrier}} =~ ^BASH_FUNC_([^=]+)(%%|\\(\\))=(.*) ]] &&
+        eval "${{BASH_REMATCH[1]}} ${{BASH_REMATCH[3]}}" && export -f "${{BASH_REMATCH[1]}}"
+done
 case $_setup in *module*|*ml\\ *) type module >/dev/null 2>&1 || . /etc/profile;; esac
 eval "$_setup" || exit
 trap - EXIT

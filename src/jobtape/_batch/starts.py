@@ -58,7 +58,9 @@ def plan_of(manifest: Manifest, location: Location, time_s: float | None) -> Pla
         "credentials": location.credentials,
         "quiet": True,
     }
-    plan = make_plan(KIND, [], "", time_s, job=manifest.job, task="-", **options)
+    plan = make_plan(
+        KIND, [os.fsdecode(word) for word in manifest.words], "", time_s, job=manifest.job, task="-", **options
+    )
     start = replace(plan.order.start, supervisor=host.identify(os.getpid()))
     return replace(plan, order=replace(plan.order, start=start, store_was_seen=True))
 

@@ -17,6 +17,7 @@ from jobtape._batch.launcher import Launcher
 from jobtape._batch.manifest import Assignment, Manifest, Terms
 from jobtape._batch.standing import Standings
 from jobtape._engines.engine import Unanswered
+from jobtape._record import capacity
 from jobtape._store.ledger import Ledger
 from jobtape._tape import keys, ranges
 from jobtape._tape.batches import Submission
@@ -38,10 +39,12 @@ class Submitter:
         terms: Callable[[int], Terms],
         hosts: Callable[[int], list[str] | None],
         excluded: Callable[[Terms, Collection[str] | None], list[str]],
+        tell: Callable[[str], None],
     ) -> None:
         self._schedule, self._job_key, self._manifest = ledger.schedule, ledger.job_key, manifest
         self._launcher, self._census, self._standings = launcher, census, standings
         self._terms, self._hosts, self._excluded = terms, hosts, excluded
+        self._tell_once = functools.cache(tell)
         self._submit_at = 0.0
 
     def step(self) -> None:
@@ -50,6 +53,7 @@ class Submitter:
             try:
                 engine = self._launcher.engine(terms.engine)
                 most = dispatch.most_at_once(terms, engine.capacity(terms.resources))
+                most = self._within_own_limits(most, len(due)) if terms.engine == "local" else most
                 most, (busy, unfinished) = min(most, self._launcher.most_launches), self._load()
                 if (free := most - busy) <= 0:
                     continue
@@ -63,6 +67,12 @@ class Submitter:
             for draft in dispatch.drafts(due, terms, free, max_size, hosts, excluded):
                 self._submit(draft, round_number, has_choice_of_host=hosts is None or len(hosts) > 1)
             self._submit_at = 0 if is_local else time.monotonic() + _SETTLE_BEFORE_RETRY_S
+
+    def _within_own_limits(self, wanted: int, due: int) -> int:
+        most, limit = capacity.most_open_tapes()
+        if min(wanted, due) > most:
+            self._tell_once(f"running {most} at once and not {wanted}, since {limit}")
+        return min(wanted, most)
 
     def _submit(self, draft: dispatch.Draft, round_number: int, has_choice_of_host: bool) -> None:
         terms, number = self._terms(round_number), max(self._schedule.submissions, default=0) + 1

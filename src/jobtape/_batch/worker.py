@@ -14,23 +14,26 @@ from typing import NoReturn
 
 from msgspec.structs import replace
 
-from jobtape._base import host
+from jobtape._base import host, secrets
 from jobtape._base.errors import Error, NotFound, describe
+from jobtape._base.process import prepare_own_process
 from jobtape._base.settings import Location, Settings
 from jobtape._base.text import say
 from jobtape._base.units import now_us
 from jobtape._batch import script
+from jobtape._batch.environment import tasks_environment
 from jobtape._batch.listener import HaltListener
 from jobtape._batch.manifest import Assignment
 from jobtape._batch.private import ROWS_PER_PART, PrivateFolder
 from jobtape._batch.starts import Starts, packing_interval_s, plan_of
 from jobtape._batch.template import Filling, Template
 from jobtape._engines.engine import INDEX_VARIABLE
-from jobtape._record import descriptors, helpers
+from jobtape._record.destination import Destination
 from jobtape._record.link import RecorderLink
 from jobtape._record.loop import Loop
 from jobtape._record.outcomes import EXIT_OWN_FAILURE
 from jobtape._record.worker_supervisor import WorkerSupervisor
+from jobtape._record.worker_task import Work
 from jobtape._store.backend import NEW_FILE_LAG_S, Backend
 from jobtape._store.connect import backend_for_writing
 from jobtape._store.ledger import Ledger
@@ -39,7 +42,6 @@ from jobtape._tape.batches import Receipt
 from jobtape._tape.records import CUT_OFF, FAILED, KILLED, LOST, NOT_STARTED, RUNNING, Launched, Outcome, Start
 
 _FAILURES_THAT_LOOK_LIKE_THE_HOST = 3
-_OPEN_FILES = 1 << 14  # Each running task holds a dozen.
 _WAIT_FOR_STORE_S = 300.0
 
 
@@ -69,16 +71,25 @@ class Worker:
             ledger, self._submission, self._host, lambda: loop.call_from_thread(self._obey_halts)
         )
         pack_every_s = packing_interval_s(plan, self._is_local)
-        self._supervisor = WorkerSupervisor(loop, link, plan, pack_every_s, say, self._after_end, self._before_cut_off)
+        self._supervisor = WorkerSupervisor(
+            loop,
+            link,
+            plan,
+            tasks_environment(is_array=given.manifest.array is not None),
+            {1: 1, 2: 2},
+            Destination(),
+            pack_every_s,
+            say,
+            self._after_end,
+            self._before_cut_off,
+        )
 
     def run(self) -> None:
         say(script.WORKER_IS_READY)
         if self._given.stdout_fd is not None:
             with contextlib.suppress(OSError):
                 os.dup2(self._given.stdout_fd, 1)
-        for fd in descriptors.open_fds():
-            if fd > 2 and os.get_inheritable(fd):  # The driver's, which a reader of its output would wait on.
-                os.close(fd)
+                os.close(self._given.stdout_fd)
         self._loop.on_signal(signal.SIGURG, self._after_nudge)
         self._loop.run_until(self._advance)
         if self._queue and self._is_handing_back:
@@ -113,7 +124,7 @@ class Worker:
         """Starts what may start, and says whether all is over."""
         supervisor = self._supervisor
         is_open = not (self._listener.is_evicted or self._is_handing_back or supervisor.is_cut_off)
-        while is_open and self._queue and supervisor.running < self._submission.slots and supervisor.has_room:
+        while is_open and self._queue and supervisor.running < self._submission.slots and supervisor.make_room():
             if not self._listener.halt_of(task := self._queue.popleft()):
                 self._start(task)
                 is_open = not self._is_handing_back
@@ -122,12 +133,16 @@ class Worker:
     def _start(self, task: int) -> None:
         self._taped.append(task)
         start = self._starts.of(replace(self._launch, task=task), self._host, now_us())
-        row, columns = self._rows.get(task, ()), self._given.manifest.columns
+        row, columns = self._rows.get(task, []), self._given.manifest.columns
 
         def fill(text: str) -> str:
             return text if columns is None else Template(text, columns).fill(Filling(task + 1, row))
 
-        self._supervisor.start(start, lambda paths: self._command.fill(Filling(task + 1, row, paths)), fill)
+        def command(paths: dict[str, str]) -> list[str]:
+            return self._command.fill(Filling(task + 1, row, paths))
+
+        variables = array.variables(row[0]) if (array := self._given.manifest.array) else {}
+        self._supervisor.start(start, Work(command, fill, variables, secrets.hidden_values(row, start.values.values())))
 
     def _after_end(self, outcome: Outcome, was_brief: bool) -> None:
         terms = self._given.terms
@@ -178,8 +193,7 @@ class Worker:
 def main() -> NoReturn:
     """Its arguments are the store, its credentials, the job's key and the submission's number."""
     url, credentials, job_key, number = sys.argv[1:]
-    helpers.name_process("jobtape")
-    host.allow_open_files(_OPEN_FILES)
+    prepare_own_process("jobtape")
     loop = Loop()
     link = RecorderLink(loop)
     try:
@@ -193,7 +207,6 @@ def main() -> NoReturn:
         worker.run()
     except Error as error:
         say(str(error))
-    link.close()
     os._exit(0)
 
 

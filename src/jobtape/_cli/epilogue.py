@@ -97,6 +97,7 @@ def _within(limit_s: float, work: Callable[[], T]) -> T | None:
             results.append(work())
 
     thread = threading.Thread(target=attempt, daemon=True)
-    thread.start()
-    thread.join(limit_s)
+    with contextlib.suppress(RuntimeError):  # There may be no thread to be had.
+        thread.start()
+        thread.join(limit_s)
     return results[0] if results else None

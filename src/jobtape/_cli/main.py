@@ -12,6 +12,7 @@ import click
 
 import jobtape
 from jobtape._base.errors import Error, InvalidArgument, describe
+from jobtape._base.process import prepare_own_process
 from jobtape._base.text import say
 from jobtape._cli import die_of
 
@@ -76,6 +77,7 @@ def commands() -> None:
 
 
 def main() -> NoReturn:
+    prepare_own_process()
     try:
         status = commands.main(prog_name="jobtape", standalone_mode=False)
         sys.stdout and sys.stdout.flush()

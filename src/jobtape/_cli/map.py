@@ -4,11 +4,13 @@ import sys
 from typing import Any
 
 import click
+from msgspec.structs import replace
 
 from jobtape._base.errors import InvalidArgument
 from jobtape._base.text import printable, say
 from jobtape._batch import values
 from jobtape._batch.creation import create, make_manifest
+from jobtape._batch.environment import ArrayShape
 from jobtape._batch.manifest import Terms
 from jobtape._batch.template import Command, Filling
 from jobtape._batch.terms import EngineOptions, make_terms
@@ -82,6 +84,8 @@ def map(
     plan = make_plan("map", command, "map" if "{" in program else program, job=job, is_scheduled=False, **options)
     recorded = {key: value for key, value in options.items() if key not in ("store", "credentials")}
     manifest = make_manifest(plan.order.start.job, command, recorded, shell, found.columns)
+    if array is not None:
+        manifest = replace(manifest, array=ArrayShape.of([int(index) for (index,) in found.rows]))
     found = found._replace(names=values.task_names(found._replace(rows=manifest.without_logins(found.rows)), name))
     for doubt in found.doubts:
         say(doubt)

@@ -70,6 +70,7 @@ def _under(heading: str, *options: "partial[Callable[[Any], Any]]") -> Callable[
 
 _folder = partial(_option, metavar="DIR", shell_complete=complete_path)
 _count = partial(_option, metavar="N", type=int)
+_off_switch = partial(_option, flag_value=False, default=None)
 
 job_option = _option("--job", metavar="NAME", help="The job to add to.  [default: the scheduler's id, or a new name]")
 detach_option = _option("-d", "--detach", is_flag=True, help="Print the job's name and leave it running.")
@@ -110,8 +111,11 @@ unused_store_options = _under("Store options", *(partial(one, hidden=True, expos
 
 tape_options = _under(
     "Recording options",
-    _option("--keep", metavar="SIZE|all", help="Bytes held per stream: the head and the newest.  [default: 1G]"),
+    _option(
+        "--keep", metavar="SIZE|all", help="Bytes held per stream: the head and the newest.  [default: 1G; 16M of data]"
+    ),
     _option("--ready", metavar="REGEX", help="The first line that matches becomes the mark `ready`."),
+    _off_switch("--no-mask", "mask", help="Store output as it is, with any secret in it."),
     _option("--segment-size", metavar="SIZE", help="Where a stream rotates in the spool.  [default: 64M]"),
     spool_option,
     _option("--spool-size", metavar="SIZE", help="How much the spool may hold.  [default: 2G]"),
@@ -125,13 +129,18 @@ tape_options = _under(
 process_options = _under(
     "Recording options",
     _option("--time", metavar="DURATION", help="End each task after this long, as in 90s or 1h30m."),
-    _option("--merge", is_flag=True, help="Record stderr as part of stdout, in exact order."),
+    _option(
+        "--merge/--no-merge",
+        default=None,
+        help="Record stderr as part of stdout, in exact order.  [default: if both pass through to one file or pipe]",
+    ),
     _option(
         "--pty/--no-pty",
         default=None,
         help="Give the command a terminal, so that it does not buffer.  [default: if its output goes to one]",
     ),
-    _option("--no-stdout", is_flag=True, help="Leave stdout alone, for programs whose output is data."),
+    _option("--no-stdout", is_flag=True, help="Leave stdout alone, and record none of it."),
+    _off_switch("--no-line-buffer", "line_buffer", help="Leave Python's buffering, and PYTHONPATH, as they are."),
     _option("--watch", metavar="GLOB", multiple=True, help="Also record matching files, as streams named file:PATH."),
 )
 

@@ -18,7 +18,6 @@ from jobtape._cli.options import (
 )
 from jobtape._record.outcomes import EXIT_OWN_FAILURE
 from jobtape._record.plan import Options, make_plan
-from jobtape._record.spawning import given_environment
 from jobtape._record.supervisor import Supervisor, exit_with
 
 
@@ -58,7 +57,7 @@ def run(command: tuple[str, ...], detach: bool, **options: Any) -> int:
         if detach:
             from jobtape._api.run import run_apart
 
-            start, status = run_apart(replace(plan, echo_bytes=0), command, True, given_environment())
+            start, status = run_apart(replace(plan, echo_bytes=0), command, True)
             click.echo(start.job)
             return status
         supervisor = Supervisor(plan, say)

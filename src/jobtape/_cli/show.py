@@ -91,7 +91,9 @@ def _facts(tape: StoredTape) -> Iterator[tuple[str, str]]:
         reader = StreamReader(tape, name)
         yield name, format_size(reader.size)
         yield from (("", gaps.explain(gap)) for gap in reader.known_gaps())
-    if not tape.is_complete and tape.state != RUNNING:
+        if name in tape.masked_streams():
+            yield "", "secrets in it are masked"
+    if not tape.is_complete and tape.state != RUNNING and not tape.exit:
         yield (
             "note",
             f"the store lacks this tape's end; `jobtape ship` on {start.host} sends what its spool still has",

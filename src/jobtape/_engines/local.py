@@ -1,7 +1,8 @@
 """Launches as background processes of this host.
 
-Each launch has a keeper: a shell that leads its session, runs the script, writes down how it ended, and kills
-what is left of its process group. All state is in the request's folder, so any process here can take over.
+Each launch has a keeper: a shell that leads its session, runs the script, and writes down how it ended. If the script
+was cancelled or killed, the keeper kills what is left of its process group. All state is in the request's folder, so
+any process here can take over.
 
 - A request is accepted when its list of keepers appears. They wait for that, and start nothing if we die first.
 - A cancel is written down before it is signalled, so a script that was too young for the signal never starts.
@@ -26,11 +27,12 @@ from jobtape._tape.launches import ACTIVE, CANCELLED, COMPLETED, ENDED, EXITED, 
 _STEM_VARIABLE = "JOBTAPE_LOCAL_LAUNCH"
 _KEEPER = f"""
 trap : HUP INT QUIT TERM USR1 USR2 ALRM XCPU
-read -r go
+read -r jobtape_go
 [ -e "$1" ] || exit
 ([ -e "${_STEM_VARIABLE}.cancel" ] || exec /bin/sh "$2") </dev/null
-echo $? >"${_STEM_VARIABLE}.exit"
-kill -s KILL 0
+set -- $?
+echo "$1" >"${_STEM_VARIABLE}.exit"
+if [ "$1" -gt 128 ] || [ -e "${_STEM_VARIABLE}.cancel" ]; then kill -s KILL 0; fi
 """
 # Python ignores the first two, and `nohup` and `&` the next three. A launch must not inherit that.
 _RESTORED_SIGNALS = (signal.SIGPIPE, signal.SIGXFSZ, signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM)

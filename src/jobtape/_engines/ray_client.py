@@ -14,9 +14,10 @@ import ray
 from ray import cloudpickle
 from ray.exceptions import ActorDiedError
 
+from jobtape._base.process import prepare_own_process
 from jobtape._engines import leavings, ray_keeper, ray_nodes, ray_task
 from jobtape._engines.engine import Rejected, Unanswered
-from jobtape._record import descriptors, helpers
+from jobtape._record import descriptors
 
 _NAMESPACE = "jobtape"
 _KEEPERS_OPTIONS: dict[str, Any] = {
@@ -73,7 +74,7 @@ class Client:
 
 
 def main() -> NoReturn:
-    helpers.name_process("jobtape-ray")
+    prepare_own_process("jobtape-ray")
     answers, client = os.fdopen(os.dup(1), "wb"), Client()
     descriptors.point_at_null(1)
     calls: queue.SimpleQueue[tuple[str, tuple[Any, ...]]] = queue.SimpleQueue()

@@ -2,6 +2,7 @@
 
 The script leads a session, in which a watcher reads from a pipe that only this task holds. So a cancel, a time limit
 and the death of Ray's worker all end it in one way: SIGTERM to the group, time to ship last words, and SIGKILL.
+If the script ends by itself, a line on the pipe sends the watcher away, and what the script left running is left alone.
 """
 
 import contextlib
@@ -24,7 +25,7 @@ _MARK_VARIABLE = "JOBTAPE_RAY_LAUNCH"
 _STRAYS_GRACE_S = 5
 _WATCHED = """
 exec 3<&0 </dev/null
-( (trap '' TERM; read -r never <&3; kill -s TERM 0; kill -s CONT 0; sleep 30; kill -s KILL 0) >/dev/null 2>&1 & )
+( (trap '' TERM; read -r over <&3 && exit; kill -s TERM 0; kill -s CONT 0; sleep 30; kill -s KILL 0) >/dev/null 2>&1 & )
 exec /bin/sh -c "$1" sh 3<&-
 """
 
@@ -51,8 +52,11 @@ def run_launch(keeper: Any, index: int, order: dict[str, Any]) -> tuple[int, boo
         with script.stdin as lifeline:
             keeper.cancellation.remote(index).future().add_done_callback(lambda _: lifeline.close())
             is_late = _attend(script, lifeline, output, keeper, index, order["time_s"])
-            with contextlib.suppress(OSError):  # The watcher keeps the group's number from being used again.
-                os.killpg(script.pid, signal.SIGKILL)
+            with contextlib.suppress(OSError, ValueError):
+                if lifeline.closed or script.returncode < 0:
+                    os.killpg(script.pid, signal.SIGKILL)  # The watcher keeps the group's number from being used again.
+                else:
+                    os.write(lifeline.fileno(), b"\n")
             if lifeline.closed:
                 _end_strays(mark)
         return script.returncode, is_late, _end_of(output)

@@ -12,6 +12,7 @@ from typing import NoReturn
 
 from jobtape._base import host
 from jobtape._base.errors import Error
+from jobtape._base.process import prepare_own_process
 from jobtape._base.units import now_us
 from jobtape._record import descriptors, helpers
 from jobtape._record.channel import Channel
@@ -26,7 +27,7 @@ from jobtape._tape.records import DIED, FAILED, Outcome, Stop
 _OWN_NULLS = [1, 2]  # Ours lead to /dev/null.
 _CHECK_CALLER_EVERY_S = 2.5
 _WAIT_FOR_READER_S = 2.0
-_LINGER_AFTER_DEATH_S = 1.0  # The last words may still be on their way through an inner capture.
+_LINGER_S = 0.5  # The last words may still be on their way through a later capture.
 
 
 class _Capture:
@@ -39,9 +40,9 @@ class _Capture:
         request: Capture,
         channel: Channel,
         targets: list[int],
-        on_done: Callable[[], None],
+        on_over: Callable[[], None],
     ) -> None:
-        self._loop, self._channel, self._on_done = loop, channel, on_done
+        self._loop, self._channel, self._on_over = loop, channel, on_over
         self._caller = host.identify(request.pid)
         self._stop: Stop | None = None
         self._has_begun = self._is_released = self._is_done = False
@@ -75,12 +76,13 @@ class _Capture:
             self._is_done = True
             self._channel.send(Ended())
             self._channel.close()
-            self._on_done()
+        if self._is_done and recording.is_over:
+            self._on_over()
 
     def _receive(self) -> None:
         message, _ = self._channel.receive()
         if isinstance(message, Release):
-            self._release(message.outcome, message.linger_s)
+            self._release(message.outcome, message.is_overlapped)
         else:
             self._release(None)
 
@@ -92,17 +94,22 @@ class _Capture:
                 self._release(None)
             self._loop.call_later(_CHECK_CALLER_EVERY_S, self._check_caller)
 
-    def _release(self, outcome: Outcome | None, linger_s: float = _LINGER_AFTER_DEATH_S) -> None:
+    def _release(self, outcome: Outcome | None, is_overlapped: bool = False) -> None:
         self._is_released = True
         self._loop.forget(self._channel.fd)
         if outcome is None:
-            self._loop.call_later(_WAIT_FOR_READER_S, self._recording.mute)
+            self._loop.call_later(_WAIT_FOR_READER_S, self._give_up_on_reader)
+        linger_s = _LINGER_S if outcome is None or is_overlapped else 0
         if self._stop:
             outcome = stopped(self._stop).outcome()
         self._recording.monitor.stop()
         died = Outcome(FAILED, now_us(), reason=DIED, message="the process ended without leaving its capture")
-        self._recording.finish(outcome or died, linger_s)
+        self._recording.finish(outcome or died, linger_s, lets_go=is_overlapped)
         self._advance()
+
+    def _give_up_on_reader(self) -> None:
+        if not self._recording.is_done:
+            self._recording.mute()
 
     def _stop_caller(self, stop: Stop) -> None:
         if self._stop is None:
@@ -147,14 +154,14 @@ class CaptureSupervisor:
             self._captures[attempt_id] = _Capture(
                 self._loop, self._link, request, channel, targets, lambda: self._forget(attempt_id)
             )
-        except (Error, OSError) as error:
+        except (Error, OSError, RuntimeError) as error:
             report_failure(channel, error)
             channel.close()
         for fd in targets:
             os.close(fd)
 
     def _forget(self, attempt_id: str) -> None:
-        del self._captures[attempt_id]
+        self._captures.pop(attempt_id, None)
 
     def _hurry(self, _: int) -> None:
         for capture in self._captures.values():
@@ -168,6 +175,7 @@ def _reap(_: int) -> None:
 
 
 def main() -> NoReturn:
-    helpers.name_process("jobtape")
+    prepare_own_process("jobtape")
+    host.allow_open_files()
     CaptureSupervisor().run()
     os._exit(0)

@@ -24,6 +24,11 @@ def open_fds() -> list[int]:
     return [fd for fd in range(1024) if _is_open(fd)]
 
 
+def inheritable_fds() -> list[int]:
+    """Those beyond 0, 1 and 2. None of our own is inheritable, so these came from whoever started us."""
+    return [fd for fd in open_fds() if fd > 2 and os.get_inheritable(fd)]
+
+
 def _is_open(fd: int) -> bool:
     try:
         os.get_inheritable(fd)
@@ -32,11 +37,9 @@ def _is_open(fd: int) -> bool:
     return True
 
 
-def fill_standard_fds() -> None:
-    """If 0, 1 or 2 is closed, the next pipe would land there. The fillers are not inherited."""
-    for fd in (0, 1, 2):
-        if not _is_open(fd):
-            os.open(os.devnull, os.O_RDWR)
+def fill_standard_fds() -> list[int]:
+    """If 0, 1 or 2 is closed, the next pipe would land there. Returns those that were. No filler is inherited."""
+    return [os.open(os.devnull, os.O_RDWR) for fd in (0, 1, 2) if not _is_open(fd)]
 
 
 def point_at_null(*fds: int) -> None:

@@ -18,6 +18,9 @@ WARNING_SIGNALS = signal.valid_signals() - _UNCATCHABLE - _NOT_FATAL - _SUSPENDI
 ENDING_SIGNALS = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT}
 RECORDER_NAME = "jobtape-rec"
 
+pids: set[int] = set()
+"""The helpers that this process has started, which are its children and yet no part of a job."""
+
 
 def python_command(module: str, *arguments: str) -> list[str]:
     """Runs a module's `main` in a fresh interpreter that finds the same packages as this one."""
@@ -36,7 +39,8 @@ def spawn_helper(command: list[str], stdin: int | None, stdout: int | None = Non
         for fd, source in enumerate((stdin, stdout, None))
     ]
     spawn = spawn_apart if apart else functools.partial(os.posix_spawn, command[0])
-    return spawn(command, os.environ, file_actions=actions, setsigmask=(), setsigdef=WARNING_SIGNALS)
+    pids.add(pid := spawn(command, os.environ, file_actions=actions, setsigmask=(), setsigdef=WARNING_SIGNALS))
+    return pid
 
 
 def kill_child(pid: int) -> None:
@@ -51,9 +55,3 @@ def end_child(pid: int) -> None:
     with contextlib.suppress(ChildProcessError):
         if pid > 0:
             os.waitpid(pid, 0)
-
-
-def name_process(name: str) -> None:
-    """So that `top` can tell our processes apart."""
-    with contextlib.suppress(OSError), open("/proc/self/comm", "wb", buffering=0) as comm:
-        comm.write(name.encode())

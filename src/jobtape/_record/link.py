@@ -41,6 +41,7 @@ class RecorderLink:
         self.pid = os.fork()
         if self.pid == 0:
             _become_recorder(theirs)
+        helpers.pids.add(self.pid)
         self._attach(theirs)
         loop.call_later(_PING_EVERY_S, self._ping)
 

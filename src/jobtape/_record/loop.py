@@ -7,10 +7,13 @@ import itertools
 import os
 import selectors
 import signal
+import threading
 import time
 from collections.abc import Callable
 
 Callback = Callable[[], object]
+
+_RETRY_THREAD_S = 0.1
 
 
 class Loop:
@@ -49,6 +52,18 @@ class Loop:
         self._from_threads.append(callback)
         with contextlib.suppress(BlockingIOError):
             os.write(self._wake, b"\0")
+
+    def start_thread(self, work: Callback, name: str) -> None:
+        """If the system has no thread to give, it tries again until it has."""
+        try:
+            threading.Thread(target=work, name=name, daemon=True).start()
+        except RuntimeError:
+            self.call_later(_RETRY_THREAD_S, lambda: self.start_thread(work, name))
+
+    def forget_timers_and_signals(self) -> None:
+        """Signals that had handlers are ignored from now on."""
+        self._timers.clear()
+        self._signal_handlers.clear()
 
     def run_until(self, is_done: Callable[[], object]) -> None:
         registered = self._selector.get_map()

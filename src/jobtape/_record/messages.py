@@ -81,8 +81,14 @@ class Mute(AboutTape, frozen=True):
 
 
 class Finish(AboutTape, frozen=True):
+    """The command has ended. Its children have `linger_s` to close its streams before the exit is recorded.
+
+    Those that hold one for longer are still recorded, unless `lets_go`.
+    """
+
     outcome: Outcome
     linger_s: float
+    lets_go: bool = False
 
 
 class Ping(Message, frozen=True):
@@ -108,10 +114,23 @@ class EchoCut(AboutTape, frozen=True):
     pass
 
 
-class Drained(AboutTape, frozen=True):
-    """The recorder has let go of the taps. Other processes can still write to `left_behind`."""
+class StreamEnded(AboutTape, frozen=True):
+    """The recorder has let go of a tap. If it `is_left_behind`, some process can still write to it."""
 
-    left_behind: list[str]
+    stream: str
+    is_left_behind: bool
+
+
+class Outlived(AboutTape, frozen=True):
+    """The command's children keep its tape open. The store has its exit, or else `problem` says why not yet."""
+
+    problem: str | None
+
+
+class CaughtUp(AboutTape, frozen=True):
+    """Comes before Outlived. Each stream had this size once all that the command itself wrote had been read."""
+
+    sizes: dict[str, int]
 
 
 class Closed(AboutTape, frozen=True):

@@ -7,7 +7,7 @@ from jobtape._base.units import format_duration, now_us
 from jobtape._tape.records import CANCELLED, FAILED, OUT_OF_TIME, STOPPED, SUCCEEDED, Outcome, Stop
 
 GRACE_S = 5.0
-LINGER_S = 1.0
+LINGER_S = 0.25
 EXIT_TIME_LIMIT = 124
 EXIT_OWN_FAILURE = 125
 

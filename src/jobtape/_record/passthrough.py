@@ -45,6 +45,8 @@ class Passthrough:
         self._source, self.sink = os.pipe()
         os.set_blocking(self.sink, False)
         self._can_splice = linux.is_available() and stat.S_ISFIFO(self.target_stat.st_mode)
+        self._pause_asked, self._ask_pause = os.pipe()
+        self.is_paused = False
         threading.Thread(target=self._run, name="passthrough", daemon=True).start()
 
     def is_stuck(self, for_s: float) -> bool:
@@ -63,6 +65,20 @@ class Passthrough:
             os.close(self.sink)
             self.sink = -1
 
+    def pause(self) -> None:
+        """Asks the thread to end with no output in hand, as it must before a fork. `on_done` is then called."""
+        if not self.is_done:
+            os.write(self._ask_pause, b"\0")
+
+    def resume_in_child(self) -> None:
+        """One that had not paused by the time of the fork gives up, since its thread has taken some output along."""
+        if self.is_paused:
+            os.read(self._pause_asked, 1)
+            self.is_paused = False
+            self._loop.start_thread(self._run, "passthrough")
+        elif not self.is_done:
+            self._end()
+
     def _run(self) -> None:
         try:
             self._copy()
@@ -71,18 +87,27 @@ class Passthrough:
             self._loop.call_from_thread(lambda: self._on_failure(self, failure))
             while os.read(self._source, _CHUNK_BYTES):
                 pass
-        os.close(self._source)
-        os.close(self._target)
-        self.is_done = True
-        self._loop.call_from_thread(self._on_done)
+        self._loop.call_from_thread(self._on_done if self.is_paused else self._end)
+
+    def _end(self) -> None:
+        if not self.is_done:
+            for fd in (self._source, self._target, self._pause_asked, self._ask_pause):
+                os.close(fd)
+            self.is_done = True
+            self._on_done()
 
     def _copy(self) -> None:
         poll = select.poll()
         poll.register(self._source, select.POLLIN)
+        poll.register(self._pause_asked, select.POLLIN)
         if stat.S_ISFIFO(self.target_stat.st_mode):
             poll.register(self._target, 0)  # So the job's very next write fails, as it would without us.
         while True:
-            if any(fd == self._target for fd, _ in poll.poll()):
+            ready = dict(poll.poll())
+            if self._pause_asked in ready:
+                self.is_paused = True
+                return
+            if self._target in ready:
                 raise BrokenPipeError(errno.EPIPE, os.strerror(errno.EPIPE))
             self._writing_since = time.monotonic()
             try:

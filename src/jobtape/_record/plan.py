@@ -45,6 +45,8 @@ class Options(TypedDict, total=False):
     merge: bool | None
     pty: bool | None
     no_stdout: bool | None
+    line_buffer: bool | None
+    mask: bool | None
     ready: str | re.Pattern[str] | None
     watch: Path | Iterable[Path] | None
     input: Sources | None
@@ -54,13 +56,17 @@ class Options(TypedDict, total=False):
 
 
 class Plan(msgspec.Struct, frozen=True):
-    """`allocation` is set if the task has a default name that its allocation may have used already."""
+    """`allocation` is set if the task has a default name that its allocation may have used already.
+
+    A `merge` or `pty` of None is decided by where the output goes.
+    """
 
     order: Order
     allocation: str | None = None
     echo_bytes: int | None = None
-    merge: bool = False
+    merge: bool | None = None
     pty: bool | None = None
+    line_buffer: bool = True
     time_limit_s: float | None = None
     inputs: list[Input] = []
     cache: CacheSpec | None = None
@@ -77,15 +83,15 @@ def make_plan(
     """A job that is not `is_scheduled` has a life of its own, and takes no name from a scheduler that we run under."""
     if unknown := options.keys() - Options.__annotations__.keys():
         raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
-    job, task, pty = options.get("job"), options.get("task"), options.get("pty")
+    job, task, merge, pty = options.get("job"), options.get("task"), options.get("merge"), options.get("pty")
     program = secrets.mask_word(program, os.environ)
-    if options.get("merge") and options.get("no_stdout"):
+    if merge and options.get("no_stdout"):
         raise InvalidArgument("--merge records stdout, and --no-stdout leaves it alone; choose one")
     settings = Settings(**options)
     placement = find_placement(os.environ) if is_scheduled else None
     began_us = now_us()
     attempt_id = names.new_id(began_us)
-    streams = [names.STDOUT] * (not options.get("no_stdout")) + [names.STDERR] * (not options.get("merge"))
+    streams = [names.STDOUT] * (not options.get("no_stdout")) + [names.STDERR] * (not merge)
     default_task = names.default_task(program, placement, launcher_rank(os.environ) if is_scheduled else None)
     ready, watch = _check_pattern(options.get("ready")), _watch(options.get("watch"))
     start = Start(
@@ -108,12 +114,14 @@ def make_plan(
     limits, echo = settings.limits(), options.get("echo")
     if echo is None and not options.get("quiet") and is_rays_log(2 if options.get("no_stdout") else 1):
         echo = limits.segment_bytes  # Ray never rotates it.
+    to_mask = None if options.get("mask") is False else secrets.values_to_mask(command, os.environ)
     return Plan(
-        Order(start, settings.location(), limits, ready_pattern=ready, watch=watch),
+        Order(start, settings.location(), limits, ready_pattern=ready, watch=watch, secrets=to_mask),
         allocation=_allocation(placement) if placement and task is None else None,
         echo_bytes=_echo_bytes(bool(options.get("quiet")), echo),
-        merge=bool(options.get("merge")),
+        merge=None if merge is None else bool(merge),
         pty=None if pty is None else bool(pty),
+        line_buffer=options.get("line_buffer") is not False,
         time_limit_s=None if time is None else parse_from("--time", parse_positive_duration, time),
         inputs=inputs,
         cache=CacheSpec.of(settings) if inputs or options.get("cache_size") else None,

@@ -40,7 +40,9 @@ class Owner(Protocol):
 
     def after_append(self, stream: SpooledStream) -> None: ...
 
-    def after_pump_ends(self) -> None: ...
+    def after_pump_ends(self, pump: "Pump", is_left_behind: bool) -> None: ...
+
+    def after_catching_up(self) -> None: ...
 
 
 class Pump:
@@ -48,23 +50,22 @@ class Pump:
 
     def __init__(self, loop: Loop, owner: Owner, tape: SpooledTape, stream: str, fds: TapFds, streak: Streak) -> None:
         self.stream = tape.stream(stream)
-        self.has_ended = False
-        self.is_left_behind = False
+        self.has_ended = self.has_caught_up = False
         self.siblings: list[Pump] = []
         self._turns: Turns | None = None
         self._loop, self._owner, self._tape, self.fds, self._streak = loop, owner, tape, fds, streak
-        self._is_echoing = fds.sink >= 0
+        self.is_echoing = fds.sink >= 0
         self._unechoed = memoryview(b"")
         self._awaited = -1
         self._drain_bytes: int | None = None
-        self._is_hung_up = False
+        self._is_hung_up = self._lets_go = False
         self._pipe_bytes = _USUAL_PIPE_BYTES
 
     def meet(self, other: "Pump") -> None:
         """Introduces two streams of one tape."""
         self.siblings.append(other)
         other.siblings.append(self)
-        if self._is_echoing and other._is_echoing and os.path.sameopenfile(self.fds.sink, other.fds.sink):
+        if self.is_echoing and other.is_echoing and os.path.sameopenfile(self.fds.sink, other.fds.sink):
             self._turns = other._turns = Turns()
 
     def resume(self) -> None:
@@ -73,7 +74,7 @@ class Pump:
     def step(self) -> None:
         """Does one round of whatever can be done, and arranges for the next."""
         while not self.has_ended:
-            turns = self._turns if self._is_echoing else None
+            turns = self._turns if self.is_echoing else None
             if not self.flush_echo():
                 self._await(self.fds.sink)
             elif turns and self._drain_bytes is None and not turns.is_wanted_by(self):
@@ -82,9 +83,13 @@ class Pump:
                 self._await(self.fds.sink)
             elif self._drain_bytes is not None:
                 moved = self.move() if self._drain_bytes > 0 else None
-                if not moved:
+                if moved:
+                    self._drain_bytes -= moved
+                elif moved == 0 or self._lets_go:
                     self._end(is_left_behind=moved is None)
-                self._drain_bytes -= moved or 0
+                else:
+                    self._drain_bytes, self.has_caught_up = None, True
+                    self._owner.after_catching_up()
                 continue
             elif self._is_hung_up:
                 self._await(-1)
@@ -98,8 +103,9 @@ class Pump:
                 self._streak.nap_if_worthwhile(self, moved is not None and moved < _LARGE_PIPE_BYTES // 16)
             return
 
-    def drain(self) -> None:
-        """Takes what has been written by now, room or not, and ends, even if a writer remains."""
+    def catch_up(self, lets_go: bool) -> None:
+        """Takes what has been written by now, room or not. If a writer remains it then goes on, unless it `lets_go`."""
+        self._lets_go |= lets_go
         if not self.has_ended and self._drain_bytes is None:
             if self._is_hung_up and not self._reopen_source(os.O_RDONLY):
                 self._end(is_left_behind=False)
@@ -108,7 +114,7 @@ class Pump:
             self.step()
 
     def mute(self) -> None:
-        self._is_echoing = False
+        self.is_echoing = False
         self.step()
 
     def hang_up(self) -> None:
@@ -117,6 +123,7 @@ class Pump:
         Writes that succeeded just before that still belong on the tape. So we become a writer of the
         pipe, which keeps its contents alive, and read them at the end.
         """
+        self._lets_go = True
         self.mute()
         if self.has_ended or self._is_hung_up or self._drain_bytes is not None:
             return
@@ -126,17 +133,19 @@ class Pump:
         if not self._reopen_source(os.O_WRONLY):
             self._tape.declare(self.stream, Gap(self.stream.size, self.stream.size, gaps.CLOSED))
             self._end(is_left_behind=False)
+        elif self.has_caught_up:
+            self.catch_up(lets_go=True)
 
     def is_mid_line(self) -> bool:
         """Whether the sink was left with part of a line, and more may be read now to end it."""
         size = self.stream.size
-        if not size or not self._is_echoing or self._owner.echo_allowance() == 0 or not self._owner.has_room():
+        if not size or not self.is_echoing or self._owner.echo_allowance() == 0 or not self._owner.has_room():
             return False
         return any(frame.data != b"\n" for frame in self.stream.frames(size - 1, size))
 
     def move(self) -> int | None:
         """Records what the job has written. Returns how much: 0 at the end, and None if there is nothing yet."""
-        allowance = self._owner.echo_allowance() if self._is_echoing else 0
+        allowance = self._owner.echo_allowance() if self.is_echoing else 0
         limit = min(_LARGE_PIPE_BYTES, self._tape.order.limits.spool_bytes // 8, allowance or _LARGE_PIPE_BYTES)
         try:
             moved = self._take(limit, with_echo=allowance != 0)
@@ -165,12 +174,12 @@ class Pump:
     def flush_echo(self) -> bool:
         """False if the sink is full, in which case the job waits, as it would without us."""
         try:
-            while self._is_echoing and self._echo_some():
+            while self.is_echoing and self._echo_some():
                 pass
         except BlockingIOError:
             return False
         except BrokenPipeError:
-            self._is_echoing = False
+            self.is_echoing = False
         return True
 
     def _echo_some(self) -> bool:
@@ -194,8 +203,8 @@ class Pump:
         for fd in self.fds:
             if fd >= 0:
                 os.close(fd)
-        self.has_ended, self.is_left_behind = True, is_left_behind and not self._is_hung_up
-        self._owner.after_pump_ends()
+        self.has_ended = True
+        self._owner.after_pump_ends(self, is_left_behind and not self._is_hung_up)
 
 
 class SplicePump(Pump):
@@ -206,9 +215,9 @@ class SplicePump(Pump):
 
     def resume(self) -> None:
         self._pipe_bytes = fcntl.fcntl(self.fds.relay_in, fcntl.F_GETPIPE_SZ)
-        self._unechoed_bytes = waiting_in(self.fds.echo_out) if self._is_echoing else 0
+        self._unechoed_bytes = waiting_in(self.fds.echo_out) if self.is_echoing else 0
         if relayed := waiting_in(self.fds.relay_out):
-            is_due = self._is_echoing and self._owner.echo_allowance() != 0
+            is_due = self.is_echoing and self._owner.echo_allowance() != 0
             self._empty_relay(relayed, with_echo=is_due and not self._unechoed_bytes)
             self._after_append()
 

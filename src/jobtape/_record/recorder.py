@@ -4,6 +4,8 @@ import os
 import signal
 from typing import NoReturn
 
+from jobtape._base.host import allow_open_files
+from jobtape._base.process import prepare_own_process
 from jobtape._record import descriptors, helpers
 from jobtape._record import messages as m
 from jobtape._record.channel import Channel
@@ -55,7 +57,8 @@ class Recorder:
 def main() -> NoReturn:
     channel = Channel(descriptors.copy_of(0))
     descriptors.point_at_null(0)
-    helpers.name_process(helpers.RECORDER_NAME)
+    prepare_own_process(helpers.RECORDER_NAME)
+    allow_open_files()
     try:
         Recorder(channel).run()
     except Exception as error:

@@ -17,6 +17,7 @@ from jobtape._base.units import format_size
 from jobtape._record import helpers
 from jobtape._record import messages as m
 from jobtape._record.admission import WAIT_FOR_STORE_S, Admission, admit
+from jobtape._record.destination import Destination, destination_of, fit_plan
 from jobtape._record.link import RecorderLink
 from jobtape._record.loop import Loop
 from jobtape._record.monitor import Monitor
@@ -26,13 +27,15 @@ from jobtape._record.taps import Taps
 from jobtape._spool.root import Spool
 from jobtape._tape.records import Outcome, Stop
 
+_CHECK_PASSTHROUGH_EVERY_S = 0.01
+
 
 class Recording:
     """Making one raises, and leaves nothing behind, if the spool or the store is refused.
 
     `targets` are where descriptors 1 and 2 would have gone. If we own the job, it must not outlive us.
     `on_change` is called when `is_open` or `is_done` may have become true. `sources` are the pipes,
-    by stream, of a job that has been started already.
+    by stream, of a job that has been started already. `destination` is given if the targets only lead towards it.
     """
 
     def __init__(
@@ -46,7 +49,9 @@ class Recording:
         owns_job: bool,
         on_change: Callable[[], None] = lambda: None,
         sources: dict[str, int] | None = None,
+        destination: Destination | None = None,
     ) -> None:
+        plan = fit_plan(plan, destination or destination_of(targets[1], targets[2]))
         assert plan.order.start.spool is not None
         self._spool = Spool(os.path.dirname(plan.order.start.spool))
         admission = Admission(plan.order.start.task, True, None)
@@ -60,13 +65,19 @@ class Recording:
         self.start = replace(plan.order.start, job=job, task=admission.task, supervisor=host.identify(os.getpid()))
         self.is_open = not admission.store_was_seen
         self.lost_output = False
-        self._link, self._plan, self._tell = link, plan, tell
+        self._loop, self._link, self._plan, self._tell = loop, link, plan, tell
         self._on_stop, self._on_change, self._owns_job = on_stop, on_change, owns_job
         self._order = replace(plan.order, start=self.start, store_was_seen=admission.store_was_seen)
         self._lock_fds = self._create_folder()
         self._said: dict[object, m.AboutTape] = {}
-        self._is_closed = self._is_muted = self._has_told_of_echo = False
-        self.taps = Taps(loop, plan, targets, self._after_passthrough_fails, on_change, sources or {})
+        self.is_muted = self._is_closed = self._has_told_of_echo = self._is_done = False
+        self.outlived: m.Outlived | None = None
+        self._sizes_at_exit: dict[str, int] = {}
+        try:
+            self.taps = Taps(loop, plan, targets, self._after_passthrough_fails, on_change, sources or {})
+        except (OSError, RuntimeError):
+            self._spool.folder(self.start.id).remove()
+            raise
         self.monitor = Monitor(loop, self._report_vitals)
         link.listeners[self.start.id] = self
         self.brief()
@@ -76,24 +87,37 @@ class Recording:
 
     @property
     def is_done(self) -> bool:
-        return self._is_closed and (self._is_muted or self.taps.is_flushed)
+        """Whether all that the command itself wrote has been shipped and passed through, or given up on."""
+        if not self._is_done and self.outlived:
+            self._is_done = self.is_muted or not self.taps.owe_output(self._sizes_at_exit)
+        return self._is_done or self.is_over
+
+    @property
+    def is_over(self) -> bool:
+        """Whether the same holds for its children, none of which can write any more."""
+        return self._is_closed and (self.is_muted or self.taps.is_flushed)
 
     def hurry(self, for_s: float = 0) -> None:
         self._link.send(m.Hurry(self.start.id, for_s))
 
-    def finish(self, outcome: Outcome, linger_s: float) -> None:
-        """Processes that the job left behind are recorded for `linger_s` more."""
-        self._say(m.Finish(self.start.id, outcome, linger_s))
+    def finish(self, outcome: Outcome, linger_s: float, lets_go: bool = False) -> None:
+        """See the message Finish."""
+        self._say(m.Finish(self.start.id, outcome, linger_s, lets_go))
+
+    def let_go(self) -> None:
+        """Stops recording the children of a command that has ended. They can still write."""
+        if isinstance(finish := self._said.get(m.Finish), m.Finish) and not finish.lets_go:
+            self.finish(finish.outcome, 0, lets_go=True)
 
     def mute(self) -> None:
         """Stops waiting for whoever reads the output."""
-        self._is_muted = True
+        self.is_muted = True
         self._say(m.Mute(self.start.id))
         self._on_change()
 
     def check_passthrough(self) -> None:
         """For when we wait no longer. Says so if that leaves the reader short of some output."""
-        if (self._is_muted or not self.is_done) and self.taps.owe_output():
+        if (self.is_muted or not self.is_done) and self.taps.owe_output(self._sizes_at_exit):
             self.lost_output = True
             self._tell(f"gave up waiting for the output to be read, so it is cut short; see: {self._logs()}")
 
@@ -114,8 +138,15 @@ class Recording:
                 self._on_stop(message.stop)
             case m.EchoCut():
                 self._tell_where_to_follow()
-            case m.Drained():
-                self._release_taps(message.left_behind, to_pipes_too=not self._owns_job)
+            case m.StreamEnded():
+                self.taps.close(message.stream, message.is_left_behind)
+            case m.CaughtUp():
+                self._sizes_at_exit = self._sizes_at_exit or message.sizes
+            case m.Outlived():
+                if message.problem:
+                    self._tell(f"{message.problem}; the tape waits in {self.start.spool} on {self.start.host}")
+                self.outlived = message
+                self._await_passthrough()
             case m.Closed():
                 self._close(message.problem)
         self._on_change()
@@ -123,7 +154,8 @@ class Recording:
     def do_without_recorder(self, why: str) -> None:
         self._tell(f"{why}; the job goes on, unrecorded")
         self.is_open = True
-        self._release_taps([tap.stream for tap in self.taps.all], to_pipes_too=True)
+        for tap in self.taps.all:
+            self.taps.close(tap.stream, is_left_behind=True)
         self._close(None)
         self._on_change()
 
@@ -167,14 +199,16 @@ class Recording:
         store = [] if url == default_store() else ["--store", url]
         return shlex.join(["jobtape", "logs", f"{self.start.job}/{self.start.task}", *store])
 
-    def _release_taps(self, left_behind: list[str], to_pipes_too: bool) -> None:
-        for tap in self.taps.all:
-            if tap.stream in left_behind and tap.fds:
-                tap.hand_over(to_pipes_too)
-        self.taps.close()
+    def _await_passthrough(self) -> None:
+        if self.is_done:
+            self._on_change()
+        else:
+            self._loop.call_later(_CHECK_PASSTHROUGH_EVERY_S, self._await_passthrough)
 
     def _close(self, problem: str | None) -> None:
         self._is_closed = True
+        for tap in self.taps.all:
+            self.taps.close(tap.stream, is_left_behind=False)
         del self._link.listeners[self.start.id]
         for fd in self._lock_fds:
             os.close(fd)

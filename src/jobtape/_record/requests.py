@@ -23,8 +23,10 @@ class Capture(Message, frozen=True):
 
 
 class Release(Message, frozen=True):
+    """A capture `is_overlapped` if one that another thread began later still passes its output through this one."""
+
     outcome: Outcome
-    linger_s: float
+    is_overlapped: bool
 
 
 class Began(Message, frozen=True):

@@ -5,17 +5,19 @@ import itertools
 import os
 import queue
 import sys
+import threading
 import time
 from collections.abc import Iterator
 from typing import NamedTuple, NoReturn
 
 from msgspec.structs import replace
 
-from jobtape._base import host
+from jobtape._base import host, secrets
 from jobtape._base.errors import Error
+from jobtape._base.process import prepare_own_process
 from jobtape._base.settings import S3_ENDPOINT_VARIABLES, Limits, Location
 from jobtape._base.units import SECOND_US, now_us
-from jobtape._record import descriptors, helpers
+from jobtape._record import descriptors
 from jobtape._record.messages import AboutTape, Closed
 from jobtape._record.shipping_thread import ShippingThread
 from jobtape._spool.folder import Order, TapeFolder
@@ -27,9 +29,9 @@ from jobtape._store.catalog import Catalog
 from jobtape._store.connect import backend_for, backend_for_writing, check_format, check_still_there
 from jobtape._store.packing import Packer
 from jobtape._store.shipping import removed_us
-from jobtape._tape import keys
+from jobtape._tape import gaps, keys
 from jobtape._tape.names import time_of_id
-from jobtape._tape.records import FORMAT_VERSION, abandoned
+from jobtape._tape.records import FORMAT_VERSION, Gap, abandoned
 
 _BEING_MADE_US = 60 * SECOND_US
 _WAIT_FOR_RIVAL_S = 30.0
@@ -78,7 +80,8 @@ def _take_from_the_dead(folder: TapeFolder) -> int | None:
     is_alive = host.is_alive(order.start.supervisor) if order and order.start.supervisor else None
     if is_alive and folder.is_recording():
         return None
-    deadline = time.monotonic() + (_WAIT_FOR_RIVAL_S if is_alive is False else 0.1)
+    may_be_rival = is_alive is False and not folder.read_exit()  # A tape with an exit record outlives its supervisor.
+    deadline = time.monotonic() + (_WAIT_FOR_RIVAL_S if may_be_rival else 0.1)
     while (lock := folder.take_lock()) is None and time.monotonic() < deadline:
         time.sleep(0.02)
     return lock
@@ -93,7 +96,8 @@ def _find_order(folder: TapeFolder, location: Location | None) -> Order | None:
                 job = catalog.load(entry.job_key) if entry.time_us == began_us else None
                 for tape in job.tapes if job else ():
                     if tape.start.id == folder.id:
-                        return Order(tape.start, location, Limits(keep_bytes=None), store_was_seen=True)
+                        ours = secrets.values_to_mask([], os.environ)  # The job's own list has gone with its order.
+                        return Order(tape.start, location, Limits(keep_bytes=None), store_was_seen=True, secrets=ours)
     return None
 
 
@@ -149,11 +153,14 @@ def _ship_journal(order: Order, folder: TapeFolder) -> Closed:
 def _ship(order: Order, folder: TapeFolder) -> Closed:
     with contextlib.closing(SpooledTape(order, folder)) as tape:
         if tape.outcome is None:
-            tape.finish(abandoned(folder.modified_us()))
+            for stream in map(tape.stream, tape.exit.open_streams if tape.exit else ()):
+                tape.declare(stream, Gap(stream.size, stream.size, gaps.LEFT_BEHIND))
+            tape.finish(tape.exit.outcome if tape.exit else abandoned(folder.modified_us()))
         reports: queue.SimpleQueue[AboutTape] = queue.SimpleQueue()
         shipping = ShippingThread(tape, reports.put, is_late=True)
         shipping.finish()
-        while not (closed := shipping.abandon_if_silent(_WAIT_FOR_STORE_S)):
+        threading.Thread(target=shipping.run, name="shipping", daemon=True).start()
+        while not isinstance(closed := shipping.abandon_if_silent(_WAIT_FOR_STORE_S), Closed):
             with contextlib.suppress(queue.Empty):
                 if isinstance(report := reports.get(timeout=1), Closed):
                     return report
@@ -162,7 +169,7 @@ def _ship(order: Order, folder: TapeFolder) -> Closed:
 
 def main() -> NoReturn:
     """In the background, for a `run` that found leftovers. It is given the spool, and its lock's descriptor."""
-    helpers.name_process("jobtape-ship")
+    prepare_own_process("jobtape-ship")
     for fd in descriptors.open_fds():
         if fd > 2 and fd != int(sys.argv[2]):  # Whoever reads the other end would wait for us.
             os.close(fd)

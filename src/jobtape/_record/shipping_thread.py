@@ -6,13 +6,14 @@ from collections.abc import Callable
 
 from jobtape._base.errors import Error, StoreUnavailable, describe
 from jobtape._base.units import MIB
-from jobtape._record.messages import AboutTape, Announced, Closed, Notice, StopAsked
+from jobtape._record.messages import AboutTape, Announced, Closed, Notice, Outlived, StopAsked
 from jobtape._spool.stream import SpooledStream
 from jobtape._spool.tape import SpooledTape
 from jobtape._store.backend import Backend
 from jobtape._store.connect import backend_for
 from jobtape._store.shipping import HEARTBEAT_S, Shipper
 from jobtape._tape import keys, records
+from jobtape._tape.names import STDOUT
 from jobtape._tape.records import Stop
 
 _GIVE_UP_IF_FAILING_S = 2.0
@@ -26,7 +27,7 @@ _GOLDEN_RATIO = 0.618034
 
 
 class ShippingThread:
-    """`report` is called on its thread. The last thing that it reports is Closed."""
+    """Its owner calls `run` on a new thread, where `report` is called. The last thing that it reports is Closed."""
 
     def __init__(self, tape: SpooledTape, report: Callable[[AboutTape], None], is_late: bool = False) -> None:
         self._is_late = is_late
@@ -39,6 +40,8 @@ class ShippingThread:
         self._is_nudged = False
         self._is_abandoned = False
         self._finished_at: float | None = None
+        self._exited_at: float | None = None  # Set while a supervisor waits to hear that the exit record is shipped.
+        self._has_reported_exit = False
         self._heard_at = self._advanced_at = self._listened_at = self._round_began_at = time.monotonic()
         self._shipped_bytes = 0
         # Ranks begin together. Each cuts its first interval short by its own share, or they would all ship together.
@@ -46,12 +49,17 @@ class ShippingThread:
         self._marks: list[str] = []
         self._owes_heartbeat = False
         self._last_stop: Stop | None = None
-        threading.Thread(target=self._run, name="shipping", daemon=True).start()
+
+    @property
+    def is_awaited(self) -> bool:
+        return bool(self._finished_at or self._exited_at)
 
     def notice_growth(self, stream: SpooledStream) -> None:
         """Bulk output is shipped early, but not at once: a burst is over soonest if it has the cores to itself."""
         if stream.size - stream.shipped < self._backlog_bytes or self._wake.is_set():
             return
+        if self._tape.data_from is not None and stream.name == STDOUT and self._tape.fullness() < 0.5:
+            return  # Nearly all of it will be dropped.
         if time.monotonic() > self._round_began_at + _BURST_S or self._tape.fullness() >= 0.5:
             self._wake.set()
 
@@ -64,17 +72,26 @@ class ShippingThread:
         self._finished_at = time.monotonic()
         self._wake.set()
 
-    def abandon_if_silent(self, for_s: float) -> Closed | None:
-        """Gives up if the tape has ended, and the store has since said nothing for so long."""
-        if self._finished_at is None or time.monotonic() < max(self._finished_at, self._heard_at) + for_s:
+    def ship_exit(self) -> None:
+        """Outlived is reported when the store has the tape's exit record, and before that if the store fails."""
+        self._exited_at, self._has_reported_exit = time.monotonic(), False
+        self._wake.set()
+
+    def abandon_if_silent(self, for_s: float) -> Closed | Outlived | None:
+        """Gives up waiting if the command has ended, and the store has since said nothing for so long."""
+        since = self._finished_at or self._exited_at
+        if since is None or time.monotonic() < max(since, self._heard_at) + for_s:
             return None
+        if self._finished_at is None:
+            self._exited_at = None
+            return Outlived(self._start.id, self._unanswered().problem)
         self._is_abandoned = True
         return self._unanswered()
 
     def _unanswered(self) -> Closed:
         return Closed(self._start.id, f"the store {self._tape.order.location.url} does not answer", is_unanswered=True)
 
-    def _run(self) -> None:
+    def run(self) -> None:
         try:
             self._backend: Backend = backend_for(self._tape.order.location)
             closed = self._ship_until_done(Shipper(self._tape, self._backend, self._after_write, self._is_late))
@@ -99,11 +116,17 @@ class ShippingThread:
                 elif self._round(shipper):
                     return Closed(self._start.id, None, shipper.was_removed)
                 failing_since = None
+                if shipper.has_shipped_exit and not self._has_reported_exit:
+                    self._exited_at, self._has_reported_exit = None, True
+                    self._report(Outlived(self._start.id, None))
             except Error as error:
                 now = time.monotonic()
                 failing_since = failing_since or now
                 if self._finished_at and now > max(self._finished_at, self._advanced_at) + _GIVE_UP_IF_FAILING_S:
                     return Closed(self._start.id, str(error))
+                if self._exited_at and now > max(self._exited_at, self._advanced_at) + _GIVE_UP_IF_FAILING_S:
+                    self._exited_at = None
+                    self._report(Outlived(self._start.id, str(error)))
                 if not has_warned and now > failing_since + _WARN_AFTER_S:
                     has_warned = True
                     self._report(Notice(self._start.id, f"{error}; output waits in the spool"))
@@ -144,7 +167,7 @@ class ShippingThread:
     def _listen(self, look_for_marks: bool) -> None:
         """Looks for a stop, and for a new mark, whose readers wait to hear that shipping has passed it."""
         is_due = look_for_marks or self._is_nudged or time.monotonic() > self._listened_at + 1
-        if self._finished_at is not None or not is_due:
+        if self._finished_at is not None or self._tape.exit or not is_due:
             return
         self._is_nudged, self._listened_at = False, time.monotonic()
         stop = records.decode(self._backend.get(keys.stop(self._start.job, self._start.id)), Stop)
@@ -170,4 +193,4 @@ class ShippingThread:
             raise StoreUnavailable(self._unanswered().problem)
 
     def _is_urgent(self) -> bool:
-        return self._finished_at is not None or time.monotonic() < self._hurried_until
+        return self.is_awaited or time.monotonic() < self._hurried_until

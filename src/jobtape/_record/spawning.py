@@ -4,22 +4,21 @@ import contextlib
 import errno
 import functools
 import os
+import resource
 import signal
+import stat
 from collections.abc import Iterable, Mapping, Sequence
 from typing import AnyStr
 
 from jobtape._base.errors import describe
-from jobtape._base.host import read_text
 from jobtape._base.secrets import mask_word
-from jobtape._base.settings import Location
 from jobtape._base.text import storable
 from jobtape._base.units import now_us
 from jobtape._record import descriptors
 from jobtape._tape.records import FAILED, NOT_STARTED, Outcome
 
-# What a job has buffered dies with it. These two runtimes can be told not to buffer.
-UNBUFFERED = {"PYTHONUNBUFFERED": "1", "GFORTRAN_UNBUFFERED_PRECONNECTED": "y"}
 _IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)
+_GIVEN_FILE_LIMITS = resource.getrlimit(resource.RLIMIT_NOFILE)
 
 
 class Inheritance:
@@ -30,17 +29,18 @@ class Inheritance:
 
     def __init__(self, held: Iterable[int]) -> None:
         self._blocked = signal.pthread_sigmask(signal.SIG_SETMASK, held)
-        descriptors.fill_standard_fds()
-        self._fds = [fd for fd in descriptors.open_fds() if fd > 2 and os.get_inheritable(fd)]
+        self._closed = descriptors.fill_standard_fds()
+        self._fds = descriptors.inheritable_fds()
         _set_inheritable(self._fds, False)
 
-    def spawn(self, command: Sequence[str], outputs: dict[int, int], variables: dict[str, str]) -> int:
-        """Starts the job and returns its pid. We then let go of its inputs, so that their writers see it end."""
+    def spawn(self, command: Sequence[str], outputs: dict[int, int], environment: dict[str, str]) -> int:
+        """Starts the job and returns its pid. We then let go of its pipes, so that their other ends see its end."""
         _set_inheritable(self._fds, True)
+        outputs = {fd: source for fd, source in outputs.items() if fd not in self._closed}
         try:
-            return spawn(command, outputs, UNBUFFERED | given_environment() | variables, self._blocked)
+            return spawn(command, outputs, environment, self._blocked)
         finally:
-            descriptors.point_at_null(0)
+            descriptors.point_at_null(*((0, 1) if stat.S_ISFIFO(os.fstat(1).st_mode) else (0,)))
             for fd in self._fds:
                 os.close(fd)
 
@@ -56,6 +56,8 @@ def spawn(
     if not command[0]:
         raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT))
     try:
+        if resource.getrlimit(resource.RLIMIT_NOFILE) != _GIVEN_FILE_LIMITS:
+            return _spawn_with_given_limits(command, outputs, environment, program)
         return os.posix_spawnp(
             program or command[0],
             list(command),
@@ -78,14 +80,6 @@ def spawn_again(command: Sequence[str], outputs: dict[int, int], environment: Ma
     return spawn(command, outputs, environment)
 
 
-def store_variables(location: Location) -> dict[str, str]:
-    """So that a jobtape inside the job finds the same store."""
-    names_credentials = location.credentials != "env" or "JOBTAPE_CREDENTIALS" in os.environ
-    return {"JOBTAPE_STORE": location.url} | (
-        {"JOBTAPE_CREDENTIALS": location.credentials} if names_credentials else {}
-    )
-
-
 def failure_to_start(program: str, error: OSError) -> Outcome:
     """With a shell's exit codes, and a cause that a shell often gets wrong."""
     problem, path = describe(error), _find(program)
@@ -106,15 +100,23 @@ def failure_to_start(program: str, error: OSError) -> Outcome:
     return Outcome(FAILED, now_us(), 127 if is_missing else 126, started=False, reason=NOT_STARTED, message=message)
 
 
-def given_environment() -> dict[str, str]:
-    """Ours, without the LC_CTYPE that Python sets for itself in the C locale."""
-    environment = {name: value for name, value in os.environ.items() if name}
-    if environment.get("LC_CTYPE") in ("C.UTF-8", "C.utf8") and (original := read_text("/proc/self/environ")):
-        del environment["LC_CTYPE"]
-        for variable in original.split("\0"):
-            if variable.startswith("LC_CTYPE="):
-                environment["LC_CTYPE"] = variable.removeprefix("LC_CTYPE=")
-    return environment
+def _spawn_with_given_limits(
+    command: Sequence[str], outputs: dict[int, int], environment: Mapping[AnyStr, AnyStr], program: str | None
+) -> int:
+    """The slow way, for a worker that has had to raise its own limit on open files. `posix_spawn` cannot lower it."""
+    import subprocess
+
+    process = subprocess.Popen(
+        command,
+        executable=program,
+        env=environment,
+        stdout=outputs.get(1),
+        stderr=outputs.get(2),
+        close_fds=False,
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_NOFILE, _GIVEN_FILE_LIMITS),
+    )
+    process.returncode = 0  # Or the object would wait for the process itself, and take its status from the worker.
+    return process.pid
 
 
 def _find(program: str, mode: int = os.X_OK) -> str | None:

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import threading
 from collections.abc import Callable, Iterator, Sequence
 
 from msgspec.structs import replace
@@ -24,7 +23,7 @@ _WAIT_FOR_CANCEL_S = 2.0  # A name look-up or a dead mount cannot be interrupted
 class Staging:
     """Once `is_over`, either `failure` says why the command must not start, or `paths` has its inputs.
 
-    The command is to be started from `on_over`, or else within `lending`.
+    The command is to be started within `lending`.
     """
 
     def __init__(
@@ -43,7 +42,7 @@ class Staging:
         self._staged: StagedInputs | None = None
         self._records = [Staged(one.name, one.masked, STAGING, 0, 0) for one in inputs]
         recording.monitor.note_inputs(self._records)
-        threading.Thread(target=self._run, args=(cache, shows_progress), name="staging", daemon=True).start()
+        loop.start_thread(lambda: self._run(cache, shows_progress), "staging")
 
     @property
     def paths(self) -> dict[str, str]:
@@ -100,8 +99,7 @@ class Staging:
         if not self.is_over:
             self.is_over, self.failure = True, self.failure or failure
             self._recording.monitor.note_inputs(records)
-            with self.lending():
-                self._on_over()
+            self._on_over()
 
 
 def not_staged(message: str, cause: str | None, blames_node: bool = False) -> Outcome:

@@ -10,7 +10,10 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, NoReturn
 
 from jobtape._base import host, linux
+from jobtape._base.errors import Refused
 from jobtape._inputs.spec import with_paths
+from jobtape._record.background import close_or_leave_in_background
+from jobtape._record.environment import line_buffering_variables, own_environment, store_variables
 from jobtape._record.helpers import ENDING_SIGNALS
 from jobtape._record.link import RecorderLink
 from jobtape._record.loop import Loop
@@ -29,7 +32,8 @@ from jobtape._record.outcomes import (
 from jobtape._record.plan import Plan
 from jobtape._record.recording import Recording
 from jobtape._record.signals import RELAYED, SignalRelay
-from jobtape._record.spawning import Inheritance, failure_to_start, store_variables
+from jobtape._record.spawning import Inheritance, failure_to_start
+from jobtape._record.time_limit import TimeLimit
 from jobtape._record.tree import ProcessTree
 from jobtape._tape.records import Outcome, Start, Stop
 
@@ -53,7 +57,12 @@ class Supervisor:
         self._inheritance = Inheritance(held={*RELAYED, signal.SIGURG})
         self._loop = Loop()
         self._link = RecorderLink(self._loop)
-        self._recording = Recording(self._loop, self._link, plan, {1: 1, 2: 2}, self._tell, self._stop, owns_job=True)
+        try:
+            self._recording = Recording(
+                self._loop, self._link, plan, {1: 1, 2: 2}, self._tell, self._stop, owns_job=True
+            )
+        except RuntimeError as error:
+            raise Refused(f"cannot record: {error}; the limit on processes or on memory is too low") from None
         self._relay = SignalRelay(self._loop, self._after_signal)  # Last, while the recorder opens the tape.
         self._job_status: int | None = None
         self._job_usage: resource.struct_rusage | None = None
@@ -74,7 +83,7 @@ class Supervisor:
         self._loop.run_until(lambda: self._recording.is_open)
         self._loop.on_signal(signal.SIGURG, lambda _: self._recording.hurry())  # The store has a stop or a mark.
         if (limit_s := self._plan.time_limit_s) is not None:
-            self._loop.call_later(limit_s, lambda: self._end_job(out_of_time(limit_s), GRACE_S))
+            TimeLimit(self._loop, limit_s, self._job_is_stopped, lambda: self._end_job(out_of_time(limit_s), GRACE_S))
         outcome = self._run_staged(command, on_started) if self._plan.inputs else self._run_job(command, on_started)
         self._job_ended_at = time.monotonic()
         self._recording.monitor.stop(self._job_usage)
@@ -83,9 +92,9 @@ class Supervisor:
         if self._intervention or outcome.signal in self._signals:
             self._loop.call_later(_WAIT_FOR_READER_S, self._recording.mute)
         self._loop.run_until(lambda: self._recording.is_done or self._is_impatient)
-        if self._recording.is_done:
-            self._link.close()
         self._recording.check_passthrough()
+        if self._recording.is_done:
+            close_or_leave_in_background(self._loop, self._link, [self._recording], lambda: self._is_impatient)
         return self._exit_status()
 
     def _run_job(self, command: Sequence[str], on_started: Callable[[], None]) -> Outcome:
@@ -125,27 +134,31 @@ class Supervisor:
     def _tell(self, text: str) -> None:
         """Whoever reads stderr may be stuck, and we have signals and a time limit to see to."""
         thread = threading.Thread(target=self._tell_and_wait, args=(text,), daemon=True)
-        thread.start()
-        thread.join(_WAIT_FOR_READER_S)
+        try:
+            thread.start()
+        except RuntimeError:
+            self._tell_and_wait(text)
+        else:
+            thread.join(_WAIT_FOR_READER_S)
 
     def _spawn(self, command: Sequence[str]) -> None:
         recording, staging = self._recording, self._staging
-        variables = {host.REF_VARIABLE: self.start.ref} | store_variables(self._plan.order.location)
-        variables |= staging.variables if staging else {}
+        entrances, environment = recording.taps.entrances(), own_environment()
+        environment |= store_variables(self._plan.order.location) | {host.REF_VARIABLE: self.start.ref}
+        environment |= staging.variables if staging else {}
+        if self._plan.line_buffer:
+            environment |= line_buffering_variables(environment, entrances.values())
         self._loop.on_signal(signal.SIGCHLD, self._reap)
         self._loop.on_signal(signal.SIGCONT, self._after_continue)
         self._loop.on_signal(signal.SIGWINCH, self._after_resize)
         self._relay.wait_until_ready()
         try:
             with staging.lending() if staging else contextlib.nullcontext():
-                pid = self._relay.job_pid = self._inheritance.spawn(command, recording.taps.entrances(), variables)
+                pid = self._relay.job_pid = self._inheritance.spawn(command, entrances, environment)
         finally:
             self._relay.listen()
             recording.taps.close_entrances()
-        recording.monitor.start(ProcessTree([host.identify(pid)], self.start.ref, self._helper_pids))
-
-    def _helper_pids(self) -> set[int]:
-        return {self._link.pid, *(witness.pid for witness in self._relay.witnesses)}
+        recording.monitor.start(ProcessTree([host.identify(pid)], self.start.ref, owns_orphan=lambda _: True))
 
     def _reap(self, _: int) -> None:
         with contextlib.suppress(ChildProcessError):
@@ -191,8 +204,7 @@ class Supervisor:
             os.killpg(0, signal.SIGWINCH)  # The job may have asked for the size before we had set it.
 
     def _job_is_stopped(self) -> bool:
-        found = host.look_up(self._relay.job_pid) if self._relay.job_pid is not None else None
-        return found is not None and found.is_stopped
+        return host.is_stopped(self._relay.job_pid)
 
     def _stop(self, stop: Stop) -> None:
         if self._job_status is not None and not self._intervention:

@@ -5,7 +5,7 @@ import sys
 from typing import NoReturn
 
 from jobtape._base.errors import Error
-from jobtape._record import helpers
+from jobtape._base.process import prepare_own_process
 from jobtape._record.channel import Channel
 from jobtape._record.outcomes import EXIT_OWN_FAILURE
 from jobtape._record.requests import Began, Ended, Run, Told, report_failure
@@ -17,7 +17,7 @@ def main() -> NoReturn:
     request, _ = channel.receive()
     if not isinstance(request, Run) or (request.detach and os.fork()):
         os._exit(0)
-    helpers.name_process("jobtape")
+    prepare_own_process("jobtape")
     has_begun = False
 
     def tell(text: str) -> None:

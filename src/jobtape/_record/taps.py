@@ -2,8 +2,7 @@
 
 import contextlib
 import os
-import stat
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING
 
 from jobtape._base import linux
@@ -51,16 +50,12 @@ class Tap:
             os.close(ended)
             os.close(writer)
 
-    def hand_over(self, to_pipes_too: bool) -> None:
-        """Gives the job's pipe to a `cat`, which lives while anything can write to it.
-
-        Output goes on to a file or terminal. The reader of a pipe may be waiting for us to end.
-        """
-        source, mode = TapFds(*self.fds).source, os.fstat(self._target).st_mode
-        passes = self.passthrough and (to_pipes_too or stat.S_ISREG(mode) or stat.S_ISCHR(mode))
+    def hand_over(self) -> None:
+        """Gives the job's pipe to a `cat`, which passes output through, unrecorded, while anything can write to it."""
+        source = TapFds(*self.fds).source
         os.set_blocking(source, True)
         with contextlib.suppress(OSError):
-            helpers.spawn_helper(["/bin/sh", "-c", _KEEP_READING], source, self._target if passes else None)
+            helpers.spawn_helper(["/bin/sh", "-c", _KEEP_READING], source, self._target if self.passthrough else None)
 
     def close(self) -> None:
         if self.fds:
@@ -86,7 +81,7 @@ class Taps:
     ) -> None:
         self.all: list[Tap] = []
         self.passthroughs: list[Passthrough] = []
-        self._merges, self._echo_bytes = plan.merge, plan.echo_bytes
+        self._merges, self._echo_bytes = bool(plan.merge), plan.echo_bytes
         streams = plan.order.start.streams
         wants_pty = plan.pty if plan.pty is not None else os.isatty(targets[1]) and plan.echo_bytes != 0
         for stream in streams:
@@ -106,10 +101,10 @@ class Taps:
     def is_flushed(self) -> bool:
         return all(passthrough.is_done for passthrough in self.passthroughs)
 
-    def owe_output(self) -> bool:
-        """Whether something that was recorded has yet to reach a reader who is still there."""
+    def owe_output(self, up_to: Mapping[str, int]) -> bool:
+        """Whether recorded output has yet to reach a reader who is still there. `up_to` may bound each stream."""
         working = [passthrough for passthrough in self.passthroughs if not passthrough.has_failed]
-        sizes = [(tap.info().size, tap.passthrough in working) for tap in self.all]
+        sizes = [(up_to.get(tap.stream, tap.info().size), tap.passthrough in working) for tap in self.all]
         due_bytes = sum(size for size, passes in sizes if passes)
         if self._echo_bytes is not None:
             due_bytes = min(due_bytes, self._echo_bytes - sum(size for size, passes in sizes if not passes))
@@ -131,11 +126,22 @@ class Taps:
         """Whether the terminal's size had changed."""
         return True in [tap.pty.match_size() for tap in self.all if tap.pty and tap.fds]
 
-    def close(self) -> None:
+    def leave_terminal(self) -> None:
+        """Stops carrying modes and keys between the ptys and the user's terminal."""
         for tap in self.all:
-            tap.close()
+            if tap.pty and tap.fds:
+                tap.pty.close()
+
+    def close(self, stream: str, is_left_behind: bool) -> None:
+        """Closes one tap, and its passthrough if no other needs that, so that the reader sees the end."""
+        for tap in self.all:
+            if tap.stream == stream and tap.fds:
+                if is_left_behind:
+                    tap.hand_over()
+                tap.close()
         for passthrough in self.passthroughs:
-            passthrough.close()
+            if not any(tap.fds and tap.passthrough is passthrough for tap in self.all):
+                passthrough.close()
 
     def _passthrough_to(self, target: int) -> Passthrough | None:
         found = os.fstat(target)

@@ -5,13 +5,13 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Iterable
 
 import msgspec
 
 from jobtape._base import host
 from jobtape._base.host import REF_VARIABLE, Process
-from jobtape._record.helpers import RECORDER_NAME
+from jobtape._record import helpers
 
 _POLL_S = 0.02
 _GIVE_UP_KILLING_S = 5.0  # A process that is stuck in the kernel cannot be killed.
@@ -26,17 +26,17 @@ class Usage(msgspec.Struct, frozen=True):
 class ProcessTree:
     """Some processes and their descendants.
 
-    An orphan is found in two ways. If we adopt orphans, it is a child of ours that is younger than the
-    job and is none of our `helpers`. Failing that, it has the job's `marker` in its environment.
+    An orphan is found in two ways. If we adopt orphans, it is a child of ours that is younger than the job, is
+    none of our helpers, and that `owns_orphan` claims. Failing that, it has the job's `marker` in its environment.
     """
 
     def __init__(
-        self, known: Iterable[Process], marker: str | None = None, helpers: Callable[[], Collection[int]] | None = None
+        self, known: Iterable[Process], marker: str | None = None, owns_orphan: Callable[[int], bool] = lambda _: False
     ) -> None:
         self._members = {process.pid: process for process in known}
         self._first_born = min((process.born for process in self._members.values()), default=0)
         self._marker = marker
-        self._helpers = helpers
+        self._owns_orphan = owns_orphan
         self._seen: set[int] = set()
         self._lock = threading.Lock()
         self._kill_at = float("inf")
@@ -81,7 +81,10 @@ class ProcessTree:
             finally:
                 then()
 
-        threading.Thread(target=run, daemon=True).start()
+        try:
+            threading.Thread(target=run, name="ending", daemon=True).start()
+        except RuntimeError:  # There is no thread to be had, perhaps because of this very job.
+            run()
 
     def hasten(self, grace_s: float) -> None:
         self._kill_at = min(self._kill_at, time.monotonic() + grace_s)
@@ -96,7 +99,7 @@ class ProcessTree:
             new = pids - members.keys() - (set() if is_thorough else self._seen) - {os.getpid()}
             strangers = {pid: found for pid in new if (found := host.look_up(pid)) and not found.has_exited}
             joining = [pid for pid in strangers if self._is_adopted(pid, strangers[pid])]
-            joining += [pid for pid in strangers if is_thorough and self._is_marked(pid)]
+            joining += [pid for pid in strangers if is_thorough and self._marker and marker_of(pid) == self._marker]
             while joining := joining or [pid for pid, found in strangers.items() if found.parent in members]:
                 if strangers.pop(pid := joining.pop(), None):
                     members[pid] = host.identify(pid)
@@ -105,19 +108,20 @@ class ProcessTree:
 
     def _is_adopted(self, pid: int, found: host.Sighting) -> bool:
         is_ours = found.parent == os.getpid() and found.born >= self._first_born
-        return self._helpers is not None and is_ours and pid not in self._helpers()
+        return is_ours and pid not in helpers.pids and self._owns_orphan(pid)
 
-    def _is_marked(self, pid: int) -> bool:
-        import psutil
 
-        try:
-            return self._marker is not None and psutil.Process(pid).environ().get(REF_VARIABLE) == self._marker
-        except (psutil.Error, OSError):
-            return False
+def marker_of(pid: int) -> str | None:
+    """The reference of the attempt that a process belongs to, unless it has cleared its environment."""
+    import psutil
+
+    with contextlib.suppress(psutil.Error, OSError):
+        return psutil.Process(pid).environ().get(REF_VARIABLE)
+    return None
 
 
 def _is_recorder(pid: int) -> bool:
-    return host.read_text(f"/proc/{pid}/comm").rstrip() == RECORDER_NAME
+    return host.read_text(f"/proc/{pid}/comm").rstrip() == helpers.RECORDER_NAME
 
 
 def _send(pids: list[int], *numbers: int) -> None:

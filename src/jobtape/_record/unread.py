@@ -51,10 +51,6 @@ class UnreadPipes:
         for source in self._sizes:
             watch.add(source, self._note_write)
 
-    def close_entrances(self) -> None:
-        for _, entrance in self.pipes.values():
-            os.close(entrance)
-
     def is_whole(self) -> bool:
         """Whether all that will ever be written is there, and is little."""
         poll = select.poll()

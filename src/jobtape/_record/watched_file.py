@@ -18,6 +18,7 @@ from jobtape._base.units import KIB, MIB
 from jobtape._spool.stream import SpooledStream
 from jobtape._tape import gaps
 from jobtape._tape.keys import Span
+from jobtape._tape.records import Gap
 
 FileId = tuple[int, int]
 
@@ -90,9 +91,11 @@ class WatchedFile:
 
     def trim(self, stream: SpooledStream) -> None:
         """Frees the blocks whose bytes are in the store, but for the window that the file is known by."""
-        lost = [gap for gap in stream.gaps if gap.reason in (gaps.SPOOL_DAMAGED, gaps.SPOOL_FULL)]
+        lost: list[Gap | Span] = [gap for gap in stream.gaps if gap.reason in (gaps.SPOOL_DAMAGED, gaps.SPOOL_FULL)]
+        stored = stream.stored  # Read first, since a range is noted as masked before it is stored.
+        lost += (Span(*masked) for masked in stream.masked)
         end = self._freed
-        while self._taken and self._taken[0][0] <= stream.stored:
+        while self._taken and self._taken[0][0] <= stored:
             cursor, offset = self._taken.popleft()
             span, self._freed_cursor = Span(self._freed_cursor, cursor), cursor
             if gaps.subtract(span, lost) == [span]:

@@ -6,11 +6,9 @@ import glob
 import os
 import re
 import stat
-import threading
 import time
 from collections.abc import Callable
 
-from jobtape._base import host
 from jobtape._base.changes import WakeableChanges
 from jobtape._base.errors import describe
 from jobtape._base.text import storable
@@ -33,7 +31,7 @@ _SHARE_OF_SPOOL = 0.5  # A file can wait where it is, and the job's pipes cannot
 
 
 class Watcher:
-    """Its callbacks are called on its own thread."""
+    """Its owner calls `run` on a new thread, where its callbacks are called."""
 
     def __init__(
         self,
@@ -66,9 +64,6 @@ class Watcher:
         )
         tape.set_watched(0)
 
-    def start(self) -> None:
-        threading.Thread(target=self._run, name="watcher", daemon=True).start()
-
     def hurry(self) -> None:
         """Looks at once, and searches for new files, whatever that costs."""
         self._hurried_us = now_us()
@@ -85,8 +80,7 @@ class Watcher:
             for tailer in list(self._tailers.values()):
                 tailer.declare_unknown_gap(gaps.UNREADABLE)
 
-    def _run(self) -> None:
-        host.allow_open_files(MAX_FILES * 16)
+    def run(self) -> None:
         try:
             while not self.is_done:
                 is_last = self.is_finishing

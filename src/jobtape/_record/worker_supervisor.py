@@ -2,36 +2,42 @@
 
 import contextlib
 import os
+import resource
 import signal
+import sys
 import time
 from collections.abc import Callable
 
 from jobtape._base import host, linux
 from jobtape._base.units import MIB
-from jobtape._record import helpers
+from jobtape._record import capacity, helpers
+from jobtape._record.background import close_or_leave_in_background
 from jobtape._record.cgroup import MemoryCgroup
+from jobtape._record.destination import Destination
+from jobtape._record.environment import store_variables
 from jobtape._record.link import RecorderLink
 from jobtape._record.loop import Loop
+from jobtape._record.orphans import Orphans
 from jobtape._record.outcomes import Intervention, stopped
 from jobtape._record.packing_thread import PackingThread
 from jobtape._record.plan import Plan
-from jobtape._record.recording import ship_leftovers
+from jobtape._record.recording import Recording, ship_leftovers
 from jobtape._record.signals import WAIT_FOR_OTHERS_S, Witness
-from jobtape._record.spawning import UNBUFFERED, given_environment, store_variables
 from jobtape._record.unread import WriteWatch
-from jobtape._record.worker_task import CommandFor, Shared, WorkerTask
+from jobtape._record.worker_task import Shared, Work, WorkerTask
 from jobtape._spool.folder import TapeFolder
 from jobtape._spool.root import Spool
 from jobtape._tape.records import CUT_OFF, FAILED, Outcome, Start, Stop
 
 _BRIEF_S = 0.1
+_MOST_OUTLIVED = 256
 _BRIEF_TAPES_NEED_BYTES = MIB  # Below this, --keep might have to trim one.
 
 
 class WorkerSupervisor:
     """Takes over the process's signals and children. `plan` is what every task's plan is made from.
 
-    `on_end` is also told whether the task was brief.
+    `on_end` is also told whether the task was brief. `targets` are where output passes through to, if it does.
     """
 
     def __init__(
@@ -39,6 +45,9 @@ class WorkerSupervisor:
         loop: Loop,
         link: RecorderLink,
         plan: Plan,
+        environment: dict[str, str],
+        targets: dict[int, int],
+        destination: Destination,
         pack_every_s: float,
         tell: Callable[[str], None],
         on_end: Callable[[Outcome, bool], None],
@@ -52,14 +61,35 @@ class WorkerSupervisor:
         self._loop, self._on_end, self._before_cut_off = loop, on_end, before_cut_off
         self._packing = PackingThread(order, pack_every_s, on_room=lambda: loop.call_from_thread(lambda: None))
         self._witness = Witness(loop, apart=False)
-        needs_recorder = order.watch or order.ready_pattern is not None or plan.pty or not linux.is_available()
-        may_be_brief = not needs_recorder and (order.limits.keep_bytes or float("inf")) >= _BRIEF_TAPES_NEED_BYTES
-        variables = UNBUFFERED | given_environment() | store_variables(order.location)
-        environment = {os.fsencode(name): os.fsencode(value) for name, value in variables.items()}
+        needs_recorder = order.watch or order.ready_pattern is not None or plan.pty or plan.echo_bytes != 0
+        may_be_brief = (
+            linux.is_available()
+            and not needs_recorder
+            and (order.limits.keep_bytes or float("inf")) >= _BRIEF_TAPES_NEED_BYTES
+        )
         watch = WriteWatch(loop) if may_be_brief else None
-        self._shared = Shared(loop, link, plan, spool, self._packing, watch, MemoryCgroup(), environment, tell, {})
+        environment = environment | store_variables(order.location)
+        self._shared = Shared(
+            loop,
+            link,
+            plan,
+            spool,
+            self._packing,
+            watch,
+            MemoryCgroup(),
+            environment,
+            targets,
+            destination,
+            tell,
+            {},
+            Orphans(),
+        )
+        self.has_lost_output = False
         self._working: set[WorkerTask] = set()
-        self._recorded: set[WorkerTask] = set()
+        self._finishing: set[WorkerTask] = set()  # Their tapes are on the way to the store.
+        self._outlived: dict[WorkerTask, Recording] = {}  # Their children keep their tapes open. Oldest first.
+        self._most_tapes = capacity.most_open_tapes()[0]
+        self._tapes_within_limit = capacity.tapes_within(resource.getrlimit(resource.RLIMIT_NOFILE)[0])
         self._unshipped: list[TapeFolder] = []
         self._last_was_brief = True
         self._is_timing = False
@@ -75,26 +105,40 @@ class WorkerSupervisor:
 
     @property
     def is_idle(self) -> bool:
-        return not self._working and not self._recorded
+        return not self._working and not self._finishing
 
     @property
-    def has_room(self) -> bool:
-        return self._packing.has_room
+    def _recordings(self) -> list[Recording]:
+        return [task.recording for task in (*self._working, *self._finishing, *self._outlived) if task.recording]
 
     @property
     def is_cut_off(self) -> bool:
         """Whether the engine has told the launch to end."""
         return self._cut_off is not None
 
-    def start(self, start: Start, command: CommandFor, fill: Callable[[str], str]) -> None:
-        """`fill` puts the task's values in the source of an input."""
-        task = WorkerTask(self._shared, start, self._after_end, self._after_close)
+    def make_room(self) -> bool:
+        """Whether another task may start. If not, the loop will wake when that may have changed."""
+        tapes = len(self._working) + len(self._finishing) + len(self._outlived)
+        if self._outlived and (tapes >= self._most_tapes or len(self._outlived) > _MOST_OUTLIVED):
+            next(iter(self._outlived.values())).let_go()
+        if tapes >= self._tapes_within_limit:
+            self._tapes_within_limit = sys.maxsize
+            host.allow_open_files()  # Only now, since tasks take longer to start from then on.
+        return tapes < self._most_tapes and self._packing.has_room
+
+    def start(self, start: Start, work: Work) -> None:
+        task = WorkerTask(self._shared, start, work, self._after_end, self._after_change)
         self._working.add(task)
         if self._shared.plan.inputs:
-            task.stage(command, fill)
+            task.stage()
         else:  # It is most likely as long as the last one, and a long one is best recorded from its first byte.
-            task.begin(command({}), {}, self._last_was_brief)
+            task.begin(self._last_was_brief)
             self._time_briefs()
+
+    def mute(self) -> None:
+        """Stops passing output through."""
+        for recording in self._recordings:
+            recording.mute()
 
     def stop(self, stop_of: Callable[[Start], Stop | None]) -> None:
         for task in list(self._working):
@@ -109,6 +153,9 @@ class WorkerSupervisor:
 
     def ship_the_rest(self) -> str | None:
         """For when it is idle. Returns why some tapes are still in the spool, and may then be called again."""
+        for recording in self._outlived.values():
+            if recording.outlived and recording.outlived.problem and not recording.is_over:
+                return recording.outlived.problem
         if self._unshipped:
             from jobtape._record.salvage import salvage
 
@@ -119,7 +166,10 @@ class WorkerSupervisor:
         return self._packing.close()
 
     def close(self) -> None:
+        """For when it is idle. The children that its tasks have left behind are served from the background."""
         self._witness.dismiss()
+        recordings, self._outlived = self._recordings, {}
+        close_or_leave_in_background(self._loop, self._shared.link, recordings)
 
     def _time_briefs(self) -> None:
         """One timer for all, since a timer for each would cost more than the rest of a short task's tape."""
@@ -142,17 +192,25 @@ class WorkerSupervisor:
                 if task := self._shared.by_pid.pop(found[0], None):
                     task.after_exit(os.waitstatus_to_exitcode(found[1]), found[2])
 
-    def _after_end(self, task: WorkerTask, outcome: Outcome, is_recorded: bool) -> None:
+    def _after_end(self, task: WorkerTask, outcome: Outcome) -> None:
         self._working.remove(task)
         self._last_was_brief = time.monotonic() < task.began_at + _BRIEF_S
-        if is_recorded:
-            self._recorded.add(task)
+        if task.recording:
+            self._finishing.add(task)
         self._on_end(outcome, self._last_was_brief)
+        self._after_change(task)
 
-    def _after_close(self, task: WorkerTask) -> None:
-        self._recorded.discard(task)
-        if os.path.exists((folder := self._shared.spool.folder(task.start.id)).path):
-            self._unshipped.append(folder)
+    def _after_change(self, task: WorkerTask) -> None:
+        recording = task.recording
+        if recording and recording.is_done and task in self._finishing:
+            self._finishing.remove(task)
+            self._outlived[task] = recording
+            recording.check_passthrough()
+            self.has_lost_output |= recording.lost_output
+        if recording and recording.is_over and self._outlived.pop(task, None):
+            self._packing.add_loose(task.start)
+            if os.path.exists((folder := self._shared.spool.folder(task.start.id)).path):
+                self._unshipped.append(folder)
 
     def _after_signal(self, number: int) -> None:
         placement = self._shared.plan.order.start.placement

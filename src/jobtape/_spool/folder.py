@@ -12,10 +12,11 @@ from typing import TypeVar
 
 import msgspec
 
+from jobtape._base.masking import Masker
 from jobtape._base.settings import Limits, Location
 from jobtape._spool.segment import DATA_SUFFIX, FileSegment
 from jobtape._tape import keys, records
-from jobtape._tape.records import End, Ready, Start, Status
+from jobtape._tape.records import End, Exit, Outcome, Ready, Start, Status
 
 T = TypeVar("T")
 
@@ -35,7 +36,10 @@ class Watch(msgspec.Struct, frozen=True):
 
 
 class Order(msgspec.Struct, frozen=True):
-    """What to record and where to send it: all that is needed to ship the tape after its processes die."""
+    """What to record and where to send it: all that is needed to ship the tape after its processes die.
+
+    `secrets` are the values to mask in its output, beside tokens of known shapes. None turns masking off.
+    """
 
     start: Start
     location: Location
@@ -45,6 +49,16 @@ class Order(msgspec.Struct, frozen=True):
     watch: Watch | None = None
     is_journal: bool = False
     format: int = records.FORMAT_VERSION
+    secrets: tuple[bytes, ...] | None = ()
+
+    @property
+    def masker(self) -> Masker | None:
+        return None if self.secrets is None else Masker(self.secrets)
+
+    def mask_outcome(self, outcome: Outcome) -> Outcome:
+        if outcome.message and (masker := self.masker):
+            return msgspec.structs.replace(outcome, message=masker.mask_text(outcome.message))
+        return outcome
 
 
 class TapeFolder:
@@ -109,6 +123,9 @@ class TapeFolder:
     def read_status(self) -> Status | None:
         return self._read(keys.STATUS, Status)
 
+    def read_exit(self) -> Exit | None:
+        return self._read(keys.EXIT, Exit)
+
     def read_end(self) -> End | None:
         return self._read(keys.END, End)
 
@@ -117,6 +134,9 @@ class TapeFolder:
 
     def write_status(self, status: Status) -> None:
         self._write(keys.STATUS, status)
+
+    def write_exit(self, record: Exit) -> None:
+        self._write(keys.EXIT, record)
 
     def write_end(self, end: End) -> None:
         self._write(keys.END, end)
@@ -161,7 +181,9 @@ class TapeFolder:
         return max(times)
 
     def is_recording(self) -> bool:
-        return os.path.exists(self._path(_ORDER)) and not os.path.exists(self._path(keys.END))
+        """Whether its command has yet to end."""
+        is_over = any(os.path.exists(self._path(name)) for name in (keys.END, keys.EXIT))
+        return os.path.exists(self._path(_ORDER)) and not is_over
 
     def segment(self, stream: str, start: int, size: int = 0) -> FileSegment:
         return FileSegment(self._path(f"{keys.stream_key(stream)}.{start:016}"), start, size)

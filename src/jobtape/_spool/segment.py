@@ -1,7 +1,8 @@
 """Segments: the raw runs of a stream, each with its stamps.
 
 A segment is only ever appended to, and is named by its first cursor, so nothing is renamed or cut
-under a reader. A stamp is written before the bytes that it dates.
+under a reader. A stamp is written before the bytes that it dates. One that begins in the middle of a line
+has a lead-in, a copy of the bytes before it, so that a secret is still found when its first half is evicted.
 """
 
 import bisect
@@ -12,22 +13,25 @@ import threading
 from collections.abc import Callable
 
 from jobtape._base import linux
+from jobtape._base.masking import REACH_BYTES
 from jobtape._tape.pieces import FRAME_BYTES, MAX_FRAME_STAMPS, Frame, Stamp
 
-DATA_SUFFIX, _STAMPS_SUFFIX = ".seg", ".times"
+DATA_SUFFIX, _STAMPS_SUFFIX, _LEAD_IN_SUFFIX = ".seg", ".times", ".lead-in"
 
 _BULK_BYTES = FRAME_BYTES // 8
 _STAMP = struct.Struct("<QQ")
+_NEW_FILE = os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_NOFOLLOW
 
 
 class FileSegment:
-    """Two files in the spool. Any thread may read; one writes."""
+    """Files in the spool. Any thread may read; one writes."""
 
     def __init__(self, stem: str, start: int, size: int = 0) -> None:
         self.start = start
         self.size = size
         self.stamp_bytes = 0
         self._paths = (stem + DATA_SUFFIX, stem + _STAMPS_SUFFIX)
+        self._lead_in_path = stem + _LEAD_IN_SUFFIX
         self._fds: list[int] = []
         self._reserved = self._max_bytes = 0
         self._closing = threading.Lock()
@@ -36,11 +40,21 @@ class FileSegment:
     def end(self) -> int:
         return self.start + self.size
 
-    def create(self, max_bytes: int) -> None:
+    @property
+    def lead_in(self) -> bytes:
+        with contextlib.suppress(OSError), contextlib.ExitStack() as opened:
+            if self.start and (fd := _open(self._lead_in_path, opened)) >= 0:
+                return os.read(fd, REACH_BYTES)
+        return b""
+
+    def create(self, max_bytes: int, lead_in: bytes) -> None:
         self._max_bytes = max_bytes
         try:
+            if lead_in:
+                with open(os.open(self._lead_in_path, _NEW_FILE, 0o600), "wb") as file:
+                    file.write(lead_in)
             for path in self._paths:
-                self._fds.append(os.open(path, os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_NOFOLLOW, 0o600))
+                self._fds.append(os.open(path, _NEW_FILE, 0o600))
         except OSError:
             self.remove()
             raise
@@ -87,7 +101,7 @@ class FileSegment:
             self.release()
 
     def remove(self) -> None:
-        for path in self._paths:
+        for path in (*self._paths, self._lead_in_path):
             with contextlib.suppress(OSError):
                 os.unlink(path)
         self.release()
@@ -101,8 +115,9 @@ class FileSegment:
 class MemorySegment:
     """Stands in for a file while the spool's disk refuses writes, so that output still reaches the store."""
 
-    def __init__(self, start: int) -> None:
+    def __init__(self, start: int, lead_in: bytes) -> None:
         self.start = start
+        self.lead_in = lead_in
         self.size = 0
         self.stamp_bytes = 0
         self._data = bytearray()

@@ -1,20 +1,22 @@
-"""One stream of a tape that is being recorded or shipped."""
+"""One stream of a tape in the spool. It is raw there, and leaves only by `masked_frames`."""
 
 import bisect
 import contextlib
 import errno
 import os
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
+from jobtape._base.masking import REACH_BYTES, Masker, Range, overwrite
 from jobtape._spool.folder import TapeFolder
 from jobtape._spool.segment import MemorySegment, Segment
-from jobtape._tape.gaps import add_gap, subtract
+from jobtape._tape.gaps import add_gap, add_masked, subtract
 from jobtape._tape.keys import Span
 from jobtape._tape.pieces import Frame
 from jobtape._tape.records import Extent, Gap
 
 _STAMP_EVERY_US = 1000
+_NOTHING = Extent()
 
 
 class SpooledStream:
@@ -25,10 +27,19 @@ class SpooledStream:
     """
 
     def __init__(
-        self, name: str, folder: TapeFolder, segment_bytes: int, known: Extent, before_rotation: Callable[[], None]
+        self,
+        name: str,
+        folder: TapeFolder,
+        masker: Masker | None,
+        known: Extent = _NOTHING,
+        segment_bytes: int = 0,
+        before_rotation: Callable[[], None] = lambda: None,
     ) -> None:
+        """A reader gives only the first three, and sees the segments as they are now."""
         self.name = name
         self.gaps = known.gaps
+        self.masked = known.masked
+        self._masker = masker
         self.shipped = 0  # All before this is in the store or in a gap.
         self.stored = 0  # The end of the last piece.
         self.unscanned: int | None = None
@@ -47,7 +58,7 @@ class SpooledStream:
 
     def extent(self) -> Extent:
         with self._lock:
-            return Extent(self.size, self.gaps)
+            return Extent(self.size, self.gaps, self.masked)
 
     def is_whole(self) -> bool:
         """Whether every byte is still in the spool, or in a gap."""
@@ -78,25 +89,46 @@ class SpooledStream:
             before, self.gaps = self.gaps, add_gap(self.gaps, gap)
             return before != self.gaps
 
+    def note_masked(self, ranges: Iterable[Range]) -> bool:
+        """Whether they were news."""
+        with self._lock:
+            before, self.masked = self.masked, add_masked(self.masked, ranges)
+            return before != self.masked
+
     def adopt(self, known: Extent) -> None:
         """Takes on bytes and gaps that the store knows of and the spool has forgotten."""
         with self._lock:
             self.size = max(self.size, known.size)
+            self.note_masked(known.masked)
             for gap in known.gaps:
                 if gap.start == gap.end or subtract(Span(gap.start, gap.end), self.gaps):
                     self.declare(gap)
 
     def frames(self, start: int, end: int) -> Iterator[Frame]:
-        """The frames from `start`, as far towards `end` as the spool holds them without a break."""
+        """The raw frames from `start`, as far towards `end` as the spool holds them without a break."""
         while start < end:
-            with self._lock:
-                index = bisect.bisect_right(self._segments, start, key=lambda segment: segment.start) - 1
-                segment = self._segments[index] if index >= 0 else None
+            segment = self._segment_from(start)
             frame = segment.read(start, min(end, segment.end)) if segment and start < segment.end else None
             if frame is None:
                 return
             yield frame
             start = frame.end
+
+    def masked_frames(self, start: int, end: int) -> Iterator[tuple[Frame, list[Range]]]:
+        """As `frames`, but with secrets overwritten, and each with the cursors of those."""
+        while True:
+            before = self._line_before(start)  # First, since the frame may be evicted as soon as it has been read.
+            if (frame := next(self.frames(start, end), None)) is None:
+                return
+            found = self._secrets_in(frame, before)
+            data = overwrite(frame.data, ((first - start, last - start) for first, last in found))
+            yield frame._replace(data=data), found
+            start = frame.end
+
+    def decided_size(self) -> int:
+        """The size, less any last bytes that may be the start of a secret. Those wait for what comes next."""
+        size = self.size
+        return size - self._masker.undecided_bytes(self._line_before(size)) if self._masker else size
 
     def next_segment_after(self, cursor: int) -> int:
         """Where reading can go on if the spool fails at `cursor`."""
@@ -137,6 +169,32 @@ class SpooledStream:
             for segment in self._segments:
                 segment.release()
 
+    def _segment_from(self, cursor: int) -> Segment | None:
+        """The last that starts at or before it."""
+        with self._lock:
+            index = bisect.bisect_right(self._segments, cursor, key=lambda segment: segment.start) - 1
+            return self._segments[index] if index >= 0 else None
+
+    def _line_before(self, cursor: int) -> bytes:
+        """What precedes `cursor` on its line, as far back as masking needs."""
+        if not self._masker or not (segment := self._segment_from(cursor)) or cursor > segment.end:
+            return b""
+        first = max(segment.start, cursor - REACH_BYTES)
+        frame = segment.read(first, cursor) if first < cursor else None
+        _, has_newline, line = (frame.data if frame else b"").rpartition(b"\n")
+        return line if has_newline or first > segment.start else (segment.lead_in + line)[-REACH_BYTES:]
+
+    def _secrets_in(self, frame: Frame, before: bytes) -> list[Range]:
+        if self._masker is None:
+            return []
+        reach = frame.end if frame.data.endswith(b"\n") else min(self.size, frame.end + REACH_BYTES)
+        text = b"".join([before, frame.data, *(later.data for later in self.frames(frame.end, reach))])
+        found, origin = list(self._masker.find(text)), frame.start - len(before)
+        if origin + len(text) < reach:  # What came next has been dropped, so take the last bytes for a secret.
+            found.append((len(text) - self._masker.undecided_bytes(text), len(text)))
+        clipped = ((max(origin + first, frame.start), min(origin + last, frame.end)) for first, last in found)
+        return [(first, last) for first, last in clipped if first < last]
+
     def _append(self, count: int, time_us: int, must_stamp: bool, move: Callable[[Segment, int, int], int]) -> None:
         done = 0
         with self._lock:
@@ -164,17 +222,18 @@ class SpooledStream:
         return self._begin_segment()
 
     def _begin_segment(self, disk_failed: bool = False) -> Segment:
+        lead_in = self._line_before(self.size)
         if self._segments and not (empty := self._segments[-1]).size:
             self._forget(empty)
             empty.remove()
         if self._segments:
             self._segments[-1].close()
-        segment: Segment = MemorySegment(self.size)
+        segment: Segment = MemorySegment(self.size, lead_in)
         if not disk_failed:
             with contextlib.suppress(OSError):
                 self._before_rotation()
                 on_disk = self._folder.segment(self.name, self.size)
-                on_disk.create(self._segment_bytes)
+                on_disk.create(self._segment_bytes, lead_in)
                 segment = on_disk
         self._segments.append(segment)
         return segment

@@ -4,6 +4,7 @@ import contextlib
 import os
 import threading
 import time
+from collections.abc import Iterator
 
 from msgspec.structs import replace
 
@@ -12,12 +13,14 @@ from jobtape._spool.folder import Order, TapeFolder
 from jobtape._spool.root import Spool
 from jobtape._spool.stream import SpooledStream
 from jobtape._tape import gaps
-from jobtape._tape.names import FILE_PREFIX
-from jobtape._tape.records import End, Extent, Gap, Outcome, Ready, Status, Vitals
+from jobtape._tape.names import FILE_PREFIX, STDOUT
+from jobtape._tape.pieces import Frame
+from jobtape._tape.records import End, Exit, Extent, Gap, Outcome, Ready, Status, Vitals
 
 _MEMORY_BYTES = 8 * MIB
 _ASSURED_BYTES = 32 * MIB  # However much other tapes hold, so that one flood cannot stall a node's other jobs.
 _SEGMENTS_PER_SPOOL = 8
+_SEGMENTS_PER_DATA_LIMIT = 4
 
 
 class SpooledTape:
@@ -43,6 +46,8 @@ class SpooledTape:
         end = folder.read_end()
         status = end.status if end else folder.read_status() or Status()
         self.outcome = end.outcome if end else None
+        self.exit = folder.read_exit()
+        self.data_from: int | None = None  # While stdout is data that has another copy: where its gap begins.
         self.ready = status.ready
         is_unready = order.ready_pattern is not None and not self.ready and not self.outcome
         self.match = folder.read_match() if is_unready else None  # What `ready` will be, but for watched files.
@@ -50,11 +55,6 @@ class SpooledTape:
         self.vitals = status.vitals
         for name in (*order.start.streams, *status.streams):
             self._add_stream(name, status.streams.get(name, Extent()))
-
-    @property
-    def segment_bytes(self) -> int:
-        limits = self.order.limits
-        return min(limits.segment_bytes, limits.spool_bytes // _SEGMENTS_PER_SPOOL)
 
     def stream(self, name: str) -> SpooledStream:
         if name not in self.streams:
@@ -71,6 +71,13 @@ class SpooledTape:
     def declare(self, stream: SpooledStream, gap: Gap) -> None:
         if stream.declare(gap):
             self.announce_change()
+
+    def masked_frames(self, stream: SpooledStream, start: int, end: int) -> Iterator[Frame]:
+        """What was masked in a frame is on record by the time that it is given."""
+        for frame, masked in stream.masked_frames(start, end):
+            if masked and stream.note_masked(masked):
+                self.announce_change()
+            yield frame
 
     def note_scanned(self, stream: SpooledStream, cursor: int) -> None:
         with self._scanning:
@@ -139,6 +146,16 @@ class SpooledTape:
         scanned = {name: cursor for name, stream in self.streams.items() if (cursor := stream.unscanned)}
         return Status(now_us(), shipped_us, extents, self.ready, self.vitals, scanned)
 
+    def note_exit(self, record: Exit) -> None:
+        """The command has ended, and the tape goes on."""
+        self._stop_scanning()
+        self.become_ready()
+        self.apply_keep()
+        self._save()
+        with contextlib.suppress(OSError):
+            self.folder.write_exit(record)
+        self.exit = record
+
     def finish(self, outcome: Outcome) -> None:
         self._stop_scanning()
         self.become_ready()
@@ -156,9 +173,15 @@ class SpooledTape:
             self._own_lock = None
 
     def apply_keep(self) -> None:
-        keep_bytes = self.order.limits.keep_bytes
+        """Declares the gaps that the limits on each stream's size call for."""
+        limits, data_from = self.order.limits, self.data_from
         for stream in self.streams.values():
-            if keep_bytes and (gap := gaps.keep_gap(stream.size, keep_bytes, self._head_bytes(stream))):
+            size, gap = stream.size, None
+            if stream.name == STDOUT and data_from is not None and limits.data_bytes:
+                gap = Gap(data_from, size - limits.data_bytes // 2, gaps.DATA)
+            elif limits.keep_bytes:
+                gap = gaps.keep_gap(size, limits.keep_bytes, self._head_bytes(stream))
+            if gap and gap.start < gap.end:
                 self.declare(stream, gap)
 
     def fullness(self) -> float:
@@ -193,9 +216,19 @@ class SpooledTape:
     def _add_stream(self, name: str, known: Extent) -> None:
         with self._saving:
             if name not in self.streams:
-                stream = SpooledStream(name, self.folder, self.segment_bytes, known, self._repair)
+                stream = SpooledStream(
+                    name, self.folder, self.order.masker, known, self._segment_bytes(name), self._repair
+                )
                 self.streams = self.streams | {name: stream}  # A new dict, since other threads may be in the old.
                 self.note_scanned(stream, 0)
+
+    def _segment_bytes(self, stream: str) -> int:
+        """Only whole segments are evicted, so a stream that may be data has small ones."""
+        limits = self.order.limits
+        most = min(limits.segment_bytes, limits.spool_bytes // _SEGMENTS_PER_SPOOL)
+        if stream == STDOUT and limits.data_bytes:
+            return min(most, limits.data_bytes // _SEGMENTS_PER_DATA_LIMIT)
+        return most
 
     def _sizes(self) -> dict[str, int]:
         return {name: stream.size for name, stream in self.streams.items()}

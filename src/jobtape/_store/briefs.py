@@ -2,23 +2,28 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 
+from jobtape._base.masking import Masker, overwrite
 from jobtape._store.packing import Parcel, parcel_of
-from jobtape._tape import keys, packs, pieces, records
+from jobtape._tape import gaps, keys, packs, pieces, records
 from jobtape._tape.pieces import Frame, Piece
 from jobtape._tape.records import End, Extent, Outcome, Start, Status, Vitals
 
 _NO_VITALS = Vitals()
 
 
-def brief_parcel(start: Start, outcome: Outcome, output: Mapping[str, Frame], vitals: Vitals = _NO_VITALS) -> Parcel:
-    """`output` has each stream that is not empty, whole."""
+def brief_parcel(
+    start: Start, outcome: Outcome, output: Mapping[str, Frame], masker: Masker | None, vitals: Vitals = _NO_VITALS
+) -> Parcel:
+    """`output` has each stream that is not empty, whole and raw."""
     prefix, time_us = keys.tape(start.job, start.task, start.id), outcome.time_us
     members = [packs.member(prefix + keys.START, records.encode(start), time_us)]
+    extents = {}
     for stream, frame in output.items():
+        masked = list(masker.find(frame.data)) if masker else []
+        extents[stream] = Extent(frame.end, (), gaps.add_masked((), masked))
         piece = Piece(0, 0)
-        piece.add(pieces.compress(frame))
+        piece.add(pieces.compress(frame._replace(data=overwrite(frame.data, masked)) if masked else frame))
         members.append(packs.member(prefix + keys.piece(stream, piece.span), b"".join(piece.parts()), time_us))
-    extents = {stream: Extent(frame.end) for stream, frame in output.items()}
     end = End(outcome, Status(time_us, time_us, extents, None, vitals))
     members.append(packs.member(prefix + keys.END, records.encode(end), time_us))
     return Parcel(packs.gist_of(prefix, start, outcome), members)

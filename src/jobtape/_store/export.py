@@ -81,6 +81,8 @@ def _records(tape: StoredTape) -> Iterator[_Member]:
     known: dict[str, records.Record] = {}
     if not tape.is_complete:
         outcome, status = tape.outcome, tape.status
+        if tape.exit:  # Its status may be older than its pieces.
+            status = replace(status, streams={name: tape.extent(name) for name in tape.stream_names()})
         known = {keys.END: End(outcome, status)} if outcome else {keys.STATUS: status}
     streams = {keys.stream_key(stream) for stream in tape.stream_names()}
     for name, entry in tape.listing.objects.items():

@@ -47,7 +47,11 @@ def _compress_in_threads(frames: Iterator[Frame]) -> Iterator[Compressed]:
     ahead: collections.deque[Future[Compressed]] = collections.deque()
     with ThreadPoolExecutor(_THREADS) as pool:
         for frame in frames:
-            ahead.append(pool.submit(compress, frame))
+            try:
+                ahead.append(pool.submit(compress, frame))
+            except RuntimeError:  # There are no threads to be had.
+                ahead.append(Future())
+                ahead[-1].set_result(compress(frame))
             if len(ahead) >= _FRAMES_AHEAD:
                 yield ahead.popleft().result()
         while ahead:

@@ -3,7 +3,8 @@
 The order of writes is what makes a kill at any point harmless:
 
 1. The start record goes before all else, and the end record after all else.
-2. A stream's pieces go in order, and a gap goes before any piece that lies past it.
+   An exit record goes after all that the command itself wrote.
+2. A stream's pieces go in order. A gap goes before any piece that lies past it, and a masked range before its piece.
 3. A segment is deleted only when the store has it, and a piece only when a gap on record in the store,
    or a larger piece, covers it.
 
@@ -42,7 +43,7 @@ class Shipper:
         self, tape: SpooledTape, backend: Backend, after_write: Callable[[], None] = lambda: None, is_late: bool = False
     ) -> None:
         start = tape.order.start
-        self.was_removed = False
+        self.was_removed = self.has_shipped_exit = False
         self._tape = tape
         self._is_late = is_late
         self._backend = backend
@@ -96,12 +97,17 @@ class Shipper:
 
     def _ship_round(self, with_heartbeat: bool) -> bool:
         tape = self._tape
-        outcome, began_us, watched_us = tape.outcome, now_us(), tape.watched_us
+        outcome, exit_record, began_us, watched_us = tape.outcome, tape.exit, now_us(), tape.watched_us
         tape.apply_keep()
-        sizes = [(stream, stream.size) for stream in tape.streams.values()]
+        sizes = [(stream, stream.size if outcome else stream.decided_size()) for stream in tape.streams.values()]
+        if self.has_shipped_exit:  # A daemon may hold the tape open for months, and its job may be removed meanwhile.
+            if outcome is None and all(stream.shipped >= size for stream, size in sizes):
+                return False
+            self.was_removed = self.was_removed or self._has_tombstone()
         if self._is_complete or self.was_removed:
             for stream, size in sizes:
                 self._advance(stream, size)
+            self.has_shipped_exit = exit_record is not None
             return outcome is not None
         # If a kill is coming, the job's own output matters most, and the least backlog is surest to arrive.
         sizes.sort(key=lambda item: (item[0].name.startswith(FILE_PREFIX), item[1] - item[0].shipped))
@@ -118,6 +124,10 @@ class Shipper:
         if outcome is not None:
             self._put(self._prefix + keys.END, [records.encode(End(outcome, tape.status(began_us)))])
             self._is_complete = True
+        elif exit_record and not self.has_shipped_exit:
+            self._publish_status(force=True)
+            self._put(self._prefix + keys.EXIT, [records.encode(exit_record)])
+            self.has_shipped_exit = True
         return self._is_complete
 
     def _ship_stream(self, stream: SpooledStream, size: int) -> None:
@@ -128,7 +138,7 @@ class Shipper:
                 continue
             end = min([size, *(gap.start for gap in stream.gaps if cursor < gap.start < gap.end)])
             lines = self._lines.get(stream.name, 0)
-            for piece in seal(stream.frames(cursor, end), lines, self._piece_bytes):
+            for piece in seal(self._tape.masked_frames(stream, cursor, end), lines, self._piece_bytes):
                 self._publish_status()
                 self._put_piece(stream, piece)
                 self._lines[stream.name] = piece.lines_after

@@ -1,6 +1,5 @@
 """Reading one stream by cursor, wherever its bytes are. Everything that reads a tape comes through here."""
 
-import bisect
 import time
 from collections.abc import Iterator
 
@@ -29,7 +28,6 @@ class StreamReader:
         self._cached: list[Frame] = []
         self._damage: tuple[Gap, ...] = ()
         self._piece: StoredPiece | None = None
-        self._segment_starts: list[int] = []
 
     @property
     def size(self) -> int:
@@ -40,7 +38,8 @@ class StreamReader:
 
     def unknown_gaps(self) -> list[Gap]:
         """The places where an unknown amount was lost."""
-        return [gap for gap in self._declared() if gap.start == gap.end]
+        declared = self.tape.extent(self.name).gaps if self.tape.exit else self._declared()
+        return [gap for gap in declared if gap.start == gap.end]
 
     def known_gaps(self) -> list[Gap]:
         """The declared gaps, and the holes that show without reading any piece."""
@@ -151,15 +150,10 @@ class StreamReader:
         return next((frame for frame in self._cached if frame.start <= cursor < frame.end), None)
 
     def _from_spool(self, cursor: int) -> Frame | None:
-        if (spool := self.tape.spool) is None:
-            return None
-        for is_listed_anew in (False, True):
-            if is_listed_anew:
-                self._segment_starts = spool.segment_starts(self.name)
-            if after := bisect.bisect_right(self._segment_starts, cursor):
-                segment = spool.segment(self.name, self._segment_starts[after - 1])
-                if frame := segment.read(cursor, cursor + FRAME_BYTES):
-                    return frame
+        if spooled := self.tape.spooled(self.name):
+            for frame, masked in spooled.masked_frames(cursor, self.tape.readable_size(spooled)):
+                self.tape.masked_in_spool.update([self.name] if masked else [])
+                return frame
         return None
 
     def _from_store(self, cursor: int) -> Frame | Gap | None:
@@ -195,7 +189,8 @@ class StreamReader:
 
     def _hole_at(self, cursor: int) -> Gap:
         declared = (gap.start for gap in self._declared() if gap.start < gap.end)
-        starts = [*self._segment_starts, *declared, *(span.start for span in self.tape.pieces(self.name))]
+        spooled = self.tape.spool.segment_starts(self.name) if self.tape.spool else []
+        starts = [*spooled, *declared, *(span.start for span in self.tape.pieces(self.name))]
         end = min([max(self.size, cursor + 1), *(start for start in starts if start > cursor)])
         was_shipped = self.tape.is_complete or cursor < self.tape.shipped_size(self.name)
         ends = (part.end for parts in (self._declared(), self.tape.pieces(self.name)) for part in parts)

@@ -9,16 +9,18 @@ import os
 from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeVar
 
-from jobtape._base import host
+from jobtape._base import host, secrets
 from jobtape._base.errors import NotFound, did_you_mean
+from jobtape._base.masking import Masker
 from jobtape._base.units import SECOND_US, now_us
 from jobtape._spool.folder import TapeFolder
+from jobtape._spool.stream import SpooledStream
 from jobtape._store.backend import Entry
 from jobtape._store.listing import Listing
-from jobtape._tape import keys, records
+from jobtape._tape import gaps, keys, records
 from jobtape._tape.keys import Span
 from jobtape._tape.names import STDERR, STDOUT, time_of_id
-from jobtape._tape.records import LOST, RUNNING, End, Extent, Outcome, Start, Status
+from jobtape._tape.records import LOST, RUNNING, End, Exit, Extent, Gap, Outcome, Start, Status
 
 if TYPE_CHECKING:
     from jobtape._tape.batches import LaunchEnd
@@ -46,6 +48,7 @@ class _SpoolSight(NamedTuple):
     end: End | None = None
     status: Status | None = None
     watched_us: int | None = None
+    exit: Exit | None = None
 
 
 class StoredTape:
@@ -58,6 +61,7 @@ class StoredTape:
         self.listing = listing
         self.number = 1
         self.was_requeued = False
+        self.masked_in_spool: set[str] = set()  # The streams in which a reader has masked what is not shipped yet.
         self.engine_records: EngineRecords | None = None
         self._list_again = list_again
         self._store_time_us = store_time_us
@@ -84,8 +88,16 @@ class StoredTape:
     @property
     def outcome(self) -> Outcome | None:
         sight = self._look()
-        end = self._record(keys.END, End) or (None if sight.is_alive else sight.end)
+        end = self._record(keys.END, End) or (None if sight.is_alive else sight.end) or self.exit
         return end.outcome if end else None
+
+    @property
+    def exit(self) -> Exit | None:
+        """Set if the command has ended, and processes that it started have kept the tape from ending."""
+        sight = self._look()
+        if self._record(keys.END, End) or (sight.end and not sight.is_alive):
+            return None
+        return self._record(keys.EXIT, Exit) or (None if sight.is_alive else sight.exit)
 
     @property
     def state(self) -> str:
@@ -155,6 +167,8 @@ class StoredTape:
         return list(dict.fromkeys([*self.start.streams, *self.status.streams]))
 
     def check_stream(self, name: str) -> None:
+        if name == STDERR and self.start.is_merged:
+            raise NotFound(f"{self.ref} has its stderr in stdout, as one stream; --no-merge records them apart")
         if name not in (STDOUT, STDERR) and name not in (names := self.stream_names()):
             raise NotFound(f"{self.ref} has no stream {name!r}{did_you_mean(name, names) or _listed(names)}")
 
@@ -166,9 +180,24 @@ class StoredTape:
         ends = [self.shipped_size(stream), *(gap.end for gap in declared.gaps)]
         if self._look().end:
             ends.append(declared.size)
-        if (spool := self.spool) and (starts := spool.segment_starts(stream)):
-            ends.append(starts[-1] + spool.segment_size(stream, starts[-1]))
-        return Extent(max(ends), declared.gaps)
+        if spooled := self.spooled(stream):
+            ends.append(self.readable_size(spooled))
+        size, record = max(ends), self.exit
+        may_go_on = [Gap(size, size, gaps.LEFT_BEHIND)] if record and stream in record.open_streams else []
+        return Extent(size, (*declared.gaps, *may_go_on), declared.masked)
+
+    def spooled(self, stream: str) -> SpooledStream | None:
+        """The stream as it is in the spool now, if this is the host that has it."""
+        return SpooledStream(stream, spool, self._masker) if (spool := self.spool) else None
+
+    def readable_size(self, spooled: SpooledStream) -> int:
+        sight = self._look()
+        return spooled.size if sight.end or sight.is_alive is False else spooled.decided_size()
+
+    def masked_streams(self) -> list[str]:
+        """Those that are known to have had secrets overwritten."""
+        shipped = {name for name, extent in self.status.streams.items() if extent.masked}
+        return [name for name in self.stream_names() if name in shipped | self.masked_in_spool]
 
     def shipped_size(self, stream: str) -> int:
         return max((span.end for span in self.pieces(stream)), default=0)
@@ -210,6 +239,11 @@ class StoredTape:
             if status := spool.read_status():
                 self._sight = self._sight._replace(status=status, watched_us=watched_us)
 
+    @functools.cached_property
+    def _masker(self) -> Masker | None:
+        order = self.spool.read_order() if self.spool else None
+        return order.masker if order else secrets.own_masker()
+
     def _relist(self) -> None:
         listing = self._list_again()
         if keys.START in self.listing.objects and keys.START not in listing.objects:
@@ -233,7 +267,7 @@ class StoredTape:
             return _SpoolSight(True, end, status, watched_us)
         # A folder that we cannot see may be another user's, or in another container's /var/tmp.
         is_dead = spool.is_whole() or (supervisor_lives is False and not spool.is_hidden())
-        return _SpoolSight(False if is_dead else None, end, status)
+        return _SpoolSight(False if is_dead else None, end, status, exit=spool.read_exit())
 
     def _is_over_by_engine(self) -> bool:
         """A launch that ended by itself may have written an end record that we cannot see yet."""

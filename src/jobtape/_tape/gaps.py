@@ -1,4 +1,4 @@
-"""Which bytes of a stream are gone, and which `--keep` lets go."""
+"""Which bytes of a stream are gone or masked, and which `--keep` lets go."""
 
 from collections.abc import Iterable, Sequence
 
@@ -7,6 +7,7 @@ from jobtape._tape.keys import Span
 from jobtape._tape.records import Gap
 
 KEEP = "keep"
+DATA = "data"
 SPOOL_FULL = "spool-full"
 SPOOL_DAMAGED = "spool-damaged"
 DAMAGED = "damaged"
@@ -18,9 +19,11 @@ TRIMMED = "trimmed"
 UNREADABLE = "unreadable"
 
 _HEAD_BYTES = 16 * MIB
+_MOST_MASKED_RANGES = 64
 
-_EXPLANATIONS = {
+EXPLANATIONS = {
     KEEP: "dropped to stay within --keep",
+    DATA: "dropped because it is data, which went on to its own file or pipe; --keep holds more",
     SPOOL_FULL: "dropped because the spool was full",
     SPOOL_DAMAGED: "lost from the spool before it was shipped",
     DAMAGED: "damaged or missing in the store",
@@ -53,6 +56,17 @@ def add_gap(gaps: Sequence[Gap], new: Gap) -> tuple[Gap, ...]:
     return tuple(joined)
 
 
+def add_masked(ranges: Sequence[tuple[int, int]], new: Iterable[tuple[int, int]]) -> tuple[tuple[int, int], ...]:
+    """Ranges that cover all of both, in order. To keep them few, the last may also cover what lies between some."""
+    joined: list[tuple[int, int]] = []
+    for start, end in sorted([*ranges, *new]):
+        if joined and (start <= joined[-1][1] or len(joined) == _MOST_MASKED_RANGES):
+            joined[-1] = (joined[-1][0], max(joined[-1][1], end))
+        else:
+            joined.append((start, end))
+    return tuple(joined)
+
+
 def gap_at(gaps: Iterable[Gap], cursor: int) -> Gap | None:
     return next((gap for gap in gaps if gap.start <= cursor < gap.end), None)
 
@@ -80,7 +94,7 @@ def keep_gap(size: int, keep_bytes: int, head_bytes: int) -> Gap | None:
 
 
 def explain(gap: Gap) -> str:
-    why = _EXPLANATIONS.get(gap.reason, gap.reason)
+    why = EXPLANATIONS.get(gap.reason, gap.reason)
     if gap.start == gap.end:
         return f"gap at byte {gap.start}: {why}"
     return f"gap of {format_size(gap.end - gap.start)} (bytes {gap.start} to {gap.end}): {why}"

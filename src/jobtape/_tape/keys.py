@@ -14,6 +14,7 @@ NODES = "nodes/"
 
 START = "start.json"
 STATUS = "status.json"
+EXIT = "exit.json"
 END = "end.json"
 
 _SLUG_CHARS = 32

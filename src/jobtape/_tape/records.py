@@ -83,6 +83,11 @@ class Start(Record, frozen=True):
         """The permanent reference."""
         return f"{self.job}/{self.task}@{self.id}"
 
+    @property
+    def is_merged(self) -> bool:
+        """Whether stderr was recorded as part of stdout."""
+        return self.streams == ["stdout"]
+
 
 class Gap(Record, frozen=True):
     """Bytes of a stream that are not held, and why. If `start == end`, how many is unknown."""
@@ -93,10 +98,11 @@ class Gap(Record, frozen=True):
 
 
 class Extent(Record, frozen=True):
-    """How much of a stream has been written, and what of that is gone."""
+    """How much of a stream has been written, what of that is gone, and the ranges that had secrets overwritten."""
 
     size: Count = 0
     gaps: tuple[Gap, ...] = ()
+    masked: tuple[tuple[Count, Count], ...] = ()
 
 
 class Ready(Record, frozen=True):
@@ -170,6 +176,13 @@ class Outcome(Record, frozen=True):
     message: str | None = None
     cause: str | None = None
     need: str | None = None
+
+
+class Exit(Record, frozen=True):
+    """The command has ended, but its tape has not: processes that it started can still write to `open_streams`."""
+
+    outcome: Outcome
+    open_streams: list[str]
 
 
 class End(Record, frozen=True):

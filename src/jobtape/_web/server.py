@@ -20,7 +20,6 @@ from jobtape._web.app import App
 _USUAL_PORT = 8273
 
 _BACKLOG = 2048
-_OPEN_FILES = 1 << 20  # Each connection is a descriptor.
 
 
 def listen(host: str, port: int | None) -> socket.socket:
@@ -44,7 +43,7 @@ def is_loopback(listener: socket.socket) -> bool:
 
 
 def run(app: App, listener: socket.socket) -> None:
-    allow_open_files(_OPEN_FILES)
+    allow_open_files()
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     sys.setswitchinterval(0.001)  # So that threads that search or list hold up followers less.
     gc.set_threshold(50_000, 20, 20)  # A large job is millions of objects, and few of them are ever garbage.

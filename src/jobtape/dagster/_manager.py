@@ -48,7 +48,7 @@ class JobtapeComputeLogManager(ComputeLogManager[Any], ConfigurableClass):
         if named := options.keys() & {"job", "task"}:
             raise TypeError(f"Dagster's log keys name the jobs and tasks, so there is no {min(named)!r}")
         self._inst_data = inst_data
-        self._options: Options = {"pty": False, **options}
+        self._options: Options = {"pty": False, "merge": False, **options}  # Dagster has a tab for each stream.
         self._location = self._plan(["check"]).order.location  # What is wrong shows now, and not in each step.
         self._options["store"] = self._location.url  # A step may change its working folder.
         self._subscriptions: set[Subscription] = set()
@@ -64,7 +64,7 @@ class JobtapeComputeLogManager(ComputeLogManager[Any], ConfigurableClass):
             **dict.fromkeys(("store", "credentials", "spool", "ready"), StringSource),
             # Each is a number or text with a unit, which Dagster has no type for.
             **dict.fromkeys(("keep", "segment_size", "spool_size", "echo", "ship_every"), Any),
-            **dict.fromkeys(("quiet", "merge", "pty", "no_stdout"), BoolSource),
+            **dict.fromkeys(("quiet", "merge", "pty", "no_stdout", "line_buffer", "mask"), BoolSource),
             "watch": [StringSource],
         }
         return {name: Field(kind, is_required=False) for name, kind in kinds.items()}

@@ -1,0 +1,24 @@
+"""How many tapes may be open at once, within this user's limits on open files and processes."""
+
+import resource
+import sys
+
+_FILES_PER_TAPE = 20  # In the recorder, which holds more of them than a supervisor does.
+_FILES_FOR_THE_REST = 64
+_PROCESSES_PER_TAPE = 4  # Linux counts threads too, and the task needs some for itself.
+
+
+def tapes_within(open_files: int) -> int:
+    return sys.maxsize if open_files < 0 else max(1, (open_files - _FILES_FOR_THE_REST) // _FILES_PER_TAPE)
+
+
+def most_open_tapes() -> tuple[int, str]:
+    """The number, and the limit that sets it."""
+    open_files, processes = resource.getrlimit(resource.RLIMIT_NOFILE)[1], resource.getrlimit(resource.RLIMIT_NPROC)[0]
+    return min(
+        (tapes_within(open_files), f"the hard limit on open files (ulimit -Hn) is {open_files}"),
+        (
+            sys.maxsize if processes < 0 else max(1, processes // _PROCESSES_PER_TAPE - 4),
+            f"the limit on processes (ulimit -u) is {processes}",
+        ),
+    )

@@ -1,0 +1,38 @@
+"""Which of a worker's tasks an orphan belongs to, so that ending one task ends all of it and none of another."""
+
+import contextlib
+import os
+
+from jobtape._base import linux
+from jobtape._record.tree import marker_of
+from jobtape._tape.records import Start
+
+
+class Orphans:
+    """Makes this process adopt the orphans of all its tasks."""
+
+    def __init__(self) -> None:
+        self._spared: set[bytes] = set()
+        self._children: int | None = None
+        if linux.is_available():
+            linux.adopt_orphans()
+            with contextlib.suppress(OSError):
+                self._children = os.open(f"/proc/self/task/{os.getpid()}/children", os.O_RDONLY)
+
+    def spare_all(self) -> None:
+        """A task has ended by itself, so any orphan that there is now may be one that it meant to leave."""
+        if self._children is not None:
+            self._spared = set(os.pread(self._children, 1 << 16, 0).split())
+
+    def belongs_to(self, pid: int, start: Start, pipes: set[int], are_all_ending: bool) -> bool:
+        """`pipes` are the inodes of the task's output. `are_all_ending` if each running task has been told to end.
+
+        An orphan that has cleared its environment and closed its output is claimed only if no other task could want it.
+        """
+        if (marker := marker_of(pid)) and marker.startswith(f"{start.job}/"):
+            return marker == start.ref
+        for fd in (1, 2):
+            with contextlib.suppress(OSError):
+                if os.readlink(f"/proc/{pid}/fd/{fd}") in (f"pipe:[{inode}]" for inode in pipes):
+                    return True
+        return are_all_ending and self._children is not None and b"%d" % pid not in self._spared
