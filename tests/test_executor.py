@@ -88,7 +88,7 @@ def test_it_passes_for_the_standard_executor(jt):
     assert listed[:3] == [("1", "succeeded", "print"), ("2", "succeeded", "<lambda>"), ("3", "succeeded", "pow")]
 
     (private,) = jt.store.glob("jobs/*/private")
-    assert not (private / "claims").exists() and [one.name for one in (private / "replies").iterdir()] == ["1"]
+    assert not (private / "claims").exists() and [one.name for one in private.glob("*/replies/*")] == ["1"]
     assert {stat.S_IMODE(one.stat().st_mode) for one in private.rglob("*") if one.is_file()} == {0o600}
     jt("export", "fit", "-o", "fit.zip")
     assert not [name for name in zipfile.ZipFile("fit.zip").namelist() if "private" in name]
@@ -186,40 +186,97 @@ def test_stop_fails_the_calls_and_shutdown_can_cancel_them(jt):
     assert unwanted.cancelled() != os.path.exists("d")
 
 
+def run_script(code, **options):
+    script = start_script(code, **options)
+    printed = script.communicate()[0].strip()
+    assert script.returncode == 0
+    return printed
+
+
+def square(number):
+    with open("calls", "a") as file:
+        file.write(f"{number} ")
+    return number * number
+
+
+def resumed(function, *arguments):
+    with jobtape.Executor(1, job="fit", resume=True) as pool:
+        outcomes = [pool.submit(function, one) for one in arguments]
+    return [one.exception() or one.result() for one in outcomes]
+
+
 def test_resume_computes_only_what_has_not_succeeded(jt):
-    def invert(number):
-        with open("calls", "a") as file:
-            file.write(str(number))
-        return 1 / number
-
-    def mended(number):
-        return invert(number or 4)
-
-    with jobtape.Executor(1, job="fit") as pool:
-        outcomes = [pool.submit(invert, number) for number in (1, 0, 2)]
-    assert [type(one.exception()) for one in outcomes] == [type(None), ZeroDivisionError, type(None)]
+    code = """
+def invert(number):
+    open("calls", "a").write(str(number))
+    return 1 / (%s)
+with jobtape.Executor(1, job="fit", resume=True) as pool:
+    print([one.exception() or one.result() for one in [pool.submit(invert, number) for number in %s]])
+"""
+    assert "ZeroDivisionError" in run_script(code % ("number", (1, 0, 2)))
     with pytest.raises(jobtape.Refused, match="resume=True"):
         jobtape.Executor(job="fit")
-    with jobtape.Executor(1, job="fit", resume=True) as pool:
-        assert list(pool.map(mended, (1, 0, 2, 5))) == [1, 0.25, 0.5, 0.2]
+    mended = code % ("number or 4", (1, 0, 2, 5))
+    assert run_script(mended) == "[1.0, 0.25, 0.5, 0.2]"
     jt("redo", "fit/2")
-    with jobtape.Executor(job="fit", resume=True) as pool:
-        assert list(pool.map(mended, (1, 0, 2, 5))) == [1, 0.25, 0.5, 0.2]
-    assert Path("calls").read_text() == "102" + "45" + "4"
+    assert run_script(mended) == "[1.0, 0.25, 0.5, 0.2]"
+    assert Path("calls").read_text() == "102" + "05" + "0" and states("fit") == ["succeeded"] * 4
 
 
-def test_resume_after_a_kill_runs_nothing_twice():
+def test_resume_matches_calls_wherever_they_stand():
+    assert resumed(square, 1, 2, 3) == [1, 4, 9]
+    assert resumed(square, 10, 1, 2, 3) == [100, 1, 4, 9]
+    assert list(map(repr, resumed(square, 3, 1.0))) == ["9", "1.0"]
+    assert resumed(square, 2, 10) == [4, 100]
+    assert Path("calls").read_text() == "1 2 3 10 1.0 " and states("fit") == ["succeeded"] * 5
+
+
+def test_resume_gives_each_repeat_of_a_call_its_own_result():
+    first = resumed(os.urandom, 8, 8)
+    *same, third = resumed(os.urandom, 8, 8, 8)
+    assert same == first and len({*first, third}) == 3
+
+
+def test_a_changed_call_takes_the_place_of_one_that_failed_and_other_failures_stay(jt, capfd):
+    resumed(int, "1", "x", "y")
+    assert resumed(float, "1", "2") == [1.0, 2.0]
+    listed = [(task["state"], task["values"]["function"]) for task in jt.json("ls", "fit")]
+    assert listed == [("succeeded", "int"), ("succeeded", "float"), ("failed", "int"), ("succeeded", "float")]
+    assert "fit still has 1 task that did not succeed" in capfd.readouterr().err
+    one, two, _ = resumed(int, "1", "x", "3")
+    assert (one, type(two)) == (1, ValueError) and resumed(float, "2") == [2.0]
+
+
+def kill_while_a_runs():
     script = start_script("list(jobtape.Executor(1, job='fit').map(hold, 'ab'))")
     wait_for(lambda: os.path.exists("a"))
     with pytest.raises(jobtape.Refused, match="already has a driver"):
         jobtape.Executor(job="fit", resume=True)
     script.kill()
     script.communicate()
-    with jobtape.Executor(job="fit", resume=True) as pool:
-        both = [pool.submit(hold, name) for name in "ab"]
-        wait_for(both[0].running)
-        Path("go").touch()
-    assert [(one.result(), Path(one.result()).read_text()) for one in both] == [("a", "ran\n"), ("b", "ran\n")]
+
+
+def test_resume_after_a_kill_runs_nothing_twice():
+    kill_while_a_runs()
+    code = """
+with jobtape.Executor(job="fit", resume=True) as pool:
+    b, a = [pool.submit(hold, name) for name in "ba"]
+    while not a.running():
+        time.sleep(0.01)
+    open("go", "w")
+print(a.result(), b.result())
+"""
+    assert run_script(code) == "a b" and [Path(name).read_text() for name in "ab"] == ["ran\n", "ran\n"]
+
+
+def test_resume_cancels_earlier_calls_that_it_does_not_ask_for_unless_they_have_begun():
+    kill_while_a_runs()
+    pool = jobtape.Executor(job="fit", resume=True)
+    pool.shutdown(wait=False)
+    wait_for(lambda: states("fit") == ["running", "cancelled"])
+    Path("go").touch()
+    pool.shutdown()
+    assert states("fit") == ["succeeded", "cancelled"] and not os.path.exists("b")
 
 
 def test_exit_waits_for_calls_which_see_the_scripts_own_modules():

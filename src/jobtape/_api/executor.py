@@ -21,7 +21,7 @@ from jobtape._base.units import MIB
 from jobtape._batch.calls.driver_thread import DriverThread
 from jobtape._batch.creation import JobExists, create, make_manifest, take_over
 from jobtape._batch.driver import Driver
-from jobtape._batch.manifest import Terms
+from jobtape._batch.manifest import RUNNER, Terms
 from jobtape._batch.terms import make_terms
 from jobtape._batch.values import Values
 from jobtape._diagnose import tapes
@@ -61,7 +61,7 @@ class TaskFailed(Error):
 class Executor(concurrent.futures.Executor):
     """Runs each call in a recorded process of its own, here or on a cluster. Keywords mirror the flags of `map`.
 
-    With `resume`, calls that succeeded in `job`, matched by their order, return their stored results.
+    With `resume`, a call that succeeded in `job` with the same function and arguments returns its stored result.
     """
 
     def __init__(
@@ -115,7 +115,7 @@ class Executor(concurrent.futures.Executor):
 def _begin(request: PlacedRequest, resume: bool) -> Driver:
     """A driver whose last round is this executor's own."""
     start, catalog = request.plan.order.start, Catalog(request.plan.order.location)
-    manifest = make_manifest(start.job, python_command("jobtape._batch.calls.runner"), request.recorded)
+    manifest = make_manifest(start.job, python_command(RUNNER), request.recorded)
     manifest = replace(manifest, shown_words=start.command)
     try:
         terms = make_terms(Terms(), **request.engine_options)
@@ -129,6 +129,7 @@ def _begin(request: PlacedRequest, resume: bool) -> Driver:
     driver = take_over(catalog, start.job, say, manifest)
     try:
         driver.want((), terms)
+        driver.look()
     except BaseException:
         driver.leave()
         raise

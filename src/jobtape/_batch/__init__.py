@@ -3,6 +3,7 @@
 values, table, template    from what the user typed to each task's command
   quoting                  how a value stays text in a bash script
 manifest, terms, private   what a batch runs, on what terms, and where that is kept
+  encryption, adoption     the user's key; opening a job that has nothing under it
 creation, background       a new batch, or one taken over; a driver for -d
 driver                     takes the steps below, in turn. Its only state is the store
   lease                    one driver to a job

@@ -17,14 +17,14 @@ from jobtape._base.text import storable
 from jobtape._base.units import SECOND_US, now_us
 from jobtape._batch import script
 from jobtape._batch.census import Census
+from jobtape._batch.encryption import KeyFile
 from jobtape._batch.launcher import Launcher
 from jobtape._batch.manifest import Manifest, Terms
-from jobtape._batch.private import PrivateFolder
 from jobtape._batch.script import Progress
 from jobtape._batch.starts import Starts
 from jobtape._store.ledger import Ledger
 from jobtape._store.tape import LISTING_LAG_US
-from jobtape._tape import keys, launches, ranges
+from jobtape._tape import launches, ranges
 from jobtape._tape.batches import Halt, LaunchEnd, LaunchId, Receipt, Submission, need
 from jobtape._tape.launches import Report
 from jobtape._tape.names import STDERR
@@ -60,7 +60,7 @@ class Closer:
     ) -> None:
         self._ledger, self._location, self._manifest, self._starts = ledger, location, manifest, starts
         self._schedule, self._census, self._launcher = ledger.schedule, census, launcher
-        self._private = PrivateFolder(ledger.backend, ledger.job_key)
+        self._private = launcher.private
         self._first_seen_at: dict[LaunchId, float] = {}
 
     @property
@@ -187,7 +187,7 @@ def needs_of(manifest: Manifest, terms: Terms, location: Location) -> dict[str, 
         script.FOLDER: need("folder", storable(os.fsdecode(manifest.folder))),
         script.PYTHON: need("python", storable(sys.executable)),
         script.STORE: need("store", location.url),
-        script.SETUP: need("setup", keys.key_of(terms.setup or "")[-16:]),
+        script.SETUP: need("setup", KeyFile().digest(terms.setup) if terms.setup else ""),
     }
 
 

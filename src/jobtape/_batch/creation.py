@@ -7,13 +7,13 @@ from typing import Any
 
 from jobtape._base import host, secrets
 from jobtape._base.errors import Refused
-from jobtape._base.text import storable
 from jobtape._base.units import now_us
+from jobtape._batch.adoption import open_private_folder
 from jobtape._batch.driver import Driver
+from jobtape._batch.encryption import KeyFile
 from jobtape._batch.lease import HasDriver, Lease, has_driver
 from jobtape._batch.manifest import Manifest, Terms
 from jobtape._batch.private import ROWS_PER_PART, PrivateFolder
-from jobtape._batch.template import VALUE
 from jobtape._batch.values import Values
 from jobtape._engines import engine_named
 from jobtape._record.plan import as_pairs
@@ -33,7 +33,7 @@ def create(
     """`values` must have their names. Nothing is submitted until the driver steps."""
     job, job_key, url = manifest.job, keys.key_of(manifest.job), catalog.location.url
     engine_named(terms.engine)  # One that cannot be used is refused before the name is taken.
-    backend = backend_for_writing(catalog.location)
+    backend, key_file = backend_for_writing(catalog.location), KeyFile()
     if create_if_absent(backend, url):
         tell(f"created a store at {url}")
     try:
@@ -43,28 +43,34 @@ def create(
     except HasDriver:
         advice = f"to run what has not succeeded: jobtape redo {shlex.quote(job)}"
         raise JobExists(f"the job {job} exists; {advice}") from None
-    private = PrivateFolder(backend, job_key)
-    private.put_manifest(manifest)
-    private.put_terms(1, terms)
-    hidden = _hidden_columns(manifest)
-    for first in range(0, len(values.rows), ROWS_PER_PART):
-        rows = values.rows[first : first + ROWS_PER_PART]
-        task_names = (values.names or [])[first : first + ROWS_PER_PART]
-        columns = [] if manifest.columns is None else [storable(name) for name in manifest.columns or [VALUE]]
-        if columns:
-            private.put_rows(first, rows)
-        shown = secrets.mask_table(columns, manifest.without_logins(rows), hidden, os.environ)
-        roster = Roster(task_names, columns, shown)
-        backend.put(keys.roster(job_key, first), [records.encode(roster)])
     began_us, user, here = now_us(), host.user_name(), host.host_name()
     batch = Batch(names.new_id(began_us), job, kind, user, here, began_us, manifest.shown_words, len(values.rows))
+    private = PrivateFolder(backend, job_key, key_file.ciphers(job_key, batch.id)[0])
+    backend.delete([entry.key for entry in backend.walk(private.clear_key_of(""))])  # A killed creator's.
+    has_secret = manifest.has_secret
+    for first in range(0, len(values.rows), ROWS_PER_PART):
+        rows = values.rows[first : first + ROWS_PER_PART]
+        shown, hides_something = manifest.masked_rows(rows)
+        has_secret |= hides_something
+        if manifest.columns is not None:
+            private.put_rows(first, rows, has_secret)
+        roster = Roster((values.names or [])[first : first + ROWS_PER_PART], manifest.shown_columns, shown)
+        backend.put(keys.roster(job_key, first), [records.encode(roster)])
+    private.put_manifest(manifest, has_secret)
+    private.put_terms(1, terms)
+    key_file.note_job(url, job_key)
     backend.put(keys.batch(job_key), [records.encode(batch)])
     lease.announce()
-    return Driver(catalog, catalog.ledger(job_key), lease, tell)
+    return Driver(catalog, catalog.ledger(job_key), private, lease, tell)
 
 
-def take_over(catalog: Catalog, job: str, tell: Callable[[str], None], manifest: Manifest | None = None) -> Driver:
-    """Raises HasDriver if the job has one, and Refused if this user on this host cannot be its driver."""
+def take_over(
+    catalog: Catalog, job: str, tell: Callable[[str], None], manifest: Manifest | None = None, is_asked: bool = True
+) -> Driver:
+    """Raises HasDriver if the job has one, and Refused if this user on this host cannot be its driver.
+
+    `is_asked` is False if the user did not ask for the job to be run, but only to wait for it or to stop it.
+    """
     ledger = catalog.ledger(keys.key_of(job))
     backend_for_writing(catalog.location)  # Refuses an export.
     if ledger.batch is None:
@@ -78,10 +84,14 @@ def take_over(catalog: Catalog, job: str, tell: Callable[[str], None], manifest:
         engine_named(submission.engine)
         if submission.engine == "local" and not host.is_this_host(submission.host):
             raise Refused(f"{job} has tasks on {submission.host} itself; carry on there")
+    private = open_private_folder(ledger, catalog.location, is_asked, tell)
+    private.terms(ledger.schedule.last_round)  # If they need another key, the job is refused before it is claimed.
     lease = Lease(ledger, job)
     if manifest:
-        PrivateFolder(ledger.backend, ledger.job_key).put_manifest(manifest)
-    driver = Driver(catalog, catalog.ledger(ledger.job_key), lease, tell)  # Read again, now that nobody else writes.
+        private.put_manifest(manifest, manifest.has_secret)
+    driver = Driver(
+        catalog, catalog.ledger(ledger.job_key), private, lease, tell
+    )  # Read again, now that we alone write.
     if ledger.is_finished:
         driver.reopen()
     return driver
@@ -93,12 +103,3 @@ def make_manifest(
     options = options | {name: as_pairs(options.get(name)) for name in ("input", "archive")}
     shown, given = secrets.mask_command(words, os.environ), {name: one for name, one in options.items() if one}
     return Manifest(job, list(map(os.fsencode, words)), shown, os.getcwdb(), given, is_shell, columns)
-
-
-def _hidden_columns(manifest: Manifest) -> set[int]:
-    """Those whose placeholder was masked, as in `--token {}`."""
-    used, shown = (
-        set().union(*(template.columns_used for template in command.templates))
-        for command in (manifest.command(), manifest.shown_command())
-    )
-    return used - shown

@@ -39,17 +39,17 @@ _LONGEST_PAUSE_S = 2.0
 class Driver:
     """It belongs to one thread, but for `interrupt` and `wake`. `tell` may be replaced at any time."""
 
-    def __init__(self, catalog: Catalog, ledger: Ledger, lease: Lease, tell: Callable[[str], None]) -> None:
+    def __init__(
+        self, catalog: Catalog, ledger: Ledger, private: PrivateFolder, lease: Lease, tell: Callable[[str], None]
+    ) -> None:
         assert ledger.batch
-        self.batch, self.ledger, self.tell = ledger.batch, ledger, tell
+        self.batch, self.ledger, self.private, self.tell = ledger.batch, ledger, private, tell
         self._schedule, self._location, self._lease = ledger.schedule, catalog.location, lease
         if ledger.is_damaged:
             raise Refused(f"{self.batch.job} cannot be run: the record of its launches is damaged")
-        private = PrivateFolder(ledger.backend, ledger.job_key)
         self._manifest = private.manifest()
         self.terms = functools.cache(private.terms)
-        self._put_terms = private.put_terms
-        self._launcher = Launcher(ledger, catalog.location, lease, lambda text: self.tell(text))
+        self._launcher = Launcher(ledger, private, catalog.location, lease, lambda text: self.tell(text))
         self._hosts = EligibleHosts(self.terms, self._launcher.engine).of_round
         self.census = Census(catalog, ledger)
         self.standings = Standings(self._schedule, self.census, self.terms, self._hosts, self._manifest)
@@ -85,7 +85,7 @@ class Driver:
         wanted = Round(self._schedule.last_round + (terms is not None), ranges.gather(tasks))
         if terms is not None:
             self._launcher.engine(terms.engine)
-            self._put_terms(wanted.number, terms)
+            self.private.put_terms(wanted.number, terms)
         self._launcher.record([wanted])
         if terms is not None:
             self._lease.announce()
@@ -101,7 +101,7 @@ class Driver:
             time.sleep(max(0, self._launcher.poll_at - time.monotonic()))
             self._lease.beat(self._launcher.waiting(), self.standings.given_up)
             self._launcher.poll()
-        self._look()
+        self.look()
         states, live = self.standings.states, self._launcher.reports
 
         def is_in_hand(task: int) -> bool:
@@ -114,7 +114,7 @@ class Driver:
 
     def reopen(self) -> None:
         """For a batch that had finished. A task that now looks due has only lost its tapes, and is held back."""
-        self._look()
+        self.look()
         if missing := ranges.gather(task for due in self.standings.due().values() for task in due):
             self.halt(Halt(self._schedule.last_round, "its tapes are missing from the store", missing))
 
@@ -160,7 +160,7 @@ class Driver:
             self.halt(self._interruption)
             self._interruption = None
             self._canceller.spare_none()
-        self._look()
+        self.look()
         if halt := self.standings.halt_called_for():
             self.tell(halt.message)
             self.halt(halt)
@@ -174,7 +174,7 @@ class Driver:
         least_pause_s = max(10 * (time.thread_time() - cpu_s), 1.0 * self._location.is_remote)
         self._look_at = time.monotonic() + max(self._pause_s, min(least_pause_s, 10.0))
 
-    def _look(self) -> None:
+    def look(self) -> None:
         """Learns what has happened. The engine was asked first, so the store has all that an ended launch wrote."""
         self._take_halts()
         news = self.census.look() | self._closer.step()

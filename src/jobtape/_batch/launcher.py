@@ -22,7 +22,7 @@ from jobtape._base.units import KIB, SECOND_US, now_us
 from jobtape._batch.lease import Lease
 from jobtape._batch.manifest import Assignment
 from jobtape._batch.private import PrivateFolder
-from jobtape._batch.script import launch_script
+from jobtape._batch.script import launch_script, launch_variables
 from jobtape._engines import engine_named
 from jobtape._engines.engine import Rejected, Request, Ticket, Unanswered
 from jobtape._store.ledger import Ledger
@@ -45,14 +45,16 @@ class Launcher:
     `most_launches` is as many as one submission should have, by what the engine has turned away.
     """
 
-    def __init__(self, ledger: Ledger, location: Location, lease: Lease, tell: Callable[[str], None]) -> None:
+    def __init__(
+        self, ledger: Ledger, private: PrivateFolder, location: Location, lease: Lease, tell: Callable[[str], None]
+    ) -> None:
         self.engine = functools.cache(engine_named)
         self.most_launches = sys.maxsize
         self.outage = Outage(tell)
         self.reports: dict[LaunchId, Report] = {}
         self._ledger, self._schedule, self._location = ledger, ledger.schedule, location
         self._lease = lease
-        self._private = PrivateFolder(ledger.backend, ledger.job_key)
+        self.private = private
         self._pages: Stack[LedgerEntry] = Stack(
             ledger.backend, lambda _: keys.ledger_page(ledger.job_key, os.urandom(6).hex())
         )
@@ -83,7 +85,7 @@ class Launcher:
 
     def submit(self, assignment: Assignment) -> None:
         self._lease.check()
-        self._private.put_assignment(assignment)
+        self.private.put_assignment(assignment)
         self.record([assignment.submission])
         self._never_sent.add(assignment.submission.number)
         self._await(assignment.submission)
@@ -154,7 +156,7 @@ class Launcher:
                 if not keeps_output or submission.engine == "local":
                     self.engine(submission.engine).discard(_ticket(submission))
                     os.rmdir(submission.folder)
-        self._private.discard([end.launch for end in ends], spent)
+        self.private.discard([end.launch for end in ends], spent)
 
     def tidy(self) -> None:
         self._pages.push([], is_last=True)
@@ -187,7 +189,7 @@ class Launcher:
             self._end_all(submission, Report(ENDED, "it was too large to be taken", verdict=WITHDRAWN))
             return
         if number not in self._accepted:
-            assignment = self._private.assignment(number)
+            assignment = self.private.assignment(number)
             if assignment is None or (number not in self._never_sent and has_tapes(submission)):
                 self._end_all(submission, _FORGOTTEN)
                 return
@@ -212,7 +214,8 @@ class Launcher:
             raise Rejected(f"cannot make {submission.folder} for the launches' output: {describe(error)}") from None
         script = launch_script(assignment, self._location, self._ledger.job_key)
         size, at_once = len(submission.launches), submission.at_once
-        request = Request(submission.name, script, size, at_once, assignment.resources, submission.folder)
+        variables = launch_variables(assignment, self.private.cipher)
+        request = Request(submission.name, script, size, at_once, assignment.resources, submission.folder, variables)
         engine = self.engine(submission.engine)
         try:
             return engine.submit(request)
@@ -235,7 +238,7 @@ class Launcher:
             elif self.reports[launch].phase != ENDED:
                 missing_s = time.monotonic() - self._missing_since.setdefault(launch, time.monotonic())
                 is_local = self._schedule.submissions[launch[0]].engine == "local"  # Its listing cannot lag.
-                if is_local or missing_s > LISTING_LAG_US / SECOND_US or self._private.receipt(launch):
+                if is_local or missing_s > LISTING_LAG_US / SECOND_US or self.private.receipt(launch):
                     self.reports[launch] = replace(_FORGOTTEN, host=self.reports[launch].host)
 
 

@@ -6,10 +6,13 @@ from typing import Any
 
 import msgspec
 
-from jobtape._base.secrets import MASK, mask_source
-from jobtape._batch.template import Command, Filling, Template
+from jobtape._base.secrets import MASK, mask_command, mask_source, mask_table
+from jobtape._base.text import storable
+from jobtape._batch.template import VALUE, Command, Filling, Template
 from jobtape._tape.batches import Submission
 from jobtape._tape.launches import Resources
+
+RUNNER = "jobtape._batch.calls.runner"
 
 
 class Manifest(msgspec.Struct, frozen=True):
@@ -31,12 +34,43 @@ class Manifest(msgspec.Struct, frozen=True):
         """Each input, as `NAME=SOURCE`."""
         return [*self.options.get("input", ()), *self.options.get("archive", ())]
 
+    @property
+    def runs_calls(self) -> bool:
+        """Whether its tasks are an Executor's, which need the job's key to read their calls."""
+        return any(f"import {RUNNER} ".encode() in word for word in self.words)
+
+    @property
+    def has_secret(self) -> bool:
+        """Whether masking changes its command, its inputs or another option. Pickled calls always count as secret."""
+        texts = [text for one in self.options.values() for text in (one if isinstance(one, list) else [one])]
+        texts = [text for text in texts if isinstance(text, str)]
+        return (
+            self.runs_calls
+            or self.shown_words != [storable(os.fsdecode(word)) for word in self.words]
+            or mask_command(texts, os.environ) != list(map(storable, texts))
+            or any(mask_source(source) != source for source in self.sources)
+        )
+
+    @property
+    def shown_columns(self) -> list[str]:
+        return [] if self.columns is None else [storable(name) for name in self.columns or [VALUE]]
+
     def command(self) -> Command:
         inputs = [source.partition("=")[0] for source in self.sources]
         return Command([os.fsdecode(word) for word in self.words], self.is_shell, self.columns, inputs)
 
     def shown_command(self) -> Command:
         return Command(self.shown_words, self.is_shell, self.columns)
+
+    def masked_rows(self, rows: list[list[str]]) -> tuple[list[list[str]], bool]:
+        """Returns the rows as anyone may see them, and whether that hides anything."""
+        used, visible = (
+            set().union(*(template.columns_used for template in command.templates))
+            for command in (self.command(), self.shown_command())
+        )
+        hidden = used - visible  # Their placeholders were masked, as in `--token {}`.
+        shown = mask_table(self.shown_columns, self.without_logins(rows), hidden, os.environ)
+        return shown, shown != rows and shown != [list(map(storable, row)) for row in rows]
 
     def without_logins(self, rows: list[list[str]]) -> list[list[str]]:
         """Masks each value that makes up a source's user, password or query."""
@@ -62,6 +96,11 @@ class Terms(msgspec.Struct, frozen=True):
     chunk: int | None = None
     setup: str | None = None
     resources: Resources = Resources()
+
+    @property
+    def may_hold_secret(self) -> bool:
+        """`--setup` and `--engine-arg` are free text, and can also run commands."""
+        return bool(self.setup or self.resources.arguments)
 
 
 class Assignment(msgspec.Struct, frozen=True):

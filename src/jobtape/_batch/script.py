@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from jobtape._base.settings import Location
 from jobtape._base.units import SECOND_US
+from jobtape._batch.encryption import KEY_VARIABLE, Cipher
 from jobtape._batch.manifest import Assignment
 from jobtape._record.helpers import python_command
 from jobtape._tape import records
@@ -15,6 +16,7 @@ from jobtape._tape.batches import Receipt
 
 WORKER_IS_READY = "the worker is ready"
 
+_SETUP_VARIABLE = "JOBTAPE_SETUP"
 _FAILED = "the launch failed"
 _RECEIPT = "the store would not take the receipt "
 _BEGAN = """\
@@ -26,13 +28,14 @@ _FAIL = f"""\
 fail() {{ printf 'jobtape: {_FAILED} (%s): %s\\n' "$1" "$2" >&2; exit 125; }}
 """
 # `module` is a shell function, which a plain sh drops from the environment on its way.
+# The key is hidden while --setup runs, since that may print its environment or trace its commands.
 _SET_UP = f"""\
 trap 'echo "jobtape: {_FAILED} (setup): --setup ended with exit $?" >&2; exit 125' EXIT
-_setup=$1; shift; _worker=("$@"); set --
+_setup=${{{_SETUP_VARIABLE}?}} _key=${KEY_VARIABLE} _worker=("$@"); set --; unset {_SETUP_VARIABLE} {KEY_VARIABLE}
 case $_setup in *module*|*ml\\ *) type module >/dev/null 2>&1 || . /etc/profile;; esac
 eval "$_setup" || exit
-trap - EXIT
-exec "${{_worker[@]}}"
+{{ trap - EXIT; set +x; }} 2>/dev/null
+{KEY_VARIABLE}=$_key exec "${{_worker[@]}}"
 """
 
 SETUP, FOLDER, PYTHON, STORE = "setup", "folder", "python", "store"
@@ -55,7 +58,7 @@ def launch_script(assignment: Assignment, location: Location, job_key: str) -> s
     worker = python_command("jobtape._batch.worker", *arguments)
     worker.insert(1, "-E")  # What --setup exports is for the tasks, and may be for another Python.
     if assignment.terms.setup:
-        worker = ["bash", "-c", _SET_UP, "setup", assignment.terms.setup, *worker]
+        worker = ["bash", "-c", _SET_UP, "setup", *worker]
     began = "" if assignment.terms.engine == "local" else _BEGAN  # Its driver knows both.
     return (
         f"#!/bin/sh\n{began}{_FAIL}"
@@ -63,6 +66,12 @@ def launch_script(assignment: Assignment, location: Location, job_key: str) -> s
         f"[ -x {quote(python)} ] || fail {PYTHON} {quote(f'{python}, which runs jobtape, is not on this host')}\n"
         f"exec {shlex.join(worker)}\n"
     )
+
+
+def launch_variables(assignment: Assignment, cipher: Cipher) -> dict[str, str]:
+    """What a launch needs and its script must not hold, since schedulers store and show scripts."""
+    setup = assignment.terms.setup
+    return {KEY_VARIABLE: cipher.key.hex()} | ({_SETUP_VARIABLE: setup} if setup else {})
 
 
 def failure_line(stage: str, problem: str) -> str:

@@ -20,6 +20,7 @@ from jobtape._base.settings import Location, Settings
 from jobtape._base.text import say
 from jobtape._base.units import now_us
 from jobtape._batch import script
+from jobtape._batch.encryption import KEY_VARIABLE, Cipher
 from jobtape._batch.listener import HaltListener
 from jobtape._batch.manifest import Assignment
 from jobtape._batch.private import ROWS_PER_PART, PrivateFolder
@@ -31,7 +32,7 @@ from jobtape._record.link import RecorderLink
 from jobtape._record.loop import Loop
 from jobtape._record.outcomes import EXIT_OWN_FAILURE
 from jobtape._record.worker_supervisor import WorkerSupervisor
-from jobtape._store.backend import NEW_FILE_LAG_S, Backend
+from jobtape._store.backend import NEW_FILE_LAG_S
 from jobtape._store.connect import backend_for_writing
 from jobtape._store.ledger import Ledger
 from jobtape._tape import keys, ranges, records
@@ -44,9 +45,17 @@ _WAIT_FOR_STORE_S = 300.0
 
 
 class Worker:
-    def __init__(self, loop: Loop, link: RecorderLink, ledger: Ledger, location: Location, given: Assignment) -> None:
+    def __init__(
+        self,
+        loop: Loop,
+        link: RecorderLink,
+        ledger: Ledger,
+        location: Location,
+        private: PrivateFolder,
+        given: Assignment,
+    ) -> None:
         self._loop, self._ledger, self._given, self._submission = loop, ledger, given, given.submission
-        self._private = PrivateFolder(ledger.backend, ledger.job_key)
+        self._private = private
         self._is_local = given.submission.engine == "local"
         plan = plan_of(given.manifest, location, given.time_s)
         number, index = self._submission.number, int(os.environ.pop(INDEX_VARIABLE))
@@ -185,7 +194,11 @@ def main() -> NoReturn:
     try:
         location = Settings(store=url, credentials=credentials).location()
         backend = backend_for_writing(location)
-        worker = Worker(loop, link, Ledger(backend, job_key), location, _assignment(backend, job_key, int(number)))
+        private = PrivateFolder(backend, job_key, Cipher.from_environment())
+        given = _assignment(private, int(number))
+        if given.manifest.runs_calls:  # Each runner takes the key out again before it makes its call.
+            os.environ[KEY_VARIABLE] = private.cipher.key.hex()
+        worker = Worker(loop, link, Ledger(backend, job_key), location, private, given)
     except (Error, OSError) as error:
         say(script.failure_line(script.STORE, f"from {host.host_name()}: {describe(error)}"))
         os._exit(EXIT_OWN_FAILURE)
@@ -197,12 +210,12 @@ def main() -> NoReturn:
     os._exit(0)
 
 
-def _assignment(backend: Backend, job_key: str, number: int) -> Assignment:
+def _assignment(private: PrivateFolder, number: int) -> Assignment:
     """A shared file system may take a while to show what the driver has only just written."""
-    private, deadline = PrivateFolder(backend, job_key), time.monotonic() + NEW_FILE_LAG_S
+    backend, deadline = private.backend, time.monotonic() + NEW_FILE_LAG_S
     while (assignment := private.assignment(number)) is None:
         if not backend.folders(keys.JOBS) or time.monotonic() > deadline:
             raise NotFound("the store there does not hold the job; is it on a file system that the nodes share?")
-        list(backend.folders(keys.private(job_key, "")))  # Listing a folder refreshes what NFS has cached of it.
+        backend.folders(private.key_of(""))  # Listing a folder refreshes what NFS has cached of it.
         time.sleep(1)
     return assignment

@@ -41,7 +41,7 @@ class Attendant:
 
         thread = threading.Thread(target=run, name="driver", daemon=True)
         try:
-            driver = take_over(Catalog(self._location), job, say)
+            driver = take_over(Catalog(self._location), job, say, is_asked=False)
             thread.start()
         except HasDriver:
             return

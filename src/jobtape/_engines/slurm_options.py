@@ -55,6 +55,10 @@ def sbatch_command(request: Request, known_hosts: Collection[str]) -> list[str]:
     if "\\" in request.folder:
         raise Rejected(f"Slurm cannot write an array's output to a path with a backslash: {request.folder}")
     excluded, arguments = commands.take_option(wanted.arguments, "--exclude", "-x")
+    exports, arguments = commands.take_option(arguments, "--export")
+    export = exports[-1] if exports else "ALL"
+    if request.variables and export != "ALL":  # The request's own variables must get through, whatever else does.
+        export = ",".join([*([] if export.upper() in ("NONE", "NIL") else [export]), *request.variables])
     excluded += [host for host in expand_hosts(",".join(wanted.exclude)) if host in known_hosts]
     resources = {
         "cpus-per-task": wanted.cpus,
@@ -75,7 +79,7 @@ def sbatch_command(request: Request, known_hosts: Collection[str]) -> list[str]:
         "exclude": ",".join(filter(None, excluded)),
     }
     return [
-        *("sbatch", "--parsable", "--ignore-pbs", "--export=ALL", "--nodes=1", "--ntasks=1"),
+        *("sbatch", "--parsable", "--ignore-pbs", f"--export={export}", "--nodes=1", "--ntasks=1"),
         *(f"--{name}={value}" for name, value in resources.items() if value),
         *arguments,
         *(f"--{name}={value}" for name, value in tracking.items() if value),

@@ -8,7 +8,7 @@ import stat
 from collections.abc import Callable, Iterator, Sequence
 from typing import BinaryIO, TypeVar
 
-from jobtape._base.errors import StoreUnavailable, describe
+from jobtape._base.errors import Refused, StoreUnavailable, describe
 from jobtape._store.backend import Entry, StoreMissing
 from jobtape._tape.keys import is_private
 
@@ -34,11 +34,24 @@ class FolderBackend:
         self._publish(key, parts, os.replace)
 
     def create(self, key: str, data: bytes) -> bool:
-        return self._publish(key, [data], _link)
+        return self._publish(key, [data], link_if_absent)
 
     def get(self, key: str, start: int = 0, end: int | None = None) -> bytes | None:
         with self._errors("read"), self._absence_allowed(), open(self._path(key), "rb") as file:
             return read_range(file, start, end)
+        return None
+
+    def get_own(self, key: str) -> bytes | None:
+        """Like `get`, but refuses an object that anyone but this user may have written."""
+        path = self._path(key)
+        with self._errors("read"), self._absence_allowed():
+            before = os.lstat(path)
+            if stat.S_ISREG(before.st_mode) and before.st_uid == os.geteuid() and not before.st_mode & 0o022:
+                with open(path, "rb") as file:
+                    if os.path.samestat(before, os.fstat(file.fileno())):
+                        return file.read()
+            advice = "if you trust it, make it a file of your own with mode 600"
+            raise Refused(f"{path} is not used, since someone else may have written it; {advice}")
         return None
 
     def walk(self, prefix: str) -> Iterator[Entry]:
@@ -179,7 +192,13 @@ def read_range(file: BinaryIO, start: int, end: int | None) -> bytes:
     return file.read(max(0, (size if end is None else min(end, size)) - start))
 
 
-def _link(source: str, target: str) -> bool:
+def open_private(path: str, flags: int) -> int:
+    """An `opener` for `open`. A file that it creates is for its owner alone, whatever the umask."""
+    return os.open(path, flags, 0o600)
+
+
+def link_if_absent(source: str, target: str) -> bool:
+    """Gives a file the name `target`, unless that is taken. Of any number of racers, one is told True."""
     try:
         try:
             os.link(source, target)

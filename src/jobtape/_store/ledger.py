@@ -4,7 +4,7 @@ import bisect
 import contextlib
 import functools
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
 import msgspec
@@ -90,6 +90,16 @@ class Ledger:
     def values_of(self, task: int) -> dict[str, str]:
         roster, row = self._row_of(task)
         return dict(zip(roster.columns, roster.rows[row], strict=False)) if roster else {}
+
+    def change_rows(self, rows: Mapping[int, list[str]]) -> None:
+        """Gives tasks other values. Only the driver may."""
+        changed: dict[int, Roster] = {}
+        for task, values in rows.items():
+            roster, row = self._row_of(task)
+            if roster and roster.rows[row] != values:
+                roster.rows[row], changed[task - row] = values, roster
+        for first, roster in changed.items():
+            self.backend.put(keys.roster(self.job_key, first), [records.encode(roster)])
 
     def end_of(self, start: Start) -> LaunchEnd | None:
         return self.schedule.ends.get(start.launch.id) if start.launch else None

@@ -2,6 +2,7 @@
 
 - Each executor has a round of its own. A task of an earlier round is left alone until it has settled, and
   is then either answered from the store or wanted again. So no call runs twice at once.
+- An earlier task that no call asks for keeps its state and its result. If it has yet to start, it is cancelled.
 - A withdrawn call's task is halted before it is wanted, and its claim stays until every launch has ended.
 - What a step does may be repeated, since the store can fail at any point of it.
 """
@@ -15,9 +16,10 @@ from typing import Any
 
 from jobtape._base import host
 from jobtape._base.errors import Error, describe
-from jobtape._base.units import KIB, SECOND_US
+from jobtape._base.units import KIB, SECOND_US, count_of
 from jobtape._batch.calls import pickles
 from jobtape._batch.calls.intake import Intake
+from jobtape._batch.calls.numbering import Numbering
 from jobtape._batch.calls.pending import PendingCall
 from jobtape._batch.calls.transport import TASKS_PER_BLOCK, Transport
 from jobtape._batch.driver import Driver
@@ -37,8 +39,11 @@ class DriverThread:
     def __init__(self, driver: Driver, blame: Callable[[int, StoredTape | None], Error]) -> None:
         self._driver, self._blame = driver, blame
         self._schedule, self._round = driver.ledger.schedule, driver.ledger.schedule.last_round
-        self._transport = Transport(driver.ledger.backend, driver.ledger.job_key)
-        self._intake = Intake(self._transport, self._schedule.size, driver.wake)
+        self._transport = Transport(driver.private)
+        self._numbering = Numbering(
+            driver.standings.states, self._transport.fingerprints() if self._schedule.size else {}
+        )
+        self._intake = Intake(self._transport, self._numbering, driver.wake)
         self._outage = Outage(driver.tell)
         self._open: dict[int, PendingCall] = {}
         self._to_halt: set[int] = set()
@@ -87,6 +92,8 @@ class DriverThread:
         with self._outage.endured():
             self._driver.standings.judge()
             self._place([call for call in list(self._open.values()) if self._attend(call)])
+            if self._numbering.unasked and self._intake.is_exhausted:
+                self._leave_unasked()
             is_over = self._intake.is_exhausted and not self._open and self._driver.is_done
             if is_over or len(self._unclaimed) >= TASKS_PER_BLOCK:
                 self._transport.keep_results(self._round, self._to_bundle)
@@ -94,6 +101,17 @@ class DriverThread:
                 self._to_bundle, self._unclaimed = {}, []
             return not is_over
         return True
+
+    def _leave_unasked(self) -> None:
+        """Cancels the earlier tasks that no call asked for and that have yet to start."""
+        driver, states = self._driver, self._driver.standings.states
+        left = ranges.gather(task for task in self._numbering.unasked if states[task] not in (SUCCEEDED, RUNNING))
+        if pending := ranges.gather(task for task in ranges.spread(left) if states[task] == PENDING):
+            driver.halt(Halt(self._round, "the resumed run did not ask for it", pending))
+        if count := sum(end - first for first, end in left):
+            job, tasks = driver.batch.job, count_of(count, "task")
+            driver.tell(f"{job} still has {tasks} that did not succeed earlier, and that this run did not ask for")
+        self._numbering.unasked.clear()
 
     def _attend(self, call: PendingCall) -> bool:
         """Settles it if it can be, and says whether its task is to be wanted."""
@@ -120,8 +138,8 @@ class DriverThread:
         """Only that attempt's own reply counts, and an exception only if nothing else ended the attempt."""
         task, is_earlier = call.task, self._schedule.round_of(call.task) < self._round
         data = self._transport.result(task) if is_earlier else None
-        if not (reply := _reply_of(gist, data)):
-            reply = _reply_of(gist, data := self._transport.reply(task))
+        if not (reply := _reply_of(call, gist, data)):
+            reply = _reply_of(call, gist, data := self._transport.reply(task))
             if reply and data and (gist.state != SUCCEEDED or len(data) <= _BUNDLE_UP_TO_BYTES):
                 self._to_bundle[task] = data if gist.state == SUCCEEDED else b""
         if reply is None or (reply.traceback is None) != (gist.state == SUCCEEDED):
@@ -166,7 +184,9 @@ class DriverThread:
             driver.wake()
         if not calls:
             return
-        self._transport.put_calls(self._round, {call.task: call.pickled for call in calls})
+        self._transport.put_calls(self._round, {call.task: call.fingerprint + call.pickled for call in calls})
+        self._transport.put_fingerprints(self._round, {call.task: call.fingerprint for call in calls})
+        driver.ledger.change_rows({call.task: [call.function] for call in calls if call.task < size})
         if new := [call for call in calls if call.task >= size]:
             roster = Roster([str(one.task + 1) for one in new], ["function"], [[one.function] for one in new])
             driver.ledger.backend.put(keys.roster(driver.ledger.job_key, size), [records.encode(roster)])
@@ -176,8 +196,8 @@ class DriverThread:
         driver.wake()
 
 
-def _reply_of(gist: Gist, data: bytes | None) -> pickles.Reply | None:
-    reply = pickles.load_reply(data)
+def _reply_of(call: PendingCall, gist: Gist, data: bytes | None) -> pickles.Reply | None:
+    reply = pickles.load_reply(data, call.fingerprint)
     return reply if reply and reply.ref.endswith(f"@{gist.id}") else None
 
 

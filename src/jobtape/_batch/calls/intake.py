@@ -7,13 +7,14 @@ from collections.abc import Callable
 from concurrent.futures import BrokenExecutor, Future
 from typing import Any
 
-from jobtape._base.errors import Error, InvalidArgument, Refused, describe
+from jobtape._base.errors import Error, InvalidArgument, describe
 from jobtape._base.text import storable
 from jobtape._base.units import MIB
 from jobtape._batch.calls import pickles
+from jobtape._batch.calls.fingerprint import fingerprint
+from jobtape._batch.calls.numbering import Numbering
 from jobtape._batch.calls.pending import PendingCall
 from jobtape._batch.calls.transport import Transport
-from jobtape._tape.records import MAX_TASKS
 
 _QUIET_S = 0.03
 _GATHER_AT_MOST_S = 2.0
@@ -21,14 +22,12 @@ _MOST_HELD_BYTES = 128 * MIB
 
 
 class Intake:
-    """The first `known` tasks are an earlier caller's too, so a launch may have them already."""
-
-    def __init__(self, transport: Transport, known: int, wake: Callable[[], None]) -> None:
-        self._transport, self._known, self._wake = transport, known, wake
+    def __init__(self, transport: Transport, numbering: Numbering, wake: Callable[[], None]) -> None:
+        self._transport, self._numbering, self._wake = transport, numbering, wake
         self._changed = threading.Condition()
         self._new: list[PendingCall] = []
         self._withdrawn: list[int] = []
-        self._count = self._held_bytes = 0
+        self._held_bytes = 0
         self._last_at = 0.0
         self._taker: int | None = None
         self._is_closed = False
@@ -47,21 +46,19 @@ class Intake:
         except Exception as error:
             refusal = InvalidArgument(f"the call of {function} cannot be pickled: {describe(error)}")
             pickled, refusal.__cause__ = pickles.dump_refusal(refusal), error
+        identity = fingerprint(call)
         with self._changed:
             self._changed.wait_for(self._has_room)
             if self._failure:
                 raise BrokenExecutor(str(self._failure)) from self._failure
             if self._is_closed:
                 raise RuntimeError("cannot schedule new futures after shutdown")
-            if self._count >= MAX_TASKS:
-                raise Refused(f"a job has {MAX_TASKS:,} tasks at most")
-            pending = PendingCall(self._count, function, pickled, self._transport, self._withdraw)
-            if pending.task < self._known:
+            pending = PendingCall(*self._numbering.assign(identity), function, pickled, self._transport, self._withdraw)
+            if pending.task < self._numbering.earlier_size:  # A launch of an earlier run may have it already.
                 pending.offer()
             if refusal:
                 pending.settle(None, refusal)
             self._new.append(pending)
-            self._count += 1
             self._held_bytes += len(pickled)
             self._note_arrival()
         return pending.future

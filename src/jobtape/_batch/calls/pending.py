@@ -25,9 +25,15 @@ class PendingCall:
     """`pickled` is the call, until the store has it. `after_withdrawal` is told of a task that must be halted."""
 
     def __init__(
-        self, task: int, function: str, pickled: bytes, transport: Transport, after_withdrawal: Callable[[int], None]
+        self,
+        task: int,
+        fingerprint: bytes,
+        function: str,
+        pickled: bytes,
+        transport: Transport,
+        after_withdrawal: Callable[[int], None],
     ) -> None:
-        self.task, self.function, self.pickled = task, function, pickled
+        self.task, self.fingerprint, self.function, self.pickled = task, fingerprint, function, pickled
         self.future = _CallFuture(self._withdraw)
         self.is_withdrawn = False
         self._transport, self._after_withdrawal = transport, after_withdrawal

@@ -1,6 +1,6 @@
-"""Calls and their replies as bytes. No other module unpickles.
+"""Calls and their replies as bytes. No other module unpickles, and this one gets only what the job's key decrypted.
 
-Each is two pickles, end to end: a head of plain data, and then a body that may need the user's modules.
+Each is the call's fingerprint and then two pickles: a head of plain data, and a body that may need the user's modules.
 """
 
 import contextlib
@@ -16,6 +16,7 @@ from typing import Any, NamedTuple, NoReturn
 import cloudpickle
 
 from jobtape._base.errors import Error, describe
+from jobtape._batch.calls.transport import FINGERPRINT_BYTES
 
 Call = tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]
 
@@ -48,6 +49,7 @@ class Reply(NamedTuple):
 
 
 def dump_call(call: Call) -> bytes:
+    """The driver adds the fingerprint."""
     file = io.BytesIO()
     pickle.dump([os.path.abspath(entry) for entry in sys.path], file)
     _CallPickler(file).dump(call)
@@ -62,28 +64,30 @@ def dump_refusal(error: Error) -> bytes:
 def load_call(data: bytes) -> Call:
     """This process takes on the caller's `sys.path`."""
     file = io.BytesIO(data)
+    file.seek(FINGERPRINT_BYTES)
     sys.path[:] = pickle.load(file)
     call: Call = pickle.load(file)
     return call
 
 
-def dump_result(ref: str, result: object) -> list[bytes]:
+def dump_result(fingerprint: bytes, ref: str, result: object) -> bytes:
     try:
-        return [pickle.dumps((ref, None)), cloudpickle.dumps(result)]
+        return b"".join([fingerprint, pickle.dumps((ref, None)), cloudpickle.dumps(result)])
     except Exception as error:
         raise Error(f"the call's result, a {type(result).__name__}, cannot be pickled: {describe(error)}") from error
 
 
-def dump_exception(ref: str, error: BaseException, traceback: str) -> list[bytes]:
-    return [pickle.dumps((ref, traceback)), _portable(error)]
+def dump_exception(fingerprint: bytes, ref: str, error: BaseException, traceback: str) -> bytes:
+    return fingerprint + pickle.dumps((ref, traceback)) + _portable(error)
 
 
-def load_reply(data: bytes | None) -> Reply | None:
-    """None if it is missing or damaged."""
-    with contextlib.suppress(pickle.UnpicklingError, EOFError, TypeError, ValueError):
-        ref, traceback = pickle.load(file := io.BytesIO(data or b""))
-        return Reply(ref, traceback, memoryview(data or b"")[file.tell() :])
-    return None
+def load_reply(data: bytes | None, fingerprint: bytes) -> Reply | None:
+    """Returns None if it is missing, or is the reply to another call."""
+    file = io.BytesIO(data or b"")
+    if data is None or file.read(FINGERPRINT_BYTES) != fingerprint:
+        return None
+    ref, traceback = pickle.load(file)
+    return Reply(ref, traceback, memoryview(data)[file.tell() :])
 
 
 def _portable(error: BaseException) -> bytes:

@@ -16,7 +16,9 @@ from jobtape._base.host import REF_VARIABLE
 from jobtape._base.settings import Settings
 from jobtape._base.text import say
 from jobtape._batch.calls import pickles
-from jobtape._batch.calls.transport import Transport
+from jobtape._batch.calls.transport import FINGERPRINT_BYTES, Transport
+from jobtape._batch.encryption import Cipher
+from jobtape._batch.private import PrivateFolder
 from jobtape._record.outcomes import EXIT_OWN_FAILURE
 from jobtape._store.backend import NEW_FILE_LAG_S
 from jobtape._store.connect import backend_for_writing
@@ -33,10 +35,11 @@ def main() -> None:
     job, _, name = ref.partition("@")[0].partition("/")
     task = int(name) - 1
     try:
-        transport = Transport(backend_for_writing(Settings().location()), keys.key_of(job))
+        backend = backend_for_writing(Settings().location())
+        transport = Transport(PrivateFolder(backend, keys.key_of(job), Cipher.from_environment()))
         if not _patiently(lambda: transport.claim_to_run(task)):
             _await_stop()
-        reply, has_failed = _answer(ref, lambda: _fetch(transport, task))
+        reply, has_failed = _answer(ref, _fetch(transport, task))
         _patiently(lambda: transport.put_reply(task, reply))
     except Error as error:
         say(str(error))
@@ -44,11 +47,12 @@ def main() -> None:
     sys.exit(int(has_failed))
 
 
-def _answer(ref: str, fetch: Callable[[], bytes]) -> tuple[list[bytes], bool]:
-    own_pid = os.getpid()
+def _answer(ref: str, call: bytes) -> tuple[bytes, bool]:
+    own_pid, fingerprint = os.getpid(), call[:FINGERPRINT_BYTES]
     try:
-        function, args, kwargs = pickles.load_call(fetch())
-        return pickles.dump_result(ref, function(*args, **kwargs)), False
+        function, args, kwargs = pickles.load_call(call)
+        del call  # It may be large.
+        return pickles.dump_result(fingerprint, ref, function(*args, **kwargs)), False
     except BaseException as error:
         if os.getpid() != own_pid:  # The call forked, and this is its child's exit.
             raise
@@ -56,7 +60,7 @@ def _answer(ref: str, fetch: Callable[[], bytes]) -> tuple[list[bytes], bool]:
         text = "".join(traceback.format_exception(type(error), error, below_us or error.__traceback__))
         with open(2, "w", errors="backslashreplace", closefd=False) as stderr:  # It may have replaced sys.stderr.
             stderr.write(text)
-        return pickles.dump_exception(ref, error, text), True
+        return pickles.dump_exception(fingerprint, ref, error, text), True
 
 
 def _fetch(transport: Transport, task: int) -> bytes:

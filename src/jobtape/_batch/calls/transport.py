@@ -1,21 +1,30 @@
 """An executor's calls, claims and replies, in its job's private folder. They are transport, outside the format.
 
 calls/BLOCK/ROUND.FIRST.END    a bundle of calls, of which the newest round's count
+fingerprints/ROUND.FIRST       which call each task stands for, where again the newest round counts
 claims/TASK                    whether the call's process or its canceller came first
 replies/TASK                   what the newest attempt returned or raised
 results/BLOCK/ROUND.FIRST.END  a bundle of the small replies of calls that succeeded
 
-A bundle is a table of offsets and then its members, so two ranged reads fetch one. A block bounds each listing.
+All but the claims are encrypted, and what does not decrypt is never handed on. A bundle is a table of offsets and
+then its members, each encrypted for its own task, so two ranged reads fetch one. A block bounds each listing.
+A call begins with its fingerprint, and so does its reply.
 """
 
 import itertools
+import os
+import re
 import struct
 from collections.abc import Iterable, Mapping
 
-from jobtape._store.backend import Backend
-from jobtape._tape import keys
+import msgspec
+
+from jobtape._base.errors import Refused
+from jobtape._batch.private import PrivateFolder
+from jobtape._store.folder import FolderBackend
 
 TASKS_PER_BLOCK = 500
+FINGERPRINT_BYTES = 32
 
 _RUNS, _WITHDRAWN = b"runs", b"withdrawn"
 _OFFSET_BYTES = 8
@@ -24,15 +33,29 @@ _OFFSET_BYTES = 8
 class Transport:
     """Any thread may use it."""
 
-    def __init__(self, backend: Backend, job_key: str) -> None:
-        self._backend = backend
-        self._root = keys.private(job_key, "")
+    def __init__(self, private: PrivateFolder) -> None:
+        self._private, self._backend = private, private.backend
 
     def call(self, task: int) -> bytes | None:
-        return self._from_bundle("calls", task)
+        """Returns None if the store does not show it yet."""
+        if (member := self._member("calls", task)) is None:
+            return None
+        if (data := self._private.cipher.decrypt(*member)) is None:
+            raise Refused(f"call {task + 1} is damaged, or its owner did not write it, so it is not loaded")
+        return data
 
     def put_calls(self, round_number: int, calls: Mapping[int, bytes]) -> None:
         self._put_bundles("calls", round_number, calls)
+
+    def fingerprints(self) -> dict[int, bytes]:
+        """By task."""
+        found: dict[int, bytes] = {}
+        for data in filter(None, map(self._private.get, self._private.names("fingerprints/"))):
+            found |= msgspec.msgpack.decode(data, type=dict[int, bytes])
+        return found
+
+    def put_fingerprints(self, round_number: int, fingerprints: Mapping[int, bytes]) -> None:
+        self._private.put(f"fingerprints/{round_number:07}.{min(fingerprints)}", msgspec.msgpack.encode(fingerprints))
 
     def claim_to_run(self, task: int) -> bool:
         """An earlier attempt's claim holds for later ones."""
@@ -48,47 +71,68 @@ class Transport:
 
     def reply(self, task: int) -> bytes | None:
         """One that is in no bundle yet."""
-        if (data := self._backend.get(self._reply(task))) is None:
-            self._backend.folders(f"{self._root}replies/")  # Listing a folder refreshes what NFS has cached of it.
-            return self._backend.get(self._reply(task))
+        if (data := self._private.get(f"replies/{task}")) is None:
+            self._backend.folders(self._private.key_of("replies/"))  # Listing refreshes what NFS has cached.
+            return self._private.get(f"replies/{task}")
         return data
 
-    def put_reply(self, task: int, parts: list[bytes]) -> None:
-        self._backend.put(self._reply(task), parts)
+    def put_reply(self, task: int, reply: bytes) -> None:
+        self._private.put(f"replies/{task}", reply)
 
     def result(self, task: int) -> bytes | None:
-        return self._from_bundle("results", task)
+        member = self._member("results", task)
+        return self._private.cipher.decrypt(*member) if member else None
 
     def keep_results(self, round_number: int, replies: Mapping[int, bytes]) -> None:
         """Moves replies into bundles. An empty one is only deleted."""
         self._put_bundles("results", round_number, {task: data for task, data in replies.items() if data})
-        self._backend.delete([self._reply(task) for task in replies])
+        self._private.delete(f"replies/{task}" for task in replies)
+
+    def adopt_clear_calls(self) -> list[str]:
+        """Encrypts the calls that an earlier release left in a folder store, and returns their old names."""
+        assert isinstance(self._backend, FolderBackend)
+        root = self._private.clear_key_of("")
+        names = [entry.key.removeprefix(root) for entry in self._backend.walk(f"{root}calls/")]
+        for name in names:
+            round_number, tasks = _parse_bundle(name)
+            data, table_bytes = self._backend.get_own(root + name) or b"", _OFFSET_BYTES * (len(tasks) + 1)
+            # If a bundle were renamed to hold more tasks, bytes of an argument would be read as offsets.
+            if not tasks or len(data) < table_bytes or struct.unpack_from("<Q", data) != (table_bytes,):
+                raise Refused(f"the job cannot be run: {root}{name} is damaged")
+            spans = zip(tasks, itertools.pairwise(struct.unpack_from(f"<{len(tasks) + 1}Q", data)), strict=True)
+            calls = {
+                task: os.urandom(FINGERPRINT_BYTES) + data[start:end] for task, (start, end) in spans if start < end
+            }
+            self.put_calls(round_number, calls)
+        return names
 
     def _claim(self, task: int) -> str:
-        return f"{self._root}claims/{task}"
-
-    def _reply(self, task: int) -> str:
-        return f"{self._root}replies/{task}"
-
-    def _block(self, kind: str, task: int) -> str:
-        return f"{self._root}{kind}/{task // TASKS_PER_BLOCK}/"
+        return self._private.clear_key_of(f"claims/{task}")
 
     def _put_bundles(self, kind: str, round_number: int, members: Mapping[int, bytes]) -> None:
-        for block, group in itertools.groupby(sorted(members), lambda task: self._block(kind, task)):
+        for block, group in itertools.groupby(sorted(members), lambda task: task // TASKS_PER_BLOCK):
             tasks = list(group)
             first, end = tasks[0], tasks[-1] + 1
-            parts = [members.get(task, b"") for task in range(first, end)]
-            offsets = list(itertools.accumulate(map(len, parts), initial=_OFFSET_BYTES * (len(parts) + 1)))
+            name = f"{kind}/{block}/{round_number:07}.{first}.{end}"
+            encrypted = {task: self._private.cipher.encrypt(f"{name}/{task}", members[task]) for task in tasks}
+            sizes = [sum(map(len, encrypted.get(task, ()))) for task in range(first, end)]
+            offsets = list(itertools.accumulate(sizes, initial=_OFFSET_BYTES * (len(sizes) + 1)))
             table = struct.pack(f"<{len(offsets)}Q", *offsets)
-            self._backend.put(f"{block}{round_number:07}.{first}.{end}", [table, *parts])
+            self._backend.put(self._private.key_of(name), [table, *itertools.chain(*encrypted.values())])
 
-    def _from_bundle(self, kind: str, task: int) -> bytes | None:
-        for entry in sorted(self._backend.walk(self._block(kind, task)), reverse=True):
-            _, first, end = map(int, entry.key.rpartition("/")[2].split("."))
-            if first <= task < end:
-                at = _OFFSET_BYTES * (task - first)
-                span = self._backend.get(entry.key, at, at + 2 * _OFFSET_BYTES) or b""
+    def _member(self, kind: str, task: int) -> tuple[str, bytes | None] | None:
+        """The place and the encrypted bytes of a task's member of the newest bundle that has one."""
+        for name in reversed(self._private.names(f"{kind}/{task // TASKS_PER_BLOCK}/")):
+            if task in (tasks := _parse_bundle(name)[1]):
+                key, at = self._private.key_of(name), _OFFSET_BYTES * (task - tasks.start)
+                span = self._backend.get(key, at, at + 2 * _OFFSET_BYTES) or b""
                 start, stop = struct.unpack("<2Q", span) if len(span) == 2 * _OFFSET_BYTES else (0, 0)
                 if start < stop:
-                    return self._backend.get(entry.key, start, stop)
+                    return f"{name}/{task}", self._backend.get(key, start, stop)
         return None
+
+
+def _parse_bundle(name: str) -> tuple[int, range]:
+    """A bundle's round and its tasks. A file of any other name has no tasks."""
+    found = re.search(r"/(\d{1,9})\.(\d{1,9})\.(\d{1,9})$", name)
+    return (int(found[1]), range(int(found[2]), int(found[3]))) if found else (0, range(0))
