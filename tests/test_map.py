@@ -5,7 +5,6 @@ import os
 import re
 import shutil
 import signal
-import stat
 import subprocess
 import zipfile
 
@@ -121,15 +120,13 @@ class TestValues:
         result = jt("map", "--dry-run", "--each-line", "-", "--", "gzip", input=b"a b\r\n\r\nc\r\n")
         assert result.stdout == b"gzip 'a b'\ngzip c\n" and not jt.store.exists()
 
-    def test_secrets_are_only_in_what_the_owner_alone_can_read(self, jt):
-        jt.store.mkdir(0o755)
+    def test_secrets_are_nowhere_in_clear(self, jt):
         secrets = ["hunter2hunter2", "swordfish-swordfish", "opensesame123"]
         command = [*sh('[ "${#2}" = 19 ]'), "sh", "--token", "{}", f"--password={secrets[0]}"]
         run_map(jt, "--setup", f"export A={secrets[2]}", "--", *command, ":::", secrets[1])
         jt("export", "j", "-o", "j.zip")
         for path in [jt.folder / "j.zip", *filter(lambda path: path.is_file(), jt.store.rglob("*"))]:
-            if any(secret.encode() in path.read_bytes() for secret in secrets):
-                assert path.parent.name == "private" and stat.S_IMODE(path.stat().st_mode) == 0o600
+            assert not any(secret.encode() in path.read_bytes() for secret in secrets)
         assert jt("ls", "j", "--store", "j.zip", "--json").stdout == jt("ls", "j", "--json").stdout
 
     @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import collections
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -154,6 +155,14 @@ class TestAttemptsThatNeverStart:
         setup = """export GREETING='it'"'"'s $(here)'; PYTHONHOME=/nowhere; export PYTHONHOME"""
         jt("map", "--job", "j", "--on", cluster.on, "--setup", setup, "--", "printenv", ":::", "GREETING")
         assert jt("logs", "j").stdout == b"it's $(here)\n"
+
+    def test_slurm_stores_neither_the_setup_nor_the_key_and_both_pass_export_none(self, jt, slurm):
+        options = ("--on", "slurm", "--engine-arg=--export=NONE", "--setup", "export K=opensesame")
+        script = '[ "${K#open}" = sesame ] && scontrol write batch_script "$SLURM_JOB_ID" script && scontrol show job'
+        script = f"export PATH={os.environ['PATH']} SLURM_CONF={os.environ['SLURM_CONF']}; {script} >>script"
+        jt("map", "--job", "j", *options, "--", *sh(script), ":::", "a")
+        assert "jobtape._batch.worker" in (stored := (jt.folder / "script").read_text())
+        assert "opensesame" not in stored and not re.search("[0-9a-f]{64}", stored)
 
     def test_a_working_folder_that_the_nodes_lack(self, jt, slurm):
         (folder := slurm.local / "login-only").mkdir(parents=True)

@@ -7,6 +7,7 @@ import re
 import tarfile
 from pathlib import Path
 
+import msgspec
 import pytest
 from support import needs_root
 
@@ -63,6 +64,31 @@ def test_the_store_and_the_export_read_as_they_did(jt, expected):
 def test_a_batch_can_be_redone(jt, expected):
     jt("redo", "table", env=os.environ | {"MENDED": "1"})
     assert [len(task.attempts()) for task in jobtape.Store().job("table").tasks()] == [1, 2]
+
+
+@needs_root
+def test_an_executors_calls_can_be_redone_and_are_then_encrypted(jt, expected):
+    (path,) = jt.store.glob("jobs/calls-*/private/manifest")
+    path.write_bytes(msgspec.msgpack.encode(msgspec.msgpack.decode(path.read_bytes()) | {"folder": os.getcwdb()}))
+    jt("redo", "calls/2")
+    assert [len(task.attempts()) for task in jobtape.Store().job("calls").tasks()] == [1, 2]
+    assert not list(jt.store.glob("jobs/calls-*/private/calls"))
+    with jobtape.Executor(job="calls", resume=True) as pool:  # Nothing says which calls the old results are of.
+        assert list(pool.map(abs, [-7, -1])) == [7, 1]
+    assert [task.state for task in jobtape.Store().job("calls").tasks()] == ["succeeded"] * 2
+
+
+@needs_root
+@pytest.mark.parametrize(("name", "change"), [("manifest", "link"), ("manifest", "mode"), ("calls/0/*", "owner")])
+def test_a_clear_file_that_someone_else_may_have_written_is_refused(jt, expected, name, change):
+    (path,) = jt.store.glob(f"jobs/calls-*/private/{name}")
+    if change == "owner":
+        os.chown(path, 4242, -1)
+    elif change == "mode":
+        path.chmod(0o660)
+    else:
+        path.symlink_to(path.rename(jt.folder / "elsewhere"))
+    assert "someone else may have written it" in jt.error("redo", "calls/2")
 
 
 def test_what_was_left_in_the_spool_can_be_shipped(jt, expected):

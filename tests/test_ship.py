@@ -361,6 +361,7 @@ class TestDoctor:
     def test_it_warns_of_leftovers_and_of_a_public_store_and_changes_neither(self, jt):
         folder = killed_job(jt)
         jt.store.chmod(0o755)
+        (jt.store / "jobtape.json").chmod(0o644)
         warnings = " ".join(text for _, verdict, text in self.report(jt, status=0) if verdict == "warning")
         assert "1 tape that nothing is shipping" in warnings and "every user may read" in warnings
         assert folder.exists()

@@ -18,6 +18,7 @@ from jobtape._inputs.spec import CacheSpec
 from jobtape._inputs.upkeep import try_cache
 from jobtape._spool.root import Spool
 from jobtape._store.connect import backend_for_writing, create_if_absent
+from jobtape._store.folder import store_mode
 from jobtape._tape import keys
 
 OK, WARNING, FAILED = "ok", "warning", "FAILED"
@@ -73,7 +74,7 @@ def _try_store(location: Location) -> Iterator[Check]:
     if not location.is_remote:
         if (kind := _file_system_of(url)) in _IN_MEMORY:
             yield Check(WARNING, f"it is on {kind}, so other hosts cannot see it and a reboot erases it")
-        if os.stat(url).st_mode & stat.S_IROTH:
+        if store_mode(url) & stat.S_IROTH:
             yield Check(WARNING, f"every user may read what is recorded there; if that is not meant: chmod o-rwx {url}")
 
 

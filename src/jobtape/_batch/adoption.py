@@ -25,6 +25,7 @@ from jobtape._batch.manifest import RUNNER, Manifest, Terms
 from jobtape._batch.private import ROWS_PER_PART, PrivateFolder, lacks_key, unpack_rows
 from jobtape._record.helpers import python_command
 from jobtape._store.ledger import Ledger
+from jobtape._tape import keys
 
 
 def open_private_folder(
@@ -43,7 +44,7 @@ def open_private_folder(
             f"if you made a new {job} on another machine, append that machine's key file to {key_file.path}"
         )
     private = PrivateFolder(ledger.backend, ledger.job_key, ciphers[0], ciphers[1:])
-    if (manifest := private.clear_copy("manifest", Manifest)) is None or manifest.job != job:
+    if (manifest := private.clear_copy("manifest", Manifest)) is None or keys.key_of(manifest.job) != ledger.job_key:
         raise lacks_key(f"what {job} runs")
     if location.is_remote:
         _check_unproven(manifest, is_asked, tell)

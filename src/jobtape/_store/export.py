@@ -12,7 +12,7 @@ from jobtape._base.text import printable
 from jobtape._base.units import now_us
 from jobtape._store.archive import add_member
 from jobtape._store.catalog import Catalog
-from jobtape._store.folder import sync_folder
+from jobtape._store.folder import open_private, sync_folder
 from jobtape._store.job import StoredJob
 from jobtape._store.sealing import piece_limit, seal
 from jobtape._store.stream import StreamReader
@@ -36,10 +36,10 @@ _Member = tuple[str, bytes, int]
 
 
 def export(catalog: Catalog, job: StoredJob, path: str) -> None:
-    """The file appears whole or not at all."""
+    """The file appears whole or not at all, and only its owner can read it."""
     temporary = f"{path}.{os.urandom(4).hex()}.part"
     try:
-        with open(temporary, "xb") as file:
+        with open(temporary, "xb", opener=open_private) as file:
             with zipfile.ZipFile(file, "w") as archive:
                 for member in _members(catalog, job):
                     add_member(archive, *member)

@@ -10,7 +10,7 @@ from typing import BinaryIO, TypeVar
 
 from jobtape._base.errors import Refused, StoreUnavailable, describe
 from jobtape._store.backend import Entry, StoreMissing
-from jobtape._tape.keys import is_private
+from jobtape._tape.keys import FORMAT, is_private
 
 T = TypeVar("T")
 
@@ -20,7 +20,7 @@ _GONE = (errno.ENOENT, errno.ESTALE)
 
 
 class FolderBackend:
-    """What it makes takes the root's group and mode, whatever the umask, so one `chmod` shares a new store."""
+    """What it makes takes the root's group and `store_mode`, whatever the umask, so one `chmod` shares a new store."""
 
     def __init__(self, root: str) -> None:
         self._root = root
@@ -84,8 +84,12 @@ class FolderBackend:
         self._prune(prefix.rstrip("/"))
 
     @functools.cached_property
-    def _model(self) -> os.stat_result:
-        return os.stat(self._root)
+    def _mode(self) -> int:
+        return store_mode(self._root)
+
+    @functools.cached_property
+    def _group(self) -> int:
+        return os.stat(self._root).st_gid
 
     def _path(self, key: str) -> str:
         return f"{self._root}/{key}"
@@ -114,7 +118,7 @@ class FolderBackend:
             except FileNotFoundError:
                 self._make_folder(folder)
             else:
-                self._inherit(fd, self._model.st_mode & (0o600 if is_for_owner else 0o666))
+                self._inherit(fd, self._mode & (0o600 if is_for_owner else 0o666))
                 return fd
 
     def _make_folder(self, folder: str) -> None:
@@ -125,7 +129,7 @@ class FolderBackend:
         if not os.path.isdir(self._path(parent)):
             self._make_folder(parent)
         try:
-            os.mkdir(self._path(folder), self._model.st_mode & 0o777)
+            os.mkdir(self._path(folder), self._mode & 0o777)
         except FileExistsError:
             if os.path.islink(self._path(folder)):
                 os.stat(self._path(folder))
@@ -133,13 +137,13 @@ class FolderBackend:
             pass
         else:
             # Not the sticky bit, which would stop one member of a group from replacing another's objects.
-            self._inherit(self._path(folder), self._model.st_mode & (0o777 | stat.S_ISGID))
+            self._inherit(self._path(folder), self._mode & (0o777 | stat.S_ISGID))
             sync_folder(self._path(parent))
 
     def _inherit(self, target: int | str, mode: int) -> None:
-        if self._model.st_gid != os.getegid():
+        if self._group != os.getegid():
             with contextlib.suppress(OSError):
-                os.chown(target, -1, self._model.st_gid)
+                os.chown(target, -1, self._group)
         with contextlib.suppress(OSError):
             os.chmod(target, mode)
 
@@ -183,6 +187,21 @@ class FolderBackend:
         if isinstance(error, FileNotFoundError) and verb != "create" and not os.path.exists(self._root):
             return StoreMissing(f"cannot {verb} the store {self._root}: there is no such folder")
         return StoreUnavailable(f"cannot {verb} the store {self._root}: {describe(error)}")
+
+
+def store_mode(root: str) -> int:
+    """The mode of the root, without the readers that a plain `mkdir` lets in and nobody chose.
+
+    If everyone may read the root and not write it, that counts only if everyone may also read the format file.
+    Otherwise the store is for its owner, and for its group if that may write.
+    """
+    mode = os.stat(root).st_mode
+    if not mode & stat.S_IROTH or mode & stat.S_IWOTH:
+        return mode
+    with contextlib.suppress(FileNotFoundError):
+        if os.stat(f"{root}/{FORMAT}").st_mode & stat.S_IROTH:
+            return mode
+    return mode & ~(0o007 if mode & stat.S_IWGRP else 0o077)
 
 
 def read_range(file: BinaryIO, start: int, end: int | None) -> bytes:
