@@ -7,6 +7,7 @@ import queue
 import resource
 import subprocess
 import tempfile
+import threading
 import time
 from unittest import mock
 

@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 from jobtape._base.settings import Location
 from jobtape._base.units import SECOND_US
-from jobtape._batch.environment import CARRIER_PREFIX
+from jobtape._batch.encryption import KEY_VARIABLE, Cipher
+from jobtape._batch.environment import CARRIER_PREFIX, carrier_variables
 from jobtape._batch.manifest import Assignment
 from jobtape._record.helpers import python_command
 from jobtape._tape import records
@@ -16,6 +17,7 @@ from jobtape._tape.batches import Receipt
 
 WORKER_IS_READY = "the worker is ready"
 
+_SETUP_VARIABLE = "JOBTAPE_SETUP"
 _FAILED = "the launch failed"
 _RECEIPT = "the store would not take the receipt "
 _BEGAN = """\
@@ -26,18 +28,19 @@ echo "jobtape: the launch began on ${jobtape_host:-$(uname -n)} at $(date +%s)" 
 _FAIL = f"""\
 fail() {{ printf 'jobtape: {_FAILED} (%s): %s\\n' "$1" "$2" >&2; exit 125; }}
 """
+# The key is hidden while --setup runs, since that may print its environment or trace its commands.
 # The loop defines the caller's exported functions, such as `module`, which a plain sh has dropped on the way.
 _SET_UP = f"""\
 trap 'echo "jobtape: {_FAILED} (setup): --setup ended with exit $?" >&2; exit 125' EXIT
-_setup=$1; shift; _worker=("$@"); set --
+_setup=${{{_SETUP_VARIABLE}?}} _key=${KEY_VARIABLE} _worker=("$@"); set --; unset {_SETUP_VARIABLE} {KEY_VARIABLE}
 for _carrier in "${{!{CARRIER_PREFIX}@}}"; do
     [[ ${{!_carrier}} =~ ^BASH_FUNC_([^=]+)(%%|\\(\\))=(.*) ]] &&
         eval "${{BASH_REMATCH[1]}} ${{BASH_REMATCH[3]}}" && export -f "${{BASH_REMATCH[1]}}"
 done
 case $_setup in *module*|*ml\\ *) type module >/dev/null 2>&1 || . /etc/profile;; esac
 eval "$_setup" || exit
-trap - EXIT
-exec "${{_worker[@]}}"
+{{ trap - EXIT; set +x; }} 2>/dev/null
+{KEY_VARIABLE}=$_key exec "${{_worker[@]}}"
 """
 
 SETUP, FOLDER, PYTHON, STORE = "setup", "folder", "python", "store"
@@ -60,7 +63,7 @@ def launch_script(assignment: Assignment, location: Location, job_key: str) -> s
     worker = python_command("jobtape._batch.worker", *arguments)
     worker.insert(1, "-E")  # What --setup exports is for the tasks, and may be for another Python.
     if assignment.terms.setup:
-        worker = ["bash", "-c", _SET_UP, "setup", assignment.terms.setup, *worker]
+        worker = ["bash", "-c", _SET_UP, "setup", *worker]
     began = "" if assignment.terms.engine == "local" else _BEGAN  # Its driver knows both.
     return (
         f"#!/bin/sh\n{began}{_FAIL}"
@@ -68,6 +71,12 @@ def launch_script(assignment: Assignment, location: Location, job_key: str) -> s
         f"[ -x {quote(python)} ] || fail {PYTHON} {quote(f'{python}, which runs jobtape, is not on this host')}\n"
         f"exec {shlex.join(worker)}\n"
     )
+
+
+def launch_variables(assignment: Assignment, cipher: Cipher) -> dict[str, str]:
+    """What a launch needs and its script must not hold, since schedulers store and show scripts."""
+    setup = assignment.terms.setup
+    return carrier_variables() | {KEY_VARIABLE: cipher.key.hex()} | ({_SETUP_VARIABLE: setup} if setup else {})
 
 
 def failure_line(stage: str, problem: str) -> str:
