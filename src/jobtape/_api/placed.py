@@ -1,19 +1,18 @@
 """Work that an engine places, from Python: the keywords that `run` and `Executor` share, and `run(on=…)` itself."""
 
-import contextlib
 import os
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from datetime import timedelta
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from jobtape._api.tape import Tape
-from jobtape._base.errors import Error, NotFound
-from jobtape._base.scheduler import mender_for
+from jobtape._base.errors import NotFound
 from jobtape._base.text import say
-from jobtape._base.units import format_size
 from jobtape._batch import background
+from jobtape._batch.caller import describe_caller
+from jobtape._batch.caller_output import OutputReceiver
 from jobtape._batch.creation import create, make_manifest
 from jobtape._batch.driver import Driver
 from jobtape._batch.manifest import Terms
@@ -22,13 +21,12 @@ from jobtape._batch.values import Values
 from jobtape._record import descriptors
 from jobtape._record.plan import Options, Plan, make_plan
 from jobtape._store.catalog import Catalog
-from jobtape._store.following import follow
 from jobtape._store.outage import Outage
-from jobtape._store.playback import Window
 from jobtape._store.refs import Ref, Selection
 from jobtape._store.tape import StoredTape
 from jobtape._store.waiting import Waiter
-from jobtape._tape import names
+
+T = TypeVar("T")
 
 _NOT_FOR_THE_WORKER = ("job", "task", "store", "credentials", "quiet", "echo")
 
@@ -71,50 +69,40 @@ def run_placed(command: Sequence[str], detach: bool, options: Mapping[str, objec
         else:
             background.detach(driver, location)
     else:
-        descriptors.flush_output()
-        _see_through(driver, lambda: echo_output(Catalog(location), start.job, plan.echo_bytes))
+        see_through(plan, driver)
     return Tape(lambda: _newest_tape(Catalog(location), start.job))
 
 
-def echo_output(catalog: Catalog, job: str, limit_bytes: int | None) -> None:
-    """Passes a job's output through as it reaches the store."""
-    left_bytes = float("inf") if limit_bytes is None else limit_bytes
-    if not left_bytes:
-        return
-    with contextlib.suppress(OSError, Error):
-        selection, window = Selection(catalog, Ref(job)), Window((names.STDOUT, names.STDERR))
-        menders = {names.STDOUT: mender_for(1), names.STDERR: mender_for(2)}
-        for tape, run in follow(selection, window, False, Outage(say), lambda: None):
-            if run is None or not isinstance(data := run.content, bytes):
-                continue
-            with open(1 if run.stream == names.STDOUT else 2, "wb", closefd=False) as target:
-                target.write(menders[run.stream](data[: int(min(left_bytes, len(data)))]))
-            if (left_bytes := left_bytes - len(data)) < 0:
-                say(f"output passed {format_size(limit_bytes or 0)}; for the rest: jobtape logs {tape.ref} -f")
-                return
+def see_through(plan: Plan, driver: Driver) -> bool:
+    """Drives a batch of one task, and prints its output. Returns False if some of that was lost on the way.
 
-
-def _see_through(driver: Driver, echo: Callable[[], None]) -> None:
-    """The driver has a thread of its own, so that Ctrl-C never cuts one of its steps in half."""
-    driving, echoing = _on_a_thread(driver.run), _on_a_thread(echo)
+    The driver has a thread of its own, so that Ctrl-C never cuts one of its steps in half.
+    """
+    engine, is_over = driver.terms(1).engine, threading.Event()
+    descriptors.flush_output()
+    driver.attach(describe_caller(plan.echo_bytes, engine))
+    receiver = OutputReceiver(Catalog(plan.order.location), driver.private, engine == "local", plan.echo_bytes)
+    driving = _on_a_thread(driver.run)
+    receiving = _on_a_thread(lambda: plan.echo_bytes == 0 or receiver.run(is_over))
     try:
         driving.exception()
     except BaseException:
         driver.interrupt("cancelled, since its caller was interrupted")
         driving.exception()
         raise
+    finally:
+        is_over.set()
     driving.result()
-    echoing.result()
+    return receiving.result()
 
 
-def _on_a_thread(work: Callable[[], None]) -> Future[None]:
+def _on_a_thread(work: Callable[[], T]) -> Future[T]:
     """Unlike a pool's thread, it does not hold up the exit that a second Ctrl-C asks for."""
-    future: Future[None] = Future()
+    future: Future[T] = Future()
 
     def run() -> None:
         try:
-            work()
-            future.set_result(None)
+            future.set_result(work())
         except BaseException as error:
             future.set_exception(error)
 

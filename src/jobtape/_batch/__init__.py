@@ -17,5 +17,7 @@ driver                     takes the steps below, in turn. Its only state is the
 report                     the findings of a batch
 script, worker             one launch: its sh prologue, and then the process that runs its tasks
   listener, starts         how it hears of halts; its attempts' start records
+  environment              giving its tasks the caller's environment
+  caller, caller_output    lending them the caller's streams; output on its way to `run --on`
 calls/                     the Executor's: Python calls as tasks
 """

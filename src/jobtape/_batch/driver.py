@@ -15,7 +15,7 @@ from jobtape._batch.closer import Closer
 from jobtape._batch.hosts import EligibleHosts
 from jobtape._batch.launcher import Launcher
 from jobtape._batch.lease import Lease
-from jobtape._batch.manifest import Terms
+from jobtape._batch.manifest import Caller, Terms
 from jobtape._batch.private import PrivateFolder
 from jobtape._batch.standing import Standings
 from jobtape._batch.starts import drivers_starts
@@ -88,6 +88,10 @@ class Driver:
         reports = list(self._launcher.reports.values())
         return reports[0].text if reports and all(one.verdict == LAUNCH_FAILURE for one in reports) else None
 
+    def attach(self, caller: Caller) -> None:
+        """The launches that it submits from now on serve that caller."""
+        self._submitter.caller = caller
+
     def want(self, tasks: Iterable[int], terms: Terms | None = None) -> None:
         """With terms, in a new round. Without, they join the last."""
         wanted = Round(self._schedule.last_round + (terms is not None), ranges.gather(tasks))
@@ -155,6 +159,7 @@ class Driver:
         self.leave()
 
     def leave(self) -> None:
+        self._submitter.close()
         self._launcher.tidy()
         self._lease.leave(self.is_done)
 

@@ -215,7 +215,16 @@ class Launcher:
         script = launch_script(assignment, self._location, self._ledger.job_key)
         size, at_once = len(submission.launches), submission.at_once
         variables = launch_variables(assignment, self.private.cipher)
-        request = Request(submission.name, script, size, at_once, assignment.resources, submission.folder, variables)
+        request = Request(
+            submission.name,
+            script,
+            size,
+            at_once,
+            assignment.resources,
+            submission.folder,
+            variables,
+            assignment.fds.values(),
+        )
         engine = self.engine(submission.engine)
         try:
             return engine.submit(request)

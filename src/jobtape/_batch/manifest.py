@@ -6,10 +6,12 @@ from typing import Any
 
 import msgspec
 
+from jobtape._base.host import Process
 from jobtape._base.secrets import MASK, mask_command, mask_source, mask_table
 from jobtape._base.text import storable
 from jobtape._batch.environment import ArrayShape
 from jobtape._batch.template import VALUE, Command, Filling, Template
+from jobtape._record.destination import Destination
 from jobtape._tape.batches import Submission
 from jobtape._tape.launches import Resources
 
@@ -105,11 +107,30 @@ class Terms(msgspec.Struct, frozen=True):
         return bool(self.setup or self.resources.arguments)
 
 
+class InputFile(msgspec.Struct, frozen=True):
+    """A file that a caller has as its standard input. Its size and time tell it from another of that path."""
+
+    path: bytes
+    offset: int
+    size: int
+    modified_s: int
+
+
+class Caller(msgspec.Struct, frozen=True):
+    """The process that waits in `run --on`, and whose input and output its task is to have."""
+
+    process: Process
+    destination: Destination
+    echo_bytes: int | None
+    input_file: InputFile | None
+
+
 class Assignment(msgspec.Struct, frozen=True):
     """All that the workers of one submission are told.
 
     `resources` are what each launch asks for, and `time_s` is each task's limit. A launch that is not `patient`
-    hands back its tasks when the first few fail, in case the fault is its host's. `stdout_fd` is inherited.
+    hands back its tasks when the first few fail, in case the fault is its host's. A local launch inherits copies
+    of the driver's descriptors, and `fds` has each under the number that tasks are to know it by.
     """
 
     manifest: Manifest
@@ -118,4 +139,5 @@ class Assignment(msgspec.Struct, frozen=True):
     resources: Resources
     time_s: float | None
     is_patient: bool
-    stdout_fd: int | None = None
+    caller: Caller | None = None
+    fds: dict[int, int] = {}

@@ -12,12 +12,13 @@ from jobtape._base import host
 from jobtape._base.settings import launch_folder
 from jobtape._base.units import now_us
 from jobtape._batch import dispatch
+from jobtape._batch.caller import fds_to_lend
 from jobtape._batch.census import Census
 from jobtape._batch.launcher import Launcher
-from jobtape._batch.manifest import Assignment, Manifest, Terms
+from jobtape._batch.manifest import Assignment, Caller, Manifest, Terms
 from jobtape._batch.standing import Standings
 from jobtape._engines.engine import Unanswered
-from jobtape._record import capacity
+from jobtape._record import capacity, descriptors
 from jobtape._store.ledger import Ledger
 from jobtape._tape import keys, ranges
 from jobtape._tape.batches import Submission
@@ -46,6 +47,12 @@ class Submitter:
         self._terms, self._hosts, self._excluded = terms, hosts, excluded
         self._tell_once = functools.cache(tell)
         self._submit_at = 0.0
+        self.caller: Caller | None = None
+        self._lent_fds: dict[int, int] = {}
+
+    def close(self) -> None:
+        while self._lent_fds:
+            os.close(self._lent_fds.popitem()[1])
 
     def step(self) -> None:
         for round_number, due in self._standings.due().items() if time.monotonic() >= self._submit_at else ():
@@ -92,19 +99,17 @@ class Submitter:
         )
         tasks = [task for launch in draft.launches for task in ranges.spread(launch)]
         is_patient = not has_choice_of_host or any(map(self._schedule.launch_of, tasks))
-        stdout_fd = self._stdout_fd if terms.engine == "local" else None
+        fds = self._lend_fds() if terms.engine == "local" else {}
         self._launcher.submit(
-            Assignment(self._manifest, terms, submission, draft.resources, draft.time_s, is_patient, stdout_fd)
+            Assignment(self._manifest, terms, submission, draft.resources, draft.time_s, is_patient, self.caller, fds)
         )
         self._standings.assigned(tasks)
 
-    @functools.cached_property
-    def _stdout_fd(self) -> int | None:
-        """Where tasks whose stdout is left alone write it: where ours goes."""
-        if not self._manifest.options.get("no_stdout"):
-            return None
-        os.set_inheritable(fd := os.dup(1), True)
-        return fd
+    def _lend_fds(self) -> dict[int, int]:
+        for fd in fds_to_lend(self.caller, bool(self._manifest.options.get("no_stdout"))):
+            if fd not in self._lent_fds:
+                self._lent_fds[fd] = descriptors.copy_of(fd)
+        return self._lent_fds
 
     def _load(self) -> tuple[int, int]:
         """How many slots the launches hold, and how many tasks they have yet to finish."""

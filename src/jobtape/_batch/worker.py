@@ -4,12 +4,12 @@ Whatever it has not started when it ends is handed back, and the driver gives it
 """
 
 import collections
-import contextlib
 import os
 import signal
 import sys
 import threading
 import time
+from collections.abc import Callable
 from typing import NoReturn
 
 from msgspec.structs import replace
@@ -21,6 +21,8 @@ from jobtape._base.settings import Location, Settings
 from jobtape._base.text import say
 from jobtape._base.units import now_us
 from jobtape._batch import script
+from jobtape._batch.caller import callers_streams
+from jobtape._batch.caller_output import OutputSender
 from jobtape._batch.encryption import KEY_VARIABLE, Cipher
 from jobtape._batch.environment import tasks_environment
 from jobtape._batch.listener import HaltListener
@@ -44,6 +46,8 @@ from jobtape._tape.records import CUT_OFF, FAILED, KILLED, LOST, NOT_STARTED, RU
 
 _FAILURES_THAT_LOOK_LIKE_THE_HOST = 3
 _WAIT_FOR_STORE_S = 300.0
+_WAIT_FOR_SENDER_S = 10.0
+_SEND_OUTPUT_EVERY_S = 1.0
 
 
 class Worker:
@@ -60,6 +64,7 @@ class Worker:
         self._private = private
         self._is_local = given.submission.engine == "local"
         plan = plan_of(given.manifest, location, given.time_s)
+        plan = replace(plan, echo_bytes=given.caller.echo_bytes) if given.caller else plan
         number, index = self._submission.number, int(os.environ.pop(INDEX_VARIABLE))
         self._launch = Launched(0, number, index, 0 if self._is_local else self._private.count_run((number, index)))
         self._starts, self._command = Starts(plan.order.start, ledger, given.manifest), given.manifest.command()
@@ -85,22 +90,27 @@ class Worker:
             link,
             plan,
             tasks_environment(is_array=given.manifest.array is not None),
-            {1: 1, 2: 2},
-            Destination(),
+            given.caller.destination if given.caller else Destination(),
             pack_every_s,
             say,
             self._after_end,
             self._before_cut_off,
         )
+        self._sender = None
+        if given.caller and given.caller.echo_bytes != 0:
+            every_s = min(plan.order.limits.ship_every_s, float("inf") if location.is_remote else _SEND_OUTPUT_EVERY_S)
+            self._sender = OutputSender(loop, private, given.caller, self._launch, every_s)
+            self._sender.on_caller_gone = self._supervisor.mute
 
     def run(self) -> None:
         say(script.WORKER_IS_READY)
-        if self._given.stdout_fd is not None:
-            with contextlib.suppress(OSError):
-                os.dup2(self._given.stdout_fd, 1)
-                os.close(self._given.stdout_fd)
         self._loop.on_signal(signal.SIGURG, self._after_nudge)
-        self._loop.run_until(self._advance)
+        with callers_streams(self._given, self._sender):
+            self._loop.run_until(self._advance)
+        if self._sender:
+            self._sender.finish(is_whole=not self._supervisor.has_lost_output)
+            if not self._is_local:  # The caller is about to leave, and what the task's children write is only recorded.
+                self._supervisor.mute()
         if self._queue and self._is_handing_back:
             say(f"{len(self._queue):,} more tasks are handed back")
         self._hand_in(Receipt(ranges.gather(self._taped)))
@@ -109,12 +119,17 @@ class Worker:
     def _hand_in(self, receipt: Receipt) -> None:
         """Outwaits a store that is away, since nobody else may come to this spool, and the tasks would read lost."""
         deadline = time.monotonic() + _WAIT_FOR_STORE_S
-        while problem := self._supervisor.ship_the_rest() or self._put(receipt):
+        while problem := self._supervisor.ship_the_rest() or self._await_sender() or self._put(receipt):
             if self._supervisor.is_cut_off or time.monotonic() > deadline:
                 say(problem)
                 say(script.receipt_line(receipt))
                 return
             self._pause(1)
+
+    def _await_sender(self) -> str | None:
+        if sender := self._sender:
+            self._pause(_WAIT_FOR_SENDER_S, until=lambda: sender.is_done)
+        return "the store has not taken the last of the output" if sender and not sender.is_done else None
 
     def _put(self, receipt: Receipt) -> str | None:
         try:
@@ -123,11 +138,11 @@ class Worker:
             return str(error)
         return None
 
-    def _pause(self, for_s: float) -> None:
+    def _pause(self, for_s: float, until: Callable[[], bool] = lambda: False) -> None:
         """Signals are still heard."""
         is_over = threading.Event()
         self._loop.call_later(for_s, is_over.set)
-        self._loop.run_until(is_over.is_set)
+        self._loop.run_until(lambda: is_over.is_set() or until())
 
     def _advance(self) -> bool:
         """Starts what may start, and says whether all is over."""

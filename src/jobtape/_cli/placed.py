@@ -1,12 +1,11 @@
-"""`run --on`: a batch of one task, whose output is followed as it reaches the store."""
+"""`run --on`: a batch of one task, whose output passes through."""
 
 import os
 import signal
-import threading
 from collections.abc import Sequence
 from typing import Any
 
-from jobtape._api.placed import echo_output, start_placed
+from jobtape._api.placed import see_through, start_placed
 from jobtape._base.errors import Error, InvalidArgument
 from jobtape._base.settings import store_flag
 from jobtape._base.text import say
@@ -26,15 +25,13 @@ def run_placed(command: Sequence[str], detach: bool, options: dict[str, Any]) ->
     except Error as error:
         say(str(error))
         return EXIT_OWN_FAILURE
-    start, catalog = plan.order.start, Catalog(plan.order.location)
     if detach:
-        return hand_off(driver, catalog) and EXIT_OWN_FAILURE
+        return hand_off(driver, Catalog(plan.order.location)) and EXIT_OWN_FAILURE
     was_interrupted = cancel_on_ctrl_c(driver)
-    echo = threading.Thread(target=echo_output, args=(catalog, start.job, plan.echo_bytes), daemon=True)
-    echo.start()
-    driver.run()
-    echo.join()
-    return -signal.SIGINT if was_interrupted() else _conclude(driver, options["store"], bool(options["quiet"]))
+    is_whole = see_through(plan, driver)
+    if was_interrupted():
+        return -signal.SIGINT
+    return _conclude(driver, options["store"], bool(options["quiet"])) or (0 if is_whole else EXIT_OWN_FAILURE)
 
 
 def _conclude(driver: Driver, store: str | None, is_quiet: bool) -> int:

@@ -22,7 +22,8 @@ class Request(NamedTuple):
 
     `name` is unique, and holds only letters, digits and dashes. `folder` exists, and is for the launches'
     own output. The script gets the caller's environment with `variables` added, and no working folder that it
-    can count on. Schedulers store and show a script, so anything secret belongs in `variables`.
+    can count on. Schedulers store and show a script, so anything secret belongs in `variables`. A local
+    launch also inherits the caller's descriptors `fds`.
     """
 
     name: str
@@ -32,6 +33,7 @@ class Request(NamedTuple):
     resources: Resources
     folder: str
     variables: Mapping[str, str] = {}
+    fds: Collection[int] = ()
 
 
 class Ticket(NamedTuple):

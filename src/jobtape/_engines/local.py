@@ -11,7 +11,7 @@ any process here can take over.
 import contextlib
 import os
 import signal
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 
 import msgspec
 
@@ -71,7 +71,7 @@ class Local:
             _write(_path(ticket, "sh"), os.fsencode(request.script))
             gate, opener = os.pipe()
             try:
-                keepers.extend(_start_keeper(ticket, index, gate, request.variables) for index in range(ticket.size))
+                keepers.extend(_start_keeper(ticket, index, gate, request) for index in range(ticket.size))
                 _write(_path(ticket, "new"), msgspec.json.encode(_Accepted(host.host_name(), now_us(), keepers)))
                 os.replace(_path(ticket, "new"), _path(ticket, "json"))
                 os.write(opener, b"\n" * ticket.size)
@@ -131,13 +131,15 @@ def _write(path: str, data: bytes) -> None:
         file.write(data)
 
 
-def _start_keeper(ticket: Ticket, index: int, gate: int, variables: Mapping[str, str]) -> Process:
+def _start_keeper(ticket: Ticket, index: int, gate: int, request: Request) -> Process:
     output = _path(ticket, f"{index}.out")
     pid = spawn_apart(
         ["/bin/sh", "-c", _KEEPER, "jobtape-keeper", _path(ticket, "json"), _path(ticket, "sh")],
-        {**os.environ, **variables, INDEX_VARIABLE: str(index), _STEM_VARIABLE: _path(ticket, index)},
+        {**os.environ, **request.variables, INDEX_VARIABLE: str(index), _STEM_VARIABLE: _path(ticket, index)},
         file_actions=[
             (os.POSIX_SPAWN_DUP2, gate, 0),
+            # A copy there and back is inheritable. Old C libraries do not make it so for a copy onto itself.
+            *((os.POSIX_SPAWN_DUP2, *pair) for fd in request.fds for pair in ((fd, 2), (2, fd))),
             (os.POSIX_SPAWN_OPEN, 1, output, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666),
             (os.POSIX_SPAWN_DUP2, 1, 2),
         ],

@@ -55,6 +55,17 @@ def copy_of(fd: int) -> int:
     return fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, 3)
 
 
+def write_all(fd: int, data: bytes) -> None:
+    left = memoryview(data)
+    while left:
+        try:
+            left = left[os.write(fd, left) :]
+        except BlockingIOError:  # Whoever gave us the descriptor made it non-blocking.
+            poll = select.poll()
+            poll.register(fd, select.POLLOUT)
+            poll.poll()
+
+
 def is_readable(fd: int, timeout_s: float = 0) -> bool:
     """Whether a read would return at once, with data or with the end."""
     poll = select.poll()

@@ -125,12 +125,5 @@ class Passthrough:
             if self._can_splice and descriptors.waiting_in(self._source) >= _SPLICE_FROM_BYTES:
                 return os.splice(self._source, self._target, MIB)
         data = os.read(self._source, _CHUNK_BYTES)
-        left = memoryview(self._mend(data))
-        while left:
-            try:
-                left = left[os.write(self._target, left) :]
-            except BlockingIOError:  # Whoever gave us the descriptor made it non-blocking.
-                poll = select.poll()
-                poll.register(self._target, select.POLLOUT)
-                poll.poll()
+        descriptors.write_all(self._target, self._mend(data))
         return len(data)

@@ -37,7 +37,8 @@ _BRIEF_TAPES_NEED_BYTES = MIB  # Below this, --keep might have to trim one.
 class WorkerSupervisor:
     """Takes over the process's signals and children. `plan` is what every task's plan is made from.
 
-    `on_end` is also told whether the task was brief. `targets` are where output passes through to, if it does.
+    `on_end` is also told whether the task was brief. Output that passes through goes to this process's own
+    descriptors, which lead to `destination`.
     """
 
     def __init__(
@@ -46,7 +47,6 @@ class WorkerSupervisor:
         link: RecorderLink,
         plan: Plan,
         environment: dict[str, str],
-        targets: dict[int, int],
         destination: Destination,
         pack_every_s: float,
         tell: Callable[[str], None],
@@ -70,19 +70,7 @@ class WorkerSupervisor:
         watch = WriteWatch(loop) if may_be_brief else None
         environment = environment | store_variables(order.location)
         self._shared = Shared(
-            loop,
-            link,
-            plan,
-            spool,
-            self._packing,
-            watch,
-            MemoryCgroup(),
-            environment,
-            targets,
-            destination,
-            tell,
-            {},
-            Orphans(),
+            loop, link, plan, spool, self._packing, watch, MemoryCgroup(), environment, destination, tell, {}, Orphans()
         )
         self.has_lost_output = False
         self._working: set[WorkerTask] = set()

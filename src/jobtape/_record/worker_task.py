@@ -59,7 +59,6 @@ class Shared(NamedTuple):
     watch: WriteWatch | None
     cgroup: MemoryCgroup
     environment: dict[str, str]
-    targets: dict[int, int]
     destination: Destination
     tell: Callable[[str], None]
     by_pid: dict[int, "WorkerTask"]
@@ -211,7 +210,7 @@ class WorkerTask:
             shared.loop,
             shared.link,
             replace(plan, order=replace(self._order, start=start)),
-            shared.targets,
+            {1: 1, 2: 2},
             shared.tell,
             on_stop=lambda stop: self.end(stopped(stop), stop.grace_s),
             owns_job=True,
