@@ -158,9 +158,11 @@ class TestAttemptsThatNeverStart:
 
     def test_slurm_stores_neither_the_setup_nor_the_key_and_both_pass_export_none(self, jt, slurm):
         options = ("--on", "slurm", "--engine-arg=--export=NONE", "--setup", "export K=opensesame")
-        script = '[ "${K#open}" = sesame ] && scontrol write batch_script "$SLURM_JOB_ID" script && scontrol show job'
-        script = f"export PATH={os.environ['PATH']} SLURM_CONF={os.environ['SLURM_CONF']}; {script} >>script"
-        jt("map", "--job", "j", *options, "--", *sh(script), ":::", "a")
+        jt("map", "--job", "j", *options, "-d", "--", *sh(f'{UNTIL_GO}; [ "${{K#open}}" = sesame ]'), ":::", "a")
+        (job_id,) = wait_for(lambda: subprocess.check_output(["squeue", "-h", "-o", "%i"], text=True).split())
+        subprocess.run(["scontrol", "write", "batch_script", job_id, "script"], check=True)
+        (jt.folder / "go").touch()
+        jt("wait", "j")
         assert "jobtape._batch.worker" in (stored := (jt.folder / "script").read_text())
         assert "opensesame" not in stored and not re.search("[0-9a-f]{64}", stored)
 

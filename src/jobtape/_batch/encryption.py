@@ -17,7 +17,6 @@ from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from jobtape._base.errors import Refused, describe
 from jobtape._base.settings import config_folder, default_spool
 from jobtape._base.units import MIB
-from jobtape._spool.root import Spool
 from jobtape._store.folder import link_if_absent, open_private, sync_folder
 
 KEY_VARIABLE = "JOBTAPE_ENCRYPTION_KEY"
@@ -113,6 +112,8 @@ def _find_or_create() -> str:
     except OSError:
         if os.path.lexists(in_home):
             raise
+    from jobtape._spool.root import Spool  # Each call's runner imports this module, and never needs the spool.
+
     # There is no home that can be written. The default spool is refused unless it is this user's own.
     Spool(default_spool()).prepare()
     return _create_if_absent(os.path.join(default_spool(), "key"))
