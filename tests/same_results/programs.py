@@ -93,8 +93,10 @@ PROGRAMS = {
     "stops-and-continues": bash("(sleep 0.2; kill -CONT $$) & kill -STOP $$; wait; echo continued"),
     "sigpipe-in-a-pipeline": bash("yes | head -3; echo ${PIPESTATUS[*]}"),
     "reader-goes-away": Program("yes", redirect="2>../err | head -2 >../out", traits=("reader", "process")),
-    "ignored-signals": Program(
-        "grep -E '^Sig(Ign|Blk)' /proc/self/status", before="trap '' HUP INT USR1", traits=("process",)
+    "ignored-signals": Program(  # Signals 32 and 33 are glibc's own, and any posix_spawn leaves them ignored.
+        """awk '/^Sig(Ign|Blk)/ { print substr($2, 10) }' /proc/self/status""",
+        before="trap '' HUP INT USR1",
+        traits=("process",),
     ),
     "waits-for-all-children": c(
         'int main() { if (!fork()) exit(0); int n = 0; while (wait(0) > 0) n++; printf("%d\\n", n); }'
@@ -114,7 +116,7 @@ PROGRAMS = {
     "python-sees-the-same-path": python("import sys; print(sys.path, 'sitecustomize' in sys.modules)"),
     "python-has-its-own-sitecustomize": python(
         "import sitecustomize, sys; print(sitecustomize.MINE, sys.path)",
-        before="export PYTHONPATH=$PWD/mine",
+        before="export PYTHONPATH=$PWD/mine PYTHONDONTWRITEBYTECODE=1",
         files={"mine/sitecustomize.py": "MINE = 'mine'"},
     ),
     "python-pool": python(
