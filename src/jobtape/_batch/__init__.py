@@ -1,6 +1,7 @@
 """Batches: many tasks, placed by an engine, and tried again by cause.
 
 values, table, template    from what the user typed to each task's command
+  stray_rows               which rows of a table look like totals, notes or units
   quoting                  how a value stays text in a bash script
 manifest, terms, private   what a batch runs, on what terms, and where that is kept
 creation, background       a new batch, or one taken over; a driver for -d

@@ -15,7 +15,8 @@ from jobtape._tape.launches import Resources
 class Manifest(msgspec.Struct, frozen=True):
     """`shown_words` are masked. `columns` is None if the tasks have no values.
 
-    `options` are the recording options that were given.
+    `options` are the recording options that were given. `has_escapes` says that `{{word}}` gives `{word}`. It is
+    stored, so that a batch which was made without that rule keeps its commands.
     """
 
     job: str
@@ -25,6 +26,7 @@ class Manifest(msgspec.Struct, frozen=True):
     options: dict[str, Any]
     is_shell: bool = False
     columns: list[str] | None = None
+    has_escapes: bool = False
 
     @property
     def sources(self) -> list[str]:
@@ -33,14 +35,19 @@ class Manifest(msgspec.Struct, frozen=True):
 
     def command(self) -> Command:
         inputs = [source.partition("=")[0] for source in self.sources]
-        return Command([os.fsdecode(word) for word in self.words], self.is_shell, self.columns, inputs)
+        words = [os.fsdecode(word) for word in self.words]
+        return Command(words, self.is_shell, self.columns, inputs, self.has_escapes)
 
     def shown_command(self) -> Command:
-        return Command(self.shown_words, self.is_shell, self.columns)
+        return Command(self.shown_words, self.is_shell, self.columns, has_escapes=self.has_escapes)
+
+    def template(self, text: str) -> Template:
+        """For an input's source or a task's name."""
+        return Template(text, self.columns or (), has_escapes=self.has_escapes)
 
     def without_logins(self, rows: list[list[str]]) -> list[list[str]]:
         """Masks each value that makes up a source's user, password or query."""
-        sources = [Template(source, self.columns or ()) for source in self.sources]
+        sources = [self.template(source) for source in self.sources]
         if not (sources := [source for source in sources if source.columns_used]):
             return rows
         masked = [list(row) for row in rows]

@@ -1,61 +1,83 @@
-"""Tables, as people save them. The header is the row that has the columns which the command asks for."""
+"""Tables, as people save them. A table gives exactly its rows, or it is refused with the line that is in doubt.
+
+The header is the row that has the columns which the command asks for.
+"""
 
 import csv
-import io
 import itertools
-from collections.abc import Collection, Iterator, Sequence
+import re
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from jobtape._base.errors import InvalidArgument
 from jobtape._base.units import count_of
-from jobtape._batch.template import fold, names_in, uses_whole_value
+from jobtape._batch.stray_rows import Row, rows_like, stray_rows
+from jobtape._batch.template import check_names, fold, names_in, placeholders_for, uses_whole_value
 from jobtape._batch.values import Values, checked, read_text, source_name
 
 _DELIMITERS = {",": "commas", "\t": "tabs", ";": "semicolons", "|": "bars"}
 _ROWS_ABOVE_HEADER = 30
-_PADDING = " \t\xa0"
-
-
-class _Row(NamedTuple):
-    line: int
-    cells: list[str]
+_LINES_NAMED = 5
+_PADDING = " \t\xa0\ufeff"
+_COMMENT = re.compile(r" *#+(?: |\Z)")
+_RULED_LINE = re.compile(r"[\s,;|+:]*[-=]{3}[-=\s,;|+:]*\Z")
+_QUOTE_ADVICE = 'remove the quote, or put the cell in quotes and double those inside, as in """a"" b"'
 
 
 class _Header(NamedTuple):
     """A way to read the table, and how well it fits."""
 
-    fit: tuple[int, int]
+    fit: tuple[int, int, bool]
     delimiter: str
-    row: _Row
+    row: Row
 
 
-def read_table(path: str, templates: Sequence[str], inputs: Collection[str] = ()) -> Values:
-    """`templates` are the words that its values are for, where the names of `inputs` are placeholders too."""
-    source, text = source_name(path), read_text(path, ("utf-8-sig", "cp1252"))
+def read_table(path: str, templates: Sequence[str], inputs: Sequence[str] = (), all_rows: bool = False) -> Values:
+    """`templates` are the words that its values are for, where the names of `inputs` are placeholders too.
+
+    With `all_rows`, no row below the header is refused for how it looks.
+    """
+    source = source_name(path)
+    text = read_text(path, ("utf-8-sig", "cp1252")).replace("\r\n", "\n").replace("\r", "\n")
     wanted = {fold(name) for name in names_in(templates)}
     try:
-        header = _find_header(text, wanted, source)
-        columns = header.row.cells
-        _check_columns(columns, wanted, templates, source)
-        named = [place for place, column in enumerate(columns) if column]
-        needed = max((place for place in named if fold(columns[place]) in wanted), default=named[0])
-        rows = (_fitted(row, columns, needed, source) for row in _rows(text, header.delimiter, header.row))
-        found = Values(checked(([row[at] for at in named] for row in rows), source), [columns[at] for at in named])
+        _, delimiter, header = _find_header(text, wanted, source)
+        _check_columns(header, wanted, templates, inputs, source)
+        rows, skipped = list[Row](), list[Row]()
+        for row in _rows(text, delimiter):
+            if row.line != header.line:
+                (skipped if row.line < header.line or _is_no_row(row, header) else rows).append(row)
     except csv.Error as error:
         raise InvalidArgument(f"{source} is not a table that can be read: {error}") from None
-    names = [name for name in dict.fromkeys(names_in(templates)) if name not in inputs]
-    return found._replace(doubts=list(_doubts(found, names, source)))
+    columns = header.cells
+    named = [place for place, column in enumerate(columns) if column]
+    used = [place for place in named if fold(columns[place]) in wanted]
+    _check_above_header([row for row in skipped if row.line < header.line], header, rows, used, source)
+    for row in rows:
+        _check_cells(row, columns, max(used, default=named[0]), source)
+    cells = ([row.cells[place] if place < len(row.cells) else "" for place in named] for row in rows)
+    found = Values(checked(cells, source), [columns[place] for place in named])
+    if not all_rows and (strays := sorted(_strays(header, rows, delimiter, is_header_named=bool(used)))):
+        line, problem = strays[0]
+        others = sorted({other for other, _ in strays} - {line})
+        more = f" (also in doubt: {_lines(others)})" if others else ""
+        raise InvalidArgument(f"{source}, line {line}: {problem}, or add --all-rows if the table is right{more}")
+    return found._replace(doubts=list(_doubts(found, wanted, skipped, source)))
 
 
-def _doubts(found: Values, names: Sequence[str], source: str) -> Iterator[str]:
-    """A misspelt column looks like braces of the command's own, and a row of totals or units like any other row."""
-    places = {fold(column): place for place, column in enumerate(found.columns)}
-    for name in names:
-        if (place := places.get(fold(name))) is None:
-            if not name.isdigit():
-                yield f"{source} has no column for {{{name}}}, which stays as typed"
-        elif empty := [number for number, row in enumerate(found.rows, 1) if not row[place]]:
-            yield f"{source}: {{{name}}} is empty for {count_of(len(empty), 'task')}; the first is task {empty[0]}"
+def _doubts(found: Values, wanted: set[str], skipped: Sequence[Row], source: str) -> Iterator[str]:
+    if skipped:
+        lines = _lines([row.line for row in skipped])
+        yield f"{source}: skipped {count_of(len(skipped), 'line')} of titles, comments or repeated headers ({lines})"
+    for place, column in enumerate(found.columns):
+        if fold(column) in wanted and (empty := [number for number, row in enumerate(found.rows, 1) if not row[place]]):
+            tasks = count_of(len(empty), "task")
+            yield f"{source}: {placeholders_for([column])} is empty for {tasks}; the first is task {empty[0]}"
+
+
+def _lines(numbers: Sequence[int]) -> str:
+    listed = ", ".join(map(str, numbers[:_LINES_NAMED])) + ", …" * (len(numbers) > _LINES_NAMED)
+    return f"line{'s' * (len(numbers) > 1)} {listed}"
 
 
 def _find_header(text: str, wanted: set[str], source: str) -> _Header:
@@ -71,7 +93,12 @@ def _find_header(text: str, wanted: set[str], source: str) -> _Header:
     if best.fit[0] == 0 and _has_one_column(text):
         return headers[0]._replace(row=next(_rows(text, headers[0].delimiter)))
     for rival in headers:
-        if rival.fit == best.fit and rival.row.cells != best.row.cells and best.fit[0]:
+        if (
+            rival.fit == best.fit
+            and rival.row.cells != best.row.cells
+            and best.fit[0]
+            and not rival.row.has_stray_quote
+        ):
             ways = f"{_DELIMITERS[best.delimiter]} or by {_DELIMITERS[rival.delimiter]}"
             raise InvalidArgument(f"{source}: cannot tell whether its columns are parted by {ways}; keep to one")
     return best
@@ -81,34 +108,115 @@ def _has_one_column(text: str) -> bool:
     return not any(delimiter in text.lstrip().partition("\n")[0] for delimiter in _DELIMITERS)
 
 
-def _fit(cells: list[str], wanted: set[str]) -> tuple[int, int]:
-    return len(wanted.intersection(map(fold, cells))), sum(map(bool, cells))
+def _fit(cells: list[str], wanted: set[str]) -> tuple[int, int, bool]:
+    return len(wanted.intersection(map(fold, cells))), sum(map(bool, cells)), len(cells) > 1
 
 
-def _rows(text: str, delimiter: str, header: _Row | None = None) -> Iterator[_Row]:
-    """Those that are not blank. Given a header, those below it that are not the header again."""
-    reader = csv.reader(io.StringIO(text, newline=None), delimiter=delimiter, skipinitialspace=True)
-    for cells in reader:
-        row = _Row(reader.line_num, [cell.strip(_PADDING) for cell in cells])
-        if any(row.cells) and (header is None or (row.line > header.line and row.cells != header.cells)):
-            yield row
+def _rows(text: str, delimiter: str) -> Iterator[Row]:
+    """Yields the rows that are not blank.
+
+    The csv module lets a stray quote swallow the rows after it, so a pattern first finds where each row ends.
+    A comment, and a line whose quotes do not balance, end with the line.
+    """
+    padding = _PADDING.replace(delimiter, "")
+    cell = rf' *+(?:"(?:[^"]++|"")*+"[{padding}]*+|(?!")[^{delimiter}\n]*+)'
+    pattern = rf"(?:(?! *#+ ){cell}(?:[{delimiter}]{cell})*+(?=\n|\Z)|(?P<line>[^\n]*))\n?"
+    line, follows_blank = 1, False
+    for match in re.finditer(pattern, text):
+        typed = match[0].removesuffix("\n")
+        cells = typed.split(delimiter)
+        if '"' in typed:
+            cells = next(csv.reader([typed], delimiter=delimiter, skipinitialspace=True))
+        cells = [cell.strip(_PADDING) for cell in cells]
+        has_stray_quote = match["line"] is not None and not _COMMENT.match(typed)
+        if is_row := any(cells) or has_stray_quote:
+            yield Row(line, typed, cells if any(cells) else ['"'], follows_blank, has_stray_quote)
+        line, follows_blank = line + match[0].count("\n"), not is_row
 
 
-def _check_columns(columns: list[str], wanted: set[str], templates: Sequence[str], source: str) -> None:
-    folded = [fold(column) for column in columns if column]
-    offered = ", ".join(f"{{{column}}}" for column in columns[:12] if column)
+def _is_no_row(row: Row, header: Row) -> bool:
+    """Whether it is a comment, a ruled line or the header again."""
+    if _COMMENT.match(row.text) or _RULED_LINE.match(row.text):
+        return True
+    if len(header.cells) == 1:  # A value may differ from its column's name by case alone, as X does from x.
+        return row.cells in (header.cells, [header.cells[0].lstrip("# ")])
+    pairs = itertools.zip_longest(row.cells, header.cells, fillvalue="")
+    return all(fold(cell) == fold(column) for cell, column in pairs)
+
+
+def _check_columns(header: Row, wanted: set[str], templates: Sequence[str], inputs: Sequence[str], source: str) -> None:
+    if header.has_stray_quote:
+        raise InvalidArgument(f"{source}, line {header.line}: a quote does not enclose its cell; {_QUOTE_ADVICE}")
+    columns = [column for column in header.cells if column]
+    folded, offered = [fold(column) for column in columns], placeholders_for(columns)
     if uses_whole_value(templates) and len(folded) > 1:
         raise InvalidArgument(f"{source} has several columns, so {{}} could be any; name one: {offered}")
+    check_names(templates, columns, inputs)
     if not uses_whole_value(templates) and not wanted.intersection(folded):
         raise InvalidArgument(f"the command names no column of {source}; it has {offered}")
     if twice := next((name for name in sorted(wanted) if folded.count(name) > 1), None):
         raise InvalidArgument(f"{source} has two columns that {{{twice}}} could mean; rename one")
 
 
-def _fitted(row: _Row, columns: list[str], needed: int, source: str) -> list[str]:
+def _check_above_header(above: list[Row], header: Row, rows: list[Row], used: list[int], source: str) -> None:
+    """Titles are skipped, but rows and other tables must not be."""
+    used_names = {fold(header.cells[place]) for place in used}
+    for row in above[:-1]:
+        if used and used_names <= set(map(fold, row.cells)) and not _COMMENT.match(row.text):
+            advice = "put each table in a file of its own"
+            raise InvalidArgument(
+                f"{source}, line {header.line}: this is a second header, after line {row.line}; {advice}"
+            )
+    if row_above := next(rows_like([row for row in above if not _is_no_row(row, header)], header, rows), None):
+        problem = f"this looks like a row, but the header is line {header.line}"
+        raise InvalidArgument(f"{source}, line {row_above.line}: {problem}; move it below, or begin it with '# '")
+
+
+def _check_cells(row: Row, columns: list[str], needed: int, source: str) -> None:
     """`needed` is the last column that the command uses."""
-    if any(row.cells[len(columns) :]):
-        raise InvalidArgument(f"{source}, line {row.line}: more cells than the header has; put quotes around values")
-    if len(row.cells) <= needed:
-        raise InvalidArgument(f"{source}, line {row.line}: there is no cell for the column {columns[needed]!r}")
-    return row.cells + [""] * (len(columns) - len(row.cells))
+    if row.has_stray_quote:
+        problem = f"a quote does not enclose its cell; {_QUOTE_ADVICE}"
+    elif any(row.cells[len(columns) :]):
+        problem = "it has more cells than the header; put quotes around values, or begin a note with '# '"
+    elif len(row.cells) <= needed:
+        problem = f"there is no cell for the column {columns[needed]!r}; add one, or begin a note with '# '"
+    else:
+        return
+    raise InvalidArgument(f"{source}, line {row.line}: {problem}")
+
+
+def _strays(header: Row, rows: list[Row], delimiter: str, is_header_named: bool) -> Iterator[tuple[int, str]]:
+    """Yields each line that may be something else than it is read as, with the problem and its fix."""
+    width = max(place for place, column in enumerate(header.cells, 1) if column)
+    if not is_header_named and _may_be_no_header(header, rows):
+        yield header.line, f"{header.text[:60]!r} would be the header; put a column's name above it, use --each-line"
+    for row in (header, *rows):
+        if "\n" in row.text and _has_swallowed_rows(row, header, delimiter):
+            last = row.line + row.text.count("\n")
+            yield row.line, f"a quote makes one row of lines {row.line} to {last}, which look like several; remove it"
+    for row in rows:
+        if row.text.lstrip().startswith("#"):
+            yield row.line, "it begins with #; put a space after the # to skip it, put the cell in quotes to run it"
+        elif any(row.cells[width:]):
+            yield row.line, "it has a cell beyond the last column; name that column, put quotes around values"
+    for row, look in stray_rows(header, rows):
+        if not row.text.lstrip().startswith("#"):
+            yield row.line, f"{row.text[:60]!r} looks like {look}; remove it, begin it with '# '"
+
+
+def _may_be_no_header(header: Row, rows: list[Row]) -> bool:
+    """For one column, where the first line is taken for the header: whether it may be a value, a title or a comment."""
+    is_title = (rows[0].follows_blank and not rows[-1].follows_blank) or _COMMENT.match(header.text)
+    has_digit_or_path = re.search(r"[\d./]", header.text) is not None
+    is_like_the_rows = any(rows_like([header], header, rows))
+    return (has_digit_or_path and is_like_the_rows) or bool(is_title and " " in header.cells[0].lstrip("# "))
+
+
+def _has_swallowed_rows(row: Row, header: Row, delimiter: str) -> bool:
+    """Two stray quotes look like one cell with line breaks. But then its lines have the delimiters of whole rows."""
+    is_spaced = f"{delimiter} " in header.text
+    between_cells = re.compile(re.escape(delimiter) + ("" if is_spaced or delimiter == "\t" else "(?! )"))
+    lines = re.sub(r'(?<![^,;|\t\n])"[^"\n]*"(?![^,;|\t\n])', "cell", row.text).split("\n")
+    first, *rest = (len(between_cells.split(line)) for line in lines)
+    width = sum(map(bool, header.cells))
+    return width > 1 and first >= width and max(rest) >= width

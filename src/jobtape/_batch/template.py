@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+from jobtape._base.errors import InvalidArgument
 from jobtape._batch.quoting import Spot, spot_between
 from jobtape._inputs.spec import with_paths
 
@@ -13,6 +14,11 @@ VALUE = "value"
 """The one column of a list of values."""
 
 _PLACEHOLDER = re.compile(r"(?<!\$)\{([^{}\n]*)\}")
+_AWK = re.compile(r"\b[gmn]?awk\b")
+_AWK_STATEMENTS = ("print", "next", "nextfile", "exit", "getline", "break", "continue")
+_GO_BLOCK = re.compile(r"\{\{-? *(?:range|if|with|block|define) ")
+_GO_KEYWORDS = ("end", "else", "break", "continue")
+_COLUMNS_OFFERED = 12
 _BASH = ("bash", "-e", "-o", "pipefail", "-c")
 _CUTS: dict[str, Callable[[str], str]] = {
     "": str,
@@ -34,17 +40,30 @@ _Part = str | Callable[[Filling], str]
 
 
 class Template:
-    """One word. `columns` are a table's, and any braces that name nothing stay as they were typed."""
+    """One word. `columns` are a table's, and any braces that name nothing stay as they were typed.
 
-    def __init__(self, text: str, columns: Sequence[str] = (), inputs: Sequence[str] = ()) -> None:
+    If it `has_escapes`, then `{{word}}` gives `{word}`.
+    """
+
+    def __init__(
+        self, text: str, columns: Sequence[str] = (), inputs: Sequence[str] = (), has_escapes: bool = False
+    ) -> None:
         self.columns_used: set[int] = set()
+        self.unknown_names: list[str] = []
         self._parts: list[_Part] = []
-        places, done = {fold(column): place for place, column in enumerate(columns)}, 0
+        places, literal, done = {fold(column): place for place, column in enumerate(columns)}, "", 0
         for match in _PLACEHOLDER.finditer(text):
-            if part := self._part(match[1], places, inputs):
-                self._parts += (text[done : match.start()], part)
-                done = match.end()
-        self._parts.append(text[done:])
+            name, literal, done = match[1], literal + text[done : match.start()], match.end()
+            if has_escapes and _is_doubled(match) and name not in (*_CUTS, "#"):
+                is_go = name in _GO_KEYWORDS and _GO_BLOCK.search(text)
+                literal += name if _reads_as_a_column(name, columns) and not is_go else match[0]
+            elif part := self._part(name, places, inputs):
+                self._parts += (literal, part)
+                literal = ""
+            else:
+                self.unknown_names.append(name)
+                literal += match[0]
+        self._parts.append(literal + text[done:])
 
     @property
     def is_constant(self) -> bool:
@@ -90,11 +109,17 @@ class Command:
     """`columns` is None for a command that has no values, whose `{}` is then its own."""
 
     def __init__(
-        self, words: Sequence[str], is_shell: bool, columns: Sequence[str] | None, inputs: Sequence[str] = ()
+        self,
+        words: Sequence[str],
+        is_shell: bool,
+        columns: Sequence[str] | None,
+        inputs: Sequence[str] = (),
+        has_escapes: bool = False,
     ) -> None:
         self._is_shell = is_shell
         self._literal = list(words) if columns is None else None
-        self.templates = [Template(word, columns or (), inputs) for word in ([" ".join(words)] if is_shell else words)]
+        texts = [" ".join(words)] if is_shell else words
+        self.templates = [Template(text, columns or (), inputs, has_escapes) for text in texts]
 
     @property
     def has_one_program(self) -> bool:
@@ -115,11 +140,54 @@ def fold(column: str) -> str:
 
 def names_in(texts: Iterable[str]) -> Iterator[str]:
     """What in some templates could be a column's name."""
-    return (name for text in texts for name in _PLACEHOLDER.findall(text) if _is_like_a_name(name))
+    matches = (match for text in texts for match in _PLACEHOLDER.finditer(text))
+    return (match[1] for match in matches if _is_like_a_name(match[1]) and not _is_doubled(match))
+
+
+def check_names(texts: Sequence[str], columns: Sequence[str], inputs: Sequence[str] = ()) -> None:
+    """Refuses a `{word}` that names no column and no input, since it is most likely misspelt."""
+    statements = _AWK_STATEMENTS if any(map(_AWK.search, texts)) else ()
+    for text in texts:
+        for name in Template(text, columns, inputs, has_escapes=True).unknown_names:
+            if name not in statements and _reads_as_a_column(name, columns):
+                nearest = _nearest(name, [*columns, *inputs], least_likeness=0.5)
+                offer = (
+                    f"did you mean {placeholders_for(nearest)}?" if nearest else f"it has {placeholders_for(columns)}."
+                )
+                raise InvalidArgument(
+                    f"the table has no column for {{{name}}}; {offer} To keep the braces, write {{{{{name}}}}}"
+                )
+
+
+def placeholders_for(columns: Sequence[str]) -> str:
+    """Lists columns as a command can name them, so without the characters that no placeholder has."""
+    names = (re.sub(r"\A\W+|[^\w ./()%-]", "", column) for column in columns[:_COLUMNS_OFFERED])
+    return ", ".join(f"{{{name}}}" for name in names) + ", …" * (len(columns) > _COLUMNS_OFFERED)
 
 
 def uses_whole_value(texts: Iterable[str]) -> bool:
     return any(name in _CUTS for text in texts for name in _PLACEHOLDER.findall(text))
+
+
+def _is_doubled(match: re.Match[str]) -> bool:
+    before = match.string[: match.start()]
+    return before.endswith("{") and not before.endswith("${") and match.string.startswith("}", match.end())
+
+
+def _reads_as_a_column(name: str, columns: Sequence[str]) -> bool:
+    """Whether it is a single word, or else nearly a column's name. `{2}`, `{1..3}` and `{print NR}` are neither."""
+    if not re.search(r"[^\W\d_]", name):
+        return _is_like_a_name(name) and fold(name) in map(fold, columns)
+    if re.fullmatch(r"\w+(?:[.-]\w+)*", name):
+        return True
+    return _is_like_a_name(name.lstrip("#% ")) and bool(_nearest(name, columns, least_likeness=0.8))
+
+
+def _nearest(name: str, columns: Sequence[str], least_likeness: float) -> list[str]:
+    import difflib
+
+    by_fold = {fold(column): column for column in columns}
+    return [by_fold[one] for one in difflib.get_close_matches(fold(name), by_fold, 1, least_likeness)]
 
 
 def _is_like_a_name(text: str) -> bool:

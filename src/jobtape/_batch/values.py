@@ -60,12 +60,12 @@ def array(spec: str) -> Values:
     return Values([[index] for index in indices], [], indices)
 
 
-def task_names(values: Values, template: str | None) -> list[str]:
+def task_names(values: Values, template: Template | None) -> list[str]:
     if template is None:
         return values.names or [str(number) for number in range(1, len(values.rows) + 1)]
-    pattern, numbers = Template(template, values.columns), dict[str, int]()
+    numbers: dict[str, int] = {}
     for number, row in enumerate(values.rows, 1):
-        name = with_name_characters(pattern.fill(Filling(number, row)).strip())
+        name = with_name_characters(template.fill(Filling(number, row)).strip())
         if not name or len(name) > MAX_NAME_CHARS:
             raise InvalidArgument(f"--name: task {number} would have a name that is {'too long' if name else 'empty'}")
         if numbers.setdefault(name, number) != number:

@@ -24,7 +24,7 @@ from jobtape._batch.listener import HaltListener
 from jobtape._batch.manifest import Assignment
 from jobtape._batch.private import ROWS_PER_PART, PrivateFolder
 from jobtape._batch.starts import Starts, packing_interval_s, plan_of
-from jobtape._batch.template import Filling, Template
+from jobtape._batch.template import Filling
 from jobtape._engines.engine import INDEX_VARIABLE
 from jobtape._record import descriptors, helpers
 from jobtape._record.link import RecorderLink
@@ -125,7 +125,7 @@ class Worker:
         row, columns = self._rows.get(task, ()), self._given.manifest.columns
 
         def fill(text: str) -> str:
-            return text if columns is None else Template(text, columns).fill(Filling(task + 1, row))
+            return text if columns is None else self._given.manifest.template(text).fill(Filling(task + 1, row))
 
         self._supervisor.start(start, lambda paths: self._command.fill(Filling(task + 1, row, paths)), fill)
 

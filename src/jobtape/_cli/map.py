@@ -4,13 +4,14 @@ import sys
 from typing import Any
 
 import click
+from msgspec.structs import replace
 
 from jobtape._base.errors import InvalidArgument
 from jobtape._base.text import printable, say
 from jobtape._batch import values
 from jobtape._batch.creation import create, make_manifest
 from jobtape._batch.manifest import Terms
-from jobtape._batch.template import Command, Filling
+from jobtape._batch.template import Command, Filling, check_names
 from jobtape._batch.terms import EngineOptions, make_terms
 from jobtape._batch.values import Values
 from jobtape._cli.driving import drive
@@ -37,6 +38,7 @@ _SEPARATOR = ":::"
 @click.option("--each-line", metavar="FILE", type=click.Path(readable=False), help="A task for each line; - is stdin.")
 @click.option("--array", metavar="1-100", help="A task for each index.")
 @click.option("--table", metavar="FILE", type=click.Path(readable=False), help="A task for each row of a CSV or TSV.")
+@click.option("--all-rows", is_flag=True, help="Also run the table's rows that look like totals, notes or units.")
 @click.option("--shell", is_flag=True, help="Run it under `bash -e -o pipefail`, with the values quoted.")
 @click.option("--dry-run", is_flag=True, help="Print the commands, and run nothing.")
 @detach_option()
@@ -54,6 +56,7 @@ def map(
     each_line: str | None,
     array: str | None,
     table: str | None,
+    all_rows: bool,
     shell: bool,
     dry_run: bool,
     detach: bool,
@@ -66,13 +69,22 @@ def map(
       jobtape map --table samples.csv --name {sample} -- ./call.sh {bam} {sample}
 
     {} is the value, {.} it without its extension, {/} its last part, {/.} both, {#} the task's number,
-    and {COLUMN} a table's cell. With no placeholder, a value after ::: or from --each-line is added at the end.
+    and {COLUMN} a table's cell. With a table, write {{word}} to get {word} itself. With no placeholder, a value
+    after ::: or from --each-line is added at the end.
 
     Output is recorded and not shown: `jobtape logs` prints it. Exits 1 if any task has not succeeded.
     """
     terms = make_terms(Terms(), **{key: options.pop(key) for key in EngineOptions.__annotations__})
     sources = [*options["input"], *options["archive"]]
-    command, found = _command_and_values(list(words), each_line, array, table, name, sources)
+    command, listed = _split_at_separator(list(words), [each_line, array, table])
+    if table is not None:
+        found = _read_table(table, [" ".join(command)] if shell else command, name, sources, all_rows)
+    elif all_rows:
+        raise InvalidArgument("--all-rows is for a --table; every other value is run as it is")
+    elif array is not None:
+        found = values.array(array)
+    else:
+        found = values.listed(listed, _SEPARATOR) if each_line is None else values.each_line(each_line)
     is_list = array is None and table is None
     for doubt in doubts_about_map(command, shell, words[len(command) :], click.get_current_context().command):
         say(doubt)
@@ -82,35 +94,38 @@ def map(
     plan = make_plan("map", command, "map" if "{" in program else program, job=job, is_scheduled=False, **options)
     recorded = {key: value for key, value in options.items() if key not in ("store", "credentials")}
     manifest = make_manifest(plan.order.start.job, command, recorded, shell, found.columns)
-    found = found._replace(names=values.task_names(found._replace(rows=manifest.without_logins(found.rows)), name))
+    manifest = replace(manifest, has_escapes=table is not None)
+    shown = found._replace(rows=manifest.without_logins(found.rows))
+    found = found._replace(names=values.task_names(shown, None if name is None else manifest.template(name)))
     for doubt in found.doubts:
         say(doubt)
     if dry_run:
-        _print_commands(Command(command, shell, found.columns), found)
+        _print_commands(Command(command, shell, found.columns, has_escapes=manifest.has_escapes), found)
         return 0
     catalog = Catalog(plan.order.location)
     return drive(create(catalog, "map", manifest, terms, found, say), catalog, detach, options["store"])
 
 
-def _command_and_values(
-    words: list[str], each_line: str | None, array: str | None, table: str | None, name: str | None, sources: list[str]
-) -> tuple[list[str], Values]:
+def _split_at_separator(words: list[str], other_ways: list[str | None]) -> tuple[list[str], list[str]]:
+    """Returns the command and the values after it. `other_ways` are the options that give values."""
     at = words.index(_SEPARATOR) if _SEPARATOR in words else len(words)
     command, listed = words[:at], words[at + 1 :]
-    if [each_line, array, table].count(None) + (at == len(words)) != 3:
+    if sum(way is not None for way in other_ways) + (at < len(words)) != 1:
         raise InvalidArgument("give the values in one way: after :::, or with --each-line, --array or --table")
     if not command:
         raise InvalidArgument("there is no command before :::")
     if _SEPARATOR in listed:
         raise InvalidArgument("there can be only one :::; put combinations in a --table")
-    if table is not None:
-        from jobtape._batch.table import read_table
+    return command, listed
 
-        inputs = [source.partition("=")[0] for source in sources]
-        return command, read_table(table, [*command, name or "", *sources], inputs)
-    if array is not None:
-        return command, values.array(array)
-    return command, values.listed(listed, _SEPARATOR) if each_line is None else values.each_line(each_line)
+
+def _read_table(path: str, command: list[str], name: str | None, sources: list[str], all_rows: bool) -> Values:
+    from jobtape._batch.table import read_table
+
+    inputs = [source.partition("=")[0] for source in sources]
+    found = read_table(path, [*command, name or "", *sources], inputs, all_rows)
+    check_names([name or "", *sources], found.columns)  # An input's path can stand in the command alone.
+    return found
 
 
 def _print_commands(command: Command, found: Values) -> None:
