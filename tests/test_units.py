@@ -71,7 +71,57 @@ def test_a_time_of_day_is_the_latest_one_that_has_passed():
     assert timedelta(hours=20) < timedelta(microseconds=units.now_us() - units.parse_time(f"{soon:%H:%M}"))
 
 
-@pytest.mark.parametrize("text", ["warmup", "phase-2", "2026-13-45", "25:00", ""])
+@pytest.fixture
+def in_berlin(monkeypatch):
+    with monkeypatch.context() as zone:
+        zone.setenv("TZ", "CET-1CEST,M3.5.0,M10.5.0/3")
+        time.tzset()
+        yield
+    time.tzset()
+
+
+def placed(text, start, hours):
+    """The UTC time that `text` means for a job that began at `start`, in UTC."""
+    start_us = units.parse_time(f"{start}Z")
+    found = units.parse_time(text, [(start_us, start_us + hours * 3_600_000_000)])
+    return units.format_time(units.to_datetime(found))
+
+
+@pytest.mark.parametrize(
+    ("text", "hours", "found"),
+    [
+        ("10:30:45", 1, "10T10:30:45.0"),
+        ("12:30:45", 1, "10T10:30:45.0"),
+        ("12:30", 1, "10T10:30:00.0"),
+        (" 10:30:45,25z ", 9, "10T10:30:45.25"),
+        ("5:30:45-05:00", 9, "10T10:30:45.0"),
+        ("12:30 UTC", 9, "10T12:30:00.0"),
+        ("12:30", 30, "11T10:30:00.0"),
+        ("09:00", 1, "10T07:00:00.0"),
+        ("2020-06-10 12:30:45", 1, "10T10:30:45.0"),
+    ],
+)
+def test_a_time_is_placed_while_the_job_ran(in_berlin, text, hours, found):
+    assert placed(text, "2020-06-10T10:00", hours).startswith(f"2020-06-{found}")
+
+
+@pytest.mark.parametrize(
+    ("text", "start", "hours", "words"),
+    [
+        ("12:30:45", "2020-06-10T10:00", 9, "write 2020-06-10T12:30:45Z or 2020-06-10T12:30:45+02:00"),
+        ("10:30", "2020-06-10T10:00", 1, "write 2020-06-10T10:30:00Z or 2020-06-10T10:30:00+02:00"),
+        ("2020-06-10T10:30:45", "2020-06-10T10:00", 1, "could be UTC"),
+        ("10:30:45Z", "2020-06-10T10:00", 30, "came 2 times"),
+        ("02:30:00", "2020-10-25T00:00", 2, "came 2 times"),
+    ],
+)
+def test_a_time_with_two_readings_is_refused(in_berlin, text, start, hours, words):
+    with pytest.raises(InvalidArgument) as raised:
+        placed(text, start, hours)
+    assert words in str(raised.value)
+
+
+@pytest.mark.parametrize("text", ["warmup", "phase-2", "2026-13-45", "25:00", "", "02:50:61", "1767000000", "20260310"])
 def test_what_is_no_time(text):
     assert units.parse_time(text) is None
 

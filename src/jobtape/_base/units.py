@@ -3,7 +3,8 @@
 import math
 import re
 import time
-from datetime import UTC, datetime, timedelta
+from collections.abc import Sequence
+from datetime import UTC, date, datetime, timedelta, tzinfo
 
 from jobtape._base.errors import InvalidArgument
 
@@ -24,7 +25,18 @@ _UNIT_WORDS = {
     604800: "w week weeks",
 }
 _SECONDS_IN = {word: seconds for seconds, words in _UNIT_WORDS.items() for word in words.split()}
+_DATE_AND_TIME = re.compile(
+    r"(?:(?P<date>\d{4}-\d\d-\d\d)[T_ ]+|T)?(?P<clock>(?:[01]?\d|2[0-3]):\d\d(?P<seconds>:\d\d(?:[.,]\d+)?)?)"
+    r" *(?P<zone>Z|UTC|[-+]\d\d(?::?\d\d)?)?"
+)
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+
+Interval = tuple[int, int]
+"""A start and an end, in microseconds since the epoch."""
+
+
+class _AmbiguousTime(InvalidArgument):
+    pass
 
 
 def now_us() -> int:
@@ -72,21 +84,82 @@ def _seconds_in(typed: str) -> float:
     return sum(float(count) * _SECONDS_IN[unit] for count, unit in terms)
 
 
-def parse_time(text: str) -> int | None:
+def parse_time(text: str, intervals: Sequence[Interval] | None = ()) -> int | None:
     """Microseconds since the epoch for a date, a time or a duration ago; None if `text` is none of them.
 
-    A time without a zone is local. `14:30` is a time of day, and `01:30:00` a duration.
+    A time may lack its day or its zone. It is then placed within `intervals`, which are when the job ran, or None if
+    any job may be meant. Raises InvalidArgument if that leaves more than one reading.
     """
+    text = text.strip().upper()
     try:
-        if re.fullmatch(r"\d{1,2}:\d\d", text):
-            hour, minute = map(int, text.split(":"))
-            moment = datetime.now().replace(hour=hour, minute=minute, second=0, microsecond=0)
-            return to_us(moment if moment <= datetime.now() else moment - timedelta(days=1))
+        if match := _DATE_AND_TIME.fullmatch(text):
+            return _place_time(match, intervals)
         if re.match(r"\d{4}-\d\d-\d\d", text):
-            return to_us(datetime.fromisoformat(text.upper()))
+            return to_us(datetime.fromisoformat(text))
+        if re.match(r"\d{8}", text):  # It is a date or an epoch time, and as a duration it would select everything.
+            return None
         return now_us() - round(parse_duration(text) * SECOND_US)
+    except _AmbiguousTime:
+        raise
     except (ValueError, OverflowError):
         return None
+
+
+def lacks_date(text: str) -> bool:
+    """Whether it is a time of day."""
+    match = _DATE_AND_TIME.fullmatch(text.strip().upper())
+    return match is not None and not match["date"]
+
+
+def _place_time(match: re.Match[str], intervals: Sequence[Interval] | None) -> int:
+    """People mean local time, but a time with seconds may be a copy from `logs -t`, which prints UTC."""
+    hour, _, rest = match["clock"].partition(":")
+    zone = (match["zone"] or "").replace("UTC", "Z")
+    typed = datetime.fromisoformat(f"{match['date'] or '2000-01-01'}T{hour:0>2}:{rest}{zone}")
+    if match["date"] and zone:
+        return to_us(typed)
+    now = now_us()
+    days = {typed.date()} if match["date"] else _days_around(intervals or [(now, now)])
+
+    def on_each_day(zone: tzinfo | None) -> list[int]:
+        """Where clocks are set back, a local time comes twice."""
+        moments = (datetime.combine(day, typed.time(), zone) for day in days)
+        return sorted({to_us(moment.replace(fold=fold)) for moment in moments for fold in (0, 1)})
+
+    def possible(times: list[int]) -> list[int]:
+        if intervals is None:
+            return [one for one in times if one <= now][-1:]
+        return [one for one in times if any(start <= one <= end for start, end in intervals)]
+
+    as_typed = on_each_day(typed.tzinfo)
+    within, in_utc = possible(as_typed), [] if zone else possible(on_each_day(UTC))
+    if within and not match["seconds"]:
+        return within[-1]
+    readings = sorted({*within, *in_utc})
+    if len(readings) == 1 and (within or (match["seconds"] and not match["date"])):
+        return readings[0]
+    passed = [one for one in as_typed if one <= now or match["date"]]
+    nearest = min(passed or as_typed, key=lambda one: min(abs(one - end) for _, end in intervals or [(now, now)]))
+    if not readings:
+        return nearest
+    if in_utc and in_utc != within:
+        local = to_datetime(within[-1] if within else nearest).astimezone().isoformat()
+        cause = "could be UTC, as `logs -t` prints it, or local time"
+        raise _AmbiguousTime(f"{match[0]!r} {cause}; write {_stamp(in_utc[-1])} or {local}")
+    choices = " or ".join(map(_stamp, readings[-3:]))
+    raise _AmbiguousTime(
+        f"{match[0]!r} came {len(readings)} times while the job ran; write it in full, as in {choices}"
+    )
+
+
+def _days_around(intervals: Sequence[Interval]) -> set[date]:
+    """Every date that the intervals have in any zone, and the one before. A damaged record may claim centuries."""
+    spans = {(to_datetime(start).date(), to_datetime(end).date()) for start, end in intervals}
+    return {last + timedelta(1 - back) for first, last in spans for back in range(min((last - first).days, 1000) + 4)}
+
+
+def _stamp(time_us: int) -> str:
+    return format_time(to_datetime(time_us)).replace(".000000", "")
 
 
 def to_us(moment: datetime) -> int:

@@ -3,7 +3,7 @@ from collections.abc import Iterator
 import click
 
 from jobtape._base.errors import NotFound
-from jobtape._base.text import printable
+from jobtape._base.text import printable, say
 from jobtape._cli.matches import MatchPrinter
 from jobtape._cli.options import since_option, state_option, store_options, until_option, whole_number
 from jobtape._cli.refs import check_was_ready, complete_ref, open_catalog, select
@@ -12,7 +12,7 @@ from jobtape._store.catalog import Catalog
 from jobtape._store.grep.pattern import Pattern
 from jobtape._store.grep.search import Wanted
 from jobtape._store.job import StoredJob
-from jobtape._store.marks import find_moment
+from jobtape._store.marks import find_moment, find_time
 from jobtape._store.playback import READY
 from jobtape._store.tape import StoredTape
 
@@ -82,11 +82,11 @@ def _periods(
 ) -> Iterator[tuple[StoredJob, Period]]:
     """A job that was named must have the marks. Of all jobs, those that lack them are passed over."""
     lack, has_any = None, False
+    tapes = [tape for job in named for tape in job.tapes] if named else None
+    times = [find_time(text, tapes, say) for text in (since, until)]
     for job in named or catalog.recent_jobs():
         try:
-            period = Period(
-                *(None if text is None else find_moment(catalog, job.name, text) for text in (since, until))
-            )
+            period = Period(*(find_moment(catalog, job.name, when) for when in times))
             if READY in period:
                 check_was_ready(job.name, job.tapes)
         except NotFound as error:

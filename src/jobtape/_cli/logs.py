@@ -7,7 +7,7 @@ from jobtape._base.units import count_of
 from jobtape._cli.display import write_all
 from jobtape._cli.options import since_option, store_options, until_option, whole_number
 from jobtape._cli.refs import check_was_ready, complete_ref, open_catalog, select
-from jobtape._store.marks import find_moment
+from jobtape._store.marks import find_moment, find_time
 from jobtape._store.outage import Outage
 from jobtape._store.playback import READY, Playback, Window
 from jobtape._store.refs import Selection
@@ -57,7 +57,8 @@ def logs(
     """
     catalog = open_catalog(store, credentials)
     selection = select(catalog, ref)
-    moments = [None if text is None else find_moment(catalog, selection.job.name, text) for text in (since, until)]
+    times = [find_time(text, selection.newest, say) for text in (since, until)]
+    moments = [find_moment(catalog, selection.job.name, when) for when in times]
     _check_streams(selection.newest, streams, follow)
     if cursor and len(streams) != 1:
         streams = (_only_stream(selection.newest, streams),)

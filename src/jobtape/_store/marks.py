@@ -1,22 +1,25 @@
 """Marks: names for moments in a job."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from jobtape._base.errors import InvalidArgument, NotFound, did_you_mean
-from jobtape._base.units import now_us, parse_time
+from jobtape._base.units import SECOND_US, Interval, lacks_date, now_us, parse_time, to_datetime
 from jobtape._store.catalog import Catalog
 from jobtape._store.job import StoredJob
 from jobtape._store.playback import READY, Moment
 from jobtape._store.stopping import nudge
+from jobtape._store.stream import StreamReader
 from jobtape._store.tape import StoredTape
 from jobtape._tape import keys, records
-from jobtape._tape.names import check_name
+from jobtape._tape.names import FILE_PREFIX, check_name
+from jobtape._tape.pieces import Frame
 from jobtape._tape.records import RUNNING, Mark
 
 _MENTION_WATCHERS_AFTER_S = 1.0
 _WAIT_FOR_WATCHERS_S = 5.0
 _PAUSE_S = 0.01
+_MARGIN_US = 60 * SECOND_US  # A time may be cut to the minute, and output may come just after the end.
 
 
 def add_mark(catalog: Catalog, job: StoredJob, name: str, tell: Callable[[str], None]) -> None:
@@ -62,14 +65,38 @@ def marks_of(catalog: Catalog, job: str) -> list[Mark]:
     return sorted(filter(None, found), key=lambda mark: mark.time_us)
 
 
-def find_moment(catalog: Catalog, job: str, text: str) -> Moment:
-    """What `--since` or `--until` means: a time, a duration ago, or a mark."""
-    if text == READY:
-        return READY
-    if (time_us := parse_time(text)) is not None:
+def find_time(text: str | None, tapes: Sequence[StoredTape] | None, tell: Callable[[str], None]) -> int | str | None:
+    """Turns the text of `--since` or `--until` into a time if it is one, and otherwise leaves it for `find_moment`.
+
+    A time that lacks its day or zone is placed while `tapes` were recorded. They are None if any job may be meant.
+    """
+    if text is None or (time_us := parse_time(text)) is None:
+        return text
+    if ":" not in text:  # It is a date or a duration, so the tapes need not be read.
         return time_us
-    if mark := records.decode(catalog.backend.get(keys.mark(job, text)), Mark):
+    intervals = None if tapes is None else [one for tape in tapes for one in _intervals_of(tape)]
+    time_us = parse_time(text, intervals)
+    assert time_us is not None
+    if intervals and lacks_date(text) and not any(start <= time_us <= end for start, end in intervals):
+        tell(f"{text} is taken as {to_datetime(time_us).astimezone().isoformat()}, when the job was not running")
+    return time_us
+
+
+def _intervals_of(tape: StoredTape) -> Iterator[Interval]:
+    """When its lines may have been written. What a watched file held at the start has that file's time."""
+    end_us = tape.outcome.time_us if tape.outcome else now_us() if tape.state == RUNNING else tape.status.time_us
+    yield tape.start.time_us - _MARGIN_US, max(tape.start.time_us, end_us) + _MARGIN_US
+    for name in tape.stream_names():
+        if name.startswith(FILE_PREFIX) and isinstance(first := next(StreamReader(tape, name).frames(0), None), Frame):
+            yield first.stamps[0][1] - _MARGIN_US, first.stamps[0][1] + _MARGIN_US
+
+
+def find_moment(catalog: Catalog, job: str, when: int | str | None) -> Moment | None:
+    """Turns a mark's name into its moment. `when` comes from `find_time`."""
+    if not isinstance(when, str) or when == READY:
+        return when
+    if mark := records.decode(catalog.backend.get(keys.mark(job, when)), Mark):
         return mark.time_us
     names = [mark.name for mark in marks_of(catalog, job)]
-    known = did_you_mean(text, [*names, READY]) or (f"; its marks are {', '.join(names)}" if names else "")
-    raise NotFound(f"{text!r} is not a time, a duration or a mark of {job}{known}")
+    known = did_you_mean(when, [*names, READY]) or (f"; its marks are {', '.join(names)}" if names else "")
+    raise NotFound(f"{when!r} is not a time, a duration or a mark of {job}{known}")
