@@ -69,6 +69,33 @@ def test_an_unknown_mark_gets_near_matches(jt):
     assert "no such job" in jt.error("mark", "k", "warmup")
 
 
+@pytest.mark.parametrize("zone", ["UTC", "XXX-9", "XXX+3:30"])
+def test_a_time_copied_from_logs_selects_from_its_line(jt, monkeypatch, zone):
+    monkeypatch.setenv("TZ", zone)
+    midnight_us = 1_700_006_400_000_000  # The job is long past, and its day changes in UTC.
+    taping = Taping(start={"time_us": midnight_us - 3_000_000})
+    for line, after_s in ((b"a\n", -2.5), (b"b\n", -1.5), (b"c\n", 0.5)):
+        taping.write(line, time_us=midnight_us + int(after_s * 1e6))
+    taping.finish(time_us=midnight_us + 1_000_000)
+    stamp = jt("logs", "j", "-t").stdout.splitlines()[1].split()[0].decode()
+    for copied in (stamp, stamp[11:], stamp[11:-1], stamp[11:19]):
+        assert jt("logs", "j", "--since", copied).stdout == b"b\nc\n"
+    assert jt("logs", "j", "--until", "00:00:00").stdout == b"a\nb\n"
+    assert jt("grep", ".", "j", "--since", stamp[11:19]).stdout == b"b\nc\n"
+    assert b"when the job was not running" in jt("logs", "j", "--since", "01:30:00").stderr
+    if zone != "UTC":
+        assert "could be UTC" in jt.error("logs", "j", "--since", stamp[:19])
+        assert "could be UTC" in jt.error("grep", ".", "--since", stamp[11:19])
+
+
+def test_a_time_copied_from_an_old_watched_file_is_placed_on_its_day(jt):
+    Path("old.log").write_text("a\n")
+    os.utime("old.log", (1e9, 1e9))
+    jt("watch", "--once", "--job", "j", "old.log")
+    result = jt("logs", "j", "--since", jt("logs", "j", "-t").stdout[11:19])
+    assert (result.stdout, result.stderr) == (b"a\n", b"")
+
+
 def test_a_job_can_mark_itself(jt):
     script = f'echo one; {JOBTAPE} mark "$JOBTAPE_REF" half; echo two'
     jt("run", "--job", "j", "--", *sh(script))
@@ -116,18 +143,81 @@ def test_ready_is_kept_when_the_job_ends_at_once_with_its_line_in_a_watched_file
     assert jt("logs", "j", "--until", "ready").stdout == b"up\n"
 
 
+class TestWhenAWatchedFileHoldsYesterdaysLine:
+    OLD = b"starting\nup\n"
+    WATCHING = ("--job", "j", "--ready", "up", "--watch", "db.log*")
+
+    @pytest.fixture(autouse=True)
+    def yesterday(self, jt):
+        Path("db.log").write_bytes(self.OLD)
+        os.utime("db.log", (1e9, 1e9))
+
+    def run(self, jt, script, after_first_look):
+        run = jt.start("run", *self.WATCHING, "--", *sh("read x; " * after_first_look + script))
+        if after_first_look:
+            self.wait_for_lines(jt, self.OLD)
+        run.communicate(b"\n")
+        return jt.attempt("j")["ready_time"]
+
+    def wait_for_lines(self, jt, lines):
+        wait_for(lambda: jt("logs", "j", "--stream", "file:db.log", status=None).stdout == lines)
+
+    @pytest.mark.parametrize("after_first_look", [False, True])
+    @pytest.mark.parametrize(
+        "script", ["true", "touch db.log", "echo no >>db.log", "echo no >db.log", "mv db.log db.log.1; echo no >db.log"]
+    )
+    def test_it_does_not_count(self, jt, script, after_first_look):
+        assert not self.run(jt, script, after_first_look)
+
+    @pytest.mark.parametrize("after_first_look", [False, True])
+    @pytest.mark.parametrize(
+        "script",
+        [
+            "echo up >>db.log",
+            "echo up >db.log",
+            "echo up, and longer than before >db.log",
+            r"printf 'starting\nup\n' >db.log",
+            r"printf 'starting\nup\n' 1<>db.log",
+            r"rm db.log; printf 'starting\nup\n' >db.log",
+            r"mv db.log old; printf 'starting\nup\nserving\n' >db.log",
+        ],
+    )
+    def test_todays_counts(self, jt, script, after_first_look):
+        assert self.run(jt, script, after_first_look)
+
+    def test_it_is_recorded_and_the_next_recorder_does_not_count_it(self, jt, both_platforms):
+        script = "read x; echo loading >>db.log; read x; echo up >>db.log; echo serving >>db.log"
+        run = jt.start("run", *self.WATCHING, "--ship-every", "1h", "--", *sh(script))
+        self.wait_for_lines(jt, self.OLD)
+        jt.recorder(run.pid).kill()
+        run.stdin.write(b"\n")
+        run.stdin.flush()
+        self.wait_for_lines(jt, self.OLD + b"loading\n")
+        run.communicate(b"\n")
+        assert jt("logs", "j", "--until", "ready").stdout == self.OLD + b"loading\nup\n"
+
+    def test_an_earlier_tasks_line_does_not_count_either(self, jt):
+        jt("map", *self.WATCHING, "-j", "1", "--", *sh("echo {} >>db.log"), ":::", "up", "no")
+        assert [bool(jt.attempt(f"j/{task}")["ready_time"]) for task in "12"] == [True, False]
+
+    def test_watch_counts_it_since_the_writer_may_be_up_already(self, jt):
+        jt("watch", "--once", "--job", "j", "--ready", "up", "db.log")
+        assert jt.attempt("j")["ready_time"]
+
+
 class TestWhileReadyWaitsForAWatcherThatHasNoRoom:
     @pytest.fixture(autouse=True)
     def matched(self, jt):
         """The store is blocked, so the watcher takes a.log, which matches, and then sticks in big.log."""
         os.makedirs("store")
+        os.makedirs("new")
         Path("store/jobs").touch()
-        Path("a.log").write_bytes(b"up\nserving\n")
-        Path("big.log").write_bytes(numbered_lines(1_000_000))
-        command = ("run", "--job", "j", "--ready", "up", "--watch", "*.log", "--spool-size", "1M")
-        self.run = jt.start(*command, "--", "cat")
+        Path("new/a.log").write_bytes(b"up\nserving\n")
+        Path("new/big.log").write_bytes(numbered_lines(1_000_000))
+        command = ("run", "--job", "j", "--ready", "up", "--watch", "logs/*.log", "--spool-size", "1M")
+        self.run = jt.start(*command, "--", *sh("mv new logs; cat"))
         (self.folder,) = wait_for(Spool(str(jt.spool)).folders)
-        wait_for(lambda: self.folder.segment_starts("file:big.log"))
+        wait_for(lambda: self.folder.segment_starts("file:logs/big.log"))
 
     def cursors(self):
         return wait_for(lambda: self.folder.read_status().ready).cursors
@@ -136,18 +226,18 @@ class TestWhileReadyWaitsForAWatcherThatHasNoRoom:
         tell(self.run, b"a line that may be in the pipe at the match\n")
         tell(self.run, b"request\n")
         cursors = self.cursors()
-        assert cursors["file:a.log"] == 3 and cursors["file:big.log"] < 1 << 20
+        assert cursors["file:logs/a.log"] == 3 and cursors["file:logs/big.log"] < 1 << 20
         assert cursors["stdout"] <= len(b"a line that may be in the pipe at the match\n")
 
     def test_the_next_recorder_has_the_match(self, jt):
         jt.recorder(self.run.pid).kill()
-        assert self.cursors()["file:a.log"] == 3
+        assert self.cursors()["file:logs/a.log"] == 3
 
     def test_ship_has_the_match(self, jt):
         kill_all(jt.processes())
         os.remove("store/jobs")
         jt("ship")
-        assert jt("logs", "j", "--until", "ready", "--stream", "file:a.log").stdout == b"up\n"
+        assert jt("logs", "j", "--until", "ready", "--stream", "file:logs/a.log").stdout == b"up\n"
 
 
 def test_nobody_waits_for_a_task_without_a_pattern_to_be_ready(jt):

@@ -4,12 +4,14 @@ Setting JOBTAPE_PORTABLE turns them all off, which is how the tests reach those 
 """
 
 import contextlib
+import fcntl
 import functools
 import os
 import sys
 from typing import Any
 
 _PR_SET_CHILD_SUBREAPER = 36
+_FS_IOC_GETVERSION = 0x80087601
 _FALLOC_FL_KEEP_SIZE = 1
 _FALLOC_FL_PUNCH_HOLE = 2
 
@@ -25,6 +27,14 @@ def is_turned_off() -> bool:
 def tee(source: int, target: int, count: int) -> int:
     """Copies bytes from one pipe to another without consuming them."""
     return _call("tee", source, target, count, os.SPLICE_F_NONBLOCK)
+
+
+def inode_generation(fd: int) -> bytes:
+    """What tells a file from an earlier one that had its inode number. It is empty where the system does not say."""
+    with contextlib.suppress(OSError):
+        if is_available():
+            return fcntl.ioctl(fd, _FS_IOC_GETVERSION, bytes(8))
+    return b""
 
 
 def adopt_orphans() -> None:

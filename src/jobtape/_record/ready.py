@@ -41,9 +41,9 @@ class ReadyScanner:
                 self._await_files()
                 return True
             self._tape.note_scanned(stream, frame.end if frame else stream.next_segment_after(cursor))
-            if not self._owes_progress:
-                self._owes_progress = True
-                self._later(_SHOW_PROGRESS_AFTER_S, self._show_progress)
+        if stream.unscanned and not self._owes_progress:
+            self._owes_progress = True
+            self._later(_SHOW_PROGRESS_AFTER_S, self._show_progress)
         return False
 
     def after_search(self) -> None:

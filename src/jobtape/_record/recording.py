@@ -63,6 +63,11 @@ class Recording:
         self._link, self._plan, self._tell = link, plan, tell
         self._on_stop, self._on_change, self._owns_job = on_stop, on_change, owns_job
         self._order = replace(plan.order, start=self.start, store_was_seen=admission.store_was_seen)
+        # `watch` starts no program, so the one that writes its file may be ready already.
+        if self._order.watch and self.start.awaits_ready and self.start.kind != "watch":
+            from jobtape._record.watcher import with_old_contents
+
+            self._order = replace(self._order, watch=with_old_contents(self._order.watch))
         self._lock_fds = self._create_folder()
         self._said: dict[object, m.AboutTape] = {}
         self._is_closed = self._is_muted = self._has_told_of_echo = False

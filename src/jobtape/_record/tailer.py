@@ -23,12 +23,17 @@ _COARSE_CLOCK_US = 10_000  # A file's time may be a clock tick early.
 
 
 class Bookmark(msgspec.Struct, frozen=True):
-    """Where in which file a stream stood at `cursor`, for the next recorder. `check` is of the bytes before."""
+    """Where in which file a stream stood at `cursor`, for the next recorder. `check` is of the bytes before.
+
+    The stream up to `old_end` is from before the job began. `has_old` says whether the file still begins with that.
+    """
 
     inode: int
     offset: int
     cursor: int
     check: int
+    old_end: int = 0
+    has_old: bool = False
 
 
 class Tailer:
@@ -50,6 +55,7 @@ class Tailer:
         self.may_have_missed_some = False  # Whether files may have come and gone untold before the first look.
         self._files: list[WatchedFile] = []
         self._looked_us = self._stamped_us = 0
+        self._old_end = old_end_of(tape, stream)
 
     def has_had(self, found: os.stat_result) -> bool:
         """A closed file's inode number may have gone to a new file, so its time must match as well."""
@@ -61,7 +67,7 @@ class Tailer:
         with contextlib.suppress(FileNotFoundError):
             found = os.stat(self.path)
             if all(file.id != (found.st_dev, found.st_ino) for file in self._files):
-                new = WatchedFile(self.path, self._trims)
+                new = self._open(self.path)
                 hear_of_arrivals()  # Now, so that the count has this file and all before it.
                 self._succeed(new)
         if self.arrivals > 0:
@@ -76,7 +82,10 @@ class Tailer:
             try:
                 if not file.offset and not file.cut_at:
                     self._check_unread(file)
-                if not (yield from self._take_from(file, end, chunk_bytes)):
+                is_rewritten = self.stream.unscanned is not None and file.has_old_content_anew()
+                if is_rewritten and not file.offset:
+                    file.old, is_rewritten = None, False
+                if is_rewritten or not (yield from self._take_from(file, end, chunk_bytes)):
                     yield from self._start_again(file, chunk_bytes)
             except OSError:  # NFS forgets a file that another host deletes.
                 file.is_before_gap = True
@@ -106,6 +115,11 @@ class Tailer:
         for file in list(self._files):
             self._forget(file)
 
+    def _open(self, path: bytes) -> WatchedFile:
+        file, watch = WatchedFile(path, self._trims), self._tape.order.watch
+        file.old = next((old for old in (watch.old_contents if watch else ()) if old.inode == file.id[1]), None)
+        return file
+
     def _check_unread(self, file: WatchedFile) -> None:
         """A file that we have nothing of cannot show that it was truncated, but a fresh copy beside it can."""
         if (found := file.stat()).st_size or found.st_mtime_ns != file.modified_ns:
@@ -130,7 +144,11 @@ class Tailer:
         return data is not None
 
     def _record(self, file: WatchedFile, data: bytes) -> None:
-        bookmark = Bookmark(file.id[1], file.offset, self.stream.size, zlib.crc32(file.window_before(file.offset)))
+        if file.old and file.offset < file.old.size:
+            self._old_end = self.stream.size + min(len(data), file.old.size - file.offset)
+            self._tape.note_scanned(self.stream, self._old_end)
+        check = zlib.crc32(file.window_before(file.offset))
+        bookmark = Bookmark(file.id[1], file.offset, self.stream.size, check, self._old_end, file.old is not None)
         self._tape.folder.write_bookmark(self.stream.name, bookmark)
         written_us = file.stat().st_mtime_ns // 1000 + _COARSE_CLOCK_US
         self._stamped_us = max(self._stamped_us, self._looked_us, min(written_us, now_us()))
@@ -146,6 +164,7 @@ class Tailer:
                     break
         self.declare_unknown_gap(gaps.TRUNCATED)
         file.rewind(cut_at=file.offset)
+        file.old = None
         yield from self._take_from(file, _size_of(file), chunk_bytes)
 
     def _succeed(self, new: WatchedFile) -> None:
@@ -190,13 +209,14 @@ class Tailer:
         if bookmark and bookmark.inode != new.id[1]:
             with contextlib.suppress(OSError, StopIteration):
                 path = next(path for path, found in rotated_from(self.path) if found.st_ino == bookmark.inode)
-                self._files.append(file := WatchedFile(path, self._trims))
+                self._files.append(file := self._open(path))
         if (
             bookmark
             and bookmark.inode == file.id[1]
             and zlib.crc32(file.window_before(bookmark.offset)) == bookmark.check
         ):
             file.continue_from(bookmark.offset + self.stream.size - bookmark.cursor)
+            file.old = file.old if bookmark.has_old else None
             if file is not new:
                 self._catch_up(new)
         else:
@@ -207,7 +227,7 @@ class Tailer:
         """Those that no tailer has had. Each is judged once open, since a rotation may be under way."""
         for path, found in rotated_from(self.path):
             try:
-                file = WatchedFile(path, self._trims) if found.st_mtime_ns >= since_ns else None
+                file = self._open(path) if found.st_mtime_ns >= since_ns else None
             except OSError:
                 continue
             if file and file.modified_ns >= since_ns and not self._is_known(file.stat()):
@@ -227,6 +247,12 @@ class Tailer:
         if len(self._finished) > _OLD_FILES_REMEMBERED:
             del self._finished[next(iter(self._finished))]
         file.close()
+
+
+def old_end_of(tape: SpooledTape, stream: SpooledStream) -> int:
+    """How much of a stream that an earlier recorder took is from before the job began."""
+    bookmark = tape.folder.read_bookmark(stream.name, Bookmark)
+    return min(bookmark.old_end, stream.size) if bookmark else 0
 
 
 def _size_of(file: WatchedFile) -> int:

@@ -11,10 +11,14 @@ import errno
 import os
 import re
 import stat
+import time
 import zlib
+
+from msgspec.structs import replace
 
 from jobtape._base import linux
 from jobtape._base.units import KIB, MIB
+from jobtape._spool.folder import OldContent
 from jobtape._spool.stream import SpooledStream
 from jobtape._tape import gaps
 from jobtape._tape.keys import Span
@@ -26,14 +30,22 @@ BLOCK_BYTES = 4 * KIB
 _WINDOW_BYTES = KIB
 _ALWAYS_COMPARED_BYTES = 64 * KIB
 _MAX_COMPARED_BYTES = 16 * MIB
+_WRITE_TAKES_S = 0.02
 _ROTATED = re.compile(rb"[.-](\d+)(?!.*\.(gz|bz2|xz|zst|zip|lz4)$)")
 
 
 class WatchedFile:
-    """`offset` is how much has been taken. `cut_at` is where that stood when the file was last truncated."""
+    """`offset` is how much has been taken. `cut_at` is where that stood when the file was last truncated.
+
+    `old` is what it held before the job began, for as long as it still begins with that.
+    """
 
     def __init__(self, path: bytes, writable: bool) -> None:
-        self.fd = os.open(path, (os.O_RDWR if writable else os.O_RDONLY) | os.O_NONBLOCK | os.O_NOCTTY)
+        flags = (os.O_RDWR if writable else os.O_RDONLY) | os.O_NONBLOCK | os.O_NOCTTY
+        try:  # `has_old_content_anew` needs the access time left alone, which only the file's owner may ask for.
+            self.fd = os.open(path, flags | getattr(os, "O_NOATIME", 0))
+        except PermissionError:
+            self.fd = os.open(path, flags)
         found = os.fstat(self.fd)
         if not stat.S_ISREG(found.st_mode):
             os.close(self.fd)
@@ -41,6 +53,7 @@ class WatchedFile:
         self.id: FileId = (found.st_dev, found.st_ino)
         self.modified_ns = found.st_mtime_ns  # As of the last read.
         self.is_before_gap = False
+        self.old: OldContent | None = None
         self.rewind()
 
     def stat(self) -> os.stat_result:
@@ -64,7 +77,27 @@ class WatchedFile:
         if not other.offset or not self._holds(other, throughout=True):
             return False
         self.offset, self._head, self._tail, self._checksum = other.offset, other._head, other._tail, other._checksum
+        if other.old:
+            self.old = replace(other.old, fingerprint=self.fingerprint(other.old.size))
         return True
+
+    def fingerprint(self, size: int) -> int:
+        """A checksum of the two ends of the first `size` bytes, and of which file this is."""
+        head = os.pread(self.fd, min(size, _WINDOW_BYTES), 0)
+        return zlib.crc32(linux.inode_generation(self.fd) + head + self.window_before(size))
+
+    def has_old_content_anew(self) -> bool:
+        """Whether it has been written since the job began, and yet is as long as it was.
+
+        A job that prints the same as last time leaves no other trace. `touch` differs in that it sets the access time.
+        """
+        found, old = self.stat(), self.old
+        if old is None or found.st_size != old.size or found.st_mtime_ns == old.modified_ns:
+            return False
+        if found.st_ino == old.inode and found.st_atime_ns >= found.st_mtime_ns:
+            return False
+        time.sleep(_WRITE_TAKES_S)  # A write that adds to the file sets its time first, and then its size.
+        return self.stat().st_size == old.size or found.st_ino != old.inode
 
     def read(self, count: int) -> bytes | None:
         """The next bytes, which `advance` then takes. None if the file no longer holds what was taken."""
@@ -76,6 +109,9 @@ class WatchedFile:
         # Compared after the read, so that it vouches for the read.
         if not self._holds(self, throughout=is_worth_comparing and found.st_mtime_ns != self.modified_ns):
             return None
+        if self.old and self.offset < self.old.size and self.fingerprint(self.old.size) != self.old.fingerprint:
+            self.old = None
+            return self.read(count)  # The bytes above may be old ones, from just before the change.
         self.modified_ns = found.st_mtime_ns
         return data
 

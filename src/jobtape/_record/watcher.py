@@ -10,13 +10,16 @@ import threading
 import time
 from collections.abc import Callable
 
+from msgspec.structs import replace
+
 from jobtape._base import host
 from jobtape._base.changes import WakeableChanges
 from jobtape._base.errors import describe
 from jobtape._base.text import storable
 from jobtape._base.units import MIB, now_us
-from jobtape._record.tailer import Tailer
-from jobtape._spool.folder import Watch
+from jobtape._record.tailer import Tailer, old_end_of
+from jobtape._record.watched_file import WatchedFile
+from jobtape._spool.folder import OldContent, Watch
 from jobtape._spool.stream import SpooledStream
 from jobtape._spool.tape import SpooledTape
 from jobtape._tape import gaps
@@ -30,6 +33,19 @@ _LEAST_PAUSE_S = 0.01
 _GIVE_UP_AFTER_S = 8.0
 _TRIM_WAIT_S = 2.0
 _SHARE_OF_SPOOL = 0.5  # A file can wait where it is, and the job's pipes cannot.
+
+
+def with_old_contents(watch: Watch) -> Watch:
+    """Notes what the files hold now. Call it before the job starts, since the first look may come after that."""
+    found = []
+    for pattern in watch.patterns:
+        for name in glob.glob(pattern, root_dir=watch.folder, recursive=True):
+            with contextlib.suppress(OSError):
+                if os.path.isfile(path := os.path.join(watch.folder, name)):  # Opening a pipe would wake its writer.
+                    with contextlib.closing(WatchedFile(path, writable=False)) as file:
+                        size = file.stat().st_size
+                        found.append(OldContent(file.id[1], size, file.modified_ns, file.fingerprint(size)))
+    return replace(watch, old_contents=tuple(old for old in found if old.size))
 
 
 class Watcher:
@@ -65,6 +81,8 @@ class Watcher:
             for path in (os.path.dirname(tape.folder.path), tape.order.location.url)
         )
         tape.set_watched(0)
+        for stream in tape.streams.values():  # A new recorder would otherwise try old lines for `--ready`.
+            tape.note_scanned(stream, old_end_of(tape, stream))
 
     def start(self) -> None:
         threading.Thread(target=self._run, name="watcher", daemon=True).start()

@@ -26,12 +26,22 @@ _MATCH = "match.json"
 _WATCHED = "watched"
 
 
+class OldContent(msgspec.Struct, frozen=True):
+    """What a watched file held before the job began. It does not count for `--ready`."""
+
+    inode: int
+    size: int
+    modified_ns: int
+    fingerprint: int
+
+
 class Watch(msgspec.Struct, frozen=True):
     """Files that others write: glob patterns, relative to `folder`."""
 
     folder: bytes
     patterns: tuple[bytes, ...]
     trim: bool = False
+    old_contents: tuple[OldContent, ...] = ()
 
 
 class Order(msgspec.Struct, frozen=True):
