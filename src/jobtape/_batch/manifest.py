@@ -21,7 +21,8 @@ RUNNER = "jobtape._batch.calls.runner"
 class Manifest(msgspec.Struct, frozen=True):
     """`shown_words` are masked. `columns` is None if the tasks have no values.
 
-    `options` are the recording options that were given.
+    `options` are the recording options that were given. `has_escapes` says that `{{word}}` gives `{word}`. It is
+    stored, so that a batch which was made without that rule keeps its commands.
     """
 
     job: str
@@ -32,6 +33,7 @@ class Manifest(msgspec.Struct, frozen=True):
     is_shell: bool = False
     columns: list[str] | None = None
     array: ArrayShape | None = None
+    has_escapes: bool = False
 
     @property
     def sources(self) -> list[str]:
@@ -61,10 +63,15 @@ class Manifest(msgspec.Struct, frozen=True):
 
     def command(self) -> Command:
         inputs = [source.partition("=")[0] for source in self.sources]
-        return Command([os.fsdecode(word) for word in self.words], self.is_shell, self.columns, inputs)
+        words = [os.fsdecode(word) for word in self.words]
+        return Command(words, self.is_shell, self.columns, inputs, self.has_escapes)
 
     def shown_command(self) -> Command:
-        return Command(self.shown_words, self.is_shell, self.columns)
+        return Command(self.shown_words, self.is_shell, self.columns, has_escapes=self.has_escapes)
+
+    def template(self, text: str) -> Template:
+        """For an input's source or a task's name."""
+        return Template(text, self.columns or (), has_escapes=self.has_escapes)
 
     def masked_rows(self, rows: list[list[str]]) -> tuple[list[list[str]], bool]:
         """Returns the rows as anyone may see them, and whether that hides anything."""
@@ -78,7 +85,7 @@ class Manifest(msgspec.Struct, frozen=True):
 
     def without_logins(self, rows: list[list[str]]) -> list[list[str]]:
         """Masks each value that makes up a source's user, password or query."""
-        sources = [Template(source, self.columns or ()) for source in self.sources]
+        sources = [self.template(source) for source in self.sources]
         if not (sources := [source for source in sources if source.columns_used]):
             return rows
         masked = [list(row) for row in rows]

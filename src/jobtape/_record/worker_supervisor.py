@@ -24,12 +24,11 @@ from jobtape._record.plan import Plan
 from jobtape._record.recording import Recording, ship_leftovers
 from jobtape._record.signals import WAIT_FOR_OTHERS_S, Witness
 from jobtape._record.unread import WriteWatch
-from jobtape._record.worker_task import Shared, Work, WorkerTask
+from jobtape._record.worker_task import BRIEF_S, Shared, Work, WorkerTask
 from jobtape._spool.folder import TapeFolder
 from jobtape._spool.root import Spool
 from jobtape._tape.records import CUT_OFF, FAILED, Outcome, Start, Stop
 
-_BRIEF_S = 0.1
 _MOST_OUTLIVED = 256
 _BRIEF_TAPES_NEED_BYTES = MIB  # Below this, --keep might have to trim one.
 
@@ -165,14 +164,14 @@ class WorkerSupervisor:
         def hand_over_the_old() -> None:
             self._is_timing = False
             for task in list(self._working):
-                if time.monotonic() > task.began_at + _BRIEF_S:
+                if time.monotonic() > task.began_at + BRIEF_S:
                     task.record()
             if any(task.is_unread for task in self._working):
                 self._time_briefs()
 
         if not self._is_timing:
             self._is_timing = True
-            self._loop.call_later(_BRIEF_S / 4, hand_over_the_old)
+            self._loop.call_later(BRIEF_S / 4, hand_over_the_old)
 
     def _reap(self, _: int) -> None:
         with contextlib.suppress(ChildProcessError):
@@ -182,7 +181,7 @@ class WorkerSupervisor:
 
     def _after_end(self, task: WorkerTask, outcome: Outcome) -> None:
         self._working.remove(task)
-        self._last_was_brief = time.monotonic() < task.began_at + _BRIEF_S
+        self._last_was_brief = time.monotonic() < task.began_at + BRIEF_S
         if task.recording:
             self._finishing.add(task)
         self._on_end(outcome, self._last_was_brief)

@@ -40,6 +40,9 @@ if TYPE_CHECKING:
 CommandFor = Callable[[dict[str, str]], Sequence[str]]
 """A task's command, given the paths of its inputs."""
 
+BRIEF_S = 0.1
+"""How long a task may run before a recorder takes over its pipes."""
+
 _SHORTAGES = (errno.EAGAIN, errno.EMFILE, errno.ENFILE)
 _RETRY_SPAWN_S = 0.1
 _LATE_SIGNAL_S = 0.3  # An engine signals one process after another, and ours may come after the task's end.
@@ -221,7 +224,7 @@ class WorkerTask:
         if (limit_s := plan.time_limit_s) is not None:
             self._time_limit = TimeLimit(
                 shared.loop,
-                self.began_at + limit_s - time.monotonic(),
+                limit_s - min(time.monotonic() - self.began_at, BRIEF_S),  # Any more was a suspension.
                 lambda: host.is_stopped(self._pid),
                 lambda: self.end(out_of_time(limit_s), GRACE_S),
             )
