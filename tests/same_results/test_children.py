@@ -121,7 +121,8 @@ def test_one_tasks_limit_spares_what_another_left(jt, at_once):
 
 
 def test_daemons_never_use_up_a_workers_descriptors(jt):
-    line = f"ulimit -n 200; exec {JOBTAPE} map --job j -j 2 --array 1-12 --shell -- '({UNTIL_GO}; echo late; touch done{{}}) &'"
+    script = f"({UNTIL_GO}; echo late; touch done{{}}) &"
+    line = f"ulimit -n 200; exec {JOBTAPE} map --job j -j 2 --array 1-12 --shell -- '{script}'"
     subprocess.run(sh(line), check=True, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL, timeout=60)
     Path("go").touch()
     wait_for(lambda: not jt.processes())

@@ -74,16 +74,14 @@ class TestData:
         shell(line)
         assert gaps(jt) == []
 
-    @pytest.mark.parametrize(("redirect", "is_data"), [("", False), (">x.sam", True), ("| cat >x.sam", True)])
+    @pytest.mark.parametrize(
+        ("line", "is_data"), [("{}", False), ("srun {}", False), ("{} >x.sam", True), ("{} | cat >x.sam", True)]
+    )
     @pytest.mark.slow
-    def test_in_slurm_its_own_output_file_is_a_log(self, jt, slurm, redirect, is_data):
-        shell(shlex.join(["sbatch", "--wait", "-o", "o", "-e", "e", "--wrap", f"{RUN} -- {BULK} {redirect}; true"]))
+    def test_in_slurm_its_own_output_file_is_a_log(self, jt, slurm, line, is_data):
+        script = line.format(f"{RUN} -- {BULK}") + "; true"
+        shell(shlex.join(["sbatch", "--wait", "-o", "o", "-e", "e", "--wrap", script]))
         assert bool(gaps(jt)) == is_data
-
-    @pytest.mark.slow
-    def test_so_is_what_srun_forwards(self, jt, slurm):
-        shell(f"srun {RUN} -- {BULK} >o")
-        assert gaps(jt) == []
 
     @pytest.mark.parametrize(
         ("line", "is_data"),
