@@ -1,5 +1,6 @@
 """How fast, how small and how kill-proof `jobtape run` is."""
 
+import base64
 import contextlib
 import filecmp
 import random
@@ -12,29 +13,45 @@ import psutil
 from bench.harness import MIB, benchmark, own_processes, ratio_row, recorder_of, row, seconds, wait_for
 
 
+def _own_elapsed(bench, command):
+    """For a job that notes its own start and end."""
+    bench.time(command)
+    began, ended = (bench.work / "elapsed").read_text().split()
+    return float(ended) - float(began)
+
+
 @benchmark("rotatelogs", "s6-log", "zstd")
 def bulk(bench):
     job = f"bash -c 'began=$EPOCHREALTIME; cat {bench.text}; echo $began $EPOCHREALTIME >elapsed'"
 
-    def own_elapsed(command):
-        bench.time(command)
-        began, ended = (bench.work / "elapsed").read_text().split()
-        return float(ended) - float(began)
-
     recorded = f"jobtape run -q -- {job}"
     ours, rotatelogs, whole, zstd = bench.medians(
         7,
-        lambda: own_elapsed(recorded),
-        lambda: own_elapsed(f"{job} | rotatelogs -n 99 log 64M"),
+        lambda: _own_elapsed(bench, recorded),
+        lambda: _own_elapsed(bench, f"{job} | rotatelogs -n 99 log 64M"),
         recorded,
         f"{job} | zstd -1 >log.zst",
         clear=True,
     )
-    (s6,) = bench.medians(3, lambda: own_elapsed(f"{job} | s6-log -b n99 s67108864 ./log"), clear=True)
+    (s6,) = bench.medians(3, lambda: _own_elapsed(bench, f"{job} | s6-log -b n99 s67108864 ./log"), clear=True)
     work = "1 GiB of log text, the job's own time"
     yield ratio_row(work, ours, "`rotatelogs`", rotatelogs, 1.15)
     yield row(work, f"{s6 / ours:.1f}x faster than `s6-log` ({seconds(s6)})", "≥ 8x", s6 / ours >= 8)
     yield ratio_row("The same until compressed and stored", whole, "`| zstd -1`", zstd, 1.1)
+
+
+@benchmark()
+def masking(bench):
+    """A job with eight secrets of the usual kinds, none of which it prints."""
+    chance = random.Random(0)
+    values = [chance.randbytes(20).hex() for _ in range(4)] + [base64.b64encode(chance.randbytes(30)).decode() for _ in range(4)]
+    secrets = " ".join(f"SERVICE{number}_TOKEN={value}" for number, value in enumerate(values))
+    job = f"bash -c 'began=$EPOCHREALTIME; cat {bench.text}; echo $began $EPOCHREALTIME >elapsed'"
+    masked, unmasked = (f"{secrets} jobtape run -q {flag} -- {job}" for flag in ("", "--no-mask"))
+    measures = (lambda: _own_elapsed(bench, masked), lambda: _own_elapsed(bench, unmasked), masked, unmasked)
+    own, own_unmasked, whole, whole_unmasked = bench.medians(11, *measures, clear=True)
+    yield ratio_row("1 GiB of log text with 8 secrets to look for, the job's own time", own, "`--no-mask`", own_unmasked, 1.1)
+    yield ratio_row("The same until compressed and stored", whole, "`--no-mask`", whole_unmasked, 1.1)
 
 
 @benchmark()
