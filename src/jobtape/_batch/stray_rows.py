@@ -4,6 +4,7 @@ Each cell has a kind, such as a number, a file's name or a word. A row is compar
 column by column. These are guesses, so they only ever lead to a refusal, and never to a row being left out.
 """
 
+import functools
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
@@ -75,6 +76,10 @@ class _Columns:
                 unlike += kind in (*_WORDY, "identifier")
         return _Likeness(alike, unlike, gaps)
 
+    def count_new(self, kinds: Sequence[str]) -> int:
+        """How many cells are of a kind that their column has not had."""
+        return sum(kind not in seen | _BLANK for kind, seen in zip(kinds, self.kinds, strict=True))
+
 
 def stray_rows(header: Row, rows: Sequence[Row]) -> Iterator[tuple[Row, str]]:
     """Yields each row that may not be one of the table's, with what it looks like."""
@@ -98,7 +103,7 @@ def stray_rows(header: Row, rows: Sequence[Row]) -> Iterator[tuple[Row, str]]:
             continue
         elif _is_note(row, kinds[index], others, rows[index - 1], is_set_apart or is_last):
             yield row, "a note"
-        elif (is_set_apart or index > 1) and _is_other_section(others.compare(kinds[index]), is_set_apart):
+        elif (is_set_apart or index > 1) and _is_other_section(kinds[index : index + 2], others, is_set_apart):
             yield row, "the start of another section"
         else:
             above.add(kinds[index])
@@ -110,7 +115,7 @@ def rows_like(candidates: Sequence[Row], header: Row, rows: Sequence[Row]) -> It
     columns = _Columns(width, _kinds_of(rows[:1000], width))
     for row, kinds in zip(candidates, _kinds_of(candidates, width), strict=True):
         alike, _, gaps = columns.compare(kinds)
-        new_kinds = sum(kind not in seen | _BLANK for kind, seen in zip(kinds, columns.kinds, strict=True))
+        new_kinds = columns.count_new(kinds)
         is_wide_enough = sum(map(bool, row.cells)) >= min(2, sum(map(bool, header.cells)))
         is_alike = alike >= new_kinds if alike else not (new_kinds or gaps or header.follows_blank)
         if is_alike and is_wide_enough and not any(row.cells[width:]):
@@ -118,6 +123,7 @@ def rows_like(candidates: Sequence[Row], header: Row, rows: Sequence[Row]) -> It
 
 
 def _kinds_of(rows: Sequence[Row], width: int) -> list[tuple[str, ...]]:
+    @functools.lru_cache(maxsize=1024)
     def kind(cell: str) -> str:
         match = _KINDS.fullmatch(cell)
         return str(match.lastgroup) if match else "phrase"
@@ -135,7 +141,7 @@ def _names_columns(row: Row, kinds: Sequence[str], names: Sequence[str]) -> bool
 
 def _is_totals(row: Row, kinds: Sequence[str], others: _Columns, is_set_apart: bool, is_at_an_end: bool) -> bool:
     """A row of totals has numbers, and a label or none. A sample that is called Total has other text as well."""
-    if row.cells[0] and not _SUMMARY.search(row.text) and not _TOTAL.fullmatch(row.cells[0]):
+    if kinds[0] in ("identifier", "file"):
         return False
     texts = [place for place, kind in enumerate(kinds) if kind != "number" and kind not in _BLANK]
     _, unlike, gaps = others.compare(kinds)
@@ -146,7 +152,8 @@ def _is_totals(row: Row, kinds: Sequence[str], others: _Columns, is_set_apart: b
     label, stands_out = row.cells[texts[0]], bool(is_set_apart or unlike or gaps)
     if _TOTAL.fullmatch(label):
         return stands_out or is_at_an_end
-    return stands_out and kinds[texts[0]] in _WORDY and _SUMMARY.search(label) is not None
+    is_titled = is_at_an_end and label[0].isupper()  # A plain `mean` or `sum` is more often a parameter's value.
+    return (stands_out or is_titled) and kinds[texts[0]] in _WORDY and _SUMMARY.search(label) is not None
 
 
 def _is_units(row: Row, kinds: Sequence[str], others: _Columns) -> bool:
@@ -155,27 +162,34 @@ def _is_units(row: Row, kinds: Sequence[str], others: _Columns) -> bool:
     over_numbers = [cell for cell, kind, seen in cells if kind not in _BLANK and seen - _BLANK == {"number"}]
     if alike or not unlike:
         return gaps > 0 and _BLANK.issuperset(kinds)
-    return any(map(_UNIT.fullmatch, over_numbers)) or unlike + gaps + (row.cells[0] == "-") > 1
+    is_labelled = row.cells[0].lower() in ("-", "id", "name", "unit", "units")
+    return any(map(_UNIT.fullmatch, over_numbers)) or (bool(over_numbers) and (is_labelled or unlike + gaps > 1))
 
 
 def _is_note(row: Row, kinds: Sequence[str], others: _Columns, neighbour: Row, may_be_below: bool) -> bool:
-    """A note leaves columns empty that the table fills. It is prose, or it lacks the table's delimiters."""
-    alike, _, gaps = others.compare(kinds)
+    """A note lacks the table's delimiters, or it is prose and lacks the data that the other rows have."""
+    alike, unlike, gaps = others.compare(kinds)
     if len(row.cells) == 1 and len(neighbour.cells) > 1 and gaps:
-        return not alike or may_be_below
+        return not alike
     place, text = next((place, cell) for place, cell in enumerate(row.cells) if cell)
     is_new_phrase = place < len(kinds) and kinds[place] == "phrase" and "phrase" not in others.kinds[place]
     is_prose = is_new_phrase and len(text.split()) >= _WORDS_IN_A_NOTE
-    is_heading = re.search(r":(?: |\Z)|\A\[.*\]\Z|\A\* ", text) is not None
+    is_heading = re.search(r":(?: |\Z)|\A[(\[].*[)\]]\Z|\A\* ", text) is not None
     if len(kinds) == 1:
         return (is_prose and may_be_below) or (is_new_phrase and is_heading)
     is_long = len(text.split()) >= len(neighbour.cells[0].split()) + _WORDS_IN_A_NOTE
-    return bool(gaps) and not alike and (is_prose or is_heading or is_long)
+    return bool(gaps or unlike) and not alike and (is_prose or is_heading or is_long)
 
 
-def _is_other_section(likeness: _Likeness, is_set_apart: bool) -> bool:
+def _is_other_section(this_and_next: Sequence[Sequence[str]], others: _Columns, is_set_apart: bool) -> bool:
     """After a blank row the table must plainly go on. Without one, it takes more to doubt that."""
-    alike, unlike, gaps = likeness
+    kinds, *following = this_and_next
+    alike, unlike, gaps = others.compare(kinds)
+    next_differs = any(map(others.count_new, following))
+    if next_differs and not alike and (is_set_apart or unlike):
+        return True
+    if following and not next_differs and "number" in kinds:  # No header has numbers, and the rows go on as before.
+        return False
     if is_set_apart:
         return unlike >= max(1, alike) or (gaps > 0 and not alike)
     return unlike > 1 and not alike

@@ -133,6 +133,7 @@ class Command:
         return [template.fill(filling) for template in self.templates]
 
 
+@functools.lru_cache(maxsize=1024)
 def fold(column: str) -> str:
     """`Sample ID`, `sample_id` and `#sample-id` are one name."""
     return re.sub(r"[\W_]+", "", column).casefold() or column
