@@ -44,13 +44,17 @@ def bulk(bench):
 def masking(bench):
     """A job with eight secrets of the usual kinds, none of which it prints."""
     chance = random.Random(0)
-    values = [chance.randbytes(20).hex() for _ in range(4)] + [base64.b64encode(chance.randbytes(30)).decode() for _ in range(4)]
+    values = [chance.randbytes(20).hex() for _ in range(4)] + [
+        base64.b64encode(chance.randbytes(30)).decode() for _ in range(4)
+    ]
     secrets = " ".join(f"SERVICE{number}_TOKEN={value}" for number, value in enumerate(values))
     job = f"bash -c 'began=$EPOCHREALTIME; cat {bench.text}; echo $began $EPOCHREALTIME >elapsed'"
     masked, unmasked = (f"{secrets} jobtape run -q {flag} -- {job}" for flag in ("", "--no-mask"))
     measures = (lambda: _own_elapsed(bench, masked), lambda: _own_elapsed(bench, unmasked), masked, unmasked)
     own, own_unmasked, whole, whole_unmasked = bench.medians(11, *measures, clear=True)
-    yield ratio_row("1 GiB of log text with 8 secrets to look for, the job's own time", own, "`--no-mask`", own_unmasked, 1.1)
+    yield ratio_row(
+        "1 GiB of log text with 8 secrets to look for, the job's own time", own, "`--no-mask`", own_unmasked, 1.1
+    )
     yield ratio_row("The same until compressed and stored", whole, "`--no-mask`", whole_unmasked, 1.1)
 
 

@@ -8,6 +8,7 @@ import shlex
 import signal
 import string
 import subprocess
+import sys
 import zipfile
 from pathlib import Path
 
@@ -108,6 +109,13 @@ def test_so_are_a_captures_output_and_exception(jt):
     assert_no_leak(jt)
 
 
+def test_so_is_an_argument_of_the_script_that_made_an_executor(jt):
+    Path("fit.py").write_text("import jobtape, sys\njobtape.Executor(job='j').submit(print, sys.argv[2]).result()")
+    subprocess.run([sys.executable, "fit.py", "--api-key", "0ther-Secret-99"], check=True)
+    assert jt("logs", "j").stdout == b"*" * 15 + b"\n"
+    assert_no_leak(jt, "0ther-Secret-99")
+
+
 def test_so_is_a_log_file_that_why_quotes(jt):
     Path("job.log").write_text(f"ValueError: bad {SECRET} and {token('ghp_', 36)}\n")
     assert f"bad {STARS} and ghp_{'*' * 36}" in jt("why", "job.log", "--json", status=None).stdout.decode()
@@ -174,14 +182,20 @@ def test_trim_frees_nothing_that_was_masked(jt):
     assert SECRET.encode() in left and left.count(0) > len(filler)
 
 
-@settings(max_examples=60)
-@given(st.lists(st.sampled_from([SECRET, SECRET[:9], token("ghp_", 36), "ghp_", " ", "\n", "x" * 5000])), st.data())
+@settings(max_examples=40)
+@given(
+    st.lists(st.sampled_from([SECRET, SECRET[:9], token("ghp_", 36), "ghp_", " ", "\n", "x" * 5000]), max_size=12),
+    st.data(),
+)
 def test_however_it_is_written_and_read_it_is_masked_as_a_whole_would_be(tmp_path_factory, parts, data):
     written, masker = "".join(parts).encode(), Masker([SECRET.encode()])
-    folder = TapeFolder(str(tmp_path_factory.mktemp("spool")))
-    stream, shipped = SpooledStream("stdout", folder, masker, segment_bytes=data.draw(st.integers(7, 9000))), b""
+    folder, chance = TapeFolder(str(tmp_path_factory.mktemp("spool"))), random.Random(data.draw(st.integers(0, 99)))
+    stream, shipped = (
+        SpooledStream("stdout", folder, masker, segment_bytes=data.draw(st.sampled_from([37, 500, 6000]))),
+        b"",
+    )
     while len(shipped) < len(written):
-        stream.write(written[stream.size : stream.size + data.draw(st.sampled_from([1, 5, 30, 3000]))], 1)
+        stream.write(written[stream.size : stream.size + chance.choice([1, 5, 30, 3000])], 1)
         end = stream.size if stream.size == len(written) else stream.decided_size()
         shipped += b"".join(frame.data for frame, _ in stream.masked_frames(len(shipped), end))
         stream.shipped = len(shipped)

@@ -25,8 +25,8 @@ def names_in(path):
 
 def test_each_promise_names_tests_that_exist():
     promises = re.split(r"(?m)^## \d+\. ", (TESTS.parent / "docs/promises.md").read_text())[1:]
-    named = [re.findall(r"(?m)^\| `(test_\w+\.py)` \| `(.*)` \|$", promise) for promise in promises]
-    assert len(named) == 10 and all(named)
+    named = [re.findall(r"(?m)^\| `([\w/]+\.py)` \| `(.*)` \|$", promise) for promise in promises]
+    assert len(named) == 11 and all(named)
     assert [(file, test) for tests in named for file, test in tests if test not in names_in(TESTS / file)] == []
 
 

@@ -10,7 +10,6 @@ import pytest
 
 from jobtape import InvalidArgument
 from jobtape._base.settings import Settings
-from jobtape._batch.private import PrivateFolder
 from jobtape._batch.table import read_table
 from jobtape._batch.template import Filling, Template
 from jobtape._store.connect import backend_for
@@ -280,9 +279,9 @@ def test_without_a_table_doubled_braces_stay(jt):
 def test_a_batch_that_was_stored_without_escapes_keeps_its_commands(jt):
     jt("map", "--job", "j", "--table", "-", "--", "false", "{sample}", input=b"sample\ns1\n", status=1)
     backend, words = backend_for(Settings().location()), ["echo", "{{sample}}", "{{word}}", "{word}"]
-    stored = msgspec.to_builtins(PrivateFolder(backend, keys.key_of("j")).manifest(), builtin_types=[bytes])
+    stored = msgspec.msgpack.decode(backend.get(keys.private(keys.key_of("j"), "manifest")))
     del stored["has_escapes"]
     stored |= {"words": [word.encode() for word in words], "shown_words": words}
     backend.put(keys.private(keys.key_of("j"), "manifest"), [msgspec.msgpack.encode(stored)])
-    jt("redo", "j")
+    jt("redo", "j", env=os.environ | {"JOBTAPE_KEY_FILE": "another-key"})
     assert jt("logs", "j").stdout == b"{s1} {{word}} {word}\n"

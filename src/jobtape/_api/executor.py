@@ -15,6 +15,7 @@ from msgspec.structs import replace
 from jobtape._api.placed import PlacedOptions, PlacedRequest, make_request
 from jobtape._api.tape import Tape, own_tape
 from jobtape._base.errors import Error, InvalidArgument, Refused
+from jobtape._base.secrets import hidden_values
 from jobtape._base.settings import Location, store_flag
 from jobtape._base.text import say
 from jobtape._base.units import MIB
@@ -78,7 +79,7 @@ class Executor(concurrent.futures.Executor):
                 raise InvalidArgument(f"max_workers: {max_workers!r} is not a whole number from 1 up")
             options["jobs"] = max_workers
         script = sys.argv[0] if sys.argv and os.path.isfile(sys.argv[0]) else "python"
-        request = make_request(EXECUTOR, [sys.executable, *sys.argv], script, options)
+        request = make_request(EXECUTOR, _own_command(), script, options)
         driver, location = _begin(request, resume), request.plan.order.location
         self.job = driver.batch.job
         self._thread = DriverThread(
@@ -112,11 +113,15 @@ class Executor(concurrent.futures.Executor):
         self.shutdown()
 
 
+def _own_command() -> list[str]:
+    return [sys.executable, *sys.argv]
+
+
 def _begin(request: PlacedRequest, resume: bool) -> Driver:
     """A driver whose last round is this executor's own."""
     start, catalog = request.plan.order.start, Catalog(request.plan.order.location)
     manifest = make_manifest(start.job, python_command(RUNNER), request.recorded)
-    manifest = replace(manifest, shown_words=start.command)
+    manifest = replace(manifest, shown_words=start.command, secrets=hidden_values(_own_command(), start.command))
     try:
         terms = make_terms(Terms(), **request.engine_options)
         return create(catalog, EXECUTOR, manifest, terms, Values([], [], []), say)

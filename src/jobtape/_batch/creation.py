@@ -5,6 +5,8 @@ import shlex
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from msgspec.structs import replace
+
 from jobtape._base import host, secrets
 from jobtape._base.errors import Refused
 from jobtape._base.units import now_us
@@ -101,8 +103,7 @@ def make_manifest(
     job: str, words: Sequence[str], options: dict[str, Any], is_shell: bool = False, columns: list[str] | None = None
 ) -> Manifest:
     options = options | {name: as_pairs(options.get(name)) for name in ("input", "archive")}
-    shown, given = (
-        secrets.mask_command(words, os.environ),
-        {name: one for name, one in options.items() if one or one is False},
-    )
-    return Manifest(job, list(map(os.fsencode, words)), shown, os.getcwdb(), given, is_shell, columns)
+    given = {name: one for name, one in options.items() if one or one is False}
+    shown = secrets.mask_command(words, os.environ)
+    manifest = Manifest(job, list(map(os.fsencode, words)), shown, os.getcwdb(), given, is_shell, columns)
+    return replace(manifest, secrets=secrets.hidden_values(words, shown))

@@ -22,7 +22,8 @@ class Manifest(msgspec.Struct, frozen=True):
     """`shown_words` are masked. `columns` is None if the tasks have no values.
 
     `options` are the recording options that were given. `has_escapes` says that `{{word}}` gives `{word}`. It is
-    stored, so that a batch which was made without that rule keeps its commands.
+    stored, so that a batch which was made without that rule keeps its commands. `secrets` are what masking took out of
+    the command that was typed, and must be masked in the tasks' output too.
     """
 
     job: str
@@ -34,6 +35,7 @@ class Manifest(msgspec.Struct, frozen=True):
     columns: list[str] | None = None
     array: ArrayShape | None = None
     has_escapes: bool = False
+    secrets: list[bytes] = []
 
     @property
     def sources(self) -> list[str]:

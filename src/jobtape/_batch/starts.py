@@ -62,7 +62,7 @@ def plan_of(manifest: Manifest, location: Location, time_s: float | None) -> Pla
         KIND, [os.fsdecode(word) for word in manifest.words], "", time_s, job=manifest.job, task="-", **options
     )
     start = replace(plan.order.start, supervisor=host.identify(os.getpid()))
-    return replace(plan, order=replace(plan.order, start=start, store_was_seen=True))
+    return replace(plan, order=replace(plan.order.with_secrets(manifest.secrets), start=start, store_was_seen=True))
 
 
 def packing_interval_s(plan: Plan, is_local: bool) -> float:

@@ -88,7 +88,8 @@ class WorkerSupervisor:
 
     @property
     def running(self) -> int:
-        return len(self._working)
+        """A task keeps its slot until its files have had their last look, since the next may write the same ones."""
+        return len(self._working) + (len(self._finishing) if self._shared.plan.order.watch else 0)
 
     @property
     def is_idle(self) -> bool:

@@ -93,9 +93,7 @@ class WorkerTask:
         self.recording: Recording | None = None
         self.intervention: Intervention | None = None
         self._shared, self._work, self._on_end, self._on_change = shared, work, on_end, on_change
-        self._order = shared.plan.order
-        if work.secrets and self._order.secrets is not None:
-            self._order = replace(self._order, secrets=(*self._order.secrets, *work.secrets))
+        self._order = shared.plan.order.with_secrets(work.secrets)
         self._pid: int | None = None
         self._entrances: dict[int, int] = {}
         self._unread: UnreadPipes | None = None

@@ -8,6 +8,7 @@ outlives the node.
 import contextlib
 import fcntl
 import os
+from collections.abc import Sequence
 from typing import TypeVar
 
 import msgspec
@@ -64,6 +65,11 @@ class Order(msgspec.Struct, frozen=True):
     @property
     def masker(self) -> Masker | None:
         return None if self.secrets is None else Masker(self.secrets)
+
+    def with_secrets(self, more: Sequence[bytes]) -> "Order":
+        if self.secrets is None or not more:
+            return self
+        return msgspec.structs.replace(self, secrets=tuple(dict.fromkeys((*self.secrets, *more))))
 
     def mask_outcome(self, outcome: Outcome) -> Outcome:
         if outcome.message and (masker := self.masker):
