@@ -402,4 +402,4 @@ def test_the_config_has_every_key_that_was_released(manager):
     released = (
         "store credentials spool ready keep segment_size spool_size echo ship_every quiet merge pty no_stdout watch"
     )
-    assert manager.config_type().keys() == set(released.split())
+    assert manager.config_type().keys() >= set(released.split())

@@ -76,7 +76,6 @@ def test_the_tape_is_masked_and_the_pass_through_is_exact(jt, request, way):
     assert_no_leak(jt)
 
 
-@pytest.mark.parametrize("pause", ["", "sleep 0.3;"], ids=["brief", "recorded"])
 @pytest.mark.parametrize(
     "call",
     [
@@ -84,16 +83,32 @@ def test_the_tape_is_masked_and_the_pass_through_is_exact(jt, request, way):
         ["--", "./job", "--api-key", "{}", ":::", "0ther-Secret-99"],
         ["--table", "t.csv", "--name", "{name}-{password}", "--", "./job", "{name}", "{password}"],
         ["--setup", "set -x; export DB_PASSWORD=0ther-Secret-99", "--", "./job", ":::", "a"],
+        ["--", "./job", "--token", "{}", "--id", "{}", ":::", "0ther-Secret-99"],
+        ["--", "./job", "curl", "-u", "{}", ":::", "me:0ther-Secret-99"],
+        ["--table", "u.csv", "--", "./job", "postgres://me:{word}@db/x", "{word}"],
+        ["--shell", "--", './job --api-key "$1"', ":::", "0ther-Secret-99"],
+        ["--table", "u.csv", "--", "./job", "{flag}", "{word}"],
     ],
-    ids=["argument", "value", "column", "setup"],
+    ids=["argument", "value", "column", "setup", "twice", "curl", "url", "script", "flag"],
 )
-def test_what_a_batch_gives_its_tasks_is_masked(jt, call, pause):
+def test_what_a_batch_gives_its_tasks_is_masked(jt, call):
     Path("t.csv").write_text("name,password\na,0ther-Secret-99\n")
-    Path("job").write_text(f'#!/bin/sh\n{pause} echo "got $* $DB_PASSWORD" | tee got; exit 1')
+    Path("u.csv").write_text("flag,word\n--api-key,0ther-Secret-99\n")
+    Path("job").write_text(
+        f'#!/bin/sh\n{"sleep 0.3;" * ("--token" in call)} echo "got $* $DB_PASSWORD" | tee got; exit 1'
+    )
     os.chmod("job", 0o755)
     jt("map", "--job", "j", *call, status=1)
     assert "0ther-Secret-99" in Path("got").read_text() and b"*" * 15 in jt("logs", "j").stdout
     assert_no_leak(jt, "0ther-Secret-99")
+
+
+@pytest.mark.parametrize("setup", ["export A_TOKEN=$(cat file); echo $A_TOKEN", "set -x; export K=0therSecret99xyz"])
+def test_so_is_what_setup_sets_and_prints(jt, setup):
+    Path("file").write_text("0therSecret99xyz")
+    jt("map", "--job", "j", "--setup", f"{setup}; echo more; echo more", "--", *sh("env; exit 1"), ":::", "a", status=1)
+    assert b"more\nmore" in all_bytes(jt.store)
+    assert_no_leak(jt, "0therSecret99xyz")
 
 
 def test_so_is_what_a_failed_setup_printed(jt):
@@ -230,8 +245,13 @@ def test_data_is_left_alone():
         "sk-learn-is-not-a-key-of-any-kind",
         "hf_hub_download",
         "TOKEN=/a/long/path",
+        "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",
+        "sk-learn_GradientBoostingClassifier",
+        "/data/sk-0123456789abcdef0123.bam",
+        "PAD_TOKEN=endoftext_marker MAX_TOKEN=100000000000000",
+        "Bearer responsibilities/obligations",
     ]
-    text = "\n".join([*peptides, *words]).encode() + base64.encodebytes(chance.randbytes(1 << 20))
+    text = "\n".join([*peptides, *words, ""]).encode() + base64.encodebytes(chance.randbytes(1 << 20))
     assert Masker([]).mask(text) == text
     assert make_plan("run", ["fold", peptides[0]], "fold").order.start.command == ["fold", peptides[0]]
 
@@ -244,6 +264,9 @@ def test_data_is_left_alone():
         ("SORT_KEY", "sample_name"),
         ("A_SECRET", "12345678"),
         ("SSH_KEY", "/etc/passwd"),
+        ("S3_KEY", "data/run1/sample0000001.bam"),
+        ("PRIMARY_KEY", "CustomerID"),
+        ("PWD", "/no/such/folder"),
     ],
 )
 def test_short_or_common_values_are_left_alone(name, value):
@@ -258,11 +281,21 @@ def test_short_or_common_values_are_left_alone(name, value):
         ("x", {"A_SECRET": 'quo"ted/and+more'}, "quo%22ted%2Fand%2Bmore"),
         ("x", {"A_PRIVATE_KEY": "first line here\nsecond line here"}, "second line here"),
         ("x", {"A_SECRET": token("", 9000)}, token("", 9000)),
+        ("x", {"A_SECRET": "it's $5 more"}, r"it's \$5 more"),
+        ("x", {"A_SECRET": "it's $5 more"}, r"it\'s\ \$5\ more"),
+        ("x", {"A_SECRET": "it's $5 more"}, r"it'\''s $5 more"),
+        ("x", {"JAVA_OPTS": "-Xmx1g -Ddb.password=pa55w0rd!"}, "pa55w0rd!"),
+        ("x", {"ODBC": "Server=db;Pwd=pa55w0rd!;"}, "pa55w0rd!"),
+        ("x", {"CONFIG": '{"password": "pa55w0rd!"}'}, "pa55w0rd!"),
+        ("x", {"URL": "redis://:pa55%40w0rd@db"}, "pa55@w0rd"),
+        ("x", {"API_KEY_PROD": "9f8e7d6c5b4a3f2e"}, "9f8e7d6c5b4a3f2e"),
+        ("x", {"SSHPASS": "pa55w0rd!"}, "pa55w0rd!"),
+        ("wandb login pa55w0rd!", {}, "pa55w0rd!"),
         ("curl -u me:pa55w0rd! url", {}, "pa55w0rd!"),
         ("sh -c 'mysql -h db -ppa55w0rd! x; fit --token \"t0k3n t0k3n\"'", {}, "pa55w0rd!"),
         ("sh -c 'mysql -h db -ppa55w0rd! x; fit --token \"t0k3n t0k3n\"'", {}, "t0k3n t0k3n"),
     ],
-    ids=range(8),
+    ids=lambda value: str(value)[:20],
 )
 def test_values_are_found_in_variables_and_arguments(command, environment, printed):
     masker = Masker(values_to_mask(shlex.split(command), environment))

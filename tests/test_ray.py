@@ -157,7 +157,7 @@ class TestInARayJob:
         assert "Traceback (most recent call last)" in end["message"]
         assert 65536 < len(log) < 70000 and f"for the rest: jobtape logs {job.ref}" in log
         kept = jt("logs", job.ref, "--stream", "stdout").stdout
-        assert kept.startswith(b"1\n2\n") and kept.endswith(b"\n100000\n") and 3 << 16 <= len(kept) <= 5 << 16
+        assert kept.startswith(b"1\n2\n") and b"\n100000\nTraceback" in kept and 3 << 16 <= len(kept) <= 5 << 16
 
     def test_output_that_the_entrypoint_sends_elsewhere_stays_whole(self, ray, tmp_path):
         redirect = f" >{tmp_path}/data"

@@ -22,7 +22,7 @@ id=$(($(ls submitted | wc -l) + 1)) indices=N/A
 for word; do case $word in --job-name=*) name=${word#*=};; --array=*) indices=${word#*=};; esac; done
 printf '%s\037' $id $indices 0 $id PENDING 0 0 Priority '' 0 0 0 $name me / '' '' > draft.$id
 echo >> draft.$id && mv draft.$id queue/$id
-cat > script.$id && printf '%s\n' "$@" > draft.$id && mv draft.$id submitted/$id
+env -0 > environment.$id && cat > script.$id && printf '%s\n' "$@" > draft.$id && mv draft.$id submitted/$id
 echo $id
 """
 
@@ -75,7 +75,10 @@ class Puppet:
         variables |= {} if index is None else {"SLURM_ARRAY_JOB_ID": job_id, "SLURM_ARRAY_TASK_ID": index}
         Path(path).parent.mkdir(parents=True, exist_ok=True)
         with open(path, "ab") as file:
-            environment = os.environ | {name: str(value) for name, value in variables.items()}
+            entries = (self._folder / f"environment.{job_id}").read_text().split("\0")[:-1]
+            environment = dict(entry.split("=", 1) for entry in entries) | {
+                name: str(value) for name, value in variables.items()
+            }
             pipes = {"stdin": subprocess.DEVNULL, "stdout": file, "stderr": file}
             process = subprocess.Popen(["sh", self._folder / f"script.{job_id}"], env=environment, **pipes)
         self._jt._started.append(process)

@@ -14,7 +14,7 @@ class Program(NamedTuple):
     """`before` runs in the calling shell, and `redirect` says where that sends the output.
 
     `traits` name what only some ways of running offer: `input`, a `reader` that sees the output live, a `terminal`,
-    the caller's `process` state, such as descriptors and ignored signals, and a life `after` the command's end.
+    the caller's `process` state, such as descriptors and ignored signals.
     """
 
     command: str
@@ -49,8 +49,8 @@ SHOW_ENVIRONMENT = Program(
             "perl",
             "-e",
             r"""$ENV{PYTHONPATH} =~ s,^[^:]*/python_path:?,,; delete $ENV{PYTHONPATH} unless $ENV{PYTHONPATH};
-            print "$_=$ENV{$_}\n" for grep !/^(JOBTAPE_|_$)/ && !($ENV{SLURM_JOB_ID} && /^(SLURM(?!_ARRAY|_CONF)|
-            ENVIRONMENT|HOSTNAME|TMPDIR)/x), sort keys %ENV""",
+            print "$_=$ENV{$_}\n" for grep !/^(JOBTAPE_|_\z|SLURM(?!_ARRAY)|ENVIRONMENT|HOSTNAME|TMPDIR)/,
+                sort keys %ENV""",
         ]
     ),
     needs=("perl",),
@@ -92,7 +92,7 @@ PROGRAMS = {
     "traps-a-signal": bash("trap 'echo caught' USR1; kill -USR1 $$; echo after"),
     "stops-and-continues": bash("(sleep 0.2; kill -CONT $$) & kill -STOP $$; wait; echo continued"),
     "sigpipe-in-a-pipeline": bash("yes | head -3; echo ${PIPESTATUS[*]}"),
-    "reader-goes-away": Program("yes", redirect="2>../err | head -2 >../out", traits=("reader", "process")),
+    "reader-goes-away": Program("yes", redirect="2>../err | head -2 >../out", traits=("reader",)),
     "ignored-signals": Program(  # Signals 32 and 33 are glibc's own, and any posix_spawn leaves them ignored.
         """awk '/^Sig(Ign|Blk)/ { print substr($2, 10) }' /proc/self/status""",
         before="trap '' HUP INT USR1",
@@ -134,13 +134,13 @@ PROGRAMS = {
     "r-prints": r('print(summary(1:10)); message("note"); write.csv(data.frame(a = 1:3), "table.csv")'),
     "r-fails": r('cat("before\\n"); stop("bad")'),
     # Children
-    "late-file": bash(f"seq 9 | tee >({LATER}; gzip -n >z.gz)", traits=("after",)),
-    "late-output": bash(f"exec > >({LATER}; cat); seq 1000", redirect=PIPED, traits=("after",)),
-    "late-output-on-both": bash(f"({LATER}; {ALTERNATE}) &", redirect=TOGETHER, traits=("after", "reader")),
-    "late-daemon": bash("setsid -f bash -c 'sleep 0.7; echo late >&2; touch done' >/dev/null", traits=("after",)),
-    "late-after-a-failure": bash(f"({LATER}; echo late; touch done) & exit 4", traits=("after",)),
+    "late-file": bash(f"seq 9 | tee >({LATER}; gzip -n >z.gz)"),
+    "late-output": bash(f"exec > >({LATER}; cat); seq 1000", redirect=PIPED),
+    "late-output-on-both": bash(f"({LATER}; {ALTERNATE}) &", redirect=TOGETHER, traits=("reader",)),
+    "late-daemon": bash("setsid -f bash -c 'sleep 0.7; echo late >&2; touch done' >/dev/null"),
+    "late-after-a-failure": bash(f"({LATER}; echo late; touch done) & exit 4"),
     "late-writer-loses-its-reader": bash(
-        f"({LATER}; yes; echo $? >status) &", redirect="2>../err | head -2 >../out", traits=("after", "reader")
+        f"({LATER}; yes; echo $? >status) &", redirect="2>../err | head -2 >../out", traits=("reader", "same-host")
     ),
     "closes-stdout-early": bash(
         "exec >&-; until [ -e ../seen ]; do sleep 0.02; done; rm ../seen",
@@ -158,7 +158,7 @@ PROGRAMS = {
     "exported-function": bash("greet you", before='greet() { echo "hi $1"; }; export -f greet'),
     "folder-by-a-link": bash("echo $PWD; pwd -P", before="mkdir real; ln -s real link; cd link"),
     "umask": bash("touch file; mkdir folder; umask", before="umask 027"),
-    "limits": bash("ulimit -Sa; ulimit -Hn", before="ulimit -Sn 300 -Sc 0 -Ss 4000"),
+    "limits": bash("ulimit -S -cdflnstuvx; ulimit -Hn", before="ulimit -Sn 300 -Sc 0 -Ss 4000"),
     "huge-stack-limit": bash("ulimit -sv", before="ulimit -s 4000000 -v 4000000", traits=("process",)),
     "descriptors": bash("echo to-five >&5; ls /proc/$$/fd; :", before="exec 5>five", traits=("descriptors",)),
     "process-substitution": Program("cat <(echo substituted)", traits=("descriptors",)),

@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from support import needs, python, sh
+from support import JOBTAPE, needs, python, sh
 
 import jobtape
 
@@ -32,9 +32,20 @@ def test_so_does_what_a_call_printed():
 
 
 def test_so_does_a_stream_that_an_inner_jobtape_leaves_alone(jt):
-    inner = (Path(sys.executable).with_name("jobtape"), "run", "--no-stdout", "--job", "inner", "--")
+    inner = (JOBTAPE, "run", "--no-stdout", "--job", "inner", "--")
     jt("run", "--job", "j", "--", *inner, *python(DIES), status=-9)
     assert recorded() == b"123\n"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("rank", "kept"), [("{}", b"123\n"), ("sh -c '{}; true'", b"123\n"), ("sh -c '{} | cat'", b"")]
+)
+def test_so_does_what_a_rank_printed_to_srun(jt, slurm, rank, kept):
+    Path("job.py").write_text(DIES)
+    line = f"{JOBTAPE} run --job j --no-merge -- srun {rank.format(f'{sys.executable} job.py')}"
+    subprocess.run(["sbatch", "--wait", "--wrap", line], capture_output=True)
+    assert recorded() == kept
 
 
 @needs("gfortran")

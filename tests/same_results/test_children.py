@@ -120,6 +120,22 @@ def test_one_tasks_limit_spares_what_another_left(jt, at_once):
             os.kill(pid, signal.SIGKILL)
 
 
+@needs_linux
+def test_and_what_that_starts_later(jt):
+    later = (
+        "(until [ -e b ]; do sleep 0.02; done; env -i setsid -f sh -c 'echo $$ >pid; exec sleep 99') >/dev/null 2>&1"
+    )
+    script = f"if [ {{}} = a ]; then {later} & else touch b; sleep 99; fi"
+    jt("map", "-j", "1", "--time", "1s", "--shell", "--", script, ":::", "a", "b", status=1)
+    assert is_running(pid_in("pid"))
+    os.kill(pid_in("pid"), signal.SIGKILL)
+
+
+def test_the_commands_last_bytes_do_not_wait_for_its_children(jt, monkeypatch):
+    monkeypatch.setenv("A_TOKEN", "4f9a8b7c6d5e")
+    assert run(jt, WAYS["run"], f"({UNTIL_GO}) & printf 1234").read().data == b"1234"
+
+
 def test_daemons_never_use_up_a_workers_descriptors(jt):
     script = f"({UNTIL_GO}; echo late; touch done{{}}) &"
     line = f"ulimit -n 200; exec {JOBTAPE} map --job j -j 2 --array 1-12 --shell -- '{script}'"

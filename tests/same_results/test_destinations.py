@@ -129,6 +129,20 @@ class TestRunOn:
         with open("/dev/full", "wb") as full:
             assert b"No space left" in jt("run", "--on", on, "--", "seq", "10", stdout=full, status=125).stderr
 
+    def test_each_attempt_reads_the_whole_input_file(self, jt, on):
+        Path("in").write_text("a\nb\n")
+        script = "wc -l | tee -a counts; [ $(wc -l <counts) = 2 ]"
+        with open("in") as given:
+            result = jt("run", "--job", "j", "--on", on, "--retries", "1", "--", *sh(script), stdin=given)
+        assert b"this is a new attempt" in result.stderr
+        jt("redo", f"j/{jt.json('ls', 'j')[0]['task']}", status=1)
+        assert Path("counts").read_text() == "2\n" * 4
+
+    def test_a_pipe_that_cannot_reach_an_attempt_does_not_read_as_empty(self, jt, on):
+        script = "cat >copy && [ -e once ] || { touch once; exit 1; }"
+        result = jt("run", "--on", on, "--retries", "1", "--", *sh(script), input=b"a\n", status=1)
+        assert b"use < FILE" in result.stderr
+
     def test_the_task_outlives_its_caller(self, jt, on):
         script = f"echo up; until [ -e go ]; do sleep 0.02; done; yes | head -c {60 * MIB} && touch done"
         with open("out", "wb") as out:

@@ -52,11 +52,18 @@ def test_a_huge_stack_limit_leaves_room_for_threads(jt, way):
 
 
 @needs_linux
-@pytest.mark.parametrize("limit", ["-n 12", "-n 20", "-n 30", "-n 40", "-v 45000", "-v 60000"])
+@pytest.mark.parametrize("limit", ["-n 20", "-n 48", "-v 45000", "-v 60000"])
 def test_with_too_little_it_runs_or_exits_125_with_the_cause(jt, limit):
     result = shell(f"ulimit {limit}; {JOBTAPE} run --job j -- echo hi")
     assert (result.returncode, result.stdout) in ((0, b"hi\n"), (125, b"")) and b"Traceback" not in result.stderr
     assert result.returncode == 0 or result.stderr.splitlines()[-1].startswith(b"jobtape: ")
+
+
+@pytest.mark.parametrize(("way", "status"), [("run", 125), ("map --array 1", 2)])
+def test_a_limit_that_is_too_low_is_named_and_leaves_no_job(jt, way, status):
+    result = shell(f"ulimit -n 24; {JOBTAPE} {way} -- true")
+    assert result.returncode == status and b"(ulimit -n), and it is 24" in result.stderr and not jt.store.exists()
+    assert shell(f"ulimit -n 48; {JOBTAPE} {way} -- sleep 0.2").returncode == 0
 
 
 def test_run_says_what_a_full_spool_made_it_drop(jt):

@@ -34,24 +34,28 @@ BY_PYTHON = from_python("status = subprocess.call(command)")
 FROM_TAPE = "status = -tape.signal if tape.signal else tape.exit_code"
 WAYS = {
     "run": Way(
-        f"{JOBTAPE} run --job j --", "reader input terminal process descriptors after sole-writer shell", is_slow=False
+        f"{JOBTAPE} run --job j --",
+        "reader input terminal process descriptors same-host sole-writer shell",
+        is_slow=False,
     ),
-    "map": Way(f"{JOBTAPE} map --job j -- {{}}", "descriptors after shell", is_slow=False),
-    "run-on-local": Way(f"{JOBTAPE} run --job j --on local --", "reader input terminal descriptors after shell"),
+    "map": Way(f"{JOBTAPE} map --job j -- {{}}", "descriptors shell", is_slow=False),
+    "run-on-local": Way(f"{JOBTAPE} run --job j --on local --", "reader input terminal descriptors same-host shell"),
     "python-run": Way(
-        from_python(f"tape = jobtape.run(command, job='j'); {FROM_TAPE}"), "reader input terminal after", BY_PYTHON
+        from_python(f"tape = jobtape.run(command, job='j'); {FROM_TAPE}"), "reader input terminal same-host", BY_PYTHON
     ),
     "python-run-on-local": Way(
-        from_python(f"tape = jobtape.run(command, job='j', on='local'); {FROM_TAPE}"), "reader input after", BY_PYTHON
+        from_python(f"tape = jobtape.run(command, job='j', on='local'); {FROM_TAPE}"),
+        "reader input same-host",
+        BY_PYTHON,
     ),
     "capture": Way(
         from_python("with jobtape.capture(job='j'): status = subprocess.call(command)"),
-        "reader input terminal after",
+        "reader input terminal same-host",
         BY_PYTHON,
     ),
     "executor": Way(
         from_python("with jobtape.Executor(job='j') as pool: status = pool.submit(subprocess.call, command).result()"),
-        "after",
+        "",
         BY_PYTHON,
     ),
     "map-on-slurm": Way(f"{JOBTAPE} map --job j --on slurm -- {{}}", "shell"),

@@ -7,24 +7,29 @@ from concurrent.futures import Future
 from datetime import timedelta
 from typing import Any, NamedTuple, TypeVar
 
+from msgspec.structs import replace
+
 from jobtape._api.tape import Tape
+from jobtape._base import host
 from jobtape._base.errors import NotFound
 from jobtape._base.text import say
 from jobtape._batch import background
-from jobtape._batch.caller import describe_caller
+from jobtape._batch.caller import own_input
 from jobtape._batch.caller_output import OutputReceiver
 from jobtape._batch.creation import create, make_manifest
 from jobtape._batch.driver import Driver
-from jobtape._batch.manifest import Terms
+from jobtape._batch.manifest import Caller, InputFile, Terms
 from jobtape._batch.terms import EngineOptions, make_terms
 from jobtape._batch.values import Values
 from jobtape._record import descriptors
+from jobtape._record.destination import destination_of
 from jobtape._record.plan import Options, Plan, make_plan
 from jobtape._store.catalog import Catalog
 from jobtape._store.outage import Outage
 from jobtape._store.refs import Ref, Selection
 from jobtape._store.tape import StoredTape
 from jobtape._store.waiting import Waiter
+from jobtape._tape.records import SUCCEEDED
 
 T = TypeVar("T")
 
@@ -51,16 +56,16 @@ def make_request(kind: str, command: Sequence[str], program: str, given: Mapping
     return PlacedRequest(plan, engine_options, recorded | {"ready": plan.order.ready_pattern})
 
 
-def start_placed(command: Sequence[str], options: Mapping[str, object]) -> tuple[Plan, Driver]:
+def start_placed(command: Sequence[str], detach: bool, options: Mapping[str, object]) -> tuple[Plan, Driver]:
     """A new batch of one task. Nothing is submitted until its driver steps."""
     plan, engine_options, recorded = make_request("run", command, command[0], options)
     start, location, terms = plan.order.start, plan.order.location, make_terms(Terms(), **engine_options)
-    manifest = make_manifest(start.job, command, recorded)
+    manifest = replace(make_manifest(start.job, command, recorded), input_file=None if detach else own_input())
     return plan, create(Catalog(location), "run", manifest, terms, Values([[]], [], [start.task]), say)
 
 
 def run_placed(command: Sequence[str], detach: bool, options: Mapping[str, object]) -> Tape:
-    plan, driver = start_placed(command, options)
+    plan, driver = start_placed(command, detach, options)
     start, location = plan.order.start, plan.order.location
     if detach:
         driver.step()
@@ -80,7 +85,7 @@ def see_through(plan: Plan, driver: Driver) -> bool:
     """
     engine, is_over = driver.terms(1).engine, threading.Event()
     descriptors.flush_output()
-    driver.attach(describe_caller(plan.echo_bytes, engine))
+    driver.attach(Caller(host.identify(os.getpid()), destination_of(1, 2), plan.echo_bytes))
     receiver = OutputReceiver(Catalog(plan.order.location), driver.private, engine == "local", plan.echo_bytes)
     driving = _on_a_thread(driver.run)
     receiving = _on_a_thread(lambda: plan.echo_bytes == 0 or receiver.run(is_over))
@@ -93,7 +98,11 @@ def see_through(plan: Plan, driver: Driver) -> bool:
     finally:
         is_over.set()
     driving.result()
-    return receiving.result()
+    is_whole = receiving.result()
+    has_had_input = engine == "local" and len(driver.census.of(0)) == 1
+    if driver.manifest.input_file == InputFile() and not has_had_input and not driver.standings.counts[SUCCEEDED]:
+        say("a pipe reaches only the first attempt, and only on this host; if the command reads input, use < FILE")
+    return is_whole
 
 
 def _on_a_thread(work: Callable[[], T]) -> Future[T]:

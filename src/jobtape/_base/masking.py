@@ -15,7 +15,8 @@ from jobtape._base.units import KIB
 REACH_BYTES = 4 * KIB
 
 _TOKEN_CHARACTER = rb"[\w.~+/=-]"
-_ALPHANUMERIC = rb"[A-Za-z0-9]{30,255}"
+_ALPHANUMERIC = rb"(?!(?:[A-Z][a-z]{2,})+\b)[A-Za-z0-9]{30,255}"  # But not WordsInCamelCase.
+_HAS_DIGIT = rb"(?=[\w.~+/=-]{0,255}?(?:[A-Za-z]\d|\d[A-Za-z]))"  # Beside a letter, so it is no word and no number.
 _ASSIGNED = rb"(?![/.~])[\w.~+/=-]{12,2000}"
 # Each prefix, and the secret that follows it. The prefix stays readable, and no sequence or plain text fits the rest.
 _SHAPES = {
@@ -23,10 +24,12 @@ _SHAPES = {
     **dict.fromkeys((b"github_pat_", b"glpat-", b"pypi-AgE", b"wandb_v1_"), rb"[\w-]{20,2000}"),
     **dict.fromkeys((b"xoxb-", b"xoxp-"), rb"\d{6}[\w-]{14,255}"),
     **dict.fromkeys((b"AKIA", b"ASIA"), rb"(?=[A-Z]{0,15}[2-7])[A-Z2-7]{16}(?![A-Za-z0-9+])"),
-    b"sk-": rb"(?=[\w-]{0,235}[A-Za-z0-9]{16})[\w-]{20,255}",
+    b"sk-": rb"(?<!/sk-)(?:(?:proj|ant|svcacct|admin|or)-[\w-]{20,255}|[A-Za-z0-9]{20,255}+(?!\.\w))",
     b"eyJ": rb"[\w-]{10,1000}\.eyJ[\w-]{10,2500}\.[\w-]{10,550}",
-    b"Bearer ": rb"[\w.~+/=-]{20,4000}",
-    **dict.fromkeys((b"TOKEN=", b"PASSWORD=", b"SECRET=", b"API_KEY=", b"ACCESS_KEY=", b"SECRET_KEY="), _ASSIGNED),
+    b"Bearer ": _HAS_DIGIT + rb"[\w.~+/=-]{20,4000}",
+    **dict.fromkeys((b"Authorization: Basic ", b"authorization: Basic "), rb"[A-Za-z0-9+/=]{8,2000}"),
+    **dict.fromkeys((b"PASSWORD=", b"API_KEY=", b"ACCESS_KEY=", b"SECRET_KEY=", b"SECRET="), _ASSIGNED),
+    b"TOKEN=": _HAS_DIGIT + _ASSIGNED,
 }
 _BULK_BYTES = 64 * KIB
 _VALUES_PER_SEARCH = 8  # With many more, the search that uses vector instructions gives way to one ten times slower.
@@ -96,9 +99,9 @@ def _unfinished_token() -> re.Pattern[bytes]:
 
 
 def _opening(prefix: bytes) -> bytes:
-    """A prefix must begin a word, unless it is the end of a variable's name. A colour code may come just before it."""
+    """A prefix must begin a word, unless it is the end of a name. A colour code may come just before it."""
     literal = re.escape(prefix)
-    if prefix.endswith(b"="):
+    if prefix.endswith((b"=", b" ")):
         return literal
     return literal + rb"(?:(?<![A-Za-z0-9_-]%s)|(?<=\dm%s)|(?<=\\[nt]%s))" % (literal, literal, literal)
 

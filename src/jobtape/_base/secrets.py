@@ -29,13 +29,18 @@ _SECRET_ENDINGS = (
     *("token", "secret", "password", "passwd", "passphrase", "credential", "credentials", "jwt", "cookie"),
     *("apikey", "api_key", "access_key", "secret_key", "private_key", "account_key", "auth_key"),
     *("wandb_key", "openai_key", "anthropic_key", "license_key", "client_key", "master_key", "encryption_key"),
+    *("accesskey", "secretkey", "accountkey", "sshpass", "dbpass", "pgpass", "webhook", "webhook_url"),
     *("_pass", "_pwd", "_auth", "_sig", "signature", "authorization"),
 )
+_HARMLESS_NAMES = ("PWD", "signature", "--signature")  # On a cluster, a signature is a set of genes.
+_MAYBE_SECRET_WORDS = {"KEY", "SECRET", "SECRETS", "TOKEN", "PASSWORD", "PAT"}
 _TOKENIZER_ENDINGS = tuple(f"_{kind}_token" for kind in ("pad", "eos", "bos", "unk", "sep", "cls", "mask", "stop"))
 # For each program, what comes just before a password. A space is a break between words, and `...` is any more words.
 _PASSWORD_OPTIONS = (
     ("curl", r"curl... (?:-[a-zA-Z]*u ?|--user(?:=| ))[^:\s\0]*:"),
     ("curl", r"curl... (?:-[a-zA-Z]*U ?|--proxy-user(?:=| ))[^:\s\0]*:"),
+    ("curl", r"curl... (?:-b|--cookie) [^=\s\0]*="),
+    ("wandb", r"wandb login(?: --\w+)* (?!-)"),
     ("mysql", r"mysql\w*... -p"),
     ("mariadb", r"mariadb[\w-]*... -p"),
     ("sshpass", r"sshpass(?: -[ve]| -P [^\s\0]+)* -p ?"),  # The `-p` of the ssh that follows is a port.
@@ -79,8 +84,9 @@ def mask_command(command: Sequence[str], environment: Mapping[str, str]) -> list
 
 def values_to_mask(command: Sequence[str], environment: Mapping[str, str]) -> tuple[bytes, ...]:
     """The secrets that a command is given, in its variables and its arguments, as its output would hold them."""
-    urls = [value for value in environment.values() if "://" in value]
-    in_texts = hidden_values([*command, *urls], [*mask_command(command, environment), *map(mask_url, urls)])
+    # A value such as a URL, a connection string or Java's options may have a secret inside it.
+    values = [value for name, value in environment.items() if "FUNC_" not in name and ("=" in value or ":" in value)]
+    in_texts = hidden_values([*command, *values], [*mask_command(command, environment), *map(mask_url, values)])
     return tuple(dict.fromkeys([*_as_printed(_secret_values(environment)), *in_texts]))
 
 
@@ -88,6 +94,11 @@ def hidden_values(texts: Iterable[str], masked_texts: Iterable[str]) -> list[byt
     """What masking took out of some texts, as output would hold it."""
     parts = (part for pair in zip(texts, masked_texts, strict=False) for part in _hidden_parts(*pair))
     return list(_as_printed(part for part in parts if _is_distinctive(part)))
+
+
+def random_words(script: str) -> list[bytes]:
+    """The words that a script assigns and that look like keys, whatever it calls them."""
+    return list(_as_printed(word for word in re.findall(r"""=["']?([\w+/=-]+)""", script) if _looks_random(word)))
 
 
 def own_masker() -> Masker:
@@ -105,10 +116,23 @@ def mask_table(
 ) -> list[list[str]]:
     """`hidden` are the places of columns that are secret whatever their names. Most tables need one look in all."""
     secrets, whole = _secret_values(environment), "\n".join(map("\n".join, rows))
-    hidden = {place for place, column in enumerate(columns) if place in hidden or _is_secret(column)}
+    hidden = {place for place, column in enumerate(columns) if place in hidden or _is_secret(column.lower())}
     if not hidden and _mask(whole, secrets) == whole:
         return list(rows)
     return [[MASK if place in hidden else _mask(value, secrets) for place, value in enumerate(row)] for row in rows]
+
+
+def mask_filled(commands: Iterable[list[str]], rows: Sequence[list[str]]) -> list[list[str]]:
+    """Masks the values that show as secrets only in their commands, as `me:PASSWORD` does after `curl -u`."""
+    masked = []
+    for command, row in zip(commands, rows, strict=True):
+        for words in (
+            zip(command, mask_command(command, {}), strict=True) if _may_hold_secret(" ".join(command)) else ()
+        ):
+            for part in filter(None, _hidden_parts(*words)):
+                row = [_without(part, value) for value in row]
+        masked.append(row)
+    return masked
 
 
 def mask_url(text: str) -> str:
@@ -134,19 +158,45 @@ def _is_secret(name: str) -> bool:
     if name.isupper() and (name.endswith("_KEY") or "SECRET" in name):
         return True
     folded = "_" + name.lower().replace("-", "_").replace(".", "_")
-    is_harmless = name == "PWD" or name.startswith(("--no-", "--no_")) or folded.endswith(_TOKENIZER_ENDINGS)
+    is_harmless = name in _HARMLESS_NAMES or name.startswith(("--no-", "--no_")) or folded.endswith(_TOKENIZER_ENDINGS)
     return not is_harmless and folded.endswith(_SECRET_ENDINGS)
 
 
 def _secret_values(environment: Mapping[str, str]) -> list[str]:
-    """Longest first. A word under a name such as SORT_KEY is no secret."""
+    """Longest first. Under a name that only may be a secret's, such as SORT_KEY, a value must look like one."""
     values = (
         value
         for name, value in environment.items()
-        if _is_secret(name) and _is_distinctive(value)
-        if _is_secret(name.lower()) or not re.fullmatch("[a-z_-]{,20}", value)
+        if (name != "PWD" and _is_secret(name.lower()))
+        or (not _MAYBE_SECRET_WORDS.isdisjoint(name.split("_")) and _looks_random(value))
     )
-    return sorted(values, key=len, reverse=True)
+    return sorted(filter(_is_distinctive, values), key=len, reverse=True)
+
+
+def _looks_random(value: str) -> bool:
+    """Whether it has a long run of letters and digits that mixes them, and is neither a sentence nor a file's name."""
+    runs = re.findall("[A-Za-z0-9]{12,}", value)
+    return any(not run.isalpha() and not run.isdigit() for run in runs) and not re.search(
+        r" |\.[a-z]{1,7}$|^/.*/.*/", value
+    )
+
+
+def _may_hold_secret(command: str) -> bool:
+    """A quick look, which clears most commands."""
+    return "@" in command or bool(_hints().search(command.lower().replace("-", "_")))
+
+
+@functools.cache
+def _hints() -> re.Pattern[str]:
+    hints = (*_SECRET_ENDINGS, "bearer", "_key", *(name.replace("-", "_") for name, _ in _PASSWORD_OPTIONS))
+    return re.compile("|".join(dict.fromkeys(hints)))
+
+
+def _without(secret: str, value: str) -> str:
+    """A short text may be in another by chance."""
+    if value == secret or (len(value) >= _MIN_SECRET_CHARS and value in secret):
+        return MASK
+    return value.replace(secret, MASK) if len(secret) >= _MIN_SECRET_CHARS or value.endswith(f":{secret}") else value
 
 
 def _is_distinctive(value: str) -> bool:
@@ -168,17 +218,28 @@ def _hidden_parts(text: str, masked: str) -> Iterator[str]:
 
 
 def _as_printed(values: Iterable[str]) -> Iterator[bytes]:
-    """Each line of each value, as it is and as JSON and URLs spell it, in parts that a Masker can take."""
+    """Each line of each value, in each of its spellings, in parts that a Masker can take."""
     for line in (line.strip() for value in values for line in value.splitlines()):
-        spellings = {line}
-        if not re.fullmatch(r"[\w.-]*", line, re.ASCII):
-            import json
-            from urllib.parse import quote
-
-            spellings |= {json.dumps(line)[1:-1], quote(os.fsencode(line), safe="")}
-        for data in sorted(map(os.fsencode, spellings)) if len(line) >= _MIN_SECRET_CHARS else ():
+        for data in map(os.fsencode, _spellings(line)) if len(line) >= _MIN_SECRET_CHARS else ():
             ends = [*range(REACH_BYTES, len(data), REACH_BYTES), len(data)]
             yield from (data[max(0, end - REACH_BYTES) : end] for end in ends)
+
+
+def _spellings(text: str) -> list[str]:
+    """As it is, and as JSON, a URL, Python and bash (`export -p`, `printf %q` and `set -x`) would quote it."""
+    if re.fullmatch(r"[\w.-]*", text, re.ASCII):
+        return [text]
+    import json
+    from urllib.parse import quote, unquote
+
+    in_urls = (quote(os.fsencode(text), safe=""), unquote(text, errors="surrogateescape"))
+    in_bash = (
+        re.sub(r'([$"`\\])', r"\\\1", text),
+        re.sub(r"([^\w.:/@%+=~#-])", r"\\\1", text),
+        text.replace("'", r"'\''"),
+    )
+    spellings = (text, json.dumps(text)[1:-1], repr(text)[1:-1], *in_urls, *in_bash)
+    return [one for one in dict.fromkeys(spellings) if len(one) >= _MIN_SECRET_CHARS and "\n" not in one]
 
 
 def _mask_passwords(text: str, gap: str, word: str, value: str) -> str:
@@ -203,7 +264,9 @@ def _mask(text: str, secrets: list[str]) -> str:
     text = replace_tokens(storable(text), MASK)
     text = _mask_passwords(text, r"(?:[\t\x20]|\\\n)++", r"""(?:"[^"]*"|'[^']*'|[^\s"'&;|\\])++""", _VALUE)
     folded = text.lower().replace("-", "_")
-    if any(ending.lstrip("_") in folded for ending in (*_SECRET_ENDINGS, "bearer", "key")):
+    if ("=" in text or ":" in text or " " in text) and any(
+        ending.lstrip("_") in folded for ending in (*_SECRET_ENDINGS, "bearer", "key")
+    ):
         text = re.sub(r"(?i)\b((?:bearer|authorization:\s*\w+)\s+)[\w.~+/=-]+", rf"\1{MASK}", text)
         for separator in (r"""["']?\s*[=:]\s*""", r"\s+"):
             name = r"[\w.-]+" if "=" in separator else r"--?\w[\w.-]*"

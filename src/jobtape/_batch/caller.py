@@ -11,21 +11,27 @@ from jobtape._base.text import say
 from jobtape._batch.caller_output import OutputSender
 from jobtape._batch.manifest import Assignment, Caller, InputFile
 from jobtape._record import descriptors
-from jobtape._record.destination import destination_of
 
 
-def describe_caller(echo_bytes: int | None, engine: str) -> Caller:
-    """In the driver of `run --on`. A task on another host can share a file as its input, but not a pipe."""
+def own_input() -> InputFile | None:
+    """In the driver of `run --on`: its standard input, unless that is a terminal, a device or an empty pipe."""
     descriptors.fill_standard_fds()
-    input_file = None if engine == "local" else _input_file()
-    if engine != "local" and not input_file and not os.isatty(0) and descriptors.waiting_in(0):
-        say(f"the command gets no input, since this one cannot reach {engine}; give it a file, with < FILE")
-    return Caller(host.identify(os.getpid()), destination_of(1, 2), echo_bytes, input_file)
+    found = os.fstat(0)
+    if not stat.S_ISREG(found.st_mode):
+        has_ended = descriptors.is_readable(0) and not descriptors.waiting_in(0)
+        return None if stat.S_ISCHR(found.st_mode) or has_ended else InputFile()
+    with contextlib.suppress(OSError):
+        if os.path.samestat(found, os.stat(path := os.readlink(b"/proc/self/fd/0"))):
+            return InputFile(path, os.lseek(0, 0, os.SEEK_CUR), found.st_size, int(found.st_mtime))
+    return InputFile()
 
 
-def fds_to_lend(caller: Caller | None, leaves_stdout_alone: bool) -> list[int]:
-    """Which of the driver's own descriptors a local launch gets. It has a session of its own, and so no keyboard."""
-    has_input = caller is not None and not os.isatty(0)
+def fds_to_lend(caller: Caller | None, is_first: bool, leaves_stdout_alone: bool) -> list[int]:
+    """Which of the driver's own descriptors a local launch gets. The first attempt uses up the input.
+
+    A launch has a session of its own, and so no keyboard.
+    """
+    has_input = caller is not None and is_first and not os.isatty(0)
     has_output = caller is not None and caller.echo_bytes != 0
     return [0] * has_input + [1] * (has_output or leaves_stdout_alone) + [2] * has_output
 
@@ -42,8 +48,10 @@ def callers_streams(given: Assignment, sender: OutputSender | None) -> Iterator[
     for fd, source in fds.items():
         os.dup2(source, fd)
         os.close(source)
-    if caller and caller.input_file:
-        _open_input(caller.input_file)
+    if sender and (given.submission.number > 1 or sender.is_requeued):
+        say(f"this is a new attempt, on {host.host_name()}; any output so far is from one that failed")
+    if 0 not in fds and given.manifest.input_file:
+        _open_input(given.manifest.input_file)
     try:
         yield
     finally:
@@ -52,15 +60,12 @@ def callers_streams(given: Assignment, sender: OutputSender | None) -> Iterator[
             os.close(source)
 
 
-def _input_file() -> InputFile | None:
-    with contextlib.suppress(OSError):
-        found, path = os.fstat(0), os.readlink(b"/proc/self/fd/0")
-        if stat.S_ISREG(found.st_mode) and os.path.samestat(found, os.stat(path)):
-            return InputFile(path, os.lseek(0, 0, os.SEEK_CUR), found.st_size, int(found.st_mtime))
-    return None
-
-
 def _open_input(wanted: InputFile) -> None:
+    """If the input cannot be had here, reading it fails. An empty one would pass for the real thing."""
+    with open(os.devnull, "wb") as unreadable:
+        os.dup2(unreadable.fileno(), 0)
+    if wanted.path is None:
+        return
     try:
         with open(wanted.path, "rb", buffering=0) as file:
             found = os.fstat(file.fileno())
@@ -70,4 +75,4 @@ def _open_input(wanted: InputFile) -> None:
             os.dup2(file.fileno(), 0)
     except OSError as error:
         where = f"{os.fsdecode(wanted.path)} on {host.host_name()}"
-        say(f"the command gets no input: cannot read {where}: {describe(error)}")
+        say(f"the command cannot read its input, {where}: {describe(error)}")

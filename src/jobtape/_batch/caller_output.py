@@ -2,11 +2,13 @@
 
 The tape cannot serve for that, since it has secrets masked and may have gaps. A local worker inherits the caller's
 own descriptors. Any other sends the output through the job's private folder, in encrypted chunks that the caller
-deletes as it prints them. Either kind ends with a last chunk, which says whether all the output got through.
+deletes as it prints them. If the caller's reader goes away, it leaves a note there, and the task gets SIGPIPE.
+Either kind ends with a last chunk, which says whether all the output got through.
 """
 
 import collections
 import contextlib
+import functools
 import os
 import threading
 import time
@@ -32,6 +34,7 @@ from jobtape._tape.names import STDERR, STDOUT
 from jobtape._tape.records import SUCCEEDED, Gap, Launched
 
 _FOLDER = "output/"
+_CLOSED_FOLDER = "closed/"
 _CHUNK_BYTES = 2 * MIB
 _MOST_UNREAD_CHUNKS = 8
 _MOST_HELD_BYTES = 32 * MIB  # Past this the task waits, as it would for any slow reader.
@@ -51,6 +54,7 @@ class OutputSender:
 
     def __init__(self, loop: Loop, private: PrivateFolder, caller: Caller, launch: Launched, every_s: float) -> None:
         self.is_done = False
+        self.is_requeued = launch.run > 0
         self.on_caller_gone: Callable[[], None] = lambda: None
         self._loop, self._private, self._caller, self._every_s = loop, private, caller, every_s
         self._prefix = _prefix_of(launch)
@@ -76,7 +80,7 @@ class OutputSender:
         self._is_due.set()
 
     def _await(self, fd: int) -> None:
-        if self._is_whole is None:
+        if self._is_whole is None and fd in self._sources:
             self._loop.on_readable(self._sources[fd], lambda: self._read(fd))
 
     def _read(self, fd: int) -> None:
@@ -87,6 +91,11 @@ class OutputSender:
             self._loop.forget(self._sources[fd])
         elif self._read_bytes - self._sent_bytes >= _CHUNK_BYTES:
             self._is_due.set()
+
+    def _close(self, names: list[str]) -> None:
+        for fd in [fd for fd in self._sources if f"{_CLOSED_FOLDER}{fd}" in names]:
+            self._loop.forget(self._sources[fd])
+            os.close(self._sources.pop(fd))
 
     def _take(self, fd: int, most_bytes: int) -> bool:
         if data := os.read(self._sources[fd], most_bytes):
@@ -116,6 +125,8 @@ class OutputSender:
         """Outwaits a slow caller and a store that is away. Returns False if the caller has gone."""
         while True:
             with contextlib.suppress(Error):
+                if number and (closed := self._private.names(_CLOSED_FOLDER)):
+                    self._loop.call_from_thread(functools.partial(self._close, closed))
                 may_be_full = number >= _MOST_UNREAD_CHUNKS and self._is_whole is None
                 if not may_be_full or len(unread := self._private.names(self._prefix)) < _MOST_UNREAD_CHUNKS:
                     self._private.put(f"{self._prefix}{number:012}", msgspec.msgpack.encode(chunk))
@@ -137,6 +148,7 @@ class OutputReceiver:
         self._chunks_read = collections.Counter[str]()
         self._bytes_read = collections.Counter[tuple[str, int]]()
         self._ended: dict[str, bool] = {}  # Whether each attempt's output was whole.
+        self._closed_fds: set[int] = set()
         self._has_failed_to_write = False
 
     def run(self, is_job_over: threading.Event) -> bool:
@@ -208,9 +220,12 @@ class OutputReceiver:
 
     def _print(self, fd: int, data: bytes) -> None:
         try:
-            descriptors.write_all(fd, self._menders[fd](data))
+            if fd not in self._closed_fds:
+                descriptors.write_all(fd, self._menders[fd](data))
         except BrokenPipeError:
-            pass
+            with contextlib.suppress(Error):
+                self._private.put(f"{_CLOSED_FOLDER}{fd}", b"")
+                self._closed_fds.add(fd)
         except OSError as error:
             if not self._has_failed_to_write:
                 say(f"cannot pass the output through: {describe(error)}")

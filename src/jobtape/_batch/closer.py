@@ -99,12 +99,17 @@ class Closer:
     def _examine(self, launch: LaunchId) -> _Ended:
         self._first_seen_at.setdefault(launch, time.monotonic())
         submission, report = self._schedule.submissions[launch[0]], self._launcher.reports[launch]
-        output = self._launcher.output(launch)
-        if self._manifest.options.get("mask") is not False:
-            words = [*map(os.fsdecode, self._manifest.words), "-c", self._private.terms(submission.round).setup or ""]
-            output = Masker(values_to_mask(words, os.environ)).mask(output)
+        output = self._masked(self._launcher.output(launch), launch, submission)
         progress = script.read_progress(output)
         return _Ended(launch, submission, report, self._private.receipt(launch) or progress.receipt, output, progress)
+
+    def _masked(self, output: bytes, launch: LaunchId, submission: Submission) -> bytes:
+        if self._manifest.options.get("mask") is False:
+            return output
+        values = [*self._manifest.secrets, *values_to_mask([], os.environ)]
+        if (terms := self._private.terms(submission.round)).setup:
+            values += [*terms.secrets, *self._private.secrets_of(launch)]
+        return Masker(values).mask(output)
 
     def _can_close(self, ended: _Ended) -> bool:
         """A shared file system may hide for a while what a worker wrote, and an engine may forget what still runs."""

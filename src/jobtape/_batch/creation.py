@@ -18,6 +18,7 @@ from jobtape._batch.manifest import Manifest, Terms
 from jobtape._batch.private import ROWS_PER_PART, PrivateFolder
 from jobtape._batch.values import Values
 from jobtape._engines import engine_named
+from jobtape._record.capacity import check_room_for_one
 from jobtape._record.plan import as_pairs
 from jobtape._store.catalog import Catalog
 from jobtape._store.connect import backend_for_writing, create_if_absent
@@ -34,6 +35,7 @@ def create(
 ) -> Driver:
     """`values` must have their names. Nothing is submitted until the driver steps."""
     job, job_key, url = manifest.job, keys.key_of(manifest.job), catalog.location.url
+    check_room_for_one()
     engine_named(terms.engine)  # One that cannot be used is refused before the name is taken.
     backend, key_file = backend_for_writing(catalog.location), KeyFile()
     if create_if_absent(backend, url):

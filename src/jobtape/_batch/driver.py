@@ -47,18 +47,18 @@ class Driver:
         self._schedule, self._location, self._lease = ledger.schedule, catalog.location, lease
         if ledger.is_damaged:
             raise Refused(f"{self.batch.job} cannot be run: the record of its launches is damaged")
-        self._manifest = private.manifest()
+        self.manifest = private.manifest()
         self.terms = functools.cache(private.terms)
         self._launcher = Launcher(ledger, private, catalog.location, lease, lambda text: self.tell(text))
         self._hosts = EligibleHosts(self.terms, self._launcher.engine).of_round
         self.census = Census(catalog, ledger)
-        self.standings = Standings(self._schedule, self.census, self.terms, self._hosts, self._manifest)
-        self._starts = drivers_starts(self.batch, ledger, self._manifest)
-        self._closer = Closer(ledger, catalog.location, self._manifest, self._starts, self.census, self._launcher)
+        self.standings = Standings(self._schedule, self.census, self.terms, self._hosts, self.manifest)
+        self._starts = drivers_starts(self.batch, ledger, self.manifest)
+        self._closer = Closer(ledger, catalog.location, self.manifest, self._starts, self.census, self._launcher)
         self._canceller = Canceller(self._schedule, self._launcher)
         self._submitter = Submitter(
             ledger,
-            self._manifest,
+            self.manifest,
             self._launcher,
             self.census,
             self.standings,
@@ -208,7 +208,7 @@ class Driver:
     def _host_watch(self) -> "HostWatch":
         from jobtape._batch.host_watch import HostWatch
 
-        return HostWatch(self.ledger, self._location, self._manifest, self._starts, lambda text: self.tell(text))
+        return HostWatch(self.ledger, self._location, self.manifest, self._starts, lambda text: self.tell(text))
 
     def _excluded(self, terms: Terms, hosts: Collection[str] | None) -> list[str]:
         return self._host_watch.excluded(terms, hosts)

@@ -78,6 +78,10 @@ def tasks_environment(is_array: bool) -> dict[str, str]:
         environment |= {name: value} if is_set else {}
     if "LSB_JOBID" in environment:
         environment.setdefault("LSB_JOBINDEX", "0")  # That is what LSF tells a job that is no array.
+    if is_array:
+        environment.setdefault(
+            "SLURM_SUBMIT_DIR", os.getcwd()
+        )  # Or `cd $SLURM_SUBMIT_DIR` would go to the home folder.
     if is_array and (job_id := arrived.get("SLURM_ARRAY_JOB_ID") or arrived.get("SLURM_JOB_ID")):
         environment["SLURM_ARRAY_JOB_ID"] = job_id
     return environment

@@ -2,12 +2,13 @@
 
 import itertools
 import os
+import re
 from typing import Any
 
 import msgspec
 
 from jobtape._base.host import Process
-from jobtape._base.secrets import MASK, mask_command, mask_source, mask_table
+from jobtape._base.secrets import MASK, mask_command, mask_filled, mask_source, mask_table, random_words, values_to_mask
 from jobtape._base.text import storable
 from jobtape._batch.environment import ArrayShape
 from jobtape._batch.template import VALUE, Command, Filling, Template
@@ -16,6 +17,15 @@ from jobtape._tape.batches import Submission
 from jobtape._tape.launches import Resources
 
 RUNNER = "jobtape._batch.calls.runner"
+
+
+class InputFile(msgspec.Struct, frozen=True):
+    """The standard input of `run --on`. Its size and time tell it from another file. A pipe has no `path`."""
+
+    path: bytes | None = None
+    offset: int = 0
+    size: int = 0
+    modified_s: int = 0
 
 
 class Manifest(msgspec.Struct, frozen=True):
@@ -36,6 +46,7 @@ class Manifest(msgspec.Struct, frozen=True):
     array: ArrayShape | None = None
     has_escapes: bool = False
     secrets: list[bytes] = []
+    input_file: InputFile | None = None
 
     @property
     def sources(self) -> list[str]:
@@ -77,13 +88,23 @@ class Manifest(msgspec.Struct, frozen=True):
 
     def masked_rows(self, rows: list[list[str]]) -> tuple[list[list[str]], bool]:
         """Returns the rows as anyone may see them, and whether that hides anything."""
-        used, visible = (
-            set().union(*(template.columns_used for template in command.templates))
-            for command in (self.command(), self.shown_command())
-        )
-        hidden = used - visible  # Their placeholders were masked, as in `--token {}`.
-        shown = mask_table(self.shown_columns, self.without_logins(rows), hidden, os.environ)
+        if self.columns is None:
+            return rows, False
+        shown = mask_table(self.shown_columns, self.without_logins(rows), self._hidden_columns(), os.environ)
+        templates, prefix = self.shown_command().templates, ["-c"] * self.is_shell
+        commands = ([*prefix, *(one.fill(Filling(0, row)) for one in templates)] for row in shown)
+        shown = mask_filled(commands, shown)
         return shown, shown != rows and shown != [list(map(storable, row)) for row in rows]
+
+    def _hidden_columns(self) -> set[int]:
+        """Those that the command uses as a secret in any place, as in `--token {}`, or `--token "$1"` in a script."""
+        words, marks = list(map(os.fsdecode, self.words)), [f"\1{place}\1" for place in range(len(self.shown_columns))]
+        typed, shown = (
+            " ".join(self.template(word).fill(Filling(0, marks)) for word in some) for some in (words, self.shown_words)
+        )
+        for place, mark in enumerate(marks) if self.is_shell else ():
+            typed, shown = (re.sub(rf"\$\{{?(?:{place + 1}(?!\d)|[@*])", mark, text) for text in (typed, shown))
+        return {place for place, mark in enumerate(marks) if typed.count(mark) > shown.count(mark)}
 
     def without_logins(self, rows: list[list[str]]) -> list[list[str]]:
         """Masks each value that makes up a source's user, password or query."""
@@ -111,18 +132,14 @@ class Terms(msgspec.Struct, frozen=True):
     resources: Resources = Resources()
 
     @property
+    def secrets(self) -> list[bytes]:
+        """Those that are typed in `setup`."""
+        return [*values_to_mask(["-c", self.setup], {}), *random_words(self.setup)] if self.setup else []
+
+    @property
     def may_hold_secret(self) -> bool:
         """`--setup` and `--engine-arg` are free text, and can also run commands."""
         return bool(self.setup or self.resources.arguments)
-
-
-class InputFile(msgspec.Struct, frozen=True):
-    """A file that a caller has as its standard input. Its size and time tell it from another of that path."""
-
-    path: bytes
-    offset: int
-    size: int
-    modified_s: int
 
 
 class Caller(msgspec.Struct, frozen=True):
@@ -131,7 +148,6 @@ class Caller(msgspec.Struct, frozen=True):
     process: Process
     destination: Destination
     echo_bytes: int | None
-    input_file: InputFile | None
 
 
 class Assignment(msgspec.Struct, frozen=True):

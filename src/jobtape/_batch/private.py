@@ -95,6 +95,13 @@ class PrivateFolder:
     def put_receipt(self, launch: LaunchId, receipt: Receipt) -> None:
         self.backend.put(self._receipt(launch), [msgspec.msgpack.encode(receipt)])
 
+    def secrets_of(self, launch: LaunchId) -> list[bytes]:
+        """Those that its worker found in its environment after `--setup`, and that its own output may hold."""
+        return _decode(self.get(_secrets(launch)), list[bytes]) or []
+
+    def put_secrets(self, launch: LaunchId, values: Sequence[bytes]) -> None:
+        self.put(_secrets(launch), msgspec.msgpack.encode(values))
+
     def count_run(self, launch: LaunchId) -> int:
         """How many times this launch has run before. Not every engine says."""
         runs = _decode(self.backend.get(self._runs(launch)), int) or 0
@@ -103,7 +110,8 @@ class PrivateFolder:
 
     def discard(self, launches: Sequence[LaunchId], submissions: Iterable[int] = ()) -> None:
         assignments = (self.key_of(f"assignment.{number}") for number in submissions)
-        self.backend.delete([*map(self._receipt, launches), *map(self._runs, launches), *assignments])
+        secrets = (self.key_of(_secrets(launch)) for launch in launches)
+        self.backend.delete([*map(self._receipt, launches), *map(self._runs, launches), *assignments, *secrets])
 
     def _put_with_copy(self, name: str, value: object, has_secret: bool) -> None:
         self.put(name, data := msgspec.msgpack.encode(value))
@@ -120,6 +128,10 @@ class PrivateFolder:
 
     def _runs(self, launch: LaunchId) -> str:
         return self.clear_key_of(f"runs.{launch[0]}.{launch[1]}")
+
+
+def _secrets(launch: LaunchId) -> str:
+    return f"secrets.{launch[0]}.{launch[1]}"
 
 
 def lacks_key(what: str) -> Refused:

@@ -99,17 +99,16 @@ class Submitter:
         )
         tasks = [task for launch in draft.launches for task in ranges.spread(launch)]
         is_patient = not has_choice_of_host or any(map(self._schedule.launch_of, tasks))
-        fds = self._lend_fds() if terms.engine == "local" else {}
+        fds = self._lend_fds(is_first=number == 1) if terms.engine == "local" else {}
         self._launcher.submit(
             Assignment(self._manifest, terms, submission, draft.resources, draft.time_s, is_patient, self.caller, fds)
         )
         self._standings.assigned(tasks)
 
-    def _lend_fds(self) -> dict[int, int]:
-        for fd in fds_to_lend(self.caller, bool(self._manifest.options.get("no_stdout"))):
-            if fd not in self._lent_fds:
-                self._lent_fds[fd] = descriptors.copy_of(fd)
-        return self._lent_fds
+    def _lend_fds(self, is_first: bool) -> dict[int, int]:
+        wanted = fds_to_lend(self.caller, is_first, bool(self._manifest.options.get("no_stdout")))
+        self._lent_fds |= {fd: descriptors.copy_of(fd) for fd in wanted if fd not in self._lent_fds}
+        return {fd: self._lent_fds[fd] for fd in wanted}
 
     def _load(self) -> tuple[int, int]:
         """How many slots the launches hold, and how many tasks they have yet to finish."""

@@ -47,6 +47,7 @@ from jobtape._tape.records import CUT_OFF, FAILED, KILLED, LOST, NOT_STARTED, RU
 _FAILURES_THAT_LOOK_LIKE_THE_HOST = 3
 _WAIT_FOR_STORE_S = 300.0
 _WAIT_FOR_SENDER_S = 10.0
+_WAIT_FOR_CHILDREN_S = 10.0
 _SEND_OUTPUT_EVERY_S = 1.0
 
 
@@ -64,9 +65,12 @@ class Worker:
         self._private = private
         self._is_local = given.submission.engine == "local"
         plan = plan_of(given.manifest, location, given.time_s)
+        plan = replace(plan, order=plan.order.with_secrets(given.terms.secrets))
         plan = replace(plan, echo_bytes=given.caller.echo_bytes) if given.caller else plan
         number, index = self._submission.number, int(os.environ.pop(INDEX_VARIABLE))
         self._launch = Launched(0, number, index, 0 if self._is_local else self._private.count_run((number, index)))
+        if given.terms.setup and plan.order.secrets:
+            private.put_secrets(self._launch.id, plan.order.secrets)
         self._starts, self._command = Starts(plan.order.start, ledger, given.manifest), given.manifest.command()
         self._host = plan.order.start.host
         self._is_handing_back = False
@@ -107,6 +111,8 @@ class Worker:
         self._loop.on_signal(signal.SIGURG, self._after_nudge)
         with callers_streams(self._given, self._sender):
             self._loop.run_until(self._advance)
+            if not self._is_local:
+                self._await_children()
         if self._sender:
             self._sender.finish(is_whole=not self._supervisor.has_lost_output)
             if not self._is_local:  # The caller is about to leave, and what the task's children write is only recorded.
@@ -115,6 +121,13 @@ class Worker:
             say(f"{len(self._queue):,} more tasks are handed back")
         self._hand_in(Receipt(ranges.gather(self._taped)))
         self._supervisor.close()
+
+    def _await_children(self) -> None:
+        """A scheduler kills what is left of a launch, so a compressor or a `tee` is given time to finish."""
+        supervisor = self._supervisor
+        self._pause(_WAIT_FOR_CHILDREN_S, until=lambda: supervisor.is_cut_off or not supervisor.has_late_children)
+        if supervisor.has_late_children and not supervisor.is_cut_off:
+            say("the command has left processes running, which its scheduler may now end")
 
     def _hand_in(self, receipt: Receipt) -> None:
         """Outwaits a store that is away, since nobody else may come to this spool, and the tasks would read lost."""

@@ -21,8 +21,8 @@ from jobtape._store import export as exporting
 def export(ref: str, output: str, store: str | None, credentials: str | None) -> None:
     """Write a job's tapes to one zip file.
 
-    `--store FILE.zip` opens it, and so do unzip and zstdcat. It has every attempt, and the output is
-    as it was printed, secrets and all.
+    `--store FILE.zip` opens it, and so do unzip and zstdcat. It has every attempt, with secrets
+    masked as they are in the store.
     """
     if not output.lower().endswith(".zip"):
         raise InvalidArgument(f"{output!r} must end in .zip, which is how --store knows an export")

@@ -19,7 +19,7 @@ from jobtape._tape.records import OUT_OF_TIME, SUCCEEDED
 def run_placed(command: Sequence[str], detach: bool, options: dict[str, Any]) -> int:
     """Returns the status to end with: an exit code, or a signal's number negated."""
     try:
-        plan, driver = start_placed(command, options)
+        plan, driver = start_placed(command, detach, options)
     except InvalidArgument:
         raise
     except Error as error:
@@ -42,7 +42,8 @@ def _conclude(driver: Driver, store: str | None, is_quiet: bool) -> int:
     tape = driver.census.tape(gists[-1])
     if (outcome := tape.outcome) and outcome.state == SUCCEEDED:
         return 0
-    os.write(2, compose(tape, store_flag(store), is_quiet))
+    if not outcome or outcome.signal != signal.SIGPIPE:  # That is the user's own `| head`.
+        os.write(2, compose(tape, store_flag(store), is_quiet))
     if outcome is None:
         return EXIT_OWN_FAILURE
     if outcome.reason == OUT_OF_TIME:

@@ -3,9 +3,22 @@
 import resource
 import sys
 
+from jobtape._base.errors import Refused
+
+_LEAST_LIMITS = (
+    (resource.RLIMIT_NOFILE, 48, "open files (ulimit -n)"),
+    (resource.RLIMIT_NPROC, 16, "processes (ulimit -u)"),
+)
 _FILES_PER_TAPE = 20  # In the recorder, which holds more of them than a supervisor does.
 _FILES_FOR_THE_REST = 64
 _PROCESSES_PER_TAPE = 4  # Linux counts threads too, and the task needs some for itself.
+
+
+def check_room_for_one() -> None:
+    """Refuses limits under which nothing could be recorded, so that the job is not blamed for them."""
+    for kind, least, what in _LEAST_LIMITS:
+        if 0 <= (limit := resource.getrlimit(kind)[0]) < least:
+            raise Refused(f"jobtape needs a limit of at least {least} on {what}, and it is {limit}")
 
 
 def tapes_within(open_files: int) -> int:

@@ -2,8 +2,10 @@
 
 import contextlib
 import os
+from collections.abc import Collection
 
-from jobtape._base import linux
+from jobtape._base import host, linux
+from jobtape._record import helpers
 from jobtape._record.tree import marker_of
 from jobtape._tape.records import Start
 
@@ -12,17 +14,19 @@ class Orphans:
     """Makes this process adopt the orphans of all its tasks."""
 
     def __init__(self) -> None:
-        self._spared: set[bytes] = set()
         self._children: int | None = None
         if linux.is_available():
             linux.adopt_orphans()
             with contextlib.suppress(OSError):
                 self._children = os.open(f"/proc/self/task/{os.getpid()}/children", os.O_RDONLY)
+        self._may_have_strays = self._children is None
 
-    def spare_all(self) -> None:
-        """A task has ended by itself, so any orphan that there is now may be one that it meant to leave."""
-        if self._children is not None:
-            self._spared = set(os.pread(self._children, 1 << 16, 0).split())
+    def note_natural_end(self, running: Collection[int]) -> None:
+        """A task has ended by itself. If there is an orphan now, it may be that task's, and may have more children."""
+        if self._children is not None and not self._may_have_strays:
+            children = map(int, os.pread(self._children, 1 << 16, 0).split())
+            others = [pid for pid in children if pid not in running and pid not in helpers.pids]
+            self._may_have_strays = any((found := host.look_up(pid)) and not found.has_exited for pid in others)
 
     def belongs_to(self, pid: int, start: Start, pipes: set[int], are_all_ending: bool) -> bool:
         """`pipes` are the inodes of the task's output. `are_all_ending` if each running task has been told to end.
@@ -35,4 +39,4 @@ class Orphans:
             with contextlib.suppress(OSError):
                 if os.readlink(f"/proc/{pid}/fd/{fd}") in (f"pipe:[{inode}]" for inode in pipes):
                     return True
-        return are_all_ending and self._children is not None and b"%d" % pid not in self._spared
+        return are_all_ending and not self._may_have_strays

@@ -51,7 +51,9 @@ class Recording:
         sources: dict[str, int] | None = None,
         destination: Destination | None = None,
     ) -> None:
-        plan = fit_plan(plan, destination or destination_of(targets[1], targets[2]))
+        destination = destination or destination_of(targets[1], targets[2])
+        plan = fit_plan(plan, destination)
+        self._is_stdout_alone = plan.merge and not destination.is_shared  # Our own words must then stay out of it.
         assert plan.order.start.spool is not None
         self._spool = Spool(os.path.dirname(plan.order.start.spool))
         admission = Admission(plan.order.start.task, True, None)
@@ -196,7 +198,7 @@ class Recording:
         self._has_told_of_echo = True
         text = f"output passed {format_size(self._plan.echo_bytes or 0)}; for the rest: {self._logs()} -f"
         passthrough = self.taps.all[-1].passthrough
-        if self._plan.merge or not passthrough or not passthrough.inject(b"\n" + message_line(text)):
+        if self._is_stdout_alone or not passthrough or not passthrough.inject(b"\n" + message_line(text)):
             self._tell(text)
 
     def _logs(self) -> str:

@@ -15,7 +15,10 @@ from jobtape._base.secrets import mask_word
 from jobtape._base.text import storable
 from jobtape._base.units import now_us
 from jobtape._record import descriptors
+from jobtape._record.outcomes import EXIT_OWN_FAILURE
 from jobtape._tape.records import FAILED, NOT_STARTED, Outcome
+
+SHORTAGES = (errno.EAGAIN, errno.EMFILE, errno.ENFILE)
 
 _IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)
 _GIVEN_FILE_LIMITS = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -82,6 +85,9 @@ def spawn_again(command: Sequence[str], outputs: dict[int, int], environment: Ma
 
 def failure_to_start(program: str, error: OSError) -> Outcome:
     """With a shell's exit codes, and a cause that a shell often gets wrong."""
+    if error.errno in SHORTAGES:
+        message = f"the command could not be started, for lack of processes or open files: {describe(error)}"
+        return Outcome(FAILED, now_us(), EXIT_OWN_FAILURE, started=False, reason=NOT_STARTED, message=message)
     problem, path = describe(error), _find(program)
     # One folder on the PATH that we may not enter is enough to make the error "permission denied".
     is_not_on_path = isinstance(error, PermissionError) and "/" not in program and not _find(program, os.F_OK)

@@ -13,6 +13,7 @@ from jobtape._base import host, linux
 from jobtape._base.errors import Refused
 from jobtape._inputs.spec import with_paths
 from jobtape._record.background import close_or_leave_in_background
+from jobtape._record.capacity import check_room_for_one
 from jobtape._record.environment import line_buffering_variables, own_environment, store_variables
 from jobtape._record.helpers import ENDING_SIGNALS
 from jobtape._record.link import RecorderLink
@@ -52,6 +53,7 @@ class Supervisor:
     """
 
     def __init__(self, plan: Plan, tell: Callable[[str], None]) -> None:
+        check_room_for_one()
         self._plan = plan
         self._tell_and_wait = tell
         self._inheritance = Inheritance(held={*RELAYED, signal.SIGURG})

@@ -96,6 +96,10 @@ class WorkerSupervisor:
         return not self._working and not self._finishing
 
     @property
+    def has_late_children(self) -> bool:
+        return bool(self._outlived)
+
+    @property
     def _recordings(self) -> list[Recording]:
         return [task.recording for task in (*self._working, *self._finishing, *self._outlived) if task.recording]
 

@@ -1,7 +1,6 @@
 """One command in a worker, from its spawn to its tape."""
 
 import contextlib
-import errno
 import functools
 import os
 import resource
@@ -25,7 +24,7 @@ from jobtape._record.outcomes import GRACE_S, LINGER_S, Intervention, out_of_tim
 from jobtape._record.packing_thread import PackingThread
 from jobtape._record.plan import Plan
 from jobtape._record.recording import Recording
-from jobtape._record.spawning import failure_to_start, spawn_again
+from jobtape._record.spawning import SHORTAGES, failure_to_start, spawn_again
 from jobtape._record.taps import entrances_of
 from jobtape._record.time_limit import TimeLimit
 from jobtape._record.tree import ProcessTree
@@ -43,7 +42,6 @@ CommandFor = Callable[[dict[str, str]], Sequence[str]]
 BRIEF_S = 0.1
 """How long a task may run before a recorder takes over its pipes."""
 
-_SHORTAGES = (errno.EAGAIN, errno.EMFILE, errno.ENFILE)
 _RETRY_SPAWN_S = 0.1
 _LATE_SIGNAL_S = 0.3  # An engine signals one process after another, and ours may come after the task's end.
 _AS_IF_BY_THE_ENGINE = {
@@ -194,7 +192,7 @@ class WorkerTask:
             with staging.lending() if staging else contextlib.nullcontext():
                 self._pid = spawn_again(command, self._entrances, environment)
         except OSError as error:
-            if error.errno in _SHORTAGES and shared.by_pid:  # Another task will end, and make room for this one.
+            if error.errno in SHORTAGES and shared.by_pid:  # Another task will end, and make room for this one.
                 shared.loop.call_later(_RETRY_SPAWN_S, self._spawn)
             else:
                 self._do_not_start(failure_to_start(command[0], error))
@@ -259,7 +257,7 @@ class WorkerTask:
         self._has_ended, usage = True, self._exit[1] if self._exit else None
         cgroup = self._shared.cgroup
         if not self.intervention:
-            self._shared.orphans.spare_all()
+            self._shared.orphans.note_natural_end(self._shared.by_pid)
         if self._unread and self._unread.is_whole():
             cpu_s = round(usage.ru_utime + usage.ru_stime, 3) if usage else None
             vitals = Vitals(cpu_s=cpu_s)

@@ -32,6 +32,8 @@ from jobtape._tape.records import End, Extent, Gap, Status, Tombstone
 
 HEARTBEAT_S = 40.0
 
+_HARMLESS_PREFIX_BYTES = 4
+
 
 class Shipper:
     """Does the work when called, on the caller's thread. Its owner must hold the tape's spool lock.
@@ -99,7 +101,10 @@ class Shipper:
         tape = self._tape
         outcome, exit_record, began_us, watched_us = tape.outcome, tape.exit, now_us(), tape.watched_us
         tape.apply_keep()
-        sizes = [(stream, stream.size if outcome else stream.decided_size()) for stream in tape.streams.values()]
+        is_exiting = exit_record is not None and not self.has_shipped_exit
+        sizes = [
+            (stream, stream.size if outcome else _size_to_ship(stream, is_exiting)) for stream in tape.streams.values()
+        ]
         if self.has_shipped_exit:  # A daemon may hold the tape open for months, and its job may be removed meanwhile.
             if outcome is None and all(stream.shipped >= size for stream, size in sizes):
                 return False
@@ -232,6 +237,12 @@ class Shipper:
     def _put(self, key: str, parts: list[bytes]) -> None:
         self._backend.put(key, parts)
         self._after_write()
+
+
+def _size_to_ship(stream: SpooledStream, is_exiting: bool) -> int:
+    """The command's last few bytes must not wait for its children, just because a secret happens to begin so."""
+    size, decided = stream.size, stream.decided_size()
+    return size if is_exiting and 0 < size - decided <= _HARMLESS_PREFIX_BYTES else decided
 
 
 def removed_us(backend: Backend, job_key_or_id: str) -> int:

@@ -7,10 +7,36 @@ PYTHONUNBUFFERED is no substitute: it drops the rest of a write that a signal in
 import os
 import sys
 
+RANK_VARIABLES = ("SLURM_STEP_ID", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK")
+
+
+def identity(found):  # type: (os.stat_result) -> str
+    return str(found.st_dev) + ":" + str(found.st_ino)
+
+
+def pipe_to_launcher(fd):  # type: (int) -> str | None
+    """In a rank of srun or mpirun: the pipe that the launcher gave it, which leads on to the launcher's own output."""
+    marks = [("\0" + name + "=" + os.environ[name] + "\0").encode() for name in RANK_VARIABLES if name in os.environ]
+    if not marks or os.path.isfile("/proc/self/fd/" + str(fd)):
+        return None
+    first, parent = os.getpid(), os.getppid()
+    try:
+        while True:
+            with open("/proc/" + str(parent) + "/environ", "rb") as file:
+                environment = b"\0" + file.read()
+            if not all(mark in environment for mark in marks):
+                break
+            with open("/proc/" + str(parent) + "/stat", "rb") as file:
+                first, parent = parent, int(file.read().rpartition(b")")[2].split()[1])
+    except OSError:  # The launcher's daemon belongs to root.
+        pass
+    return identity(os.stat("/proc/" + str(first) + "/fd/" + str(fd)))
+
+
 for stream in (sys.stdout, sys.stderr):
     try:
-        found = os.fstat(stream.fileno())
-        if str(found.st_dev) + ":" + str(found.st_ino) in os.environ["JOBTAPE_PIPES"].split():
+        own = identity(os.fstat(stream.fileno()))
+        if own in os.environ["JOBTAPE_PIPES"].split() or own == pipe_to_launcher(stream.fileno()):
             if hasattr(stream, "reconfigure"):
                 stream.reconfigure(line_buffering=True)
             elif not stream.line_buffering:  # Python 3.6 is still the system's own on many clusters.
