@@ -10,7 +10,7 @@ from pathlib import Path
 
 import msgspec
 import pytest
-from support import python, sh, wait_for
+from support import needs_root, python, sh, wait_for
 
 import jobtape
 from jobtape._base.settings import Settings
@@ -243,7 +243,7 @@ class TestModes:
 
     @pytest.mark.parametrize(
         ("given", "made"),
-        [(0o755, 0o700), (0o2755, 0o700), (0o2775, 0o770), (0o2770, 0o770), (0o750, 0o750), (0o1777, 0o777)],
+        [(0o755, 0o700), (0o2755, 0o700), (0o2775, 0o770), (0o2770, 0o770), (0o2750, 0o750), (0o1777, 0o777)],
         ids=oct,
     )
     def test_a_new_store_is_shared_only_by_choice(self, jt, given, made):
@@ -251,6 +251,39 @@ class TestModes:
         jt.store.chmod(given)
         jt("run", "--", "echo", "x", umask=0o022)
         assert self.modes(jt) == {made, made & 0o666} and stat.S_IMODE(jt.store.stat().st_mode) == given
+
+    def first_mode(self, jt):
+        FolderBackend(str(jt.store)).put("a", [])
+        return stat.S_IMODE((jt.store / "a").stat().st_mode)
+
+    @pytest.mark.parametrize("umask", [0o002, 0o027], ids=oct)
+    def test_a_store_in_a_plain_folder_stays_private(self, jt, umask):
+        subprocess.run(["mkdir", jt.store], umask=umask, check=True)
+        for _ in range(2):
+            jt("run", "--", "echo", "x", umask=umask)
+        assert self.modes(jt) == {0o700, 0o600}
+
+    @pytest.mark.parametrize("umask", [0, 0o002, 0o007, 0o022, 0o027, 0o077], ids=oct)
+    def test_no_umask_is_a_choice(self, jt, umask):
+        subprocess.run(["mkdir", jt.store], umask=umask, check=True)
+        assert self.first_mode(jt) == 0o600
+
+    @needs_root
+    @pytest.mark.parametrize(("given", "made"), [(0o2775, 0o600), (0o2750, 0o600), (0o2770, 0o660)], ids=oct)
+    def test_what_a_setgid_parent_hands_down_is_no_choice(self, jt, given, made):
+        os.chown(jt.store.parent, -1, 4242)
+        jt.store.parent.chmod(0o2775)
+        jt.store.mkdir()
+        jt.store.chmod(given)
+        assert self.first_mode(jt) == made
+
+    @pytest.mark.parametrize("mode", [0o750, 0o770, 0o775, 0o777], ids=oct)
+    def test_a_store_that_is_shared_stays_so(self, jt, mode):
+        jt.store.mkdir()
+        jt.store.chmod(mode)
+        (jt.store / keys.FORMAT).write_text("{}")
+        (jt.store / keys.FORMAT).chmod(mode & 0o666)
+        assert self.first_mode(jt) == mode & 0o666
 
     def test_a_store_that_everyone_may_read_stays_so(self, jt):
         jt("run", "--", "echo", "x")

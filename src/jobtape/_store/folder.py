@@ -4,6 +4,7 @@ import contextlib
 import errno
 import functools
 import os
+import pwd
 import stat
 from collections.abc import Callable, Iterator, Sequence
 from typing import BinaryIO, TypeVar
@@ -190,18 +191,29 @@ class FolderBackend:
 
 
 def store_mode(root: str) -> int:
-    """The mode of the root, without the readers that a plain `mkdir` lets in and nobody chose.
+    """The mode of the root, less what it gives to those whom its owner did not choose.
 
-    If everyone may read the root and not write it, that counts only if everyone may also read the format file.
-    Otherwise the store is for its owner, and for its group if that may write.
+    The format file's mode records the choice, so a store stays as it was made, whoever writes it later.
     """
-    mode = os.stat(root).st_mode
-    if not mode & stat.S_IROTH or mode & stat.S_IWOTH:
-        return mode
+    top = os.stat(root)
     with contextlib.suppress(FileNotFoundError):
-        if os.stat(f"{root}/{FORMAT}").st_mode & stat.S_IROTH:
-            return mode
-    return mode & ~(0o007 if mode & stat.S_IWGRP else 0o077)
+        if (made := os.stat(f"{root}/{FORMAT}")).st_size:
+            return top.st_mode & ~sum(bits for bits in (stat.S_IRWXG, stat.S_IRWXO) if not made.st_mode & bits)
+    if top.st_mode & stat.S_ISVTX and top.st_mode & stat.S_IWOTH:
+        return top.st_mode
+    return top.st_mode & ~(0o007 if _is_for_group(top, os.stat(f"{root}/..")) else 0o077)
+
+
+def _is_for_group(top: os.stat_result, parent: os.stat_result) -> bool:
+    """A umask can give any permissions, so only a group or a special bit that `mkdir` would not give shows a choice."""
+    if stat.S_IMODE(top.st_mode) == 0o2770:  # The documented way must also work below a setgid folder.
+        return True
+    if top.st_mode & stat.S_IROTH and not top.st_mode & stat.S_IWGRP:  # The group has no more than everyone has.
+        return False
+    usual_groups = {parent.st_gid, os.getegid()}
+    with contextlib.suppress(KeyError):
+        usual_groups.add(pwd.getpwuid(top.st_uid).pw_gid)
+    return top.st_gid not in usual_groups or bool(top.st_mode & (stat.S_ISVTX | stat.S_ISGID & ~parent.st_mode))
 
 
 def read_range(file: BinaryIO, start: int, end: int | None) -> bytes:
