@@ -231,6 +231,33 @@ def test_resume_matches_calls_wherever_they_stand():
     assert Path("calls").read_text() == "1 2 3 10 1.0 " and states("fit") == ["succeeded"] * 5
 
 
+def test_resume_tells_calls_by_their_globals_and_keeps_the_results_of_a_mended_function():
+    script = """
+import functools, jobtape
+@functools.cache
+def times(a, b): return a and b + times(a - 1, b)
+with jobtape.Executor(job="fit", resume=True) as pool:
+    futures = []
+    for k in {}:
+        def square(): return {}times(k, k)
+        futures.append(pool.submit(square))
+print([one.result() for one in futures])
+"""
+    for numbers, mend, expected in ([1, 2, 3], "", b"[1, 4, 9]\n"), ([10, 1, 2, 3], "-", b"[-100, 1, 4, 9]\n"):
+        Path("script.py").write_text(script.format(numbers, mend))
+        assert subprocess.check_output([sys.executable, "script.py"]) == expected
+
+
+def test_a_call_gets_the_environment_of_the_moment_when_its_launch_goes_out(monkeypatch):
+    with jobtape.Executor(1, job="fit") as pool:
+        monkeypatch.setenv("RATE", "at submit")
+        wait_for(pool.submit(hold, "a").running)
+        future = pool.submit(os.getenv, "RATE")
+        monkeypatch.setenv("RATE", "at launch")
+        Path("go").touch()
+        assert future.result() == "at launch"
+
+
 def test_resume_gives_each_repeat_of_a_call_its_own_result():
     first = resumed(os.urandom, 8, 8)
     *same, third = resumed(os.urandom, 8, 8, 8)

@@ -11,17 +11,22 @@ import math
 import os
 import pickle
 import subprocess
+import sys
+import textwrap
 import threading
 import tracemalloc
+import types
 from pathlib import Path
 
+import cloudpickle
 import pytest
 from support import python
 
 from jobtape._batch.calls.fingerprint import fingerprint
 
 SCRIPT = """
-import collections, dataclasses, datetime, enum, functools, logging, pathlib, re, sys
+import collections, dataclasses, datetime, enum, functools, logging, pathlib, re, sys, typing
+import abc, pydantic
 from jobtape._batch.calls.fingerprint import fingerprint
 K = %(setting)s
 @dataclasses.dataclass(frozen=True)
@@ -38,16 +43,41 @@ def named(x): return %(body)s
 def with_default(x=K): pass
 @functools.cache
 def cached(x): pass
+log, pattern, T = logging.getLogger("a"), re.compile("a"), typing.TypeVar("T")
+def ordinary(x: T): return log, pattern, cached, sys, ordinary, %(body)s
+class Model(pydantic.BaseModel):
+    size: int = 1
+class Base(abc.ABC, typing.Generic[T]):
+    __slots__ = ("a",)
+    @property
+    def value(self): return %(body)s
+def reads(): return K, %(body)s
+def through_helper(): return reads()
+@functools.cache
+def through_cache(): return K
+class Hidden:
+    _n = K
+class Method:
+    def __call__(self): return K
+class Property:
+    value = property(reads)
+class Child(Method): pass
+class Level(enum.Enum):
+    LOW = K
+class Tuned(pydantic.BaseModel):
+    size: int = K
 def local():
     @dataclasses.dataclass
     class Local:
         name: str = "a"
     return Local()
 words = {"alpha", "beta", "gamma", "delta"}
-stable = [named, cached, words, {"k": [frozenset(words)]}, {Point(frozenset(words)), Point(frozenset("xy"))}, local(),
+stable = [ordinary, Model(), Base(), named, cached,
+    words, {"k": [frozenset(words)]}, {Point(frozenset(words)), Point(frozenset("xy"))}, local(),
     Colour.RED, lambda x: x in {"a", "b", "c"}, lambda: logging.getLogger(), re.compile("a"), pathlib.Path("a"), sys,
     datetime.datetime(2020, 1, 1), collections.defaultdict(list, a=[1]), collections.namedtuple("Pair", "a b")(1, 2)]
-by_setting = [Config(), Config().fit, Config.make, with_default, lambda: K, lambda: [K for _ in "a"]]
+by_setting = [Config(), Config().fit, Config.make, with_default, lambda: K, lambda: [K for _ in "a"],
+    reads, through_helper, through_cache, Hidden(), Method(), Property(), Child(), Level.LOW, Tuned]
 for values in (stable, by_setting):
     print(*(fingerprint((print, (one,), {})).hex() for one in values))
 """
@@ -183,9 +213,35 @@ def test_another_run_agrees_unless_a_setting_has_changed():
         return [line.split() for line in printed.splitlines()]
 
     stable, by_setting = run("1")
-    assert run("2", blank_lines=3, body=2) == [stable, by_setting]
+    assert run("2", blank_lines=3, body="re.escape(str(2))") == [stable, by_setting]
     still, changed = run("3", setting=2)
     assert still == stable and not set(changed) & set(by_setting)
+
+
+@pytest.mark.parametrize("shape", ["def f(): return {}", "class f:\n    def get(self): return {}"])
+@pytest.mark.parametrize("way", ["script", "exec", "prompt"])
+def test_functions_of_one_name_are_told_apart_in_any_order(shape, way):
+    def run(*bodies):
+        show = "print(fingerprint((f, (), {})).hex())"
+        blocks = [f"if True:\n{textwrap.indent(shape.format(body), '    ')}\n    {show}\n" for body in bodies]
+        blocks = [f"exec({block!r})" if way == "exec" else block for block in blocks]
+        code = "\n".join(["from jobtape._batch.calls.fingerprint import fingerprint", *blocks, ""])
+        command = [sys.executable, "-i"] if way == "prompt" else python(code)
+        return subprocess.check_output(command, input=code, text=True).split()
+
+    (alone,), (one, two), (three, *again) = run(1), run(1, 2), run(3, 2, 1)
+    assert again == [two, one] and len({one, two, three}) == 3 and alone not in (two, three)
+
+
+def test_the_values_of_a_module_that_is_sent_whole_count(monkeypatch):
+    monkeypatch.setitem(sys.modules, "lab", module := types.ModuleType("lab"))
+    exec("def fit(): return rate", vars(module))
+    cloudpickle.register_pickle_by_value(module)
+    try:
+        found = [(vars(module).update(rate=rate), of(module), of(module.fit))[1:] for rate in (1, 2, 1)]
+    finally:
+        cloudpickle.unregister_pickle_by_value(module)
+    assert found[0] == found[2] and not set(found[0]) & set(found[1])
 
 
 def test_what_cannot_be_described_matches_nothing():

@@ -1,8 +1,9 @@
 """Telling whether a call is one that an earlier run made. Pickles cannot tell, since they differ between runs.
 
 A fingerprint covers what a pickle would carry, but not which objects are shared, the order of a set, or where code
-stands in its file. Two different calls must never get the same one. Two equal calls may get different ones, which
-only costs a computation. Fingerprints are stored encrypted, so nobody can guess arguments from them.
+stands in its file. Nor does it cover the body of a function that the script defines once, so that can be mended.
+Two different calls must never get the same one. Two equal calls may get different ones, which only costs a
+computation. Fingerprints are stored encrypted, so nobody can guess arguments from them.
 """
 
 import dis
@@ -13,13 +14,15 @@ import marshal
 import os
 import pickle
 import sys
+import threading
+import traceback
 from collections.abc import Callable, Iterable, Iterator
 from types import CodeType, FunctionType, ModuleType
-from typing import Any
+from typing import Any, TypeVar
 
 import cloudpickle
 
-from jobtape._batch.calls.pickles import Call
+from jobtape._batch.calls.pickles import Call, reduce_cached
 from jobtape._batch.calls.transport import FINGERPRINT_BYTES
 
 _SCALARS = {type(None), bool, int, float, complex, str, bytes}
@@ -27,7 +30,9 @@ _MARSHAL_VERSION = 2  # The last one that does not record which objects are shar
 _ITEMS_AT_ONCE = 4096
 _LONG = 256
 _HEAP_TYPE = 1 << 9
-_NOT_OF_A_CLASS = ("__dict__", "__weakref__", "__slotnames__", "__firstlineno__", "_abc_impl")
+_NOT_OF_A_CLASS = ("__dict__", "__weakref__", "__slotnames__", "__firstlineno__", "__static_attributes__", "_abc_impl")
+# Pydantic derives these from a model's other attributes, and they hold addresses.
+_OF_PYDANTIC = ("__pydantic_core_schema__", "__pydantic_validator__", "__pydantic_serializer__")
 _OF_CODE = ("co_code", "co_consts", "co_names", "co_varnames", "co_freevars", "co_cellvars", "co_exceptiontable")
 _OF_SIGNATURE = ("co_argcount", "co_posonlyargcount", "co_kwonlyargcount", "co_flags")
 
@@ -109,12 +114,16 @@ def _describe(value: Any) -> Iterable[object]:
         return _describe_class(value)
     if kind is CodeType:
         return "code", *(getattr(value, name) for name in (*_OF_CODE, *_OF_SIGNATURE))
-    if kind is ModuleType and value is sys.modules.get(value.__name__):
-        return "module", vars(value)["__name__"]
+    if kind is ModuleType:
+        if _is_plain_import(value.__name__, value):
+            return "module", value.__name__
+        return "module", {name: one for name, one in vars(value).items() if name != "__builtins__"}
+    if kind is TypeVar:  # cloudpickle gives each a random id.
+        return "type variable", value.__name__, value.__bound__, value.__constraints__
     if kind is functools.partial:
         return "partial", value.func, value.args, _in_order(value.func, value.keywords), vars(value)
     reducer = cloudpickle.Pickler.dispatch_table.get(kind)
-    reduced = reducer(value) if reducer else value.__reduce_ex__(5)
+    reduced = reducer(value) if reducer else reduce_cached(value) or value.__reduce_ex__(5)
     if isinstance(reduced, str):
         return "global", pickle.dumps(value)
     # The fourth and fifth are iterators over a list's and a dict's items.
@@ -122,39 +131,65 @@ def _describe(value: Any) -> Iterable[object]:
 
 
 def _describe_function(function: FunctionType) -> Iterable[object]:
-    """A function that its name leads to is known by that name, so that mending its body keeps its results."""
-    name, has_name = (function.__module__, function.__qualname__), _is_found_by_name(function)
-    if has_name and function.__module__ != "__main__":
+    name, code, scope = (function.__module__, function.__qualname__), function.__code__, function.__globals__
+    if _is_imported(function):
         return "function", name
-    given = function.__defaults__, function.__kwdefaults__, function.__closure__, vars(function)
-    if has_name:
-        return "function", name, given
-    used = {one: function.__globals__[one] for one in _global_names(function.__code__) if one in function.__globals__}
-    return "function", name, given, function.__code__, used
+    given = function.__defaults__, function.__kwdefaults__, function.__closure__, function.__annotations__
+    # A module under its own name is no setting, so a mended body may begin to use one.
+    used = {one: scope[one] for one in _global_names(code) if one in scope and not _is_plain_import(one, scope[one])}
+    body = code.co_qualname if _is_defined_once(function) else code
+    return "function", name, function.__name__, given, vars(function), body, used
 
 
 def _describe_class(kind: type) -> Iterable[object]:
-    """As with a function, the name stands for the code. A script's class may also hold settings as attributes."""
-    name, has_name = (kind.__module__, kind.__qualname__), _is_found_by_name(kind)
-    if not kind.__flags__ & _HEAP_TYPE or (has_name and kind.__module__ != "__main__"):
+    name = kind.__module__, kind.__qualname__
+    if not kind.__flags__ & _HEAP_TYPE or _is_imported(kind):
         return "class", name
-    members = {key: one for key, one in sorted(vars(kind).items()) if key not in _NOT_OF_A_CLASS}
-    if has_name:
-        members = {key: one for key, one in members.items() if key[0] != "_" and not hasattr(type(one), "__get__")}
+    members = {key: one for key, one in sorted(vars(kind).items()) if key not in _NOT_OF_A_CLASS + _OF_PYDANTIC}
     return "class", name, type(kind), kind.__bases__, members
 
 
-def _is_found_by_name(value: FunctionType | type) -> bool:
+def _is_imported(value: FunctionType | type) -> bool:
+    """Whether a pickle holds only its name."""
     found: object = sys.modules.get(value.__module__)
     for name in value.__qualname__.split("."):
         found = getattr(found, name, None)
-    return (found.__func__ if inspect.ismethod(found) else found) is value
+    is_found = (found.__func__ if inspect.ismethod(found) else found) is value
+    return is_found and value.__module__ != "__main__" and not _is_sent_whole(value.__module__)
+
+
+def _is_sent_whole(module: str) -> bool:
+    return any(f"{module}.".startswith(f"{one}.") for one in cloudpickle.list_registry_pickle_by_value())
+
+
+def _is_plain_import(name: str, value: object) -> bool:
+    return type(value) is ModuleType and value is sys.modules.get(name) and not _is_sent_whole(name)
+
+
+def _is_defined_once(function: FunctionType) -> bool:
+    """Whether the running script has no other function of its name, even one that it has yet to reach.
+
+    A notebook or a prompt may define one at any time, so there the name never stands for the code.
+    """
+    code, scope = function.__code__, function.__globals__
+    innermost = sys._current_frames().get(threading.main_thread().ident or 0)
+    if "<" in code.co_qualname or scope is not vars(sys.modules["__main__"]) or innermost is None:
+        return False
+    running = [frame.f_code for frame, _ in traceback.walk_stack(innermost) if frame.f_globals is scope]
+    if not running or running[-1].co_filename != scope.get("__file__", "<string>"):
+        return False
+    return [one for one in _codes_in(running[-1]) if one.co_qualname == code.co_qualname] == [code]
+
+
+@functools.lru_cache(maxsize=256)
+def _codes_in(code: CodeType) -> list[CodeType]:
+    return [code, *(one for inner in code.co_consts if type(inner) is CodeType for one in _codes_in(inner))]
 
 
 @functools.lru_cache(maxsize=256)
 def _global_names(code: CodeType) -> list[str]:
-    names = [one.argval for one in dis.get_instructions(code) if "GLOBAL" in one.opname or one.opname == "LOAD_NAME"]
-    return names + [name for inner in code.co_consts if type(inner) is CodeType for name in _global_names(inner)]
+    steps = (step for one in _codes_in(code) for step in dis.get_instructions(one))
+    return sorted({step.argval for step in steps if "GLOBAL" in step.opname or step.opname == "LOAD_NAME"})
 
 
 def _in_order(function: Callable[..., Any], keywords: dict[str, Any]) -> dict[str, Any]:

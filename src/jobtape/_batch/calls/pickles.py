@@ -4,6 +4,7 @@ Each is the call's fingerprint and then two pickles: a head of plain data, and a
 """
 
 import contextlib
+import functools
 import io
 import marshal
 import os
@@ -90,6 +91,17 @@ def load_reply(data: bytes | None, fingerprint: bytes) -> Reply | None:
     return Reply(ref, traceback, memoryview(data)[file.tell() :])
 
 
+def reduce_cached(value: Any) -> tuple[Any, ...] | None:
+    """A script's `functools.cache` function would be pickled as a name that the call's process lacks."""
+    if type(value) is functools._lru_cache_wrapper and value.__module__ == "__main__":
+        return _cached, (value.__wrapped__, value.cache_parameters())
+    return None
+
+
+def _cached(function: Callable[..., Any], parameters: dict[str, Any]) -> object:
+    return functools.lru_cache(**parameters)(function)
+
+
 def _portable(error: BaseException) -> bytes:
     """Many exceptions pickle and then fail to load, or load with another message, since `__init__` is run again."""
     with contextlib.suppress(Exception):
@@ -108,7 +120,7 @@ class _CallPickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: object) -> object:
         if isinstance(value, CodeType):
             return marshal.loads, (marshal.dumps(value),)
-        return super().reducer_override(value)
+        return reduce_cached(value) or super().reducer_override(value)
 
 
 class _WithoutInit:
