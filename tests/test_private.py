@@ -243,7 +243,15 @@ class TestModes:
 
     @pytest.mark.parametrize(
         ("given", "made"),
-        [(0o755, 0o700), (0o2755, 0o700), (0o2775, 0o770), (0o2770, 0o770), (0o2750, 0o750), (0o1777, 0o777)],
+        [
+            (0o755, 0o700),
+            (0o2755, 0o700),
+            (0o2775, 0o770),
+            (0o2770, 0o770),
+            (0o750, 0o750),
+            (0o770, 0o770),
+            (0o1777, 0o777),
+        ],
         ids=oct,
     )
     def test_a_new_store_is_shared_only_by_choice(self, jt, given, made):
@@ -252,8 +260,12 @@ class TestModes:
         jt("run", "--", "echo", "x", umask=0o022)
         assert self.modes(jt) == {made, made & 0o666} and stat.S_IMODE(jt.store.stat().st_mode) == given
 
-    def first_mode(self, jt):
-        FolderBackend(str(jt.store)).put("a", [])
+    def first_mode(self, jt, umask=0o022):
+        before = os.umask(umask)
+        try:
+            FolderBackend(str(jt.store)).put("a", [])
+        finally:
+            os.umask(before)
         return stat.S_IMODE((jt.store / "a").stat().st_mode)
 
     @pytest.mark.parametrize("umask", [0o002, 0o027], ids=oct)
@@ -266,7 +278,7 @@ class TestModes:
     @pytest.mark.parametrize("umask", [0, 0o002, 0o007, 0o022, 0o027, 0o077], ids=oct)
     def test_no_umask_is_a_choice(self, jt, umask):
         subprocess.run(["mkdir", jt.store], umask=umask, check=True)
-        assert self.first_mode(jt) == 0o600
+        assert self.first_mode(jt, umask) == 0o600
 
     @needs_root
     @pytest.mark.parametrize(("given", "made"), [(0o2775, 0o600), (0o2750, 0o600), (0o2770, 0o660)], ids=oct)
@@ -275,7 +287,7 @@ class TestModes:
         jt.store.parent.chmod(0o2775)
         jt.store.mkdir()
         jt.store.chmod(given)
-        assert self.first_mode(jt) == made
+        assert self.first_mode(jt, umask=~given & 0o777) == made
 
     @pytest.mark.parametrize("mode", [0o750, 0o770, 0o775, 0o777], ids=oct)
     def test_a_store_that_is_shared_stays_so(self, jt, mode):

@@ -5,11 +5,13 @@ import errno
 import functools
 import os
 import pwd
+import re
 import stat
 from collections.abc import Callable, Iterator, Sequence
 from typing import BinaryIO, TypeVar
 
 from jobtape._base.errors import Refused, StoreUnavailable, describe
+from jobtape._base.host import read_text
 from jobtape._store.backend import Entry, StoreMissing
 from jobtape._tape.keys import FORMAT, is_private
 
@@ -205,11 +207,14 @@ def store_mode(root: str) -> int:
 
 
 def _is_for_group(top: os.stat_result, parent: os.stat_result) -> bool:
-    """A umask can give any permissions, so only a group or a special bit that `mkdir` would not give shows a choice."""
+    """Only permissions, a group or a special bit that `mkdir` would not have given show a choice."""
     if stat.S_IMODE(top.st_mode) == 0o2770:  # The documented way must also work below a setgid folder.
         return True
     if top.st_mode & stat.S_IROTH and not top.st_mode & stat.S_IWGRP:  # The group has no more than everyone has.
         return False
+    umask = re.search(r"(?m)^Umask:\s*([0-7]+)", read_text("/proc/self/status"))  # `os.umask` would race with threads.
+    if umask and top.st_mode & 0o777 != 0o777 & ~int(umask[1], 8):
+        return True
     usual_groups = {parent.st_gid, os.getegid()}
     with contextlib.suppress(KeyError):
         usual_groups.add(pwd.getpwuid(top.st_uid).pw_gid)
