@@ -51,6 +51,34 @@ def test_a_table_as_people_save_it(tmp_path, data):
     assert table(tmp_path, data) == ["liver a b.fq", "rénal 007"]
 
 
+@pytest.mark.parametrize(
+    ("header", "template", "filled"),
+    [
+        ("fq,n", "{fq} {fq.} {fq/} {FQ/.} {{fq/.}}", "d/a.fq d/a a.fq a {fq/.}"),
+        ("Size (MB),n", "{size_mb/} {size (mb).}", "a.fq d/a"),
+        ("fq,fq.", "{fq} {fq.} {FQ.} {fq..}", "d/a.fq 1.5 1.5 1"),
+        ("CD4+,CD4-", "{CD4+} {CD4-} {CD4+/}", "d/a.fq 1.5 a.fq"),
+        ("CD4+,CD4-", "{CD4+}", "d/a.fq"),
+        ("N,n", "{N} {n} {N/.} {n++} {n--} {n,m}", "d/a.fq 1.5 a {n++} {n--} {n,m}"),
+    ],
+)
+def test_an_exact_name_wins_and_an_ending_cuts_the_cell(tmp_path, header, template, filled):
+    assert table(tmp_path, f"{header}\nd/a.fq,1.5\n", template) == [filled]
+
+
+@pytest.mark.parametrize("ending", ["//", "..", "./", "/..", "%", "-", "%.*", "%.gz", "##*/", ":", ". "])
+def test_any_other_ending_is_refused(tmp_path, ending):
+    with pytest.raises(InvalidArgument, match="cut only by {reads.}"):
+        table(tmp_path, PLAIN, f"{{reads{ending}}}")
+    assert table(tmp_path, PLAIN, f"{{reads}} {{{{reads{ending}}}}}")[1] == f"007 {{reads{ending}}}"
+
+
+def test_a_cut_cell_does_not_overwrite_the_input(jt):
+    (jt.folder / "a.fq").write_text("b\na\n")
+    jt("map", "--table", "-", "--name", "{fq.}", "--shell", "--", "sort {fq} > {fq/.}", input=b"fq\na.fq\n")
+    assert [(jt.folder / name).read_text() for name in ("a.fq", "a")] == ["b\na\n", "a\nb\n"]
+
+
 def test_quoted_cells_keep_what_is_in_them(tmp_path):
     assert table(tmp_path, 'x\r\n"a,""b""\r\nc"\r\n', "{}") == ['a,"b"\nc']
 
@@ -63,7 +91,11 @@ def test_quoted_cells_keep_what_is_in_them(tmp_path):
         (PLAIN, "{}", "several columns"),
         (PLAIN + "total\n", "{reads}", "line 4"),
         (PLAIN + "a,b,c\n", "{reads}", "more cells"),
-        ("a,A\n1,2\n", "{a}", "two columns"),
+        ("a,a\n1,2\n", "{a}", "two columns"),
+        ("CD4+,CD4-\n1,2\n", "{cd4}", "two columns"),
+        ("CD4+,CD4-\n1,2\n", "echo", "it has {CD4+}, {CD4-}"),
+        ("CD4-,n\n1,2\n", "{n} {CD4+}", "no column for {CD4+}"),
+        (PLAIN, "{reads} {raeds/.}", "did you mean {reads}?"),
         ("a,x;a\n1,2;3\n", "{a}", "cannot tell"),
         ("a,b\n", "{a}", "no values"),
         ("", "{a}", "no values"),
@@ -278,10 +310,11 @@ def test_without_a_table_doubled_braces_stay(jt):
 
 def test_a_batch_that_was_stored_without_escapes_keeps_its_commands(jt):
     jt("map", "--job", "j", "--table", "-", "--", "false", "{sample}", input=b"sample\ns1\n", status=1)
-    backend, words = backend_for(Settings().location()), ["echo", "{{sample}}", "{{word}}", "{word}"]
+    backend, words = backend_for(Settings().location()), ["echo", "{{sample}}", "{{word}}", "{word}", "{sample//}"]
     stored = msgspec.msgpack.decode(backend.get(keys.private(keys.key_of("j"), "manifest")))
     del stored["has_escapes"]
     stored |= {"words": [word.encode() for word in words], "shown_words": words}
     backend.put(keys.private(keys.key_of("j"), "manifest"), [msgspec.msgpack.encode(stored)])
     jt("redo", "j", env=os.environ | {"JOBTAPE_KEY_FILE": "another-key"})
-    assert jt("logs", "j").stdout == b"{s1} {{word}} {word}\n"
+    assert jt("logs", "j").stdout == b"{s1} {{word}} {word} s1\n"
+    assert Template("{fq/.} {N}", ["fq", "N", "n"]).fill(Filling(1, ["d/a.fq", "1", "2"])) == "d/a.fq 2"

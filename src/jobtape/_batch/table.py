@@ -12,7 +12,7 @@ from typing import NamedTuple
 from jobtape._base.errors import InvalidArgument
 from jobtape._base.units import count_of
 from jobtape._batch.stray_rows import Row, rows_like, stray_rows
-from jobtape._batch.template import check_names, fold, names_in, placeholders_for, uses_whole_value
+from jobtape._batch.template import check_names, find_columns, fold, names_in, placeholders_for, uses_whole_value
 from jobtape._batch.values import Values, checked, read_text, source_name
 
 _DELIMITERS = {",": "commas", "\t": "tabs", ";": "semicolons", "|": "bars"}
@@ -39,7 +39,7 @@ def read_table(path: str, templates: Sequence[str], inputs: Sequence[str] = (), 
     """
     source = source_name(path)
     text = read_text(path, ("utf-8-sig", "cp1252")).replace("\r\n", "\n").replace("\r", "\n")
-    wanted = {fold(name) for name in names_in(templates)}
+    wanted = set(names_in(templates))
     try:
         _, delimiter, header = _find_header(text, wanted, source)
         _check_columns(header, wanted, templates, inputs, source)
@@ -51,7 +51,7 @@ def read_table(path: str, templates: Sequence[str], inputs: Sequence[str] = (), 
         raise InvalidArgument(f"{source} is not a table that can be read: {error}") from None
     columns = header.cells
     named = [place for place, column in enumerate(columns) if column]
-    used = [place for place in named if fold(columns[place]) in wanted]
+    used = _places_of(wanted, columns)
     _check_above_header([row for row in skipped if row.line < header.line], header, rows, used, source)
     for row in rows:
         _check_cells(row, columns, max(used, default=named[0]), source)
@@ -65,14 +65,18 @@ def read_table(path: str, templates: Sequence[str], inputs: Sequence[str] = (), 
     return found._replace(doubts=list(_doubts(found, wanted, skipped, source)))
 
 
+def _places_of(wanted: set[str], columns: Sequence[str]) -> list[int]:
+    return sorted({place for name in wanted for place in find_columns(name, columns)[0]})
+
+
 def _doubts(found: Values, wanted: set[str], skipped: Sequence[Row], source: str) -> Iterator[str]:
     if skipped:
         lines = _lines([row.line for row in skipped])
         yield f"{source}: skipped {count_of(len(skipped), 'line')} of titles, comments or repeated headers ({lines})"
-    for place, column in enumerate(found.columns):
-        if fold(column) in wanted and (empty := [number for number, row in enumerate(found.rows, 1) if not row[place]]):
-            tasks = count_of(len(empty), "task")
-            yield f"{source}: {placeholders_for([column])} is empty for {tasks}; the first is task {empty[0]}"
+    for place in _places_of(wanted, found.columns):
+        if empty := [number for number, row in enumerate(found.rows, 1) if not row[place]]:
+            tasks, placeholder = count_of(len(empty), "task"), placeholders_for([found.columns[place]])
+            yield f"{source}: {placeholder} is empty for {tasks}; the first is task {empty[0]}"
 
 
 def _lines(numbers: Sequence[int]) -> str:
@@ -109,7 +113,9 @@ def _has_one_column(text: str) -> bool:
 
 
 def _fit(cells: list[str], wanted: set[str]) -> tuple[int, int, bool]:
-    return len(wanted.intersection(map(fold, cells))), sum(map(bool, cells)), len(cells) > 1
+    """A column counts even with a wrong ending, so that the refusal is about the right row."""
+    found = sum(bool(find_columns(name.rstrip("./"), cells)[0]) for name in wanted)
+    return found, sum(map(bool, cells)), len(cells) > 1
 
 
 def _rows(text: str, delimiter: str) -> Iterator[Row]:
@@ -148,14 +154,14 @@ def _check_columns(header: Row, wanted: set[str], templates: Sequence[str], inpu
     if header.has_stray_quote:
         raise InvalidArgument(f"{source}, line {header.line}: a quote does not enclose its cell; {_QUOTE_ADVICE}")
     columns = [column for column in header.cells if column]
-    folded, offered = [fold(column) for column in columns], placeholders_for(columns)
-    if uses_whole_value(templates) and len(folded) > 1:
+    offered = placeholders_for(columns)
+    if uses_whole_value(templates) and len(columns) > 1:
         raise InvalidArgument(f"{source} has several columns, so {{}} could be any; name one: {offered}")
     check_names(templates, columns, inputs)
-    if not uses_whole_value(templates) and not wanted.intersection(folded):
+    if not uses_whole_value(templates) and not _places_of(wanted, columns):
         raise InvalidArgument(f"the command names no column of {source}; it has {offered}")
-    if twice := next((name for name in sorted(wanted) if folded.count(name) > 1), None):
-        raise InvalidArgument(f"{source} has two columns that {{{twice}}} could mean; rename one")
+    if twice := next((name for name in sorted(wanted) if len(find_columns(name, columns)[0]) > 1), None):
+        raise InvalidArgument(f"{source} has two columns that {{{twice}}} could mean; spell one exactly, or rename it")
 
 
 def _check_above_header(above: list[Row], header: Row, rows: list[Row], used: list[int], source: str) -> None:

@@ -1,6 +1,7 @@
 """Placeholders, and how a task's values take their places as text, whatever they hold."""
 
 import functools
+import itertools
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -18,6 +19,7 @@ _AWK = re.compile(r"\b[gmn]?awk\b")
 _AWK_STATEMENTS = ("print", "next", "nextfile", "exit", "getline", "break", "continue")
 _GO_BLOCK = re.compile(r"\{\{-? *(?:range|if|with|block|define) ")
 _GO_KEYWORDS = ("end", "else", "break", "continue")
+_ENDING = re.compile(r"(\w[\w ./()%-]*?)(?!\+\+|--)([^\w\s;,)+-]+|[+-]|[%#/].*) *")  # awk's `{n++}` has none.
 _COLUMNS_OFFERED = 12
 _BASH = ("bash", "-e", "-o", "pipefail", "-c")
 _CUTS: dict[str, Callable[[str], str]] = {
@@ -42,7 +44,7 @@ _Part = str | Callable[[Filling], str]
 class Template:
     """One word. `columns` are a table's, and any braces that name nothing stay as they were typed.
 
-    If it `has_escapes`, then `{{word}}` gives `{word}`.
+    If it `has_escapes`, then `{{word}}` gives `{word}`, an exact name wins, and `{column/.}` cuts the cell.
     """
 
     def __init__(
@@ -51,13 +53,13 @@ class Template:
         self.columns_used: set[int] = set()
         self.unknown_names: list[str] = []
         self._parts: list[_Part] = []
-        places, literal, done = {fold(column): place for place, column in enumerate(columns)}, "", 0
+        literal, done = "", 0
         for match in _PLACEHOLDER.finditer(text):
             name, literal, done = match[1], literal + text[done : match.start()], match.end()
             if has_escapes and _is_doubled(match) and name not in (*_CUTS, "#"):
                 is_go = name in _GO_KEYWORDS and _GO_BLOCK.search(text)
                 literal += name if _reads_as_a_column(name, columns) and not is_go else match[0]
-            elif part := self._part(name, places, inputs):
+            elif part := self._part(name, columns, inputs, has_escapes):
                 self._parts += (literal, part)
                 literal = ""
             else:
@@ -92,16 +94,19 @@ class Template:
             for at, part in enumerate(self._parts)
         ]
 
-    def _part(self, name: str, places: dict[str, int], inputs: Sequence[str]) -> _Part | None:
+    def _part(self, name: str, columns: Sequence[str], inputs: Sequence[str], has_escapes: bool) -> _Part | None:
         if name == "#":
             return lambda filling: str(filling.number)
         if name in inputs:
             return lambda filling: filling.inputs[name]
-        place = 0 if name in _CUTS else places.get(fold(name)) if _is_like_a_name(name) else None
-        if place is None:
+        if name in _CUTS:
+            places, ending = [0], name
+        else:
+            places, ending = find_columns(name, columns) if has_escapes else (_places_like(name, columns), "")
+        if not places:
             return None
+        place, cut = places[-1], _CUTS[ending]
         self.columns_used.add(place)
-        cut = _CUTS.get(name, str)
         return lambda filling: cut(filling.row[place])
 
 
@@ -136,13 +141,27 @@ class Command:
 @functools.lru_cache(maxsize=1024)
 def fold(column: str) -> str:
     """`Sample ID`, `sample_id` and `#sample-id` are one name."""
-    return re.sub(r"[\W_]+", "", column).casefold() or column
+    return "".join(filter(str.isalnum, column)).casefold() or column
 
 
 def names_in(texts: Iterable[str]) -> Iterator[str]:
     """What in some templates could be a column's name."""
     matches = (match for text in texts for match in _PLACEHOLDER.finditer(text))
-    return (match[1] for match in matches if _is_like_a_name(match[1]) and not _is_doubled(match))
+    return (match[1] for match in matches if match[1] not in (*_CUTS, "#") and not _is_doubled(match))
+
+
+def find_columns(name: str, columns: Sequence[str]) -> tuple[list[int], str]:
+    """The places of the columns that `{name}` could mean, and the ending that cuts their cells.
+
+    Punctuation at the end of a name always counts, so that no ending is dropped.
+    """
+    for ending in filter(name.endswith, _CUTS):
+        stem = name.removesuffix(ending)
+        exact = [place for place, column in enumerate(columns) if stem and column == stem]
+        marks = _last_marks(stem)
+        if places := exact or [at for at in _places_like(stem, columns) if marks in ("", _last_marks(columns[at]))]:
+            return places, ending
+    return [], ""
 
 
 def check_names(texts: Sequence[str], columns: Sequence[str], inputs: Sequence[str] = ()) -> None:
@@ -151,10 +170,12 @@ def check_names(texts: Sequence[str], columns: Sequence[str], inputs: Sequence[s
     for text in texts:
         for name in Template(text, columns, inputs, has_escapes=True).unknown_names:
             if name not in statements and _reads_as_a_column(name, columns):
-                nearest = _nearest(name, [*columns, *inputs], least_likeness=0.5)
-                offer = (
-                    f"did you mean {placeholders_for(nearest)}?" if nearest else f"it has {placeholders_for(columns)}."
-                )
+                if stem := _column_before_ending(name, columns):
+                    offer = f"a cell is {{{stem}}}, and can be cut only by {{{stem}.}}, {{{stem}/}} or {{{stem}/.}}."
+                elif nearest := _nearest(name, [*columns, *inputs], least_likeness=0.5):
+                    offer = f"did you mean {placeholders_for(nearest)}?"
+                else:
+                    offer = f"it has {placeholders_for(columns)}."
                 raise InvalidArgument(
                     f"the table has no column for {{{name}}}; {offer} To keep the braces, write {{{{{name}}}}}"
                 )
@@ -162,7 +183,10 @@ def check_names(texts: Sequence[str], columns: Sequence[str], inputs: Sequence[s
 
 def placeholders_for(columns: Sequence[str]) -> str:
     """Lists columns as a command can name them, so without the characters that no placeholder has."""
-    names = (re.sub(r"\A\W+|[^\w ./()%-]", "", column) for column in columns[:_COLUMNS_OFFERED])
+    names = (
+        re.sub(r"\A\W+|[^\w ./()%-]", "", column) if re.search(r"\A#|[{}\x00-\x1f]", column) else column
+        for column in columns[:_COLUMNS_OFFERED]
+    )
     return ", ".join(f"{{{name}}}" for name in names) + ", …" * (len(columns) > _COLUMNS_OFFERED)
 
 
@@ -177,11 +201,29 @@ def _is_doubled(match: re.Match[str]) -> bool:
 
 def _reads_as_a_column(name: str, columns: Sequence[str]) -> bool:
     """Whether it is a single word, or else nearly a column's name. `{2}`, `{1..3}` and `{print NR}` are neither."""
-    if not re.search(r"[^\W\d_]", name):
-        return _is_like_a_name(name) and fold(name) in map(fold, columns)
-    if re.fullmatch(r"\w+(?:[.-]\w+)*", name):
+    if find_columns(name, columns)[0] or _column_before_ending(name, columns):
+        return True
+    if not re.search(r"[^\W\d_]", name) or name.endswith("--"):
+        return False
+    if re.fullmatch(r"\w+(?:[.-]\w+)*[./]*", name):
         return True
     return _is_like_a_name(name.lstrip("#% ")) and bool(_nearest(name, columns, least_likeness=0.8))
+
+
+def _column_before_ending(name: str, columns: Sequence[str]) -> str | None:
+    """The `fq` of `{fq//}` or `{fq%.gz}`, if that is a column."""
+    match = _ENDING.fullmatch(name)
+    places = find_columns(match[1], columns)[0] if match else []
+    return columns[places[0]] if places else None
+
+
+def _places_like(name: str, columns: Sequence[str]) -> list[int]:
+    return [at for at, column in enumerate(columns) if fold(column) == fold(name)] if _is_like_a_name(name) else []
+
+
+def _last_marks(name: str) -> str:
+    """The punctuation that it ends with, but for brackets and spaces."""
+    return "".join(itertools.takewhile(lambda one: not (one.isalnum() or one == "_"), reversed(name))).strip("() ")
 
 
 def _nearest(name: str, columns: Sequence[str], least_likeness: float) -> list[str]:
