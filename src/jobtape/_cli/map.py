@@ -31,6 +31,11 @@ from jobtape._record.plan import make_plan
 from jobtape._store.catalog import Catalog
 
 _SEPARATOR = ":::"
+_PARALLELS_SEPARATORS = {
+    ":::+": "put the values that go together in the rows of a --table",
+    "::::": "read the values from a file with --each-line FILE, before the command",
+    "::::+": "join the files' lines with paste, under a header, and give that as a --table",
+}
 
 
 @click.command(cls=CommandWithHeadings, context_settings={"allow_interspersed_args": False})
@@ -111,6 +116,8 @@ def map(
 
 def _split_at_separator(words: list[str], other_ways: list[str | None]) -> tuple[list[str], list[str]]:
     """Returns the command and the values after it. `other_ways` are the options that give values."""
+    if theirs := next((word for word in words if word in _PARALLELS_SEPARATORS), None):
+        raise InvalidArgument(f"{theirs} is GNU parallel's, and map has only :::; {_PARALLELS_SEPARATORS[theirs]}")
     at = words.index(_SEPARATOR) if _SEPARATOR in words else len(words)
     command, listed = words[:at], words[at + 1 :]
     if sum(way is not None for way in other_ways) + (at < len(words)) != 1:
