@@ -185,6 +185,42 @@ class TestWhenAWatchedFileHoldsYesterdaysLine:
     def test_todays_counts(self, jt, script, after_first_look):
         assert self.run(jt, script, after_first_look)
 
+    @pytest.mark.parametrize("after_first_look", [False, True])
+    @pytest.mark.parametrize(
+        ("script", "counts"),
+        [
+            ("cp db.log db.log.1; : >db.log", False),
+            ("cp db.log db.log.bak", False),
+            ("echo no >>db.log; cp db.log db.log.1; : >db.log", False),
+            ("cp db.log db.log.1; echo up >>db.log.1", True),
+            ("cp db.log db.log.1; : >db.log; echo up >db.log", True),
+        ],
+    )
+    def test_a_copy_counts_only_for_what_is_added(self, jt, script, counts, after_first_look):
+        assert bool(self.run(jt, script, after_first_look)) == counts
+
+    @pytest.mark.parametrize(
+        ("other", "script", "counts"),
+        [
+            ("db.log.1", "cp db.log.1 db.log.2; cp db.log db.log.1; : >db.log", False),
+            ("a.log", "cp a.log previous.log", False),
+            ("run1.log", r"printf 'starting\nup\n' >run2.log", True),
+            ("a.log", r"printf 'starting\nup\n' >a.log", True),
+        ],
+    )
+    def test_a_copy_is_told_from_the_same_output_by_its_name(self, jt, other, script, counts):
+        Path(other).write_bytes(self.OLD)
+        os.utime(other, (1e9, 1e9))
+        jt("run", *self.WATCHING, "--watch", "*.log", "--", *sh(script))
+        assert bool(jt.attempt("j")["ready_time"]) == counts
+
+    def test_a_copy_that_is_under_way_does_not_count(self, jt):
+        Path("db.log").write_bytes(self.OLD * 1000)
+        run = jt.start("run", *self.WATCHING, "--", *sh("(head -c 8192; read x <&3; cat) 3<&0 <db.log >db.log.1"))
+        wait_for(lambda: jt("logs", "j", "--stream", "file:db.log.1", status=None).stdout)
+        run.communicate(b"\n")
+        assert not jt.attempt("j")["ready_time"]
+
     def test_it_is_recorded_and_the_next_recorder_does_not_count_it(self, jt, both_platforms):
         script = "read x; echo loading >>db.log; read x; echo up >>db.log; echo serving >>db.log"
         run = jt.start("run", *self.WATCHING, "--ship-every", "1h", "--", *sh(script))

@@ -56,6 +56,7 @@ class Tailer:
         self._files: list[WatchedFile] = []
         self._looked_us = self._stamped_us = 0
         self._old_end = old_end_of(tape, stream)
+        self._olds = tape.order.watch.old_contents if tape.order.watch else ()
 
     def has_had(self, found: os.stat_result) -> bool:
         """A closed file's inode number may have gone to a new file, so its time must match as well."""
@@ -116,8 +117,8 @@ class Tailer:
             self._forget(file)
 
     def _open(self, path: bytes) -> WatchedFile:
-        file, watch = WatchedFile(path, self._trims), self._tape.order.watch
-        file.old = next((old for old in (watch.old_contents if watch else ()) if old.inode == file.id[1]), None)
+        file = WatchedFile(path, self._trims)
+        file.old = next((old for old in self._olds if old.inode == file.id[1]), None)
         return file
 
     def _check_unread(self, file: WatchedFile) -> None:
@@ -144,8 +145,11 @@ class Tailer:
         return data is not None
 
     def _record(self, file: WatchedFile, data: bytes) -> None:
-        if file.old and file.offset < file.old.size:
-            self._old_end = self.stream.size + min(len(data), file.old.size - file.offset)
+        old_size = file.old.size if file.old else 0
+        if self.stream.unscanned is not None and file.offset + len(data) > old_size:
+            old_size = max(old_size, file.copied_bytes(self._olds))
+        if file.offset < old_size:
+            self._old_end = self.stream.size + min(len(data), old_size - file.offset)
             self._tape.note_scanned(self.stream, self._old_end)
         check = zlib.crc32(file.window_before(file.offset))
         bookmark = Bookmark(file.id[1], file.offset, self.stream.size, check, self._old_end, file.old is not None)

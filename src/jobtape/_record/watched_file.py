@@ -13,6 +13,7 @@ import re
 import stat
 import time
 import zlib
+from collections.abc import Sequence
 
 from msgspec.structs import replace
 
@@ -32,6 +33,7 @@ _WINDOW_BYTES = KIB
 _ALWAYS_COMPARED_BYTES = 64 * KIB
 _MAX_COMPARED_BYTES = 16 * MIB
 _WRITE_TAKES_S = 0.02
+_NUMBER = re.compile(rb"\d+")
 _ROTATED = re.compile(rb"[.-](\d+)(?!.*\.(gz|bz2|xz|zst|zip|lz4)$)")
 
 
@@ -51,6 +53,7 @@ class WatchedFile:
         if not stat.S_ISREG(found.st_mode):
             os.close(self.fd)
             raise OSError(errno.EINVAL, "it is not a regular file")
+        self.path = path
         self.id: FileId = (found.st_dev, found.st_ino)
         self.modified_ns = found.st_mtime_ns  # As of the last read.
         self.is_before_gap = False
@@ -82,10 +85,31 @@ class WatchedFile:
             self.old = replace(other.old, fingerprint=self.fingerprint(other.old.size))
         return True
 
+    def as_old_content(self) -> OldContent:
+        size = self.stat().st_size
+        return OldContent(self.id[1], size, self.modified_ns, self.fingerprint(size), self.path, self._ends(size))
+
     def fingerprint(self, size: int) -> int:
         """A checksum of the two ends of the first `size` bytes, and of which file this is."""
-        head = os.pread(self.fd, min(size, _WINDOW_BYTES), 0)
-        return zlib.crc32(linux.inode_generation(self.fd) + head + self.window_before(size))
+        return zlib.crc32(linux.inode_generation(self.fd) + b"%d %d" % self._ends(size))
+
+    def copied_bytes(self, olds: Sequence[OldContent]) -> int:
+        """How much of its start is a copy of what another file held before the job began.
+
+        A job may well print the same as last time, to the same name or the next of a numbered series.
+        That is no copy, unless the name is that of another file with an ending added, as a backup's is.
+        """
+        size, sources = self.stat().st_size, []
+        for old in olds:
+            head, tail = self._ends(old.size)
+            is_under_way = size < old.size and size % BLOCK_BYTES == 0
+            if head == old.ends[0] and (tail == old.ends[1] or is_under_way):
+                sources.append(old)
+        is_backup = any(self.path != old.path and self.path.startswith(old.path) for old in olds)
+        series = _NUMBER.sub(b"0", self.path)
+        if not is_backup and any(_NUMBER.sub(b"0", old.path).startswith(series) for old in sources):
+            return 0
+        return max((old.size for old in sources if old.path != self.path), default=0)
 
     def has_old_content_anew(self) -> bool:
         """Whether it has been written since the job began, and yet is as long as it was.
@@ -154,6 +178,10 @@ class WatchedFile:
         """Those of a hole, and of the block after it."""
         block = os.pread(self.fd, BLOCK_BYTES, hole := self.leading_hole())
         return hole + len(block) - len(block.lstrip(b"\0"))
+
+    def _ends(self, size: int) -> tuple[int, int]:
+        """Checksums of the two ends of the first `size` bytes."""
+        return zlib.crc32(self.window_before(min(size, _WINDOW_BYTES))), zlib.crc32(self.window_before(size))
 
     def _free_up_to(self, offset: int) -> None:
         end = min(offset, self.offset - _WINDOW_BYTES) // BLOCK_BYTES * BLOCK_BYTES

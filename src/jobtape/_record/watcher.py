@@ -17,7 +17,7 @@ from jobtape._base.text import storable
 from jobtape._base.units import MIB, now_us
 from jobtape._record.tailer import Tailer, old_end_of
 from jobtape._record.watched_file import WatchedFile
-from jobtape._spool.folder import OldContent, Watch
+from jobtape._spool.folder import Watch
 from jobtape._spool.stream import SpooledStream
 from jobtape._spool.tape import SpooledTape
 from jobtape._tape import gaps
@@ -41,8 +41,7 @@ def with_old_contents(watch: Watch) -> Watch:
             with contextlib.suppress(OSError):
                 if os.path.isfile(path := os.path.join(watch.folder, name)):  # Opening a pipe would wake its writer.
                     with contextlib.closing(WatchedFile(path, writable=False)) as file:
-                        size = file.stat().st_size
-                        found.append(OldContent(file.id[1], size, file.modified_ns, file.fingerprint(size)))
+                        found.append(file.as_old_content())
     return replace(watch, old_contents=tuple(old for old in found if old.size))
 
 

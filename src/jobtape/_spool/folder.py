@@ -35,6 +35,8 @@ class OldContent(msgspec.Struct, frozen=True):
     size: int
     modified_ns: int
     fingerprint: int
+    path: bytes
+    ends: tuple[int, int]
 
 
 class Watch(msgspec.Struct, frozen=True):
