@@ -68,7 +68,7 @@ def test_an_exact_name_wins_and_an_ending_cuts_the_cell(tmp_path, header, templa
 
 @pytest.mark.parametrize("ending", ["//", "..", "./", "/..", "%", "-", "%.*", "%.gz", "##*/", ":", ". "])
 def test_any_other_ending_is_refused(tmp_path, ending):
-    with pytest.raises(InvalidArgument, match="cut only by {reads.}"):
+    with pytest.raises(InvalidArgument, match=r"cut only by {reads\.}"):
         table(tmp_path, PLAIN, f"{{reads{ending}}}")
     assert table(tmp_path, PLAIN, f"{{reads}} {{{{reads{ending}}}}}")[1] == f"007 {{reads{ending}}}"
 
@@ -87,6 +87,8 @@ def test_quoted_cells_keep_what_is_in_them(tmp_path):
     ("data", "template", "words"),
     [
         (PLAIN, "{smaple}", "did you mean {Sample ID}?"),
+        ("sample name\na\n", "{sample}", "did you mean {sample name}?"),
+        ("Title\nfq,n\na.gz,1\n", "{fq%.gz}", "cut only by"),
         (PLAIN, "echo", "it has {Sample ID}, {reads}"),
         (PLAIN, "{}", "several columns"),
         (PLAIN + "total\n", "{reads}", "line 4"),
@@ -139,6 +141,12 @@ def test_a_cell_that_the_locale_cannot_write_is_refused(jt):
         ("sample,tissue\nann,liver\n\ninstrument,runs\nnova,4\n", 4, "another section"),
         ("sample,reads\nliver,l.fq\nlung,u.fq\nrun,operator\nr1,Ann\n", 4, "another section"),
         (COUNTS + "END\n", 5, "note"),
+        (COUNTS + "3 samples,,60\n", 5, "note"),
+        ("sample,file\ns1,a.fq\ns2,b.fq\nEND,\n", 4, "note"),
+        ("sample,file\ns1,a.fq\ns2,b.fq\nGenerated 2024-01-02,\n", 4, "note"),
+        ("sample,file\ns1,a.fq\ns2,b.fq\nGenerated 2024-01-02,\nAnn,\n", 4, "note"),
+        ("sample,n\nliver,10\nlung,20\nsum,30\n", 4, "totals"),
+        ("sample,n\nliver,10\nlung,20\nmean,15\nmax,20\n", 4, "totals"),
         (COUNTS + "\nNote: s2 was thawed,,\n", 6, "note"),
         (COUNTS + "[Settings],,\nadapter,x,1\n", 5, "note"),
         ("sample\ns1\ns2\n\nMade by the core facility\n", 5, "note"),
@@ -193,11 +201,35 @@ def test_a_first_line_that_may_be_no_header_is_refused(tmp_path, data):
         ("sample,colour\nann,red\n\nbob,blue\n", "ann bob"),
         ("sample,dose,unit\ncontrol,,\ns1,5,mg\n", "control s1"),
         ("sample,n\ns1,1\n\ncontrol,2\ns3,3\n", "s1 control s3"),
+        ("sample\ncls\nmax\nmean\n", "cls max mean"),
         (",sample\n0,a\n1,b\n", "a b"),
     ],
 )
 def test_an_ordinary_table_runs(tmp_path, data, samples):
     assert table(tmp_path, data, "{sample}") == samples.split()
+
+
+def test_a_last_line_that_alone_lacks_a_used_cell_is_in_doubt(tmp_path):
+    with pytest.raises(InvalidArgument, match=r"line 5: .*no other row lacks 'reads'"):
+        table(tmp_path, COUNTS + "checked,,\n", "{reads}")
+    assert table(tmp_path, COUNTS + "s4,,1\n", "{reads}", all_rows=True)[3] == ""
+    assert table(tmp_path, COUNTS + "s4,,1\ns5,,2\n", "{reads}")[3:] == ["", ""]
+    assert table(tmp_path, COUNTS.replace("a.fq", "") + "s4,,1\n", "{reads}") == ["", "b.fq", "c.fq", ""]
+
+
+@pytest.mark.parametrize(
+    ("data", "cause"),
+    [
+        ('"sample" "n"\n"1" "s1" 5\n"2" "s2" 6\n', "spaces"),
+        ('"sample"\n"1" "s1"\n"2" "s2"\n', "spaces"),
+        ("sample n\n1 s1 5\n2 s2 6\n", "spaces"),
+        ('"sample"\t"n"\n"1"\t"s1"\t5\n"2"\t"s2"\t6\n', "row names"),
+        ("sample,n\nliver,s1,5\nlung,s2,6\n", "row names"),
+    ],
+)
+def test_what_rs_write_table_leaves_is_refused_with_the_cause(tmp_path, data, cause):
+    with pytest.raises(InvalidArgument, match=f"{cause}.*write.csv"):
+        table(tmp_path, data, "{sample}")
 
 
 def test_all_rows_runs_what_was_in_doubt_and_comments_are_counted(jt):
@@ -211,7 +243,7 @@ def test_all_rows_runs_what_was_in_doubt_and_comments_are_counted(jt):
 
 
 def test_an_empty_cell_is_pointed_out(jt):
-    result = jt("map", "--dry-run", "--table", "-", "--", "call", "{reads}", input=f"{PLAIN}lung,\n".encode())
+    result = jt("map", "--dry-run", "--table", "-", "--", "call", "{reads}", input=b"id,reads\na,1\nb,2\nc,\nd,4\n")
     assert result.stderr == b"jobtape: standard input: {reads} is empty for 1 task; the first is task 3\n"
 
 

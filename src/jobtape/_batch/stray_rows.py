@@ -4,7 +4,6 @@ Each cell has a kind, such as a number, a file's name or a word. A row is compar
 column by column. These are guesses, so they only ever lead to a refusal, and never to a row being left out.
 """
 
-import functools
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
@@ -32,7 +31,11 @@ _UNIT = re.compile(
     r"(?i)[(\[].*[)\]]|[kmgcµμunp]?(?:g|l|m|s|mol|hz|b|bp)(?:/\w+)?|%|°\w|h|min|sec|(?:second|minute|hour|day|year)s?"
     r"|units?|counts?|reads|int|integer|float|double|number|numeric"
 )
+_EXTREME = re.compile(r"(?i)(?:min|max)(?:imum)?")
+_END = re.compile(r"(?i)\W*(?:end(?: of \w+)?|eof)\W*")
 _WORDS_IN_A_NOTE = 3
+_FOOTER_ROWS = 3
+_DIGITS_AS_ZEROS = bytes.maketrans(b"123456789", b"0" * 9)
 
 
 class Row(NamedTuple):
@@ -76,37 +79,53 @@ class _Columns:
                 unlike += kind in (*_WORDY, "identifier")
         return _Likeness(alike, unlike, gaps)
 
+    def gaps_in(self, kinds: Sequence[str], places: Iterable[int]) -> list[int]:
+        """Those of `places` where only this row is empty."""
+        return [place for place in places if kinds[place] == "empty" and "empty" not in self.kinds[place]]
+
     def count_new(self, kinds: Sequence[str]) -> int:
         """How many cells are of a kind that their column has not had."""
         return sum(kind not in seen | _BLANK for kind, seen in zip(kinds, self.kinds, strict=True))
 
 
-def stray_rows(header: Row, rows: Sequence[Row]) -> Iterator[tuple[Row, str]]:
-    """Yields each row that may not be one of the table's, with what it looks like."""
+def stray_rows(header: Row, rows: Sequence[Row], used: Sequence[int]) -> Iterator[tuple[Row, str]]:
+    """Yields each row that may not be one of the table's, with what it looks like. The command has `used` columns."""
     width, names = len(header.cells), [fold(cell) for cell in header.cells if cell]
     kinds = _kinds_of(rows, width)
     is_double_spaced = len(rows) > 2 and all(row.follows_blank for row in rows[1:])
     above, below = _Columns(width), _Columns(width, set(kinds[1:]))
+    accepted: set[tuple[str, ...]] = set()
+    last = len(rows) - 1
+    footer = min(last, max(2, len(rows) - _FOOTER_ROWS))
+    lists_statistics = _SUMMARY.match(rows[0].cells[0]) or _EXTREME.fullmatch(rows[0].cells[0])
     for index, row in enumerate(rows):
-        is_first, is_last = index == 0, index == len(rows) - 1
+        is_first, is_last = index == 0, index == last
         is_set_apart = row.follows_blank and not is_double_spaced and not is_first
         others = below if is_first else above
+        is_usual = kinds[index] in accepted and not is_set_apart and len(row.cells) > 1
         if _names_columns(row, kinds[index], names):
             yield row, "another header"
-        elif len(rows) == 1:
-            return
+        elif len(rows) == 1 or (is_usual and index < footer):
+            continue
         elif is_first and _is_units(row, kinds[index], others):
             yield row, "a row of units"
-        elif _is_totals(row, kinds[index], others, is_set_apart, is_first or is_last):
+        elif _is_totals(row, kinds[index], others, is_set_apart, is_first or is_last) or (
+            index >= footer and not lists_statistics and _is_plain_summary(row, kinds[index])
+        ):
             yield row, "a row of totals"
-        elif not is_first and kinds[index] == kinds[index - 1] and not is_set_apart and len(row.cells) > 1:
+        elif index >= footer and _is_closing_note(row, kinds[index], others):
+            yield row, "a note"
+        elif is_usual:
             continue
         elif _is_note(row, kinds[index], others, rows[index - 1], is_set_apart or is_last):
             yield row, "a note"
         elif (is_set_apart or index > 1) and _is_other_section(kinds[index : index + 2], others, is_set_apart):
             yield row, "the start of another section"
+        elif is_last and (lacking := others.gaps_in(kinds[index], used)):
+            yield row, f"a note or totals, as no other row lacks {header.cells[lacking[0]]!r}"
         else:
             above.add(kinds[index])
+            accepted.add(kinds[index])
 
 
 def rows_like(candidates: Sequence[Row], header: Row, rows: Sequence[Row]) -> Iterator[Row]:
@@ -123,12 +142,24 @@ def rows_like(candidates: Sequence[Row], header: Row, rows: Sequence[Row]) -> It
 
 
 def _kinds_of(rows: Sequence[Row], width: int) -> list[tuple[str, ...]]:
-    @functools.lru_cache(maxsize=1024)
-    def kind(cell: str) -> str:
-        match = _KINDS.fullmatch(cell)
-        return str(match.lastgroup) if match else "phrase"
+    """Rows that differ only in their digits have the same kinds, and most rows of a long table do."""
+    known: dict[bytes, tuple[str, ...]] = {}
+    found = []
+    for row in rows:
+        shape = row.text.encode(errors="surrogatepass").translate(_DIGITS_AS_ZEROS)
+        if shape not in known:
+            known[shape] = (*map(_kind, row.cells[:width]), *["empty"] * (width - len(row.cells)))
+        found.append(known[shape])
+    return found
 
-    return [(*map(kind, row.cells[:width]), *["empty"] * (width - len(row.cells))) for row in rows]
+
+def _kind(cell: str) -> str:
+    if cell.isdecimal():  # The commonest cells are spared the pattern.
+        return "number"
+    if cell.isalpha() and len(cell) > len("null"):
+        return "word"
+    match = _KINDS.fullmatch(cell)
+    return str(match.lastgroup) if match else "phrase"
 
 
 def _names_columns(row: Row, kinds: Sequence[str], names: Sequence[str]) -> bool:
@@ -144,16 +175,27 @@ def _is_totals(row: Row, kinds: Sequence[str], others: _Columns, is_set_apart: b
     if kinds[0] in ("identifier", "file"):
         return False
     texts = [place for place, kind in enumerate(kinds) if kind != "number" and kind not in _BLANK]
-    _, unlike, gaps = others.compare(kinds)
     if not texts:
         return is_at_an_end and kinds[0] == "empty" and not others.kinds[0] & _BLANK
-    if any(kinds[place] in others.kinds[place] for place in texts[1:]):
+    label = row.cells[texts[0]]
+    is_summary = _TOTAL.fullmatch(label) or (kinds[texts[0]] in _WORDY and _SUMMARY.search(label))
+    if not is_summary or any(kinds[place] in others.kinds[place] for place in texts[1:]):
         return False
-    label, stands_out = row.cells[texts[0]], bool(is_set_apart or unlike or gaps)
-    if _TOTAL.fullmatch(label):
-        return stands_out or is_at_an_end
-    is_titled = is_at_an_end and label[0].isupper()  # A plain `mean` or `sum` is more often a parameter's value.
-    return (stands_out or is_titled) and kinds[texts[0]] in _WORDY and _SUMMARY.search(label) is not None
+    _, unlike, gaps = others.compare(kinds)
+    is_titled = label[0].isupper() or _TOTAL.fullmatch(label)  # A plain `mean` may be a parameter's value.
+    return bool(is_set_apart or unlike or gaps or (is_at_an_end and is_titled))
+
+
+def _is_plain_summary(row: Row, kinds: Sequence[str]) -> bool:
+    """Whether it is a label such as `mean`, and then only numbers."""
+    return kinds[0] in _WORDY and set(kinds[1:]) - _BLANK == {"number"} and _SUMMARY.match(row.cells[0]) is not None
+
+
+def _is_closing_note(row: Row, kinds: Sequence[str], others: _Columns) -> bool:
+    """Whether it is `END`, or has a count or a date among words, and lacks a cell that the rows above have."""
+    is_new_phrase = kinds[0] == "phrase" and "phrase" not in others.kinds[0]
+    is_closing = _END.fullmatch(row.cells[0]) or (is_new_phrase and re.search(r"\d", row.cells[0]))
+    return bool(is_closing and others.compare(kinds).gaps)
 
 
 def _is_units(row: Row, kinds: Sequence[str], others: _Columns) -> bool:

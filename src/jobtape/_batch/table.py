@@ -12,7 +12,15 @@ from typing import NamedTuple
 from jobtape._base.errors import InvalidArgument
 from jobtape._base.units import count_of
 from jobtape._batch.stray_rows import Row, rows_like, stray_rows
-from jobtape._batch.template import check_names, find_columns, fold, names_in, placeholders_for, uses_whole_value
+from jobtape._batch.template import (
+    check_names,
+    column_before_ending,
+    find_columns,
+    fold,
+    names_in,
+    placeholders_for,
+    uses_whole_value,
+)
 from jobtape._batch.values import Values, checked, read_text, source_name
 
 _DELIMITERS = {",": "commas", "\t": "tabs", ";": "semicolons", "|": "bars"}
@@ -21,6 +29,8 @@ _LINES_NAMED = 5
 _PADDING = " \t\xa0\ufeff"
 _COMMENT = re.compile(r" *#+(?: |\Z)")
 _RULED_LINE = re.compile(r"[\s,;|+:]*[-=]{3}[-=\s,;|+:]*\Z")
+_QUOTED_THEN_SPACED = re.compile(r'"[^"]*"[ \t]+[-"\w]')
+_R_ADVICE = "in R, save it with write.csv"
 _QUOTE_ADVICE = 'remove the quote, or put the cell in quotes and double those inside, as in """a"" b"'
 
 
@@ -42,6 +52,7 @@ def read_table(path: str, templates: Sequence[str], inputs: Sequence[str] = (), 
     wanted = set(names_in(templates))
     try:
         _, delimiter, header = _find_header(text, wanted, source)
+        _check_delimiter(header, text, wanted, source)
         _check_columns(header, wanted, templates, inputs, source)
         rows, skipped = list[Row](), list[Row]()
         for row in _rows(text, delimiter):
@@ -53,11 +64,19 @@ def read_table(path: str, templates: Sequence[str], inputs: Sequence[str] = (), 
     named = [place for place, column in enumerate(columns) if column]
     used = _places_of(wanted, columns)
     _check_above_header([row for row in skipped if row.line < header.line], header, rows, used, source)
+    _check_row_names(header, rows, source)
+    needed, width = max(used, default=named[0]), len(columns)
     for row in rows:
-        _check_cells(row, columns, max(used, default=named[0]), source)
-    cells = ([row.cells[place] if place < len(row.cells) else "" for place in named] for row in rows)
+        if row.has_stray_quote or len(row.cells) != width:
+            _check_cells(row, columns, needed, source)
+    cells = (
+        row.cells
+        if len(row.cells) == len(named) == width
+        else [row.cells[place] if place < len(row.cells) else "" for place in named]
+        for row in rows
+    )
     found = Values(checked(cells, source), [columns[place] for place in named])
-    if not all_rows and (strays := sorted(_strays(header, rows, delimiter, is_header_named=bool(used)))):
+    if not all_rows and (strays := sorted(_strays(header, rows, delimiter, used))):
         line, problem = strays[0]
         others = sorted({other for other, _ in strays} - {line})
         more = f" (also in doubt: {_lines(others)})" if others else ""
@@ -114,7 +133,7 @@ def _has_one_column(text: str) -> bool:
 
 def _fit(cells: list[str], wanted: set[str]) -> tuple[int, int, bool]:
     """A column counts even with a wrong ending, so that the refusal is about the right row."""
-    found = sum(bool(find_columns(name.rstrip("./"), cells)[0]) for name in wanted)
+    found = sum(bool(find_columns(name, cells)[0] or column_before_ending(name, cells)) for name in wanted)
     return found, sum(map(bool, cells)), len(cells) > 1
 
 
@@ -126,13 +145,12 @@ def _rows(text: str, delimiter: str) -> Iterator[Row]:
     """
     padding = _PADDING.replace(delimiter, "")
     cell = rf' *+(?:"(?:[^"]++|"")*+"[{padding}]*+|(?!")[^{delimiter}\n]*+)'
-    pattern = rf"(?:(?! *#+ ){cell}(?:[{delimiter}]{cell})*+(?=\n|\Z)|(?P<line>[^\n]*))\n?"
+    pattern = rf'(?:(?:[^"\n]*+|(?! *#+ ){cell}(?:[{delimiter}]{cell})*+)(?=\n|\Z)|(?P<line>[^\n]*))\n?'
+    dialect = csv.reader([], delimiter=delimiter, skipinitialspace=True).dialect
     line, follows_blank = 1, False
     for match in re.finditer(pattern, text):
         typed = match[0].removesuffix("\n")
-        cells = typed.split(delimiter)
-        if '"' in typed:
-            cells = next(csv.reader([typed], delimiter=delimiter, skipinitialspace=True))
+        cells = next(csv.reader([typed], dialect)) if '"' in typed else typed.split(delimiter)
         cells = [cell.strip(_PADDING) for cell in cells]
         has_stray_quote = match["line"] is not None and not _COMMENT.match(typed)
         if is_row := any(cells) or has_stray_quote:
@@ -142,12 +160,32 @@ def _rows(text: str, delimiter: str) -> Iterator[Row]:
 
 def _is_no_row(row: Row, header: Row) -> bool:
     """Whether it is a comment, a ruled line or the header again."""
-    if _COMMENT.match(row.text) or _RULED_LINE.match(row.text):
+    if not row.text[0].isalnum() and (_COMMENT.match(row.text) or _RULED_LINE.match(row.text)):
         return True
     if len(header.cells) == 1:  # A value may differ from its column's name by case alone, as X does from x.
         return row.cells in (header.cells, [header.cells[0].lstrip("# ")])
+    if fold(row.cells[0]) != fold(header.cells[0]):
+        return False
     pairs = itertools.zip_longest(row.cells, header.cells, fillvalue="")
     return all(fold(cell) == fold(column) for cell, column in pairs)
+
+
+def _check_delimiter(header: Row, text: str, wanted: set[str], source: str) -> None:
+    """R's write.table parts cells by spaces, which are no delimiter here."""
+    first, second, *_ = [*text.lstrip().split("\n", 2), ""]
+    is_quoted = first.startswith('"') and _QUOTED_THEN_SPACED.match(second)
+    has_wanted_words = not _places_of(wanted, header.cells) and _places_of(wanted, first.split())
+    if _has_one_column(text) and len(second.split()) > 1 and (is_quoted or has_wanted_words):
+        advice = f"part them by commas or tabs, or {_R_ADVICE}"
+        raise InvalidArgument(f"{source}: its cells seem parted by spaces, as R's write.table leaves them; {advice}")
+
+
+def _check_row_names(header: Row, rows: list[Row], source: str) -> None:
+    """This cannot be read on a guess, since a delimiter inside a value of each row looks the same."""
+    if all(len(row.cells) == len(header.cells) + 1 for row in rows) and any(row.cells[-1] for row in rows):
+        problem = "each row has one more cell than this header, as when R's write.table adds row names"
+        advice = f"name that column, or {_R_ADVICE}. If values hold the delimiter, put them in quotes"
+        raise InvalidArgument(f"{source}, line {header.line}: {problem}; {advice}")
 
 
 def _check_columns(header: Row, wanted: set[str], templates: Sequence[str], inputs: Sequence[str], source: str) -> None:
@@ -191,10 +229,10 @@ def _check_cells(row: Row, columns: list[str], needed: int, source: str) -> None
     raise InvalidArgument(f"{source}, line {row.line}: {problem}")
 
 
-def _strays(header: Row, rows: list[Row], delimiter: str, is_header_named: bool) -> Iterator[tuple[int, str]]:
+def _strays(header: Row, rows: list[Row], delimiter: str, used: list[int]) -> Iterator[tuple[int, str]]:
     """Yields each line that may be something else than it is read as, with the problem and its fix."""
     width = max(place for place, column in enumerate(header.cells, 1) if column)
-    if not is_header_named and _may_be_no_header(header, rows):
+    if not used and _may_be_no_header(header, rows):
         yield header.line, f"{header.text[:60]!r} would be the header; put a column's name above it, use --each-line"
     for row in (header, *rows):
         if "\n" in row.text and _has_swallowed_rows(row, header, delimiter):
@@ -205,7 +243,7 @@ def _strays(header: Row, rows: list[Row], delimiter: str, is_header_named: bool)
             yield row.line, "it begins with #; put a space after the # to skip it, put the cell in quotes to run it"
         elif any(row.cells[width:]):
             yield row.line, "it has a cell beyond the last column; name that column, put quotes around values"
-    for row, look in stray_rows(header, rows):
+    for row, look in stray_rows(header, rows, used):
         if not row.text.lstrip().startswith("#"):
             yield row.line, f"{row.text[:60]!r} looks like {look}; remove it, begin it with '# '"
 

@@ -138,10 +138,9 @@ class Command:
         return [template.fill(filling) for template in self.templates]
 
 
-@functools.lru_cache(maxsize=1024)
 def fold(column: str) -> str:
     """`Sample ID`, `sample_id` and `#sample-id` are one name."""
-    return "".join(filter(str.isalnum, column)).casefold() or column
+    return (column if column.isalnum() else "".join(filter(str.isalnum, column))).casefold() or column
 
 
 def names_in(texts: Iterable[str]) -> Iterator[str]:
@@ -170,7 +169,7 @@ def check_names(texts: Sequence[str], columns: Sequence[str], inputs: Sequence[s
     for text in texts:
         for name in Template(text, columns, inputs, has_escapes=True).unknown_names:
             if name not in statements and _reads_as_a_column(name, columns):
-                if stem := _column_before_ending(name, columns):
+                if stem := column_before_ending(name, columns):
                     offer = f"a cell is {{{stem}}}, and can be cut only by {{{stem}.}}, {{{stem}/}} or {{{stem}/.}}."
                 elif nearest := _nearest(name, [*columns, *inputs], least_likeness=0.5):
                     offer = f"did you mean {placeholders_for(nearest)}?"
@@ -201,7 +200,7 @@ def _is_doubled(match: re.Match[str]) -> bool:
 
 def _reads_as_a_column(name: str, columns: Sequence[str]) -> bool:
     """Whether it is a single word, or else nearly a column's name. `{2}`, `{1..3}` and `{print NR}` are neither."""
-    if find_columns(name, columns)[0] or _column_before_ending(name, columns):
+    if find_columns(name, columns)[0] or column_before_ending(name, columns):
         return True
     if not re.search(r"[^\W\d_]", name) or name.endswith("--"):
         return False
@@ -210,7 +209,7 @@ def _reads_as_a_column(name: str, columns: Sequence[str]) -> bool:
     return _is_like_a_name(name.lstrip("#% ")) and bool(_nearest(name, columns, least_likeness=0.8))
 
 
-def _column_before_ending(name: str, columns: Sequence[str]) -> str | None:
+def column_before_ending(name: str, columns: Sequence[str]) -> str | None:
     """The `fq` of `{fq//}` or `{fq%.gz}`, if that is a column."""
     match = _ENDING.fullmatch(name)
     places = find_columns(match[1], columns)[0] if match else []

@@ -77,8 +77,10 @@ def checked(rows: Iterator[list[str]], source: str) -> list[list[str]]:
     taken = list(itertools.islice(rows, MAX_TASKS + 1))
     _check_count(len(taken), source)
     for number, row in enumerate(taken, 1):
+        if (joined := "".join(row)).isascii() and "\0" not in joined and len(joined) <= _MAX_VALUE_CHARS:
+            continue
         if any("\0" in value or len(value) > _MAX_VALUE_CHARS for value in row):
-            problem = "a NUL character" if "\0" in "".join(row) else f"over {_MAX_VALUE_CHARS:,} characters"
+            problem = "a NUL character" if "\0" in joined else f"over {_MAX_VALUE_CHARS:,} characters"
             raise InvalidArgument(f"{source}: value {number} has {problem}, which no command can be given")
         if not all(value.isascii() or _can_be_an_argument(value) for value in row):
             raise InvalidArgument(f"{source}: value {number} cannot be written in this locale; set LC_ALL=C.UTF-8")

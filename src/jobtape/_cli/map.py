@@ -1,3 +1,4 @@
+import gc
 import os
 import shlex
 import sys
@@ -80,6 +81,7 @@ def map(
 
     Output is recorded and not shown: `jobtape logs` prints it. Exits 1 if any task has not succeeded.
     """
+    gc.set_threshold(50_000, 20, 20)  # A long table is millions of objects, and few of them are garbage.
     terms = make_terms(Terms(), **{key: options.pop(key) for key in EngineOptions.__annotations__})
     sources = [*options["input"], *options["archive"]]
     command, listed = _split_at_separator(list(words), [each_line, array, table])
