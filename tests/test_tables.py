@@ -51,6 +51,34 @@ def test_a_table_as_people_save_it(tmp_path, data):
     assert table(tmp_path, data) == ["liver a b.fq", "rénal 007"]
 
 
+@pytest.mark.parametrize(
+    ("header", "template", "filled"),
+    [
+        ("fq,n", "{fq} {fq.} {fq/} {FQ/.} {{fq/.}}", "d/a.fq d/a a.fq a {fq/.}"),
+        ("Size (MB),n", "{size_mb/} {size (mb).}", "a.fq d/a"),
+        ("fq,fq.", "{fq} {fq.} {FQ.} {fq..}", "d/a.fq 1.5 1.5 1"),
+        ("CD4+,CD4-", "{CD4+} {CD4-} {CD4+/}", "d/a.fq 1.5 a.fq"),
+        ("CD4+,CD4-", "{CD4+}", "d/a.fq"),
+        ("N,n", "{N} {n} {N/.} {n++} {n--} {n,m}", "d/a.fq 1.5 a {n++} {n--} {n,m}"),
+    ],
+)
+def test_an_exact_name_wins_and_an_ending_cuts_the_cell(tmp_path, header, template, filled):
+    assert table(tmp_path, f"{header}\nd/a.fq,1.5\n", template) == [filled]
+
+
+@pytest.mark.parametrize("ending", ["//", "..", "./", "/..", "%", "-", "%.*", "%.gz", "##*/", ":", ". "])
+def test_any_other_ending_is_refused(tmp_path, ending):
+    with pytest.raises(InvalidArgument, match=r"cut only by {reads\.}"):
+        table(tmp_path, PLAIN, f"{{reads{ending}}}")
+    assert table(tmp_path, PLAIN, f"{{reads}} {{{{reads{ending}}}}}")[1] == f"007 {{reads{ending}}}"
+
+
+def test_a_cut_cell_does_not_overwrite_the_input(jt):
+    (jt.folder / "a.fq").write_text("b\na\n")
+    jt("map", "--table", "-", "--name", "{fq.}", "--shell", "--", "sort {fq} > {fq/.}", input=b"fq\na.fq\n")
+    assert [(jt.folder / name).read_text() for name in ("a.fq", "a")] == ["b\na\n", "a\nb\n"]
+
+
 def test_quoted_cells_keep_what_is_in_them(tmp_path):
     assert table(tmp_path, 'x\r\n"a,""b""\r\nc"\r\n', "{}") == ['a,"b"\nc']
 
@@ -59,11 +87,17 @@ def test_quoted_cells_keep_what_is_in_them(tmp_path):
     ("data", "template", "words"),
     [
         (PLAIN, "{smaple}", "did you mean {Sample ID}?"),
+        ("sample name\na\n", "{sample}", "did you mean {sample name}?"),
+        ("Title\nfq,n\na.gz,1\n", "{fq%.gz}", "cut only by"),
         (PLAIN, "echo", "it has {Sample ID}, {reads}"),
         (PLAIN, "{}", "several columns"),
         (PLAIN + "total\n", "{reads}", "line 4"),
         (PLAIN + "a,b,c\n", "{reads}", "more cells"),
-        ("a,A\n1,2\n", "{a}", "two columns"),
+        ("a,a\n1,2\n", "{a}", "two columns"),
+        ("CD4+,CD4-\n1,2\n", "{cd4}", "two columns"),
+        ("CD4+,CD4-\n1,2\n", "echo", "it has {CD4+}, {CD4-}"),
+        ("CD4-,n\n1,2\n", "{n} {CD4+}", "no column for {CD4+}"),
+        (PLAIN, "{reads} {raeds/.}", "did you mean {reads}?"),
         ("a,x;a\n1,2;3\n", "{a}", "cannot tell"),
         ("a,b\n", "{a}", "no values"),
         ("", "{a}", "no values"),
@@ -107,6 +141,12 @@ def test_a_cell_that_the_locale_cannot_write_is_refused(jt):
         ("sample,tissue\nann,liver\n\ninstrument,runs\nnova,4\n", 4, "another section"),
         ("sample,reads\nliver,l.fq\nlung,u.fq\nrun,operator\nr1,Ann\n", 4, "another section"),
         (COUNTS + "END\n", 5, "note"),
+        (COUNTS + "3 samples,,60\n", 5, "note"),
+        ("sample,file\ns1,a.fq\ns2,b.fq\nEND,\n", 4, "note"),
+        ("sample,file\ns1,a.fq\ns2,b.fq\nGenerated 2024-01-02,\n", 4, "note"),
+        ("sample,file\ns1,a.fq\ns2,b.fq\nGenerated 2024-01-02,\nAnn,\n", 4, "note"),
+        ("sample,n\nliver,10\nlung,20\nsum,30\n", 4, "totals"),
+        ("sample,n\nliver,10\nlung,20\nmean,15\nmax,20\n", 4, "totals"),
         (COUNTS + "\nNote: s2 was thawed,,\n", 6, "note"),
         (COUNTS + "[Settings],,\nadapter,x,1\n", 5, "note"),
         ("sample\ns1\ns2\n\nMade by the core facility\n", 5, "note"),
@@ -161,11 +201,35 @@ def test_a_first_line_that_may_be_no_header_is_refused(tmp_path, data):
         ("sample,colour\nann,red\n\nbob,blue\n", "ann bob"),
         ("sample,dose,unit\ncontrol,,\ns1,5,mg\n", "control s1"),
         ("sample,n\ns1,1\n\ncontrol,2\ns3,3\n", "s1 control s3"),
+        ("sample\ncls\nmax\nmean\n", "cls max mean"),
         (",sample\n0,a\n1,b\n", "a b"),
     ],
 )
 def test_an_ordinary_table_runs(tmp_path, data, samples):
     assert table(tmp_path, data, "{sample}") == samples.split()
+
+
+def test_a_last_line_that_alone_lacks_a_used_cell_is_in_doubt(tmp_path):
+    with pytest.raises(InvalidArgument, match=r"line 5: .*no other row lacks 'reads'"):
+        table(tmp_path, COUNTS + "checked,,\n", "{reads}")
+    assert table(tmp_path, COUNTS + "s4,,1\n", "{reads}", all_rows=True)[3] == ""
+    assert table(tmp_path, COUNTS + "s4,,1\ns5,,2\n", "{reads}")[3:] == ["", ""]
+    assert table(tmp_path, COUNTS.replace("a.fq", "") + "s4,,1\n", "{reads}") == ["", "b.fq", "c.fq", ""]
+
+
+@pytest.mark.parametrize(
+    ("data", "cause"),
+    [
+        ('"sample" "n"\n"1" "s1" 5\n"2" "s2" 6\n', "spaces"),
+        ('"sample"\n"1" "s1"\n"2" "s2"\n', "spaces"),
+        ("sample n\n1 s1 5\n2 s2 6\n", "spaces"),
+        ('"sample"\t"n"\n"1"\t"s1"\t5\n"2"\t"s2"\t6\n', "row names"),
+        ("sample,n\nliver,s1,5\nlung,s2,6\n", "row names"),
+    ],
+)
+def test_what_rs_write_table_leaves_is_refused_with_the_cause(tmp_path, data, cause):
+    with pytest.raises(InvalidArgument, match=f"{cause}.*write.csv"):
+        table(tmp_path, data, "{sample}")
 
 
 def test_all_rows_runs_what_was_in_doubt_and_comments_are_counted(jt):
@@ -179,7 +243,7 @@ def test_all_rows_runs_what_was_in_doubt_and_comments_are_counted(jt):
 
 
 def test_an_empty_cell_is_pointed_out(jt):
-    result = jt("map", "--dry-run", "--table", "-", "--", "call", "{reads}", input=f"{PLAIN}lung,\n".encode())
+    result = jt("map", "--dry-run", "--table", "-", "--", "call", "{reads}", input=b"id,reads\na,1\nb,2\nc,\nd,4\n")
     assert result.stderr == b"jobtape: standard input: {reads} is empty for 1 task; the first is task 3\n"
 
 
@@ -278,10 +342,11 @@ def test_without_a_table_doubled_braces_stay(jt):
 
 def test_a_batch_that_was_stored_without_escapes_keeps_its_commands(jt):
     jt("map", "--job", "j", "--table", "-", "--", "false", "{sample}", input=b"sample\ns1\n", status=1)
-    backend, words = backend_for(Settings().location()), ["echo", "{{sample}}", "{{word}}", "{word}"]
+    backend, words = backend_for(Settings().location()), ["echo", "{{sample}}", "{{word}}", "{word}", "{sample//}"]
     stored = msgspec.msgpack.decode(backend.get(keys.private(keys.key_of("j"), "manifest")))
     del stored["has_escapes"]
     stored |= {"words": [word.encode() for word in words], "shown_words": words}
     backend.put(keys.private(keys.key_of("j"), "manifest"), [msgspec.msgpack.encode(stored)])
     jt("redo", "j", env=os.environ | {"JOBTAPE_KEY_FILE": "another-key"})
-    assert jt("logs", "j").stdout == b"{s1} {{word}} {word}\n"
+    assert jt("logs", "j").stdout == b"{s1} {{word}} {word} s1\n"
+    assert Template("{fq/.} {N}", ["fq", "N", "n"]).fill(Filling(1, ["d/a.fq", "1", "2"])) == "d/a.fq 2"

@@ -1,3 +1,4 @@
+import gc
 import os
 import shlex
 import sys
@@ -31,6 +32,11 @@ from jobtape._record.plan import make_plan
 from jobtape._store.catalog import Catalog
 
 _SEPARATOR = ":::"
+_PARALLELS_SEPARATORS = {
+    ":::+": "put the values that go together in the rows of a --table",
+    "::::": "read the values from a file with --each-line FILE, before the command",
+    "::::+": "join the files' lines with paste, under a header, and give that as a --table",
+}
 
 
 @click.command(cls=CommandWithHeadings, context_settings={"allow_interspersed_args": False})
@@ -75,6 +81,7 @@ def map(
 
     Output is recorded and not shown: `jobtape logs` prints it. Exits 1 if any task has not succeeded.
     """
+    gc.set_threshold(50_000, 20, 20)  # A long table is millions of objects, and few of them are garbage.
     terms = make_terms(Terms(), **{key: options.pop(key) for key in EngineOptions.__annotations__})
     sources = [*options["input"], *options["archive"]]
     command, listed = _split_at_separator(list(words), [each_line, array, table])
@@ -111,6 +118,8 @@ def map(
 
 def _split_at_separator(words: list[str], other_ways: list[str | None]) -> tuple[list[str], list[str]]:
     """Returns the command and the values after it. `other_ways` are the options that give values."""
+    if theirs := next((word for word in words if word in _PARALLELS_SEPARATORS), None):
+        raise InvalidArgument(f"{theirs} is GNU parallel's, and map has only :::; {_PARALLELS_SEPARATORS[theirs]}")
     at = words.index(_SEPARATOR) if _SEPARATOR in words else len(words)
     command, listed = words[:at], words[at + 1 :]
     if sum(way is not None for way in other_ways) + (at < len(words)) != 1:
