@@ -178,8 +178,14 @@ def test_recording(jt, page):
     program("bin/make", "echo built")
     program("serve", "exec sleep 600")
     program("solver", "[ -t 1 ]")
+    program("bin/bwa", "echo @HD")
     assert page.run("jobtape run -d").endswith("step 1 loss 0.5\nserver\n")
     assert jt("logs", "nightly/build").stdout == b"built\n"
+
+
+@follows_its_page
+def test_secrets(jt, page):
+    assert page.run("export HF_TOKEN").startswith("not-a-real-token-123\n********************\n")
 
 
 @follows_its_page
