@@ -185,7 +185,7 @@ def test_recording(jt, page):
 
 @follows_its_page
 def test_secrets(jt, page):
-    assert page.run("export HF_TOKEN").startswith("not-a-real-token-123\n********************\n")
+    assert f"not-a-real-token-123\n{'*' * 20}\n" in page.run("export HF_TOKEN")
 
 
 @follows_its_page

@@ -32,7 +32,12 @@ _SHAPES = {
     b"TOKEN=": _HAS_DIGIT + _ASSIGNED,
 }
 _BULK_BYTES = 64 * KIB
-_VALUES_PER_SEARCH = 8  # With many more, the search that uses vector instructions gives way to one ten times slower.
+# The search with vector instructions is forty times faster than the library's others. It compares as many first bytes
+# as the shortest needle has, up to four, so short prefixes get a search of their own. It is used only for a few needles
+# that begin in four ways or more, which the padding sees to.
+_PREFIX_GROUPS = (tuple(one for one in _SHAPES if len(one) < 4), tuple(one for one in _SHAPES if len(one) >= 4))
+_VALUES_PER_SEARCH = 12
+_PADDING = tuple(bytes([first, 0x80, 0xFF, 0x81, 0xFE, 0x82]) for first in range(0xF8, 0xFC))
 
 Range = tuple[int, int]
 
@@ -42,13 +47,18 @@ class Masker:
 
     def __init__(self, values: Sequence[bytes]) -> None:
         self._values = tuple(values)
+        starts = range(0, len(values), _VALUES_PER_SEARCH)
+        self._value_groups = [self._values[first : first + _VALUES_PER_SEARCH] for first in starts]
+
+    def may_find(self, data: bytes) -> bool:
+        """False if it holds no value, and no prefix of a token."""
+        return any(_found_in(data, group) for group in (*_PREFIX_GROUPS, *self._value_groups))
 
     def find(self, data: bytes) -> Iterator[Range]:
         """Where the secrets lie, in no order. They may overlap."""
-        for prefix in _found_in(data, tuple(_SHAPES)):
+        for prefix in _prefixes_in(data):
             yield from (match.span(1) for match in _pattern_of(prefix).finditer(data))
-        for first in range(0, len(self._values), _VALUES_PER_SEARCH):
-            values = self._values[first : first + _VALUES_PER_SEARCH]
+        for values in self._value_groups:
             for value in values if _found_in(data, values) else ():  # One may hide another that overlaps it.
                 at = -1
                 while (at := data.find(value, at + 1)) >= 0:
@@ -67,8 +77,10 @@ class Masker:
         if any(prefix in line for prefix in _SHAPES) and (token := _unfinished_token().search(line)):
             starts.append(token.start(1))
         for value in self._values if line else ():
-            possible = range(max(0, len(line) - len(value) + 1), len(line))
-            starts += [at for at in possible if line[at] == value[0] and value.startswith(line[at:])]
+            at = max(0, len(line) - len(value) + 1) - 1
+            while (at := line.find(value[0], at + 1)) >= 0 and not value.startswith(line[at:]):
+                pass
+            starts += [at] * (at >= 0)
         return len(line) - min(starts)
 
 
@@ -83,7 +95,7 @@ def overwrite(data: bytes, ranges: Iterable[Range]) -> bytes:
 def replace_tokens(text: str, replacement: str) -> str:
     """For a command or a variable, where the length need not hold. `text` must be valid UTF-8."""
     data = text.encode()
-    for prefix in _found_in(data, tuple(_SHAPES)):
+    for prefix in _prefixes_in(data):
         data = _pattern_of(prefix).sub(prefix + replacement.encode(), data)
     return data.decode()
 
@@ -106,9 +118,13 @@ def _opening(prefix: bytes) -> bytes:
     return literal + rb"(?:(?<![A-Za-z0-9_-]%s)|(?<=\dm%s)|(?<=\\[nt]%s))" % (literal, literal, literal)
 
 
+def _prefixes_in(data: bytes) -> list[bytes]:
+    return [prefix for group in _PREFIX_GROUPS for prefix in _found_in(data, group)]
+
+
 def _found_in(data: bytes, needles: tuple[bytes, ...]) -> Iterable[bytes]:
     if len(data) >= _BULK_BYTES and (searcher := _searcher_for(needles)):
-        return {needles[index] for index, _, _ in searcher.find_matches_as_indexes(data)}
+        return {needles[index] for index, _, _ in searcher.find_matches_as_indexes(data) if index < len(needles)}
     return [needle for needle in needles if needle in data]
 
 
@@ -118,5 +134,5 @@ def _searcher_for(needles: tuple[bytes, ...]) -> Any:
     with contextlib.suppress(ImportError):
         from ahocorasick_rs import BytesAhoCorasick, MatchKind
 
-        return BytesAhoCorasick(needles, MatchKind.LeftmostFirst)
+        return BytesAhoCorasick((*needles, *_PADDING), MatchKind.LeftmostFirst)
     return None

@@ -116,14 +116,12 @@ class SpooledStream:
 
     def masked_frames(self, start: int, end: int) -> Iterator[tuple[Frame, list[Range]]]:
         """As `frames`, but with secrets overwritten, and each with the cursors of those."""
-        while True:
-            before = self._line_before(start)  # First, since the frame may be evicted as soon as it has been read.
-            if (frame := next(self.frames(start, end), None)) is None:
-                return
+        before = self._line_before(start)  # First, since a frame may be evicted as soon as it has been read.
+        for frame in self.frames(start, end):
             found = self._secrets_in(frame, before)
-            data = overwrite(frame.data, ((first - start, last - start) for first, last in found))
+            data = overwrite(frame.data, ((first - frame.start, last - frame.start) for first, last in found))
             yield frame._replace(data=data), found
-            start = frame.end
+            before = (before + frame.data[-REACH_BYTES:])[-REACH_BYTES:].rpartition(b"\n")[2]
 
     def decided_size(self) -> int:
         """The size, less any last bytes that may be the start of a secret. Those wait for what comes next."""
@@ -171,9 +169,9 @@ class SpooledStream:
 
     def _segment_from(self, cursor: int) -> Segment | None:
         """The last that starts at or before it."""
-        with self._lock:
-            index = bisect.bisect_right(self._segments, cursor, key=lambda segment: segment.start) - 1
-            return self._segments[index] if index >= 0 else None
+        segments = self._segments.copy()  # With no lock, which the thread that appends holds nearly all the time.
+        index = bisect.bisect_right(segments, cursor, key=lambda segment: segment.start) - 1
+        return segments[index] if index >= 0 else None
 
     def _line_before(self, cursor: int) -> bytes:
         """What precedes `cursor` on its line, as far back as masking needs."""
@@ -187,7 +185,11 @@ class SpooledStream:
     def _secrets_in(self, frame: Frame, before: bytes) -> list[Range]:
         if self._masker is None:
             return []
-        reach = frame.end if frame.data.endswith(b"\n") else min(self.size, frame.end + REACH_BYTES)
+        is_undecided = self._masker.undecided_bytes(before + frame.data[-REACH_BYTES:]) > 0
+        first_line = before + frame.data[:REACH_BYTES].partition(b"\n")[0]
+        if not (is_undecided or self._masker.may_find(first_line) or self._masker.may_find(frame.data)):
+            return []  # Most frames end here, without being copied.
+        reach = min(self.size, frame.end + REACH_BYTES) if is_undecided else frame.end
         text = b"".join([before, frame.data, *(later.data for later in self.frames(frame.end, reach))])
         found, origin = list(self._masker.find(text)), frame.start - len(before)
         if origin + len(text) < reach:  # What came next has been dropped, so take the last bytes for a secret.
