@@ -50,19 +50,14 @@ class Masker:
         starts = range(0, len(values), _VALUES_PER_SEARCH)
         self._value_groups = [self._values[first : first + _VALUES_PER_SEARCH] for first in starts]
 
-    def may_find(self, data: bytes) -> bool:
-        """False if it holds no value, and no prefix of a token."""
-        return any(_found_in(data, group) for group in (*_PREFIX_GROUPS, *self._value_groups))
-
     def find(self, data: bytes) -> Iterator[Range]:
         """Where the secrets lie, in no order. They may overlap."""
-        for prefix in _prefixes_in(data):
-            yield from (match.span(1) for match in _pattern_of(prefix).finditer(data))
+        for prefix, at in (found for group in _PREFIX_GROUPS for found in _search(data, group)):
+            if token := _pattern_of(prefix).match(data, at):
+                yield token.span(1)
         for values in self._value_groups:
-            for value in values if _found_in(data, values) else ():  # One may hide another that overlaps it.
-                at = -1
-                while (at := data.find(value, at + 1)) >= 0:
-                    yield at, at + len(value)
+            if _search(data, values):  # A quick search passes over a value that overlaps another, so look again.
+                yield from ((at, at + len(value)) for value, at in _search_for_each(data, values))
 
     def mask(self, data: bytes) -> bytes:
         return overwrite(data, self.find(data))
@@ -95,7 +90,7 @@ def overwrite(data: bytes, ranges: Iterable[Range]) -> bytes:
 def replace_tokens(text: str, replacement: str) -> str:
     """For a command or a variable, where the length need not hold. `text` must be valid UTF-8."""
     data = text.encode()
-    for prefix in _prefixes_in(data):
+    for prefix in [prefix for prefix in _SHAPES if prefix in data]:
         data = _pattern_of(prefix).sub(prefix + replacement.encode(), data)
     return data.decode()
 
@@ -118,14 +113,18 @@ def _opening(prefix: bytes) -> bytes:
     return literal + rb"(?:(?<![A-Za-z0-9_-]%s)|(?<=\dm%s)|(?<=\\[nt]%s))" % (literal, literal, literal)
 
 
-def _prefixes_in(data: bytes) -> list[bytes]:
-    return [prefix for group in _PREFIX_GROUPS for prefix in _found_in(data, group)]
-
-
-def _found_in(data: bytes, needles: tuple[bytes, ...]) -> Iterable[bytes]:
+def _search(data: bytes, needles: tuple[bytes, ...]) -> list[tuple[bytes, int]]:
+    """Each needle that is found, and where."""
     if len(data) >= _BULK_BYTES and (searcher := _searcher_for(needles)):
-        return {needles[index] for index, _, _ in searcher.find_matches_as_indexes(data) if index < len(needles)}
-    return [needle for needle in needles if needle in data]
+        return [(needles[index], at) for index, at, _ in searcher.find_matches_as_indexes(data) if index < len(needles)]
+    return list(_search_for_each(data, needles))
+
+
+def _search_for_each(data: bytes, needles: tuple[bytes, ...]) -> Iterator[tuple[bytes, int]]:
+    for needle in needles:
+        at = -1
+        while (at := data.find(needle, at + 1)) >= 0:
+            yield needle, at
 
 
 @functools.lru_cache(maxsize=64)
@@ -134,5 +133,5 @@ def _searcher_for(needles: tuple[bytes, ...]) -> Any:
     with contextlib.suppress(ImportError):
         from ahocorasick_rs import BytesAhoCorasick, MatchKind
 
-        return BytesAhoCorasick((*needles, *_PADDING), MatchKind.LeftmostFirst)
+        return BytesAhoCorasick(needles + _PADDING * (len(needles) <= _VALUES_PER_SEARCH), MatchKind.LeftmostFirst)
     return None

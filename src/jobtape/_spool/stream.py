@@ -187,7 +187,7 @@ class SpooledStream:
             return []
         is_undecided = self._masker.undecided_bytes(before + frame.data[-REACH_BYTES:]) > 0
         first_line = before + frame.data[:REACH_BYTES].partition(b"\n")[0]
-        if not (is_undecided or self._masker.may_find(first_line) or self._masker.may_find(frame.data)):
+        if not (is_undecided or any(self._masker.find(first_line)) or any(self._masker.find(frame.data))):
             return []  # Most frames end here, without being copied.
         reach = min(self.size, frame.end + REACH_BYTES) if is_undecided else frame.end
         text = b"".join([before, frame.data, *(later.data for later in self.frames(frame.end, reach))])
