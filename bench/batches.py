@@ -12,7 +12,7 @@ import psutil
 
 from bench.harness import MIB, benchmark, ratio_row, row, seconds
 
-sys.path.append(str(Path(__file__).parents[1] / "tests"))
+sys.path.append(str(Path(__file__).parents[1] / "tests/helpers"))
 
 _SUBMITIT = """
 import submitit, subprocess

@@ -13,10 +13,11 @@ import sys
 import time
 from pathlib import Path
 
+from tests.origin import Origin
+
 from bench.harness import MIB, benchmark, ratio_row, row, seconds
 from jobtape._inputs.spec import CacheSpec, parse_input
 from jobtape._inputs.staging import stage_inputs
-from tests.origin import Origin
 
 _STAGE = "import sys, jobtape\nwith jobtape.stage(sys.argv[1]): pass"
 _KILLS = 1000

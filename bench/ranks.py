@@ -15,14 +15,14 @@ from msgspec.structs import replace
 
 from bench.harness import MIB, benchmark, log_text, row, seconds
 from jobtape._base.units import now_us
-from jobtape._record.admission import admit
-from jobtape._record.messages import Closed
-from jobtape._record.plan import make_plan
-from jobtape._record.shipping_thread import ShippingThread
+from jobtape._format.records import Outcome
+from jobtape._recorder.messages import Closed
+from jobtape._recorder.shipping_thread import ShippingThread
+from jobtape._runner.admission import admit
+from jobtape._runner.plan import make_plan
 from jobtape._spool.folder import TapeFolder
 from jobtape._spool.tape import SpooledTape
-from jobtape._store.folder import FolderBackend
-from jobtape._tape.records import Outcome
+from jobtape._store.backends.folder import FolderBackend
 
 RANKS = 10_000
 RUN_S = 150
@@ -87,7 +87,7 @@ class _CountingFolder(FolderBackend):
 def _be_ranks(folder, numbers):
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     reports = queue.SimpleQueue()
-    with mock.patch("jobtape._store.connect.FolderBackend", _CountingFolder):
+    with mock.patch("jobtape._store.backends.connect.FolderBackend", _CountingFolder):
         tapes = [_tape_of_rank(folder, number) for number in numbers]
         threads = [ShippingThread(tape, reports.put) for tape in tapes]
         for shipping in threads:

@@ -6,8 +6,9 @@ import subprocess
 import sys
 from unittest import mock
 
-from bench.harness import benchmark, ratio_row
 from tests.ray_cluster import RayCluster, what_is_missing
+
+from bench.harness import benchmark, ratio_row
 
 _TASKS = 2000
 # Its output goes to Ray's own logs, which is the least that a task can do with it.

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from bench.harness import MIB, benchmark, own_processes, ratio_row, row
 from jobtape._base.units import now_us
-from jobtape._tape import keys, names, records
+from jobtape._format import keys, names, records
 
 
 @benchmark()

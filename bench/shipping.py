@@ -16,10 +16,10 @@ import psutil
 
 import jobtape
 from bench.harness import MIB, benchmark, log_text, ratio_row, row, wait_for
-from jobtape._record.plan import make_plan
+from jobtape._runner.plan import make_plan
 from jobtape._spool.folder import TapeFolder
 from jobtape._spool.tape import SpooledTape
-from jobtape._store.folder import FolderBackend
+from jobtape._store.backends.folder import FolderBackend
 from jobtape._store.shipping import Shipper
 from tests import minio
 

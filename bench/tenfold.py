@@ -5,8 +5,9 @@ import os
 import sys
 import tarfile
 
-from bench.harness import MIB, benchmark, ratio_row
 from tests.tapes import Taping, record
+
+from bench.harness import MIB, benchmark, ratio_row
 
 _MOST = 12
 _SOME_FAIL = "jobtape map --job j --array 1-{} -- sh -c 'echo $0; case $0 in *7) exec $PWD/tool;; esac' {{}} || true"

@@ -14,9 +14,9 @@ import time
 from pathlib import Path
 
 import psutil
+from tests.serving import chromium, serve
 
 from bench.harness import GIB, MIB, benchmark, ratio_row, row, wait_for
-from tests.serving import chromium, serve
 
 _ERROR = "RuntimeError: CUDA out of memory."
 

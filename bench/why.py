@@ -11,9 +11,9 @@ from msgspec.structs import replace
 import jobtape
 from bench.harness import MIB, benchmark, log_text, ratio_row, row
 from jobtape._base.units import now_us
-from jobtape._tape import keys, names, records
+from jobtape._format import keys, names, records
 
-_FAILURES = Path(__file__).parent.parent / "tests" / "failures"
+_FAILURES = Path(__file__).parent.parent / "tests/diagnosis/failures"
 _CAUSE = "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB"
 _CONSEQUENCE = "[Rank 0] Watchdog caught collective operation timeout: WorkNCCL(SeqNum=9, OpType=ALLREDUCE)"
 _SEARCH = ["jobtape", "grep", "CUDA out of memory"]

@@ -13,9 +13,9 @@ if TYPE_CHECKING:
     from jobtape._api.tape import Chunk, Tape
     from jobtape._api.why import why
     from jobtape._base.errors import Error, InvalidArgument, NotFound, Refused, StoreUnavailable
-    from jobtape._diagnose.findings import Finding
+    from jobtape._diagnosis.findings import Finding
+    from jobtape._format.records import Gap
     from jobtape._inputs.errors import StagingFailed
-    from jobtape._tape.records import Gap
 
 __version__ = "0.1.0"
 
@@ -50,9 +50,9 @@ _HOMES = {
     "_api.tape": ("Chunk", "Tape"),
     "_api.why": ("why",),
     "_base.errors": ("Error", "InvalidArgument", "NotFound", "Refused", "StoreUnavailable"),
-    "_diagnose.findings": ("Finding",),
+    "_diagnosis.findings": ("Finding",),
     "_inputs.errors": ("StagingFailed",),
-    "_tape.records": ("Gap",),
+    "_format.records": ("Gap",),
 }
 
 

@@ -12,14 +12,14 @@ import sys
 import tarfile
 from pathlib import Path
 
-sys.path.append(str(Path(__file__).parents[1]))
+sys.path.append(str(Path(__file__).parents[1] / "helpers"))
 
 import psutil
 from clusters import SYSTEM_PATH, SlurmTestbed
 from support import JOBTAPE, Jobtape, python, sh, wait_for
 from test_released import ORIGIN, readings
 
-from jobtape._tape.records import FORMAT_VERSION
+from jobtape._format.records import FORMAT_VERSION
 
 _PYTHON = """
 import jobtape

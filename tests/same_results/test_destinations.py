@@ -10,8 +10,8 @@ import pytest
 from support import JOBTAPE, needs_linux, needs_root, sh, wait_for
 
 import jobtape
-from jobtape._record import data
-from jobtape._record.plan import make_plan
+from jobtape._recorder import data_detector
+from jobtape._runner.plan import make_plan
 from jobtape._spool.folder import TapeFolder
 from jobtape._spool.tape import SpooledTape
 
@@ -89,11 +89,11 @@ class TestData:
         ids=["text", "binary"],
     )
     def test_a_slow_stream_is_data_only_if_it_is_binary(self, monkeypatch, line, is_data):
-        monkeypatch.setattr(data, "_BULK_WITHIN_S", 0)
+        monkeypatch.setattr(data_detector, "_BULK_WITHIN_S", 0)
         order = make_plan("run", ["x"], "x").order
         os.close((folder := TapeFolder(order.start.spool)).create(order))
         tape = SpooledTape(order, folder)
-        detector = data.DataDetector(tape, stdout := tape.stream("stdout"), order.limits.data_bytes)
+        detector = data_detector.DataDetector(tape, stdout := tape.stream("stdout"), order.limits.data_bytes)
         for _ in range(24):
             tape.write(stdout, line * (MIB // len(line)))
             detector.notice_growth(has_other_copy=True)

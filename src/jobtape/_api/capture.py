@@ -14,12 +14,12 @@ from jobtape._api.tape import Tape, own_tape
 from jobtape._base.errors import Error
 from jobtape._base.text import say, storable
 from jobtape._base.units import now_us
-from jobtape._record import descriptors, helpers
-from jobtape._record.channel import Channel
-from jobtape._record.environment import line_buffering_variables
-from jobtape._record.plan import Options, Plan, make_plan
-from jobtape._record.requests import Began, Capture, Ended, Release, next_answer
-from jobtape._tape.records import FAILED, RAISED, SUCCEEDED, Outcome, Start
+from jobtape._format.records import FAILED, RAISED, SUCCEEDED, Outcome, Start
+from jobtape._recorder.channel import Channel
+from jobtape._runner.environment import line_buffering_variables
+from jobtape._runner.plan import Options, Plan, make_plan
+from jobtape._runner.requests import Began, Capture, Ended, Release, next_answer
+from jobtape._system import descriptors, own_processes
 
 _MAX_TRACEBACK_CHARS = 8192
 
@@ -78,7 +78,7 @@ class _Process:
                 self._supervisor.close()
             self._supervisor, theirs = Channel.pair()
             # By way of a shell that exits, so that it is no child of ours for `os.wait` to wait on.
-            command = helpers.python_command("jobtape._record.capture_boot")
+            command = own_processes.python_command("jobtape._runner.capture_boot")
             launch = ["/bin/sh", "-c", 'exec 3<&0; "$@" <&3 3<&- &', "jobtape", *command]
             null = subprocess.DEVNULL
             subprocess.run(launch, stdin=theirs, stdout=null, stderr=null, start_new_session=True, check=False)

@@ -12,28 +12,28 @@ from typing import ParamSpec, TypeVar, Unpack
 
 from msgspec.structs import replace
 
-from jobtape._api.placed import PlacedOptions, PlacedRequest, make_request
+from jobtape._api.remote_run import PlacedOptions, PlacedRequest, make_request
 from jobtape._api.tape import Tape, own_tape
 from jobtape._base.errors import Error, InvalidArgument, Refused
-from jobtape._base.secrets import hidden_values
 from jobtape._base.settings import Location, store_flag
 from jobtape._base.text import say
 from jobtape._base.units import MIB
 from jobtape._batch.calls.driver_thread import DriverThread
-from jobtape._batch.creation import JobExists, create, make_manifest, take_over
-from jobtape._batch.driver import Driver
-from jobtape._batch.manifest import RUNNER, Terms
-from jobtape._batch.terms import make_terms
-from jobtape._batch.values import Values
-from jobtape._diagnose import tapes
-from jobtape._diagnose.causes import ADVICE, UNKNOWN
-from jobtape._diagnose.findings import Evidence, Finding, explain
-from jobtape._record.helpers import python_command
-from jobtape._store.catalog import Catalog
+from jobtape._batch.commands.values import Values
+from jobtape._batch.driver.creation import JobExists, create, make_manifest, take_over
+from jobtape._batch.driver.driver import Driver
+from jobtape._batch.options import make_terms
+from jobtape._batch.private.manifest import RUNNER, Terms
+from jobtape._diagnosis import tapes
+from jobtape._diagnosis.causes import ADVICE, UNKNOWN
+from jobtape._diagnosis.findings import Evidence, Finding, explain
+from jobtape._format import keys
+from jobtape._format.batches import EXECUTOR
+from jobtape._format.records import CANCELLED, Start
+from jobtape._jobs.catalog import Catalog
+from jobtape._secrets.detection import hidden_values
 from jobtape._store.tape import StoredTape
-from jobtape._tape import keys
-from jobtape._tape.batches import EXECUTOR
-from jobtape._tape.records import CANCELLED, Start
+from jobtape._system.own_processes import python_command
 
 P = ParamSpec("P")
 T = TypeVar("T")

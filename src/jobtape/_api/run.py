@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, Any, Unpack
 
 from jobtape._api.tape import Tape, own_tape
 from jobtape._base.errors import Error, InvalidArgument
-from jobtape._record import descriptors, helpers
-from jobtape._record.channel import Channel
-from jobtape._record.plan import Options, Path, Plan, make_plan
-from jobtape._record.requests import Began, Ended, Run, next_answer
-from jobtape._tape.records import Start
+from jobtape._format.records import Start
+from jobtape._recorder.channel import Channel
+from jobtape._runner.plan import Options, Path, Plan, make_plan
+from jobtape._runner.requests import Began, Ended, Run, next_answer
+from jobtape._system import descriptors, own_processes
 
 if TYPE_CHECKING:
-    from jobtape._api.placed import PlacedOptions
+    from jobtape._api.remote_run import PlacedOptions
 
 
 def run(command: Sequence[Path], *, detach: bool | None = False, **options: "Unpack[PlacedOptions]") -> Tape:
@@ -32,8 +32,8 @@ def run(command: Sequence[Path], *, detach: bool | None = False, **options: "Unp
         raise InvalidArgument("a command cannot hold a NUL character")
     given: dict[str, Any] = dict(options)
     if given.keys() - {*Options.__annotations__, "time"}:
-        from jobtape._api.placed import run_placed
-        from jobtape._batch.terms import EngineOptions
+        from jobtape._api.remote_run import run_placed
+        from jobtape._batch.options import EngineOptions
 
         if given.get("on") is not None:
             return run_placed(words, bool(detach), given)
@@ -56,7 +56,7 @@ def run_apart(plan: Plan, command: Sequence[str], detach: bool) -> tuple[Start, 
     with contextlib.closing(channel):
         try:
             supervisor = subprocess.Popen(
-                helpers.python_command("jobtape._record.supervisor_process", str(theirs)),
+                own_processes.python_command("jobtape._runner.supervisor_process", str(theirs)),
                 pass_fds=[theirs],
                 stdin=null,
                 stdout=null if "stdout" in plan.order.start.streams else None,

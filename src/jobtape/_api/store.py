@@ -6,15 +6,15 @@ import os
 from datetime import datetime
 
 from jobtape._api.tape import Tape, check_at_least
-from jobtape._base import host
 from jobtape._base.settings import Settings
 from jobtape._base.units import to_datetime
-from jobtape._store import removal
-from jobtape._store.backend import StoreMissing
-from jobtape._store.catalog import Catalog
-from jobtape._store.job import StoredJob, StoredTask
-from jobtape._store.refs import Selection, parse_ref
+from jobtape._jobs import removal
+from jobtape._jobs.catalog import Catalog
+from jobtape._jobs.job import StoredJob, StoredTask
+from jobtape._jobs.refs import Selection, parse_ref
+from jobtape._store.backends.interface import StoreMissing
 from jobtape._store.tape import StoredTape
+from jobtape._system import host
 
 
 class Task:

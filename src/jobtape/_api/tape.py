@@ -9,12 +9,12 @@ from datetime import datetime
 from jobtape._base.errors import InvalidArgument, StoreUnavailable
 from jobtape._base.settings import Location
 from jobtape._base.units import MIB, to_datetime
-from jobtape._store.catalog import Catalog
-from jobtape._store.pace import Pace
+from jobtape._format.names import FILE_PREFIX
+from jobtape._format.records import RUNNING, Gap, Outcome, Start
+from jobtape._jobs.catalog import Catalog
+from jobtape._reading.poll_timer import Pace
 from jobtape._store.stream import StreamReader
 from jobtape._store.tape import StoredTape
-from jobtape._tape.names import FILE_PREFIX
-from jobtape._tape.records import RUNNING, Gap, Outcome, Start
 
 
 @dataclass(frozen=True, slots=True)

@@ -10,21 +10,21 @@ from typing import TYPE_CHECKING, NamedTuple
 from jobtape._base.errors import Error, InvalidArgument, NotFound
 from jobtape._base.settings import Settings, store_flag
 from jobtape._base.units import GIB
-from jobtape._diagnose import tapes
-from jobtape._diagnose.evidence import Attempt
-from jobtape._diagnose.findings import Finding, explain
-from jobtape._diagnose.rules import load_rules
-from jobtape._store.catalog import Catalog
-from jobtape._store.job import StoredJob
-from jobtape._store.refs import Selection, parse_ref
+from jobtape._diagnosis import tapes
+from jobtape._diagnosis.evidence import Attempt
+from jobtape._diagnosis.findings import Finding, explain
+from jobtape._diagnosis.rules import load_rules
+from jobtape._format.names import LAST
+from jobtape._format.records import RUNNING
+from jobtape._format.verdicts import plain_placement
+from jobtape._jobs.catalog import Catalog
+from jobtape._jobs.job import StoredJob
+from jobtape._jobs.refs import Selection, parse_ref
 from jobtape._store.tape import StoredTape
-from jobtape._tape.names import LAST
-from jobtape._tape.records import RUNNING
-from jobtape._tape.verdicts import plain_placement
 
 if TYPE_CHECKING:
-    from jobtape._api.scheduler_evidence import SchedulerJob
-    from jobtape._api.scheduler_queries import SchedulerQueries
+    from jobtape._diagnosis.scheduler_jobs import SchedulerJob
+    from jobtape._jobs.scheduler_queries import SchedulerQueries
 
 Target = str | os.PathLike[str]
 
@@ -73,7 +73,7 @@ def answer(
     with contextlib.ExitStack() as stack:
         attempts = jobs.attempts() + [one for job in jobs.scheduler_jobs for one in job.unrecorded(rulebook, stack)]
         if paths:
-            from jobtape._api.file_evidence import attempts_in
+            from jobtape._diagnosis.log_files import attempts_in
 
             attempts += stack.enter_context(attempts_in(paths, exit_code))
         findings = explain(rulebook, attempts, MAX_BYTES_PER_LOG, jobs.successes)
@@ -103,7 +103,7 @@ class _Jobs:
         if not isinstance(target, str) or target == "-" or (os.path.exists(target) and not os.path.isdir(target)):
             return False
         if found := _SCHEDULER_ID.fullmatch(target):
-            from jobtape._api.scheduler_evidence import SchedulerJob
+            from jobtape._diagnosis.scheduler_jobs import SchedulerJob
 
             self.scheduler_jobs.append(SchedulerJob(found[1], found[2], self._catalog(), self._tell))
             self._parts += [_part_of(job, own) for job, own in self.scheduler_jobs[-1].jobs]
@@ -160,7 +160,7 @@ class _Jobs:
 
     @functools.cached_property
     def _queries(self) -> "SchedulerQueries":
-        from jobtape._api.scheduler_queries import SchedulerQueries
+        from jobtape._jobs.scheduler_queries import SchedulerQueries
 
         return SchedulerQueries(self._tell)
 

@@ -1,6 +1,5 @@
 import click
 
-from jobtape._api.summaries import rfc3339
 from jobtape._base.settings import Settings
 from jobtape._base.text import say
 from jobtape._base.units import count_of, format_size
@@ -8,6 +7,7 @@ from jobtape._cli import display
 from jobtape._cli.options import cache_option, cache_size_option, json_option, unused_store_options
 from jobtape._inputs.spec import CacheSpec
 from jobtape._inputs.upkeep import Cached, list_entries, tidy
+from jobtape._jobs.summaries import rfc3339
 
 
 @click.group()

@@ -8,10 +8,10 @@ from collections.abc import Sequence
 import click
 import msgspec
 
-from jobtape._api.summaries import last_seen_us
 from jobtape._base.text import printable
 from jobtape._base.units import SECOND_US, format_duration, to_datetime
-from jobtape._store.job import Unread
+from jobtape._jobs.job import Unread
+from jobtape._jobs.summaries import last_seen_us
 from jobtape._store.tape import StoredTape
 
 _COLOURS = {"succeeded": "green", "failed": "red", "lost": "magenta", "cancelled": "yellow", "running": "cyan"}

@@ -2,7 +2,6 @@ from collections.abc import Iterator
 
 import click
 
-from jobtape._api.doctor import FAILED, OK, Check, check_cache, check_spool, check_store
 from jobtape._base.errors import InvalidArgument
 from jobtape._base.settings import Settings, parse_from, parse_positive_duration
 from jobtape._base.text import printable, say
@@ -15,9 +14,10 @@ from jobtape._cli.options import (
     spool_option,
     store_options,
 )
+from jobtape._doctor.host_checks import FAILED, OK, Check, check_cache, check_spool, check_store
+from jobtape._format.launches import Resources
 from jobtape._inputs.spec import CacheSpec
 from jobtape._spool.root import Spool
-from jobtape._tape.launches import Resources
 
 
 @click.command()
@@ -56,7 +56,7 @@ def doctor(
         _report("cache", check_cache(cache_spec)),
     ]
     if on and has_store:
-        from jobtape._api.engine_doctor import EngineDoctor
+        from jobtape._doctor.engine_checks import EngineDoctor
 
         engine = EngineDoctor(on, Resources(queue=queue, account=account, arguments=engine_arg), timeout_s, say)
         passed.append(_report(on, engine.check(location, spool and settings.spool(), cache and cache_spec.path)))

@@ -10,10 +10,10 @@ import click
 
 from jobtape._base.text import say
 from jobtape._base.units import count_of
-from jobtape._batch.driver import Driver
+from jobtape._batch.driver.driver import Driver
 from jobtape._cli import die_of
-from jobtape._store.catalog import Catalog
-from jobtape._tape.records import PENDING, STATES, SUCCEEDED
+from jobtape._format.records import PENDING, STATES, SUCCEEDED
+from jobtape._jobs.catalog import Catalog
 
 _FINDINGS_IN_FULL = 3
 
@@ -38,7 +38,7 @@ def drive(driver: Driver, catalog: Catalog, detach: bool, store: str | None, nam
 
 
 def hand_off(driver: Driver, catalog: Catalog) -> int:
-    from jobtape._batch.background import detach
+    from jobtape._batch.driver.background import detach
 
     driver.step()
     if refusal := driver.refusal:
@@ -78,7 +78,7 @@ def _summarise(driver: Driver, store: str | None) -> None:
 
 def _tell_what_next(driver: Driver, store: str | None, is_left_undone: bool) -> None:
     from jobtape._base.settings import store_flag
-    from jobtape._batch.report import findings_of
+    from jobtape._batch.driver.report import findings_of
     from jobtape._cli.findings import print_briefly
 
     options = store_flag(store)

@@ -11,21 +11,21 @@ from typing import TypeVar
 from msgspec.structs import replace
 
 from jobtape._base.errors import Error, InvalidArgument
-from jobtape._base.scheduler import is_rays_log
 from jobtape._base.settings import Location, store_flag
 from jobtape._base.text import message_line, printable
 from jobtape._base.units import MIB, now_us
 from jobtape._cli.findings import details
 from jobtape._cli.mistakes import about_missing_program
-from jobtape._diagnose import rules, tapes
-from jobtape._diagnose.findings import explain
-from jobtape._diagnose.page import last_lines
-from jobtape._store.catalog import Catalog
+from jobtape._diagnosis import rules, tapes
+from jobtape._diagnosis.findings import explain
+from jobtape._diagnosis.page import last_lines
+from jobtape._format import keys
+from jobtape._format.names import STDERR, STDOUT
+from jobtape._format.records import RUNNING, Start
+from jobtape._jobs.catalog import Catalog
+from jobtape._schedulers.placement import is_rays_log
 from jobtape._store.listing import Listing
 from jobtape._store.tape import StoredTape
-from jobtape._tape import keys
-from jobtape._tape.names import STDERR, STDOUT
-from jobtape._tape.records import RUNNING, Start
 
 T = TypeVar("T")
 

@@ -4,7 +4,7 @@ from jobtape._base.errors import Error, InvalidArgument, describe
 from jobtape._base.text import say
 from jobtape._cli.options import store_options
 from jobtape._cli.refs import complete_ref, open_catalog, select
-from jobtape._store import export as exporting
+from jobtape._jobs import export as exporting
 
 
 @click.command()

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from jobtape._base.text import say
-from jobtape._diagnose.causes import UNKNOWN
-from jobtape._diagnose.findings import Finding
+from jobtape._diagnosis.causes import UNKNOWN
+from jobtape._diagnosis.findings import Finding
 
 _TASKS_NAMED = 8
 

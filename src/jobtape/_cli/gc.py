@@ -1,13 +1,13 @@
 import click
 
-from jobtape._base import host
 from jobtape._base.settings import parse_from
 from jobtape._base.text import printable, say
 from jobtape._base.units import count_of, format_size, parse_duration, parse_size
 from jobtape._cli.display import echo
 from jobtape._cli.options import store_options
 from jobtape._cli.refs import open_catalog
-from jobtape._store.collection import Collector
+from jobtape._jobs.gc import Collector
+from jobtape._system import host
 
 
 @click.command()

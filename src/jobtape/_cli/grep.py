@@ -8,12 +8,12 @@ from jobtape._cli.matches import MatchPrinter
 from jobtape._cli.options import since_option, state_option, store_options, until_option, whole_number
 from jobtape._cli.refs import check_was_ready, complete_ref, open_catalog, select
 from jobtape._cli.searching import Period, Report
-from jobtape._store.catalog import Catalog
-from jobtape._store.grep.pattern import Pattern
-from jobtape._store.grep.search import Wanted
-from jobtape._store.job import StoredJob
-from jobtape._store.marks import find_moment, find_time
-from jobtape._store.playback import READY
+from jobtape._jobs.catalog import Catalog
+from jobtape._jobs.job import StoredJob
+from jobtape._reading.marks import find_moment, find_time
+from jobtape._reading.merged_reader import READY
+from jobtape._reading.search.pattern import Pattern
+from jobtape._reading.search.search import Wanted
 from jobtape._store.tape import StoredTape
 
 _LINES = whole_number()

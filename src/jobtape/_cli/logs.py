@@ -1,21 +1,21 @@
 import click
 
-from jobtape._api.printer import Printer, print_so_far, print_to_the_end
 from jobtape._base.errors import InvalidArgument
 from jobtape._base.text import say
 from jobtape._base.units import count_of
 from jobtape._cli.display import write_all
 from jobtape._cli.options import since_option, store_options, until_option, whole_number
 from jobtape._cli.refs import check_was_ready, complete_ref, open_catalog, select
-from jobtape._store.marks import find_moment, find_time
+from jobtape._format.names import FILE_PREFIX, STDOUT
+from jobtape._format.records import RUNNING
+from jobtape._jobs.refs import Selection
+from jobtape._reading.marks import find_moment, find_time
+from jobtape._reading.merged_reader import READY, Playback, Window
+from jobtape._reading.printer import Printer, print_so_far, print_to_the_end
+from jobtape._reading.waiting import Waiter
 from jobtape._store.outage import Outage
-from jobtape._store.playback import READY, Playback, Window
-from jobtape._store.refs import Selection
 from jobtape._store.stream import StreamReader
 from jobtape._store.tape import StoredTape
-from jobtape._store.waiting import Waiter
-from jobtape._tape.names import FILE_PREFIX, STDOUT
-from jobtape._tape.records import RUNNING
 
 _ATTEMPTS_NAMED = 3
 _MENTION_SHIPPING_AFTER_S = 2.0

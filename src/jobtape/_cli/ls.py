@@ -3,14 +3,14 @@ import shlex
 
 import click
 
-from jobtape._api import summaries
 from jobtape._base.errors import InvalidArgument
 from jobtape._base.text import say
 from jobtape._cli import display
 from jobtape._cli.options import json_option, state_option, store_options, whole_number
 from jobtape._cli.refs import complete_ref, is_whole_job, open_catalog, select
-from jobtape._store.job import StoredJob, StoredTask
-from jobtape._tape import ranges
+from jobtape._format import ranges
+from jobtape._jobs import summaries
+from jobtape._jobs.job import StoredJob, StoredTask
 
 _JOBS_SHOWN = 20
 
@@ -37,7 +37,7 @@ def ls(
         selection = select(catalog, job)
         found = selection.job
         if indices and is_whole_job(selection):
-            from jobtape._api.scheduler_queries import SchedulerQueries
+            from jobtape._jobs.scheduler_queries import SchedulerQueries
 
             found = SchedulerQueries(say).update(
                 catalog, found

@@ -12,9 +12,9 @@ import click
 
 import jobtape
 from jobtape._base.errors import Error, InvalidArgument, describe
-from jobtape._base.process import prepare_own_process
 from jobtape._base.text import say
 from jobtape._cli import die_of
+from jobtape._system.own_processes import prepare_own_process
 
 SECTIONS = {
     "Record": ("run", "map", "redo", "watch"),

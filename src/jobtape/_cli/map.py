@@ -9,13 +9,13 @@ from msgspec.structs import replace
 
 from jobtape._base.errors import InvalidArgument
 from jobtape._base.text import printable, say
-from jobtape._batch import values
-from jobtape._batch.creation import create, make_manifest
-from jobtape._batch.environment import ArrayShape
-from jobtape._batch.manifest import Terms
-from jobtape._batch.template import Command, Filling, check_names
-from jobtape._batch.terms import EngineOptions, make_terms
-from jobtape._batch.values import Values
+from jobtape._batch.commands import values
+from jobtape._batch.commands.template import Command, Filling, check_names
+from jobtape._batch.commands.values import Values
+from jobtape._batch.driver.creation import create, make_manifest
+from jobtape._batch.options import EngineOptions, make_terms
+from jobtape._batch.private.manifest import Terms
+from jobtape._batch.worker.environment import ArrayShape
 from jobtape._cli.driving import drive
 from jobtape._cli.mistakes import doubts_about_map
 from jobtape._cli.options import (
@@ -28,8 +28,8 @@ from jobtape._cli.options import (
     store_options,
     tape_options,
 )
-from jobtape._record.plan import make_plan
-from jobtape._store.catalog import Catalog
+from jobtape._jobs.catalog import Catalog
+from jobtape._runner.plan import make_plan
 
 _SEPARATOR = ":::"
 _PARALLELS_SEPARATORS = {
@@ -132,7 +132,7 @@ def _split_at_separator(words: list[str], other_ways: list[str | None]) -> tuple
 
 
 def _read_table(path: str, command: list[str], name: str | None, sources: list[str], all_rows: bool) -> Values:
-    from jobtape._batch.table import read_table
+    from jobtape._batch.commands.table import read_table
 
     inputs = [source.partition("=")[0] for source in sources]
     found = read_table(path, [*command, name or "", *sources], inputs, all_rows)

@@ -3,11 +3,11 @@ import os
 import click
 
 from jobtape._base.errors import InvalidArgument
-from jobtape._base.host import REF_VARIABLE
 from jobtape._base.text import say
 from jobtape._cli.options import store_options
 from jobtape._cli.refs import complete_ref, open_catalog, select
-from jobtape._store.marks import add_mark
+from jobtape._reading.marks import add_mark
+from jobtape._system.host import REF_VARIABLE
 
 
 @click.command()

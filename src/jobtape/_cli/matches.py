@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from jobtape._base.text import printable, say
 from jobtape._base.units import KIB
 from jobtape._cli.display import write_all
-from jobtape._store.grep.excerpts import Excerpt
+from jobtape._reading.search.excerpts import Excerpt
 
 _BUFFER_BYTES = 64 * KIB
 _HARMLESS_TO_DROP = re.compile(r"\x1b\[[0-9;]*[mK]|\r(?=\n)")

@@ -1,9 +1,8 @@
 import click
 
-from jobtape._api.nodes import Node, forgive, survey
-from jobtape._api.summaries import node_json
 from jobtape._base.errors import InvalidArgument
 from jobtape._base.text import printable, say
+from jobtape._batch.hosts.survey import Node, forgive, node_json, survey
 from jobtape._cli import display
 from jobtape._cli.options import json_option, store_options
 from jobtape._cli.refs import complete_ref, open_catalog, select

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
-from jobtape._tape.records import STATES
+from jobtape._format.records import STATES
 
 if TYPE_CHECKING:
     from click.shell_completion import CompletionItem

@@ -8,8 +8,8 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
 from jobtape._base.text import printable
-from jobtape._batch.driver import Driver
-from jobtape._tape.records import CANCELLED, FAILED, LOST, PENDING, RUNNING
+from jobtape._batch.driver.driver import Driver
+from jobtape._format.records import CANCELLED, FAILED, LOST, PENDING, RUNNING
 
 
 @contextlib.contextmanager

@@ -5,14 +5,14 @@ import click
 
 from jobtape._base.errors import InvalidArgument
 from jobtape._base.text import say
-from jobtape._batch.creation import take_over
-from jobtape._batch.terms import make_terms
+from jobtape._batch.driver.creation import take_over
+from jobtape._batch.options import make_terms
 from jobtape._cli.driving import drive
 from jobtape._cli.options import CommandWithHeadings, batch_options, detach_option, engine_options, store_options
 from jobtape._cli.refs import complete_ref, open_catalog, select
-from jobtape._store.refs import parse_ref
-from jobtape._tape import keys
-from jobtape._tape.names import LAST
+from jobtape._format import keys
+from jobtape._format.names import LAST
+from jobtape._jobs.refs import parse_ref
 
 
 @click.command(cls=CommandWithHeadings)

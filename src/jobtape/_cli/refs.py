@@ -8,10 +8,10 @@ import click
 from jobtape._base.errors import Error, NotFound
 from jobtape._base.settings import Settings
 from jobtape._base.text import say
-from jobtape._store.catalog import Catalog
-from jobtape._store.refs import Selection, parse_ref
+from jobtape._format.names import LAST
+from jobtape._jobs.catalog import Catalog
+from jobtape._jobs.refs import Selection, parse_ref
 from jobtape._store.tape import StoredTape
-from jobtape._tape.names import LAST
 
 _JOBS_COMPLETED = 100
 

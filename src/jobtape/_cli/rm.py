@@ -1,9 +1,9 @@
 import click
 
-from jobtape._base import host
 from jobtape._cli.options import store_options
 from jobtape._cli.refs import complete_ref, is_whole_job, open_catalog, select
-from jobtape._store import removal
+from jobtape._jobs import removal
+from jobtape._system import host
 
 
 @click.command()

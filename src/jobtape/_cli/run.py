@@ -16,9 +16,9 @@ from jobtape._cli.options import (
     store_options,
     tape_options,
 )
-from jobtape._record.outcomes import EXIT_OWN_FAILURE
-from jobtape._record.plan import Options, make_plan
-from jobtape._record.supervisor import Supervisor, exit_with
+from jobtape._runner.outcomes import EXIT_OWN_FAILURE
+from jobtape._runner.plan import Options, make_plan
+from jobtape._runner.supervisor import Supervisor, exit_with
 
 
 @click.command(cls=CommandWithHeadings, context_settings={"allow_interspersed_args": False})
@@ -46,7 +46,7 @@ def run(command: tuple[str, ...], detach: bool, **options: Any) -> int:
     ran out, and 125 that jobtape itself failed. With --on, an engine runs it, and the engine options apply.
     """
     if options["on"]:
-        from jobtape._cli.placed import run_placed
+        from jobtape._cli.remote_run import run_placed
 
         exit_with(run_placed(command, detach, options))
     for name in [name for name in options if name not in (*Options.__annotations__, "time")]:

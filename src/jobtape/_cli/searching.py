@@ -5,18 +5,18 @@ import itertools
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from jobtape._api.printer import loss_notice
 from jobtape._base.units import format_size
 from jobtape._cli.matches import MatchPrinter
-from jobtape._store.grep.excerpts import Excerpt, Excerpter
-from jobtape._store.grep.pattern import WINDOW_OVERLAP_CHARS, Pattern
-from jobtape._store.grep.scanning import Section, sections_of
-from jobtape._store.grep.search import Doubt, Matches, Wanted, search
-from jobtape._store.playback import Moment, cursor_of
+from jobtape._format import gaps
+from jobtape._format.records import LOST, Gap
+from jobtape._reading.merged_reader import Moment, cursor_of
+from jobtape._reading.printer import loss_notice
+from jobtape._reading.search.excerpts import Excerpt, Excerpter
+from jobtape._reading.search.pattern import WINDOW_OVERLAP_CHARS, Pattern
+from jobtape._reading.search.scanning import Section, sections_of
+from jobtape._reading.search.search import Doubt, Matches, Wanted, search
 from jobtape._store.stream import StreamReader
 from jobtape._store.tape import StoredTape
-from jobtape._tape import gaps
-from jobtape._tape.records import LOST, Gap
 
 
 class Period(NamedTuple):

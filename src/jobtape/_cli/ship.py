@@ -3,9 +3,9 @@ import click
 from jobtape._base.settings import Settings
 from jobtape._base.text import say
 from jobtape._cli.options import spool_option, store_options
-from jobtape._record.salvage import Salvaged, salvage
+from jobtape._recorder.salvage import Salvaged, salvage
 from jobtape._spool.root import Spool
-from jobtape._store.connect import backend_for_writing
+from jobtape._store.backends.connect import backend_for_writing
 
 
 @click.command()

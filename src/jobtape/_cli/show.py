@@ -4,19 +4,18 @@ from collections.abc import Iterator
 
 import click
 
-from jobtape._api import summaries
-from jobtape._base.host import signal_name
-from jobtape._base.scheduler import Placement
 from jobtape._base.text import printable
 from jobtape._base.units import count_of, format_duration, format_size
 from jobtape._cli import display
 from jobtape._cli.options import json_option, store_options
 from jobtape._cli.refs import complete_ref, open_catalog, select
-from jobtape._store.marks import marks_of
+from jobtape._format import gaps
+from jobtape._format.records import PENDING, RUNNING, SUCCEEDED, Placement, Vitals
+from jobtape._jobs import summaries
+from jobtape._reading.marks import marks_of
 from jobtape._store.stream import StreamReader
 from jobtape._store.tape import StoredTape
-from jobtape._tape import gaps
-from jobtape._tape.records import PENDING, RUNNING, SUCCEEDED, Vitals
+from jobtape._system.host import signal_name
 
 _ATTEMPTS_IN_FULL = 4
 

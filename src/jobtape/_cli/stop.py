@@ -5,23 +5,23 @@ from typing import TYPE_CHECKING
 
 import click
 
-from jobtape._base import host
 from jobtape._base.settings import parse_from
 from jobtape._base.text import say
 from jobtape._base.units import parse_duration
-from jobtape._cli.attending import Attendant
+from jobtape._cli.driver_takeover import Attendant
 from jobtape._cli.options import store_options
 from jobtape._cli.refs import complete_ref, is_whole_job, open_catalog, select
+from jobtape._format import ranges
+from jobtape._format.batches import EXECUTOR, Halt
+from jobtape._format.records import RUNNING, Stop
+from jobtape._jobs.refs import Selection
+from jobtape._jobs.stopping import request_stop
+from jobtape._reading.waiting import Waiter
 from jobtape._store.outage import Outage
-from jobtape._store.refs import Selection
-from jobtape._store.stopping import request_stop
-from jobtape._store.waiting import Waiter
-from jobtape._tape import ranges
-from jobtape._tape.batches import EXECUTOR, Halt
-from jobtape._tape.records import RUNNING, Stop
+from jobtape._system import host
 
 if TYPE_CHECKING:
-    from jobtape._store.ledger import Ledger
+    from jobtape._jobs.ledger import Ledger
 
 _MENTION_SILENCE_AFTER_S = 20.0
 

@@ -1,19 +1,19 @@
 import click
 
-from jobtape._api.summaries import ending
 from jobtape._base.settings import parse_from
 from jobtape._base.text import say
 from jobtape._base.units import parse_duration
-from jobtape._cli.attending import Attendant
+from jobtape._cli.driver_takeover import Attendant
 from jobtape._cli.options import store_options, whole_number
 from jobtape._cli.refs import complete_ref, open_catalog, select
-from jobtape._record.outcomes import EXIT_TIME_LIMIT
-from jobtape._store.job import StoredTask
+from jobtape._format.names import LAST
+from jobtape._format.records import RUNNING, SUCCEEDED
+from jobtape._jobs.job import StoredTask
+from jobtape._jobs.refs import parse_ref
+from jobtape._jobs.summaries import ending
+from jobtape._reading.waiting import Waiter
+from jobtape._runner.outcomes import EXIT_TIME_LIMIT
 from jobtape._store.outage import Outage
-from jobtape._store.refs import parse_ref
-from jobtape._store.waiting import Waiter
-from jobtape._tape.names import LAST
-from jobtape._tape.records import RUNNING, SUCCEEDED
 
 _MENTION_MISSING_AFTER_S = 2.0
 _TASKS_NAMED = 10

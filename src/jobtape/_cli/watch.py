@@ -4,8 +4,8 @@ import click
 
 from jobtape._base.text import say
 from jobtape._cli.options import CommandWithHeadings, job_option, store_options, tape_options
-from jobtape._record import watch_supervisor
-from jobtape._record.plan import Options
+from jobtape._runner import watch_supervisor
+from jobtape._runner.plan import Options
 
 
 @click.command(cls=CommandWithHeadings)

@@ -8,7 +8,7 @@ from jobtape._base.units import count_of, format_size
 from jobtape._cli.display import echo, print_json
 from jobtape._cli.findings import whom
 from jobtape._cli.options import json_option, store_options
-from jobtape._diagnose.findings import Evidence, Finding
+from jobtape._diagnosis.findings import Evidence, Finding
 
 _FINDINGS_IN_FULL = 10
 

@@ -22,12 +22,12 @@ import time
 from collections.abc import Callable, Iterator
 from typing import NamedTuple, TypeVar
 
-from jobtape._base import host
 from jobtape._base.units import format_size
 from jobtape._inputs import entry
 from jobtape._inputs.errors import cache_failure, is_disk_full
 from jobtape._inputs.locks import EXCLUSIVE, SHARED, Lock, NoLocks, remove_tree, try_lock
 from jobtape._inputs.spec import CacheSpec
+from jobtape._system import host
 
 T = TypeVar("T")
 

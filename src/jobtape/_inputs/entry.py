@@ -8,8 +8,8 @@ from collections.abc import Iterator
 
 import msgspec
 
-from jobtape._base import host
-from jobtape._tape import records
+from jobtape._format import records
+from jobtape._system import host
 
 _DATA, _LABEL, _FILES = "data", "label.json", "files.msgpack"
 _FILE_LIST = msgspec.msgpack.Decoder(list[tuple[bytes, int, int]])

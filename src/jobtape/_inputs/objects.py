@@ -15,7 +15,7 @@ from jobtape._base.units import to_us
 from jobtape._inputs.cancel import Cancellation
 from jobtape._inputs.errors import PERMISSION_DENIED, Hiccup, StagingCancelled, StagingFailed, source_changed
 from jobtape._inputs.source import CHUNK_BYTES, FILE, FOLDER, Item
-from jobtape._store import connect, objects
+from jobtape._store.backends import connect, objects
 
 T = TypeVar("T")
 

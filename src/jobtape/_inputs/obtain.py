@@ -6,6 +6,7 @@ import time
 from typing import NamedTuple
 
 from jobtape._base.units import now_us
+from jobtape._format.records import CACHED, FETCHED, WAITED
 from jobtape._inputs import entry
 from jobtape._inputs.cache import Cache
 from jobtape._inputs.cancel import Cancellation
@@ -16,7 +17,6 @@ from jobtape._inputs.progress import WAITING, Meter
 from jobtape._inputs.source import Item, Source, fingerprint, version_of
 from jobtape._inputs.spec import WEB_SCHEMES, Input
 from jobtape._inputs.transfer import Retries, look, size_of, transfer
-from jobtape._tape.records import CACHED, FETCHED, WAITED
 
 STALL_S = 90.0  # Longer than a live fetcher can be silent: one time-out and one pause.
 _MAX_POLL_S = 0.05

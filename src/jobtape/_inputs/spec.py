@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterable
 import msgspec
 
 from jobtape._base.errors import InvalidArgument, describe
-from jobtape._base.secrets import mask_source
 from jobtape._base.settings import CLOUDS, Settings, parse_from
 from jobtape._base.text import is_utf8
+from jobtape._secrets.detection import mask_source
 
 WEB_SCHEMES = ("http", "https")
 

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 
 from jobtape._base.errors import InvalidArgument
 from jobtape._base.text import printable
+from jobtape._format.records import CANCELLED, FAILED, Staged
 from jobtape._inputs import entry
 from jobtape._inputs.cache import Cache
 from jobtape._inputs.cancel import Cancellation
@@ -16,7 +17,6 @@ from jobtape._inputs.locks import Lock
 from jobtape._inputs.obtain import Held, Obtainer
 from jobtape._inputs.progress import Meter, Report
 from jobtape._inputs.spec import CacheSpec, Input
-from jobtape._tape.records import CANCELLED, FAILED, Staged
 
 _SIDE_BY_SIDE = 8
 

@@ -13,11 +13,11 @@ from typing import TypeVar
 
 import msgspec
 
-from jobtape._base.masking import Masker
 from jobtape._base.settings import Limits, Location
+from jobtape._format import keys, records
+from jobtape._format.records import End, Exit, Outcome, Ready, Start, Status
+from jobtape._secrets.masking import Masker
 from jobtape._spool.segment import DATA_SUFFIX, FileSegment
-from jobtape._tape import keys, records
-from jobtape._tape.records import End, Exit, Outcome, Ready, Start, Status
 
 T = TypeVar("T")
 

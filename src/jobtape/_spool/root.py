@@ -7,8 +7,8 @@ import os
 import stat
 
 from jobtape._base.errors import Refused, describe
+from jobtape._format.names import is_id
 from jobtape._spool.folder import TapeFolder
-from jobtape._tape.names import is_id
 
 _DISK_TROUBLE = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EIO)
 

@@ -12,9 +12,9 @@ import struct
 import threading
 from collections.abc import Callable
 
-from jobtape._base import linux
-from jobtape._base.masking import REACH_BYTES
-from jobtape._tape.pieces import FRAME_BYTES, MAX_FRAME_STAMPS, Frame, Stamp
+from jobtape._format.pieces import FRAME_BYTES, MAX_FRAME_STAMPS, Frame, Stamp
+from jobtape._secrets.masking import REACH_BYTES
+from jobtape._system import linux
 
 DATA_SUFFIX, _STAMPS_SUFFIX, _LEAD_IN_SUFFIX = ".seg", ".times", ".lead-in"
 

@@ -7,13 +7,13 @@ import os
 import threading
 from collections.abc import Callable, Iterable, Iterator
 
-from jobtape._base.masking import REACH_BYTES, Masker, Range, overwrite
+from jobtape._format.gaps import add_gap, add_masked, subtract
+from jobtape._format.keys import Span
+from jobtape._format.pieces import Frame
+from jobtape._format.records import Extent, Gap
+from jobtape._secrets.masking import REACH_BYTES, Masker, Range, overwrite
 from jobtape._spool.folder import TapeFolder
 from jobtape._spool.segment import MemorySegment, Segment
-from jobtape._tape.gaps import add_gap, add_masked, subtract
-from jobtape._tape.keys import Span
-from jobtape._tape.pieces import Frame
-from jobtape._tape.records import Extent, Gap
 
 _STAMP_EVERY_US = 1000
 _NOTHING = Extent()

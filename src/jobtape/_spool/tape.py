@@ -9,13 +9,13 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from jobtape._base.units import MIB, now_us
+from jobtape._format import gaps
+from jobtape._format.names import FILE_PREFIX, STDOUT
+from jobtape._format.pieces import Frame
+from jobtape._format.records import End, Exit, Extent, Gap, Outcome, Ready, Status, Vitals
 from jobtape._spool.folder import Order, TapeFolder
 from jobtape._spool.root import Spool
 from jobtape._spool.stream import SpooledStream
-from jobtape._tape import gaps
-from jobtape._tape.names import FILE_PREFIX, STDOUT
-from jobtape._tape.pieces import Frame
-from jobtape._tape.records import End, Exit, Extent, Gap, Outcome, Ready, Status, Vitals
 
 _MEMORY_BYTES = 8 * MIB
 _ASSURED_BYTES = 32 * MIB  # However much other tapes hold, so that one flood cannot stall a node's other jobs.

@@ -4,11 +4,11 @@ import contextlib
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, NamedTuple
 
-from jobtape._store.backend import Backend, Entry
-from jobtape._tape import keys, records
+from jobtape._format import keys, records
+from jobtape._store.backends.interface import Backend, Entry
 
 if TYPE_CHECKING:
-    from jobtape._tape.packs import Gist
+    from jobtape._format.packs import Gist
 
 _TRIES_WHILE_PACKING = 5
 
@@ -65,8 +65,8 @@ class Lister:
 
     def gists_in(self, pack: Entry) -> "list[Gist] | None":
         """What its index says. None if it is gone or has no sound index."""
-        from jobtape._store.stack import fetch_index
-        from jobtape._tape.packs import Gist
+        from jobtape._format.packs import Gist
+        from jobtape._store.zip_appender import fetch_index
 
         return records.decode(fetch_index(self._backend, pack.key), list[Gist])
 
@@ -88,7 +88,7 @@ class Lister:
         return gists is None or any(gist.task_key == task_key for gist in gists)
 
     def _read_pack(self, pack: Entry) -> dict[str, Listing] | None:
-        from jobtape._store.archive import ArchiveGone, BadArchive, open_stored
+        from jobtape._store.backends.zip_file import ArchiveGone, BadArchive, open_stored
 
         with contextlib.suppress(ArchiveGone):
             try:

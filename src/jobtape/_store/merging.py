@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 
 from jobtape._base.units import MIB
-from jobtape._tape.keys import Span
+from jobtape._format.keys import Span
 
 _MAX_RAW_BYTES = 32 * MIB
 _MAX_STORED_BYTES = 4 * MIB

@@ -13,12 +13,12 @@ from typing import NamedTuple
 import msgspec
 
 from jobtape._base.units import KIB
-from jobtape._store.backend import Backend, Entry
+from jobtape._format import keys, packs, records
+from jobtape._format.packs import MAX_PACK_BYTES, Gist, Member
+from jobtape._format.records import End, Start
+from jobtape._store.backends.interface import Backend, Entry
 from jobtape._store.listing import Lister, Listing
-from jobtape._store.stack import Stack
-from jobtape._tape import keys, packs, records
-from jobtape._tape.packs import MAX_PACK_BYTES, Gist, Member
-from jobtape._tape.records import End, Start
+from jobtape._store.zip_appender import Stack
 
 _MAX_TAPE_BYTES = 256 * KIB
 

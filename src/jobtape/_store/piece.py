@@ -4,11 +4,11 @@ import bisect
 from collections.abc import Iterator
 
 from jobtape._base.units import KIB
-from jobtape._store.backend import Backend, Entry
-from jobtape._tape import gaps, pieces
-from jobtape._tape.keys import Span
-from jobtape._tape.pieces import BlockPlace, Frame
-from jobtape._tape.records import Gap
+from jobtape._format import gaps, pieces
+from jobtape._format.keys import Span
+from jobtape._format.pieces import BlockPlace, Frame
+from jobtape._format.records import Gap
+from jobtape._store.backends.interface import Backend, Entry
 
 _FETCH_WHOLE_BYTES = 256 * KIB
 

@@ -4,7 +4,7 @@ import collections
 from collections.abc import Iterator
 
 from jobtape._base.units import KIB, MIB
-from jobtape._tape.pieces import FRAME_BYTES, Compressed, Frame, Piece, compress, regroup
+from jobtape._format.pieces import FRAME_BYTES, Compressed, Frame, Piece, compress, regroup
 
 _MAX_RAW_BYTES = 64 * MIB
 _MAX_STORED_BYTES = 4 * MIB  # A piece is built in memory, and must upload well within a scheduler's grace.

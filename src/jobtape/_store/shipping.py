@@ -17,18 +17,18 @@ import time
 from collections.abc import Callable, Iterator
 
 from jobtape._base.units import now_us
+from jobtape._format import gaps, keys, records
+from jobtape._format.keys import Span
+from jobtape._format.names import FILE_PREFIX
+from jobtape._format.pieces import Frame, Piece, compress, count_lines, regroup
+from jobtape._format.records import End, Extent, Gap, Status, Tombstone
 from jobtape._spool.stream import SpooledStream
 from jobtape._spool.tape import SpooledTape
-from jobtape._store.backend import Backend, Entry
-from jobtape._store.connect import check_still_there, create_if_absent
+from jobtape._store.backends.connect import check_still_there, create_if_absent
+from jobtape._store.backends.interface import Backend, Entry
 from jobtape._store.merging import choose_merge
 from jobtape._store.piece import PieceGone, StoredPiece
 from jobtape._store.sealing import piece_limit, seal
-from jobtape._tape import gaps, keys, records
-from jobtape._tape.keys import Span
-from jobtape._tape.names import FILE_PREFIX
-from jobtape._tape.pieces import Frame, Piece, compress, count_lines, regroup
-from jobtape._tape.records import End, Extent, Gap, Status, Tombstone
 
 HEARTBEAT_S = 40.0
 

@@ -4,12 +4,12 @@ import time
 from collections.abc import Iterator
 
 from jobtape._base.units import KIB
+from jobtape._format import gaps
+from jobtape._format.keys import Span
+from jobtape._format.pieces import FRAME_BYTES, Frame, count_lines
+from jobtape._format.records import RUNNING, Extent, Gap
 from jobtape._store.piece import PieceGone, StoredPiece
 from jobtape._store.tape import StoredTape
-from jobtape._tape import gaps
-from jobtape._tape.keys import Span
-from jobtape._tape.pieces import FRAME_BYTES, Frame, count_lines
-from jobtape._tape.records import RUNNING, Extent, Gap
 
 _PAUSES_BEFORE_DAMAGE_S = (0.0, 0.02, 0.1)
 _FRAMES_CACHED = 2

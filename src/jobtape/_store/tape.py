@@ -9,21 +9,22 @@ import os
 from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeVar
 
-from jobtape._base import host, secrets
 from jobtape._base.errors import NotFound, did_you_mean
-from jobtape._base.masking import Masker
 from jobtape._base.units import SECOND_US, now_us
+from jobtape._format import gaps, keys, records
+from jobtape._format.keys import Span
+from jobtape._format.names import STDERR, STDOUT, time_of_id
+from jobtape._format.records import LOST, RUNNING, End, Exit, Extent, Gap, Outcome, Start, Status
+from jobtape._secrets import detection
+from jobtape._secrets.masking import Masker
 from jobtape._spool.folder import TapeFolder
 from jobtape._spool.stream import SpooledStream
-from jobtape._store.backend import Entry
+from jobtape._store.backends.interface import Entry
 from jobtape._store.listing import Listing
-from jobtape._tape import gaps, keys, records
-from jobtape._tape.keys import Span
-from jobtape._tape.names import STDERR, STDOUT, time_of_id
-from jobtape._tape.records import LOST, RUNNING, End, Exit, Extent, Gap, Outcome, Start, Status
+from jobtape._system import host
 
 if TYPE_CHECKING:
-    from jobtape._tape.batches import LaunchEnd
+    from jobtape._format.batches import LaunchEnd
 
 T = TypeVar("T")
 
@@ -242,7 +243,7 @@ class StoredTape:
     @functools.cached_property
     def _masker(self) -> Masker | None:
         order = self.spool.read_order() if self.spool else None
-        return order.masker if order else secrets.own_masker()
+        return order.masker if order else detection.own_masker()
 
     def _relist(self) -> None:
         listing = self._list_again()

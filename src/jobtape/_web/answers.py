@@ -7,16 +7,16 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jobtape
-from jobtape._api import summaries
-from jobtape._api.nodes import survey
 from jobtape._api.tape import Tape
 from jobtape._api.why import MAX_BYTES_PER_LOG
 from jobtape._base.errors import InvalidArgument
 from jobtape._base.units import MIB
-from jobtape._store.job import StoredTask
-from jobtape._store.marks import marks_of
-from jobtape._store.refs import parse_ref
-from jobtape._tape.records import RUNNING
+from jobtape._batch.hosts.survey import node_json, survey
+from jobtape._format.records import RUNNING
+from jobtape._jobs import summaries
+from jobtape._jobs.job import StoredTask
+from jobtape._jobs.refs import parse_ref
+from jobtape._reading.marks import marks_of
 from jobtape._web import limits, search
 from jobtape._web.findings import findings_of
 from jobtape._web.memo import Memo
@@ -101,7 +101,7 @@ class Answers:
     def _nodes(self, query: Query) -> object:
         def nodes(_: object) -> object:
             job = self._snapshot(query).job if query.text("job") else None
-            return {"nodes": list(map(summaries.node_json, survey(self._store.catalog(), job)))}
+            return {"nodes": list(map(node_json, survey(self._store.catalog(), job)))}
 
         return self._surveys.get(query.text("job"), nodes)
 

@@ -10,11 +10,11 @@ from starlette.datastructures import Headers
 from starlette.responses import Response
 
 from jobtape._base.errors import Error
+from jobtape._format import gaps
+from jobtape._format.keys import Span
+from jobtape._format.records import Gap
 from jobtape._store.stream import StreamReader
 from jobtape._store.tape import StoredTape
-from jobtape._tape import gaps
-from jobtape._tape.keys import Span
-from jobtape._tape.records import Gap
 from jobtape._web.limits import Slots
 from jobtape._web.streaming import Streamed, Write, from_thread
 

@@ -5,10 +5,10 @@ from typing import Any
 import msgspec
 
 from jobtape._base.units import MIB
-from jobtape._diagnose import tapes
-from jobtape._diagnose.findings import Evidence, explain
-from jobtape._diagnose.rules import load_rules
-from jobtape._store.job import StoredJob
+from jobtape._diagnosis import tapes
+from jobtape._diagnosis.findings import Evidence, explain
+from jobtape._diagnosis.rules import load_rules
+from jobtape._jobs.job import StoredJob
 
 _LEAST_BYTES_PER_LOG = 4 * MIB
 

@@ -10,10 +10,10 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from jobtape._base.units import KIB
+from jobtape._format import pieces
+from jobtape._format.pieces import FRAME_BYTES, Frame
+from jobtape._format.records import RUNNING, Gap
 from jobtape._store.stream import StreamReader
-from jobtape._tape import pieces
-from jobtape._tape.pieces import FRAME_BYTES, Frame
-from jobtape._tape.records import RUNNING, Gap
 
 CELL_BYTES = 16 * KIB
 

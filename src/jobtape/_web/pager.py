@@ -9,9 +9,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from jobtape._base.units import KIB
+from jobtape._format import gaps
+from jobtape._format.records import Gap
 from jobtape._store.tape import StoredTape
-from jobtape._tape import gaps
-from jobtape._tape.records import Gap
 from jobtape._web import limits
 from jobtape._web.lines import Line, LineReader
 from jobtape._web.pattern import Pattern

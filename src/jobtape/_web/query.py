@@ -5,9 +5,9 @@ from collections.abc import Collection
 from starlette.datastructures import QueryParams
 
 from jobtape._base.errors import InvalidArgument, did_you_mean
+from jobtape._format.names import STDOUT
+from jobtape._format.records import STATES
 from jobtape._store.tape import StoredTape
-from jobtape._tape.names import STDOUT
-from jobtape._tape.records import STATES
 from jobtape._web.pattern import Pattern
 
 _MAX_NUMBER = 1 << 62

@@ -11,16 +11,15 @@ from typing import Any
 import msgspec
 from starlette.websockets import WebSocket, WebSocketDisconnect
 
-from jobtape._api import summaries
-from jobtape._api.printer import Printer, print_so_far, print_to_the_end
 from jobtape._base.errors import Error, NotFound
-from jobtape._base.scheduler import Placement
 from jobtape._base.text import message_line
 from jobtape._base.units import KIB, to_us
-from jobtape._store.playback import Window
-from jobtape._store.refs import Ref, Selection
-from jobtape._tape.names import default_job
-from jobtape._tape.records import CANCELLED, FAILED, LOST, PENDING, RUNNING, SUCCEEDED
+from jobtape._format.names import default_job
+from jobtape._format.records import CANCELLED, FAILED, LOST, PENDING, RUNNING, SUCCEEDED, Placement
+from jobtape._jobs import summaries
+from jobtape._jobs.refs import Ref, Selection
+from jobtape._reading.merged_reader import Window
+from jobtape._reading.printer import Printer, print_so_far, print_to_the_end
 from jobtape._web import limits
 from jobtape._web.shared_store import SharedStore, Snapshot
 from jobtape._web.streaming import Write, from_thread, while_connected

@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from jobtape._tape.pieces import Frame
+from jobtape._format.pieces import Frame
 from jobtape._web import limits
 from jobtape._web.lines import Line, LineReader, line_around
 from jobtape._web.pager import Pager, Position, place_of, spans_of

@@ -13,8 +13,8 @@ from collections.abc import Iterator
 import uvicorn
 
 from jobtape._base.errors import InvalidArgument, describe
-from jobtape._base.host import allow_open_files, keep_freed_memory
 from jobtape._base.units import KIB
+from jobtape._system.host import allow_open_files, keep_freed_memory
 from jobtape._web.app import App
 
 _USUAL_PORT = 8273

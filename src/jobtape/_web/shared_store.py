@@ -11,17 +11,17 @@ from typing import Any
 
 import msgspec
 
-from jobtape._api import summaries
 from jobtape._base.errors import NotFound
 from jobtape._base.text import say
-from jobtape._store.catalog import Catalog
-from jobtape._store.job import StoredJob, natural_order
+from jobtape._format import keys
+from jobtape._format.names import LAST
+from jobtape._format.records import PENDING, RUNNING, STATES, Start
+from jobtape._jobs import summaries
+from jobtape._jobs.catalog import Catalog
+from jobtape._jobs.job import StoredJob, natural_order
+from jobtape._jobs.refs import Ref, Selection, parse_ref
 from jobtape._store.listing import Lister
-from jobtape._store.refs import Ref, Selection, parse_ref
 from jobtape._store.tape import StoredTape
-from jobtape._tape import keys
-from jobtape._tape.names import LAST
-from jobtape._tape.records import PENDING, RUNNING, STATES, Start
 from jobtape._web import limits
 from jobtape._web.memo import Memo
 

@@ -16,8 +16,8 @@ from collections.abc import Sequence
 from urllib.parse import quote, unquote
 
 from jobtape._base.errors import InvalidArgument
-from jobtape._tape.names import LAST, to_name
-from jobtape._tape.records import Start
+from jobtape._format.names import LAST, to_name
+from jobtape._format.records import Start
 
 LogKey = Sequence[str]
 

@@ -11,14 +11,14 @@ from collections.abc import Callable, Iterator
 
 from jobtape._base.errors import InvalidArgument, NotFound
 from jobtape._base.text import message_line
-from jobtape._store.backend import StoreMissing
-from jobtape._store.catalog import Catalog
-from jobtape._store.job import StoredJob, StoredTask
+from jobtape._format import gaps, keys
+from jobtape._format.pieces import Frame
+from jobtape._format.records import RUNNING, Gap
+from jobtape._jobs.catalog import Catalog
+from jobtape._jobs.job import StoredJob, StoredTask
+from jobtape._store.backends.interface import StoreMissing
 from jobtape._store.stream import StreamReader
 from jobtape._store.tape import StoredTape
-from jobtape._tape import gaps, keys
-from jobtape._tape.pieces import Frame
-from jobtape._tape.records import RUNNING, Gap
 from jobtape.dagster import _keys
 from jobtape.dagster._keys import LogKey
 

@@ -24,10 +24,10 @@ from msgspec.structs import replace
 
 from jobtape._api.capture import PipedTape, Redirection
 from jobtape._base.errors import InvalidArgument
-from jobtape._record.plan import Options, Plan, make_plan
-from jobtape._store import removal
-from jobtape._store.catalog import Catalog
-from jobtape._tape.names import STDERR, STDOUT
+from jobtape._format.names import STDERR, STDOUT
+from jobtape._jobs import removal
+from jobtape._jobs.catalog import Catalog
+from jobtape._runner.plan import Options, Plan, make_plan
 from jobtape.dagster import _keys
 from jobtape.dagster._download import Downloads
 from jobtape.dagster._keys import LogKey

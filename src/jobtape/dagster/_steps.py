@@ -8,7 +8,7 @@ from dagster._utils.error import SerializableErrorInfo  # type: ignore[attr-defi
 
 from jobtape._api.capture import failure_with
 from jobtape._base.units import now_us
-from jobtape._tape.records import CANCELLED, STOPPED, Outcome
+from jobtape._format.records import CANCELLED, STOPPED, Outcome
 
 _FAILURES = (DagsterEventType.STEP_FAILURE, DagsterEventType.STEP_UP_FOR_RETRY)
 _WRAPPERS = ("Dagster", "RetryRequested")

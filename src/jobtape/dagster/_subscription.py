@@ -15,9 +15,9 @@ from dagster._core.storage.compute_log_manager import (
 
 from jobtape._base.errors import NotFound
 from jobtape._base.text import say
+from jobtape._format.names import STDERR, STDOUT
+from jobtape._reading.poll_timer import Pace
 from jobtape._store.outage import Outage
-from jobtape._store.pace import Pace
-from jobtape._tape.names import STDERR, STDOUT
 from jobtape.dagster._log import Log, for_display
 
 

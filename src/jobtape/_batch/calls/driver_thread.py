@@ -14,7 +14,6 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
-from jobtape._base import host
 from jobtape._base.errors import Error, describe
 from jobtape._base.units import KIB, SECOND_US, count_of
 from jobtape._batch.calls import pickles
@@ -22,13 +21,14 @@ from jobtape._batch.calls.intake import Intake
 from jobtape._batch.calls.numbering import Numbering
 from jobtape._batch.calls.pending import PendingCall
 from jobtape._batch.calls.transport import TASKS_PER_BLOCK, Transport
-from jobtape._batch.driver import Driver
+from jobtape._batch.driver.driver import Driver
+from jobtape._format import keys, ranges, records
+from jobtape._format.batches import Halt, Roster
+from jobtape._format.packs import Gist
+from jobtape._format.records import CANCELLED, FAILED, PENDING, RUNNING, SUCCEEDED, Stop
 from jobtape._store.outage import Outage
 from jobtape._store.tape import LISTING_LAG_US, StoredTape
-from jobtape._tape import keys, ranges, records
-from jobtape._tape.batches import Halt, Roster
-from jobtape._tape.packs import Gist
-from jobtape._tape.records import CANCELLED, FAILED, PENDING, RUNNING, SUCCEEDED, Stop
+from jobtape._system import host
 
 _BUNDLE_UP_TO_BYTES = 64 * KIB
 

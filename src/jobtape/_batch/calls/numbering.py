@@ -5,7 +5,7 @@ import hashlib
 from collections.abc import Mapping
 
 from jobtape._base.errors import Refused
-from jobtape._tape.records import MAX_TASKS, PENDING, RUNNING, SUCCEEDED
+from jobtape._format.records import MAX_TASKS, PENDING, RUNNING, SUCCEEDED
 
 
 class Numbering:

@@ -12,17 +12,17 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from jobtape._base.errors import Error, NotFound, StoreUnavailable
-from jobtape._base.host import REF_VARIABLE
 from jobtape._base.settings import Settings
 from jobtape._base.text import say
 from jobtape._batch.calls import pickles
 from jobtape._batch.calls.transport import FINGERPRINT_BYTES, Transport
-from jobtape._batch.encryption import Cipher
-from jobtape._batch.private import PrivateFolder
-from jobtape._record.outcomes import EXIT_OWN_FAILURE
-from jobtape._store.backend import NEW_FILE_LAG_S
-from jobtape._store.connect import backend_for_writing
-from jobtape._tape import keys
+from jobtape._batch.private.encryption import Cipher
+from jobtape._batch.private.folder import PrivateFolder
+from jobtape._format import keys
+from jobtape._runner.outcomes import EXIT_OWN_FAILURE
+from jobtape._store.backends.connect import backend_for_writing
+from jobtape._store.backends.interface import NEW_FILE_LAG_S
+from jobtape._system.host import REF_VARIABLE
 
 T = TypeVar("T")
 

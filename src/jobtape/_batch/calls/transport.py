@@ -20,8 +20,8 @@ from collections.abc import Iterable, Mapping
 import msgspec
 
 from jobtape._base.errors import Refused
-from jobtape._batch.private import PrivateFolder
-from jobtape._store.folder import FolderBackend
+from jobtape._batch.private.folder import PrivateFolder
+from jobtape._store.backends.folder import FolderBackend
 
 TASKS_PER_BLOCK = 500
 FINGERPRINT_BYTES = 32

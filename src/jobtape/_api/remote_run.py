@@ -1,0 +1,140 @@
+"""Work that an engine places, from Python: the keywords that `run` and `Executor` share, and `run(on=…)` itself."""
+
+import os
+import threading
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import Future
+from datetime import timedelta
+from typing import Any, NamedTuple, TypeVar
+
+from msgspec.structs import replace
+
+from jobtape._api.tape import Tape
+from jobtape._base.errors import NotFound
+from jobtape._base.text import say
+from jobtape._batch.commands.values import Values
+from jobtape._batch.driver import background
+from jobtape._batch.driver.creation import create, make_manifest
+from jobtape._batch.driver.driver import Driver
+from jobtape._batch.options import EngineOptions, make_terms
+from jobtape._batch.private.manifest import Caller, InputFile, Terms
+from jobtape._batch.worker.caller import own_input
+from jobtape._batch.worker.caller_output import OutputReceiver
+from jobtape._format.records import SUCCEEDED
+from jobtape._jobs.catalog import Catalog
+from jobtape._jobs.refs import Ref, Selection
+from jobtape._reading.waiting import Waiter
+from jobtape._runner.destination import destination_of
+from jobtape._runner.plan import Options, Plan, make_plan
+from jobtape._store.outage import Outage
+from jobtape._store.tape import StoredTape
+from jobtape._system import descriptors, host
+
+T = TypeVar("T")
+
+_NOT_FOR_THE_WORKER = ("job", "task", "store", "credentials", "quiet", "echo")
+
+
+class PlacedOptions(Options, EngineOptions, total=False):
+    """The recording options and the engine options."""
+
+
+class PlacedRequest(NamedTuple):
+    """`recorded` are the options that a manifest carries to its workers."""
+
+    plan: Plan
+    engine_options: EngineOptions
+    recorded: dict[str, object]
+
+
+def make_request(kind: str, command: Sequence[str], program: str, given: Mapping[str, object]) -> PlacedRequest:
+    options: dict[str, Any] = {name: _plain(value) for name, value in given.items()}
+    engine_options: Any = {name: options.pop(name, None) for name in EngineOptions.__annotations__}
+    plan = make_plan(kind, command, program, is_scheduled=False, **options)
+    recorded = {name: value for name, value in options.items() if name not in _NOT_FOR_THE_WORKER}
+    return PlacedRequest(plan, engine_options, recorded | {"ready": plan.order.ready_pattern})
+
+
+def start_placed(command: Sequence[str], detach: bool, options: Mapping[str, object]) -> tuple[Plan, Driver]:
+    """A new batch of one task. Nothing is submitted until its driver steps."""
+    plan, engine_options, recorded = make_request("run", command, command[0], options)
+    start, location, terms = plan.order.start, plan.order.location, make_terms(Terms(), **engine_options)
+    manifest = replace(make_manifest(start.job, command, recorded), input_file=None if detach else own_input())
+    return plan, create(Catalog(location), "run", manifest, terms, Values([[]], [], [start.task]), say)
+
+
+def run_placed(command: Sequence[str], detach: bool, options: Mapping[str, object]) -> Tape:
+    plan, driver = start_placed(command, detach, options)
+    start, location = plan.order.start, plan.order.location
+    if detach:
+        driver.step()
+        if driver.refusal:
+            driver.run()
+        else:
+            background.detach(driver, location)
+    else:
+        see_through(plan, driver)
+    return Tape(lambda: _newest_tape(Catalog(location), start.job))
+
+
+def see_through(plan: Plan, driver: Driver) -> bool:
+    """Drives a batch of one task, and prints its output. Returns False if some of that was lost on the way.
+
+    The driver has a thread of its own, so that Ctrl-C never cuts one of its steps in half.
+    """
+    engine, is_over = driver.terms(1).engine, threading.Event()
+    descriptors.flush_output()
+    driver.attach(Caller(host.identify(os.getpid()), destination_of(1, 2), plan.echo_bytes))
+    receiver = OutputReceiver(Catalog(plan.order.location), driver.private, engine == "local", plan.echo_bytes)
+    driving = _on_a_thread(driver.run)
+    receiving = _on_a_thread(lambda: plan.echo_bytes == 0 or receiver.run(is_over))
+    try:
+        driving.exception()
+    except BaseException:
+        driver.interrupt("cancelled, since its caller was interrupted")
+        driving.exception()
+        raise
+    finally:
+        is_over.set()
+    driving.result()
+    is_whole = receiving.result()
+    has_had_input = engine == "local" and len(driver.census.of(0)) == 1
+    if driver.manifest.input_file == InputFile() and not has_had_input and not driver.standings.counts[SUCCEEDED]:
+        say("a pipe reaches only the first attempt, and only on this host; if the command reads input, use < FILE")
+    return is_whole
+
+
+def _on_a_thread(work: Callable[[], T]) -> Future[T]:
+    """Unlike a pool's thread, it does not hold up the exit that a second Ctrl-C asks for."""
+    future: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, name="jobtape", daemon=True).start()
+    return future
+
+
+def _newest_tape(catalog: Catalog, job: str) -> StoredTape:
+    """Waits for the first, if the task is still queued."""
+    selection = Selection(catalog, Ref(job))
+    Waiter.of(selection, Outage(say)).wait_until(lambda: bool(selection.job.newest) or selection.job.is_settled)
+    if not selection.job.newest:
+        raise NotFound(f"{job} has had no attempt: it is {selection.job.state}")
+    return selection.job.newest[0]
+
+
+def _plain(value: object) -> object:
+    """As a manifest can hold it."""
+    if isinstance(value, os.PathLike):
+        return os.fsdecode(value)
+    if isinstance(value, timedelta):
+        return value.total_seconds()
+    if isinstance(value, Mapping):
+        return {name: _plain(one) for name, one in value.items()}
+    if isinstance(value, Iterable) and not isinstance(value, str | bytes):
+        return [_plain(one) for one in value]
+    return value

@@ -1,0 +1,1 @@
+"""The driver, which submits launches and decides on retries."""

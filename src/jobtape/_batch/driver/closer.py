@@ -1,0 +1,209 @@
+"""Closing a launch that has ended, with a tape that says why for each task, if it ran none of them.
+
+These tapes are in the store before the launch's end is in the ledger. So a task that has no tape from
+a launch which has ended was handed back, and can simply be given to another.
+"""
+
+import os
+import sys
+import time
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, NamedTuple
+
+from msgspec.structs import replace
+
+from jobtape._base.settings import Location, Settings
+from jobtape._base.text import storable
+from jobtape._base.units import SECOND_US, now_us
+from jobtape._batch.driver.attempt_index import Census
+from jobtape._batch.driver.launcher import Launcher
+from jobtape._batch.private.encryption import KeyFile
+from jobtape._batch.private.manifest import Manifest, Terms
+from jobtape._batch.worker import script
+from jobtape._batch.worker.script import Progress
+from jobtape._batch.worker.start_records import Starts
+from jobtape._format import launches, ranges
+from jobtape._format.batches import Halt, LaunchEnd, LaunchId, Receipt, Submission, need
+from jobtape._format.launches import Report
+from jobtape._format.names import STDERR
+from jobtape._format.records import CANCELLED, FAILED, LOST, NOT_LAUNCHED, RUNNING, Launched, Outcome
+from jobtape._jobs.ledger import Ledger
+from jobtape._secrets.detection import values_to_mask
+from jobtape._secrets.masking import Masker
+from jobtape._store.tape import LISTING_LAG_US
+
+if TYPE_CHECKING:
+    from jobtape._store.packing import Parcel
+
+_MOST_TAPES_PER_LAUNCH = 100  # They would all say the same, and the rest are handed back.
+_LINES_OF_A_QUIET_LAUNCH = 2
+_WAIT_FOR_REASON_S = 5.0
+_CAUSES = {script.FOLDER: "missing-input", script.PYTHON: "missing-executable", script.STORE: "filesystem"}
+
+
+class _Ended(NamedTuple):
+    """A launch that has ended, and all that it left."""
+
+    launch: LaunchId
+    submission: Submission
+    report: Report
+    receipt: Receipt | None
+    output: bytes
+    progress: Progress
+
+    @property
+    def host(self) -> str:
+        return self.report.host or self.progress.host or ""
+
+
+class Closer:
+    def __init__(
+        self, ledger: Ledger, location: Location, manifest: Manifest, starts: Starts, census: Census, launcher: Launcher
+    ) -> None:
+        self._ledger, self._location, self._manifest, self._starts = ledger, location, manifest, starts
+        self._schedule, self._census, self._launcher = ledger.schedule, census, launcher
+        self._private = launcher.private
+        self._first_seen_at: dict[LaunchId, float] = {}
+
+    @property
+    def has_new_end(self) -> bool:
+        return any(launch not in self._first_seen_at for launch in self._ended_launches())
+
+    def step(self) -> set[int]:
+        """Closes the launches that can be closed, and returns the tasks that there is news of."""
+        closing = [ended for ended in map(self._examine, self._ended_launches()) if self._can_close(ended)]
+        if not closing:
+            return set()
+        if any(
+            ended.submission.engine == "local" and (ended.progress.receipt or not ended.receipt) for ended in closing
+        ):
+            self._salvage()
+        news = self._census.look()
+        if parcels := [parcel for ended in closing for parcel in self._tapes_owed(ended)]:
+            from jobtape._store.packing import Packer
+
+            Packer(self._ledger.backend, self._ledger.job_key).add(parcels)
+            news |= self._census.look()
+        self._halt_cancelled([ended for ended in closing if ended.report.verdict == launches.CANCELLED])
+        outputs = {ended.launch: ended.output for ended in closing if _is_worth_keeping(ended)}
+        ends = [
+            LaunchEnd(ended.launch, now_us(), replace(ended.report, host=ended.host or None), ended.launch in outputs)
+            for ended in closing
+        ]
+        self._launcher.close(ends, outputs, keeps_output=bool(self._manifest.options.get("no_stdout")))
+        return news.union(*(self._schedule.tasks_of(ended.launch) for ended in closing))
+
+    def _ended_launches(self) -> list[LaunchId]:
+        return [launch for launch, report in self._launcher.reports.items() if report.phase == launches.ENDED]
+
+    def _examine(self, launch: LaunchId) -> _Ended:
+        self._first_seen_at.setdefault(launch, time.monotonic())
+        submission, report = self._schedule.submissions[launch[0]], self._launcher.reports[launch]
+        output = self._masked(self._launcher.output(launch), launch, submission)
+        progress = script.read_progress(output)
+        return _Ended(launch, submission, report, self._private.receipt(launch) or progress.receipt, output, progress)
+
+    def _masked(self, output: bytes, launch: LaunchId, submission: Submission) -> bytes:
+        if self._manifest.options.get("mask") is False:
+            return output
+        values = [*self._manifest.secrets, *values_to_mask([], os.environ)]
+        if (terms := self._private.terms(submission.round)).setup:
+            values += [*terms.secrets, *self._private.secrets_of(launch)]
+        return Masker(values).mask(output)
+
+    def _can_close(self, ended: _Ended) -> bool:
+        """A shared file system may hide for a while what a worker wrote, and an engine may forget what still runs."""
+        census = self._census
+        if ended.submission.engine == "local":
+            return True
+        if ended.receipt is None and ended.report.verdict is None:
+            gists = (census.of_launch(task, ended.launch) for task in self._schedule.tasks_of(ended.launch))
+            return not any(gist and gist.state == RUNNING == census.tape(gist).state for gist in gists)
+        if time.monotonic() > self._first_seen_at[ended.launch] + LISTING_LAG_US / SECOND_US:
+            return True
+        if ended.receipt is None and ended.report.is_unexplained_kill:
+            self._launcher.expect_news()
+            return self._launcher.polled_at > self._first_seen_at[ended.launch] + _WAIT_FOR_REASON_S
+        if ended.receipt is None:
+            return ended.report.verdict != launches.COMPLETED or ended.progress.problem is not None
+        gists = (census.of_launch(task, ended.launch) for task in ranges.spread(ended.receipt.tasks))
+        return all(gist and gist.state != RUNNING for gist in gists)
+
+    def _salvage(self) -> None:
+        """A worker that died on this host may have left tapes in the spool, of tasks that must not run twice."""
+        from jobtape._recorder.salvage import salvage
+        from jobtape._spool.root import Spool
+
+        for _ in salvage(Spool(Settings(spool=self._manifest.options.get("spool")).spool())):
+            pass
+
+    def _halt_cancelled(self, closing: list[_Ended]) -> None:
+        """Whoever cancelled a launch did not mean its other tasks to go to a new one."""
+        for number in {ended.submission.round for ended in closing}:
+            tasks = (
+                one for ended in closing if ended.submission.round == number for one in self._left_to(ended.launch)
+            )
+            if unhalted := ranges.gather(task for task in tasks if not self._schedule.halt_of(task, number)):
+                self._ledger.halt(Halt(number, "its launch was cancelled", unhalted))
+
+    def _left_to(self, launch: LaunchId) -> Iterator[int]:
+        return (task for task in self._schedule.tasks_of(launch) if self._schedule.launch_of(task) == launch)
+
+    def _tapes_owed(self, ended: _Ended) -> Iterator["Parcel"]:
+        tasks = list(self._schedule.tasks_of(ended.launch))
+        untaped = [task for task in tasks if self._census.of_launch(task, ended.launch) is None]
+        if ended.receipt:
+            owed = sorted(set(ranges.spread(ended.receipt.tasks)).intersection(untaped))
+            outcome = Outcome(LOST, now_us(), message="it ran, and its tape has not reached the store")
+        elif len(untaped) < len(tasks) or ended.report.verdict == launches.WITHDRAWN:
+            return
+        elif ended.progress.has_worker:
+            owed = untaped[: ended.submission.slots]
+            outcome = Outcome(LOST, now_us(), message="its launch ended before anything was shipped")
+        else:
+            owed, outcome = untaped[:_MOST_TAPES_PER_LAUNCH], self._never_started(ended)
+        if owed:
+            from jobtape._format.pieces import Frame
+            from jobtape._store.short_tapes import brief_parcel
+
+            began_us = min(ended.progress.began_us or outcome.time_us, outcome.time_us)
+            output = {STDERR: Frame(0, ended.output, [(0, began_us)])} if ended.output and not outcome.started else {}
+            for task in owed:
+                yield brief_parcel(
+                    self._starts.of(Launched(task, *ended.launch, -1), ended.host, began_us),
+                    outcome,
+                    output,
+                    masker=None,
+                )
+
+    def _never_started(self, ended: _Ended) -> Outcome:
+        report, submission, stage = ended.report, ended.submission, ended.progress.stage
+        state, cause = FAILED, _CAUSES.get(stage or "")
+        if report.verdict == launches.CANCELLED:
+            state, cause, message = CANCELLED, "cancelled", "it was cancelled before it started"
+        elif ended.progress.problem:
+            message = ended.progress.problem
+        elif not submission.id:
+            message = f"{submission.engine} refused it: {report.text}"
+        elif not ended.output and report.verdict == launches.LAUNCH_FAILURE:
+            cause, message = "filesystem", f"its launch left no output; can the node write to {submission.folder}?"
+        else:
+            message = "its launch ended before jobtape could run"
+            stage = script.PYTHON if report.verdict == launches.EXITED else None
+        needed = needs_of(self._manifest, self._private.terms(submission.round), self._location).get(stage or "")
+        return Outcome(state, now_us(), started=False, reason=NOT_LAUNCHED, message=message, cause=cause, need=needed)
+
+
+def needs_of(manifest: Manifest, terms: Terms, location: Location) -> dict[str, str]:
+    """What each stage of a launch needs of its host."""
+    return {
+        script.FOLDER: need("folder", storable(os.fsdecode(manifest.folder))),
+        script.PYTHON: need("python", storable(sys.executable)),
+        script.STORE: need("store", location.url),
+        script.SETUP: need("setup", KeyFile().digest(terms.setup) if terms.setup else ""),
+    }
+
+
+def _is_worth_keeping(ended: _Ended) -> bool:
+    is_quiet = ended.report.verdict == launches.COMPLETED and ended.output.count(b"\n") <= _LINES_OF_A_QUIET_LAUNCH
+    return bool(ended.output) and not is_quiet

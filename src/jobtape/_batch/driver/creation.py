@@ -1,0 +1,112 @@
+"""Putting a new batch in the store. It is no job until its last record is written, so a kill leaves the name free."""
+
+import os
+import shlex
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from msgspec.structs import replace
+
+from jobtape._base.errors import Refused
+from jobtape._base.units import now_us
+from jobtape._batch.commands.values import Values
+from jobtape._batch.driver.driver import Driver
+from jobtape._batch.driver.lease import HasDriver, Lease, has_driver
+from jobtape._batch.private.adoption import open_private_folder
+from jobtape._batch.private.encryption import KeyFile
+from jobtape._batch.private.folder import ROWS_PER_PART, PrivateFolder
+from jobtape._batch.private.manifest import Manifest, Terms
+from jobtape._format import keys, names, records
+from jobtape._format.batches import Batch, Roster
+from jobtape._jobs.catalog import Catalog
+from jobtape._runner.capacity import check_room_for_one
+from jobtape._runner.plan import as_pairs
+from jobtape._schedulers import engine_named
+from jobtape._secrets import detection
+from jobtape._store.backends.connect import backend_for_writing, create_if_absent
+from jobtape._system import host
+
+
+class JobExists(Refused):
+    pass
+
+
+def create(
+    catalog: Catalog, kind: str, manifest: Manifest, terms: Terms, values: Values, tell: Callable[[str], None]
+) -> Driver:
+    """`values` must have their names. Nothing is submitted until the driver steps."""
+    job, job_key, url = manifest.job, keys.key_of(manifest.job), catalog.location.url
+    check_room_for_one()
+    engine_named(terms.engine)  # One that cannot be used is refused before the name is taken.
+    backend, key_file = backend_for_writing(catalog.location), KeyFile()
+    if create_if_absent(backend, url):
+        tell(f"created a store at {url}")
+    try:
+        if catalog.ledger(job_key).batch or any(backend.walk(keys.tasks(job_key))) or catalog.lister.packs(job_key):
+            raise HasDriver
+        lease = Lease(catalog.ledger(job_key), job)
+    except HasDriver:
+        advice = f"to run what has not succeeded: jobtape redo {shlex.quote(job)}"
+        raise JobExists(f"the job {job} exists; {advice}") from None
+    began_us, user, here = now_us(), host.user_name(), host.host_name()
+    batch = Batch(names.new_id(began_us), job, kind, user, here, began_us, manifest.shown_words, len(values.rows))
+    private = PrivateFolder(backend, job_key, key_file.ciphers(job_key, batch.id)[0])
+    backend.delete([entry.key for entry in backend.walk(private.clear_key_of(""))])  # A killed creator's.
+    has_secret = manifest.has_secret
+    for first in range(0, len(values.rows), ROWS_PER_PART):
+        rows = values.rows[first : first + ROWS_PER_PART]
+        shown, hides_something = manifest.masked_rows(rows)
+        has_secret |= hides_something
+        if manifest.columns is not None:
+            private.put_rows(first, rows, has_secret)
+        roster = Roster((values.names or [])[first : first + ROWS_PER_PART], manifest.shown_columns, shown)
+        backend.put(keys.roster(job_key, first), [records.encode(roster)])
+    private.put_manifest(manifest, has_secret)
+    private.put_terms(1, terms)
+    key_file.note_job(url, job_key)
+    backend.put(keys.batch(job_key), [records.encode(batch)])
+    lease.announce()
+    return Driver(catalog, catalog.ledger(job_key), private, lease, tell)
+
+
+def take_over(
+    catalog: Catalog, job: str, tell: Callable[[str], None], manifest: Manifest | None = None, is_asked: bool = True
+) -> Driver:
+    """Raises HasDriver if the job has one, and Refused if this user on this host cannot be its driver.
+
+    `is_asked` is False if the user did not ask for the job to be run, but only to wait for it or to stop it.
+    """
+    ledger = catalog.ledger(keys.key_of(job))
+    backend_for_writing(catalog.location)  # Refuses an export.
+    if ledger.batch is None:
+        advice = "for a scheduler's array, `ls --indices` lists the tasks to submit"
+        raise Refused(f"{job} was not started by `map` or `run --on`, so jobtape cannot run it again; {advice}")
+    if ledger.batch.user != host.user_name():
+        raise Refused(f"{job} belongs to {ledger.batch.user}, who alone can run it")
+    if ledger.claim.is_alive:
+        raise has_driver(ledger, job)
+    for submission in ledger.schedule.live_submissions():
+        engine_named(submission.engine)
+        if submission.engine == "local" and not host.is_this_host(submission.host):
+            raise Refused(f"{job} has tasks on {submission.host} itself; carry on there")
+    private = open_private_folder(ledger, catalog.location, is_asked, tell)
+    private.terms(ledger.schedule.last_round)  # If they need another key, the job is refused before it is claimed.
+    lease = Lease(ledger, job)
+    if manifest:
+        private.put_manifest(manifest, manifest.has_secret)
+    driver = Driver(
+        catalog, catalog.ledger(ledger.job_key), private, lease, tell
+    )  # Read again, now that we alone write.
+    if ledger.is_finished:
+        driver.reopen()
+    return driver
+
+
+def make_manifest(
+    job: str, words: Sequence[str], options: dict[str, Any], is_shell: bool = False, columns: list[str] | None = None
+) -> Manifest:
+    options = options | {name: as_pairs(options.get(name)) for name in ("input", "archive")}
+    given = {name: one for name, one in options.items() if one or one is False}
+    shown = detection.mask_command(words, os.environ)
+    manifest = Manifest(job, list(map(os.fsencode, words)), shown, os.getcwdb(), given, is_shell, columns)
+    return replace(manifest, secrets=detection.hidden_values(words, shown))

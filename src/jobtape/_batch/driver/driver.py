@@ -1,0 +1,217 @@
+"""The driver of a batch. All that it knows comes from the store, so another can take over at any point."""
+
+import collections
+import functools
+import threading
+import time
+from collections.abc import Callable, Collection, Iterable
+from typing import TYPE_CHECKING
+
+from jobtape._base.errors import Refused
+from jobtape._batch.driver.attempt_index import Census, launched
+from jobtape._batch.driver.canceller import Canceller
+from jobtape._batch.driver.closer import Closer
+from jobtape._batch.driver.launcher import Launcher
+from jobtape._batch.driver.lease import Lease
+from jobtape._batch.driver.submitter import Submitter
+from jobtape._batch.driver.task_states import Standings
+from jobtape._batch.hosts.eligible import EligibleHosts
+from jobtape._batch.private.folder import PrivateFolder
+from jobtape._batch.private.manifest import Caller, Terms
+from jobtape._batch.worker.start_records import drivers_starts
+from jobtape._format import ranges
+from jobtape._format.batches import Halt, Round, Submission
+from jobtape._format.launches import LAUNCH_FAILURE
+from jobtape._format.records import PENDING, RUNNING, SUCCEEDED, Stop
+from jobtape._jobs.catalog import Catalog
+from jobtape._jobs.ledger import Ledger
+from jobtape._runner.outcomes import GRACE_S
+from jobtape._store.outage import Outage
+from jobtape._system import host
+
+if TYPE_CHECKING:
+    from jobtape._batch.hosts.watch import HostWatch
+
+_FIRST_PAUSE_S = 0.1
+_LONGEST_PAUSE_S = 2.0
+
+
+class Driver:
+    """It belongs to one thread, but for `interrupt` and `wake`. `tell` may be replaced at any time."""
+
+    def __init__(
+        self, catalog: Catalog, ledger: Ledger, private: PrivateFolder, lease: Lease, tell: Callable[[str], None]
+    ) -> None:
+        assert ledger.batch
+        self.batch, self.ledger, self.private, self.tell = ledger.batch, ledger, private, tell
+        self._schedule, self._location, self._lease = ledger.schedule, catalog.location, lease
+        if ledger.is_damaged:
+            raise Refused(f"{self.batch.job} cannot be run: the record of its launches is damaged")
+        self.manifest = private.manifest()
+        self.terms = functools.cache(private.terms)
+        self._launcher = Launcher(ledger, private, catalog.location, lease, lambda text: self.tell(text))
+        self._hosts = EligibleHosts(self.terms, self._launcher.engine).of_round
+        self.census = Census(catalog, ledger)
+        self.standings = Standings(self._schedule, self.census, self.terms, self._hosts, self.manifest)
+        self._starts = drivers_starts(self.batch, ledger, self.manifest)
+        self._closer = Closer(ledger, catalog.location, self.manifest, self._starts, self.census, self._launcher)
+        self._canceller = Canceller(self._schedule, self._launcher)
+        self._submitter = Submitter(
+            ledger,
+            self.manifest,
+            self._launcher,
+            self.census,
+            self.standings,
+            self.terms,
+            self._hosts,
+            self._excluded,
+            lambda text: self.tell(text),
+        )
+        self._woken = threading.Event()
+        self._interruption: Halt | None = None
+        self._look_at = 0.0
+        self._pause_s = _FIRST_PAUSE_S
+
+    @property
+    def is_done(self) -> bool:
+        return not self._launcher.reports and self.standings.are_settled and self._interruption is None
+
+    @property
+    def waits_for(self) -> str | None:
+        """The commonest reason that the engine gives for the launches which have not begun."""
+        reasons = collections.Counter(report.reason for report in self._launcher.reports.values() if report.reason)
+        return max(reasons, key=reasons.__getitem__, default=None)
+
+    @property
+    def refusal(self) -> str | None:
+        """What the engine said, if it has just turned down all that there was to submit."""
+        reports = list(self._launcher.reports.values())
+        return reports[0].text if reports and all(one.verdict == LAUNCH_FAILURE for one in reports) else None
+
+    def attach(self, caller: Caller) -> None:
+        """The launches that it submits from now on serve that caller."""
+        self._submitter.caller = caller
+
+    def want(self, tasks: Iterable[int], terms: Terms | None = None) -> None:
+        """With terms, in a new round. Without, they join the last."""
+        wanted = Round(self._schedule.last_round + (terms is not None), ranges.gather(tasks))
+        if terms is not None:
+            self._launcher.engine(terms.engine)
+            self.private.put_terms(wanted.number, terms)
+        self._launcher.record([wanted])
+        if terms is not None:
+            self._lease.announce()
+        self.standings.reconsider(ranges.spread(wanted.tasks))
+        self._look_at = 0
+
+    def redo(self, named: Collection[int], all_unsuccessful: bool, terms: Terms) -> list[int]:
+        """Begins a round, and returns its tasks. One that a launch still has is left to it."""
+        self._launcher.poll()  # Launches may have died with the last driver.
+        if self._launcher.is_in_doubt:
+            self.tell("the engine no longer lists a launch; waiting up to 90 s to be sure that it has ended")
+        while self._launcher.is_in_doubt:
+            time.sleep(max(0, self._launcher.poll_at - time.monotonic()))
+            self._lease.beat(self._launcher.waiting(), self.standings.given_up)
+            self._launcher.poll()
+        self.look()
+        states, live = self.standings.states, self._launcher.reports
+
+        def is_in_hand(task: int) -> bool:
+            return states[task] == RUNNING or (states[task] == PENDING and self._schedule.launch_of(task) in live)
+
+        unsuccessful = (task for task, state in states.items() if all_unsuccessful and state != SUCCEEDED)
+        if tasks := [task for task in {*named, *unsuccessful} if not is_in_hand(task)]:
+            self.want(tasks, terms)
+        return tasks
+
+    def reopen(self) -> None:
+        """For a batch that had finished. A task that now looks due has only lost its tapes, and is held back."""
+        self.look()
+        if missing := ranges.gather(task for due in self.standings.due().values() for task in due):
+            self.halt(Halt(self._schedule.last_round, "its tapes are missing from the store", missing))
+
+    def halt(self, halt: Halt) -> None:
+        self.ledger.halt(halt)
+        self._take_halts()
+        self.standings.judge()
+        self._look_at = 0
+
+    def interrupt(self, message: str) -> None:
+        """Ends what runs, and starts no more."""
+        self._interruption = Halt(self._schedule.last_round, message, None, Stop(host.user_name(), GRACE_S))
+        self.wake()
+
+    def wake(self) -> None:
+        self._woken.set()
+
+    def run(self, goes_on: Callable[[], object] | None = None) -> None:
+        """Until all is done, or for as long as `goes_on` says, which is asked after each step. It then leaves."""
+        outage = Outage(lambda text: self.tell(text))
+        while True:
+            self._woken.clear()
+            wake_at = time.monotonic() + _LONGEST_PAUSE_S
+            with outage.endured():
+                self.step()
+                wake_at = min(self._look_at, self._launcher.poll_at)
+            if not (goes_on() if goes_on else not self.is_done):
+                break
+            self._woken.wait(max(0.002, wake_at - time.monotonic()))
+        self.leave()
+
+    def leave(self) -> None:
+        self._submitter.close()
+        self._launcher.tidy()
+        self._lease.leave(self.is_done)
+
+    def step(self) -> None:
+        if time.monotonic() >= self._launcher.poll_at:
+            self._launcher.poll()
+        if self._interruption is None and not self._closer.has_new_end and time.monotonic() < self._look_at:
+            return
+        cpu_s = time.thread_time()
+        if self._interruption:
+            self.halt(self._interruption)
+            self._interruption = None
+            self._canceller.spare_none()
+        self.look()
+        if halt := self.standings.halt_called_for():
+            self.tell(halt.message)
+            self.halt(halt)
+        self._canceller.step()
+        if self.standings.trials and (terms := self.terms(self._schedule.last_round)).engine != "local":
+            hosts = self._hosts(self._schedule.last_round)
+            self._host_watch.look(self.census, self.standings.trials, terms, hosts, is_last=self.is_done)
+        self._submitter.step()
+        self._launcher.send(self._has_tapes)
+        self._lease.beat(self._launcher.waiting(), self.standings.given_up)
+        least_pause_s = max(10 * (time.thread_time() - cpu_s), 1.0 * self._location.is_remote)
+        self._look_at = time.monotonic() + max(self._pause_s, min(least_pause_s, 10.0))
+
+    def look(self) -> None:
+        """Learns what has happened. The engine was asked first, so the store has all that an ended launch wrote."""
+        self._take_halts()
+        news = self.census.look() | self._closer.step()
+        self._take_halts()
+        self.standings.reconsider(news)
+        self.standings.judge()
+        if news and not self.standings.counts[RUNNING]:
+            self._launcher.expect_news()
+        self._pause_s = _FIRST_PAUSE_S if news else min(1.2 * self._pause_s, _LONGEST_PAUSE_S)
+
+    def _take_halts(self) -> None:
+        for halt in self.ledger.new_halts():
+            self._schedule.apply(halt)
+            self.standings.reconsider(range(self._schedule.size) if halt.tasks is None else ranges.spread(halt.tasks))
+            self._canceller.note_halt()
+
+    @functools.cached_property
+    def _host_watch(self) -> "HostWatch":
+        from jobtape._batch.hosts.watch import HostWatch
+
+        return HostWatch(self.ledger, self._location, self.manifest, self._starts, lambda text: self.tell(text))
+
+    def _excluded(self, terms: Terms, hosts: Collection[str] | None) -> list[str]:
+        return self._host_watch.excluded(terms, hosts)
+
+    def _has_tapes(self, submission: Submission) -> bool:
+        return any(launched(gist).submission == submission.number for gist in self.census)

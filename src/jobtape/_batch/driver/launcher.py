@@ -1,0 +1,255 @@
+"""Sending submissions to their engines, polling and cancelling them, and writing all that in the ledger.
+
+A submission is in the ledger before it is sent. So after a time-out, or in a new driver, one that has
+no id is looked up by its name, and sent only if the engine has never heard of it. A dead driver's is
+withdrawn instead, since its `sbatch` may outlive it: workers that come late then find no assignment.
+"""
+
+import collections
+import contextlib
+import functools
+import os
+import sys
+import time
+from collections.abc import Callable, Collection, Iterable, Sequence
+
+from msgspec.structs import replace
+
+from jobtape._base.errors import describe
+from jobtape._base.settings import Location
+from jobtape._base.text import storable
+from jobtape._base.units import KIB, SECOND_US, now_us
+from jobtape._batch.driver.lease import Lease
+from jobtape._batch.private.folder import PrivateFolder
+from jobtape._batch.private.manifest import Assignment
+from jobtape._batch.worker.script import launch_script, launch_variables
+from jobtape._format import keys, packs, ranges
+from jobtape._format.batches import LaunchEnd, LaunchId, LedgerEntry, Submission, Waiting
+from jobtape._format.launches import CANCELLED, ENDED, LAUNCH_FAILURE, QUEUED, WITHDRAWN, Report
+from jobtape._jobs.ledger import Ledger
+from jobtape._schedulers import engine_named
+from jobtape._schedulers.engine import Rejected, Request, Ticket, Unanswered
+from jobtape._store.outage import Outage
+from jobtape._store.tape import LISTING_LAG_US
+from jobtape._store.zip_appender import Stack
+
+_MAX_OUTPUT_BYTES = 16 * KIB
+_LONGEST_PAUSE_S = 30.0
+_TRIES_AT_ONE_SIZE = 2
+_FORGOTTEN = Report(ENDED, "the engine no longer knows of it")
+
+
+class Launcher:
+    """`reports` has the last word on each launch that the ledger has no end of.
+
+    `most_launches` is as many as one submission should have, by what the engine has turned away.
+    """
+
+    def __init__(
+        self, ledger: Ledger, private: PrivateFolder, location: Location, lease: Lease, tell: Callable[[str], None]
+    ) -> None:
+        self.engine = functools.cache(engine_named)
+        self.most_launches = sys.maxsize
+        self.outage = Outage(tell)
+        self.reports: dict[LaunchId, Report] = {}
+        self._ledger, self._schedule, self._location = ledger, ledger.schedule, location
+        self._lease = lease
+        self.private = private
+        self._pages: Stack[LedgerEntry] = Stack(
+            ledger.backend, lambda _: keys.ledger_page(ledger.job_key, os.urandom(6).hex())
+        )
+        self._never_sent: set[int] = set()
+        self._tries = collections.Counter[int]()
+        self._accepted: dict[int, str] = {}
+        self._missing_since: dict[LaunchId, float] = {}
+        self._cancelled: set[LaunchId] = set()
+        self.polled_at = self._submitted_at = float("-inf")
+        self._pause_s = self._send_at = self._send_pause_s = 0.0
+        for submission in self._schedule.submissions.values():
+            self._await(submission)
+
+    @property
+    def poll_at(self) -> float:
+        return self.polled_at + self._pause_s if self.reports else float("inf")
+
+    @property
+    def is_in_doubt(self) -> bool:
+        """Whether a launch is missing from its engine's listing, and not yet taken for ended."""
+        return any(launch in self._missing_since and one.phase != ENDED for launch, one in self.reports.items())
+
+    def record(self, entries: Sequence[LedgerEntry], outputs: dict[LaunchId, bytes] | None = None) -> None:
+        members = [packs.member(keys.launch_output(one), data, now_us()) for one, data in (outputs or {}).items()]
+        self._pages.push(entries, members)
+        for entry in entries:
+            self._schedule.apply(entry)
+
+    def submit(self, assignment: Assignment) -> None:
+        self._lease.check()
+        self.private.put_assignment(assignment)
+        self.record([assignment.submission])
+        self._never_sent.add(assignment.submission.number)
+        self._await(assignment.submission)
+
+    def send(self, has_tapes: Callable[[Submission], bool]) -> None:
+        """Sees to each submission that has no id yet."""
+        for submission in self._live():
+            if not submission.id and not self._has_ended(submission) and time.monotonic() >= self._send_at:
+                try:
+                    self._send(submission, has_tapes)
+                    self._send_pause_s = 0
+                except Unanswered as error:
+                    self.outage.note(error)
+                    self._send_pause_s = min(2 * self._send_pause_s or 2, _LONGEST_PAUSE_S)
+                    self._send_at = time.monotonic() + self._send_pause_s
+
+    def poll(self) -> None:
+        """Asks each engine once for all its launches. It backs off while nothing changes, and as the batch ages."""
+        live = [submission for submission in self._live() if submission.id]
+        before, least_s = dict(self.reports), _LONGEST_PAUSE_S if live else 0.1
+        for name in {submission.engine for submission in live}:
+            own = [submission for submission in live if submission.engine == name]
+            least_s = min(least_s, self.engine(name).least_poll_s)
+            try:
+                self._hear(own, self.engine(name).poll([_ticket(submission) for submission in own]))
+            except Unanswered as error:
+                self.outage.note(error)
+        self.polled_at = time.monotonic()
+        age_s = self.polled_at - self._submitted_at
+        floor_s = max(least_s, min(age_s / 50, 10 * least_s))
+        self._pause_s = floor_s if before != self.reports else max(floor_s, min(1.3 * self._pause_s, age_s / 10))
+        self._pause_s = min(self._pause_s, 30 * least_s, _LONGEST_PAUSE_S)
+
+    def expect_news(self) -> None:
+        engines = {submission.engine for submission in self._live()}
+        self._pause_s = min([self._pause_s, *(self.engine(name).least_poll_s for name in engines)])
+
+    def cancel(self, launches: Iterable[LaunchId]) -> None:
+        """Safe to repeat, and to be repeated until they have ended."""
+        indices = collections.defaultdict(list)
+        for number, index in launches:
+            if (number, index) not in self._cancelled and self.reports[number, index].phase != ENDED:
+                indices[number].append(index)
+        for number, own in indices.items():
+            submission = self._schedule.submissions[number]
+            with contextlib.suppress(Unanswered):
+                if submission.id:
+                    self.engine(submission.engine).cancel(_ticket(submission), own)
+                    self._cancelled.update((number, index) for index in own)
+                    self.expect_news()
+                else:  # If it was accepted after all, its workers will find no assignment.
+                    self.reports |= {(number, index): Report(ENDED, "cancelled", verdict=CANCELLED) for index in own}
+
+    def output(self, launch: LaunchId) -> bytes:
+        submission = self._schedule.submissions[launch[0]]
+        with contextlib.suppress(Unanswered, OSError):
+            if submission.id:
+                return self.engine(submission.engine).output(_ticket(submission), launch[1], _MAX_OUTPUT_BYTES) or b""
+        return b""
+
+    def close(self, ends: Sequence[LaunchEnd], outputs: dict[LaunchId, bytes], keeps_output: bool) -> None:
+        self.record(ends, outputs)
+        for end in ends:
+            del self.reports[end.launch]
+        spent = {end.launch[0] for end in ends} - {number for number, _ in self.reports}
+        for submission in (self._schedule.submissions[number] for number in spent):
+            with contextlib.suppress(Unanswered, OSError):
+                if not keeps_output or submission.engine == "local":
+                    self.engine(submission.engine).discard(_ticket(submission))
+                    os.rmdir(submission.folder)
+        self.private.discard([end.launch for end in ends], spent)
+
+    def tidy(self) -> None:
+        self._pages.push([], is_last=True)
+
+    def waiting(self) -> tuple[Waiting, ...]:
+        indices = collections.defaultdict(list)
+        for (number, index), report in self.reports.items():
+            if report.phase == QUEUED and report.reason:
+                indices[number, report.reason].append(index)
+        return tuple(Waiting(number, ranges.gather(own), reason) for (number, reason), own in indices.items())
+
+    def _await(self, submission: Submission) -> None:
+        launches = ((submission.number, index) for index in range(len(submission.launches)))
+        self.reports |= {launch: Report(QUEUED) for launch in launches if launch not in self._schedule.ends}
+        self._submitted_at, self._pause_s = time.monotonic(), 0
+
+    def _live(self) -> list[Submission]:
+        return [self._schedule.submissions[number] for number in sorted({number for number, _ in self.reports})]
+
+    def _has_ended(self, submission: Submission) -> bool:
+        return all(report.phase == ENDED for launch, report in self.reports.items() if launch[0] == submission.number)
+
+    def _send(self, submission: Submission, has_tapes: Callable[[Submission], bool]) -> None:
+        engine, number = self.engine(submission.engine), submission.number
+        if number not in self._never_sent and (found := engine.find(submission.name, submission.folder)):
+            self._accepted[number] = found
+        if number not in self._accepted and self._tries[number] >= _TRIES_AT_ONE_SIZE and len(submission.launches) > 1:
+            # The engine answers, and yet will not take it: a site may limit how many jobs a user has queued.
+            self.most_launches = len(submission.launches) // 2
+            self._end_all(submission, Report(ENDED, "it was too large to be taken", verdict=WITHDRAWN))
+            return
+        if number not in self._accepted:
+            assignment = self.private.assignment(number)
+            if assignment is None or (number not in self._never_sent and has_tapes(submission)):
+                self._end_all(submission, _FORGOTTEN)
+                return
+            if number not in self._never_sent and not self._tries[number]:
+                self._end_all(submission, Report(ENDED, "its driver went before it was taken", verdict=WITHDRAWN))
+                return
+            self._lease.check()
+            self._never_sent.discard(number)
+            self._tries[number] += 1
+            try:
+                self._accepted[number] = self._offer(assignment)
+            except Rejected as error:
+                self._end_all(submission, Report(ENDED, storable(str(error)), verdict=LAUNCH_FAILURE))
+                return
+        self.record([replace(submission, id=self._accepted[number])])
+
+    def _offer(self, assignment: Assignment) -> str:
+        submission, users_own = assignment.submission, assignment.terms.resources.exclude
+        try:
+            os.makedirs(submission.folder, 0o700, exist_ok=True)
+        except OSError as error:
+            raise Rejected(f"cannot make {submission.folder} for the launches' output: {describe(error)}") from None
+        script = launch_script(assignment, self._location, self._ledger.job_key)
+        size, at_once = len(submission.launches), submission.at_once
+        variables = launch_variables(assignment, self.private.cipher)
+        request = Request(
+            submission.name,
+            script,
+            size,
+            at_once,
+            assignment.resources,
+            submission.folder,
+            variables,
+            assignment.fds.values(),
+        )
+        engine = self.engine(submission.engine)
+        try:
+            return engine.submit(request)
+        except Rejected:
+            if request.resources.exclude == users_own:
+                raise
+        # Only the hosts that we avoid may be able to run it.
+        return engine.submit(request._replace(resources=replace(request.resources, exclude=users_own)))
+
+    def _end_all(self, submission: Submission, report: Report) -> None:
+        self.reports |= {launch: report for launch in self.reports if launch[0] == submission.number}
+
+    def _hear(self, asked: Collection[Submission], heard: dict[tuple[str, int], Report]) -> None:
+        """A launch can be missing from a listing for a while, so one absence proves nothing."""
+        ids = {submission.number: submission.id or "" for submission in asked}
+        for launch in [launch for launch in self.reports if launch[0] in ids]:
+            if report := heard.get((ids[launch[0]], launch[1])):
+                self._missing_since.pop(launch, None)
+                self.reports[launch] = report
+            elif self.reports[launch].phase != ENDED:
+                missing_s = time.monotonic() - self._missing_since.setdefault(launch, time.monotonic())
+                is_local = self._schedule.submissions[launch[0]].engine == "local"  # Its listing cannot lag.
+                if is_local or missing_s > LISTING_LAG_US / SECOND_US or self.private.receipt(launch):
+                    self.reports[launch] = replace(_FORGOTTEN, host=self.reports[launch].host)
+
+
+def _ticket(submission: Submission) -> Ticket:
+    return Ticket(submission.id or "", submission.name, len(submission.launches), submission.folder)

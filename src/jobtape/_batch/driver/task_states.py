@@ -1,0 +1,175 @@
+"""Where each task stands, as its driver judges it: running, waiting, due for a launch, or done with."""
+
+import collections
+import functools
+from collections.abc import Callable, Iterable, Iterator
+from typing import TYPE_CHECKING
+
+from jobtape._base.units import count_of
+from jobtape._batch.driver.attempt_index import Census, launched
+from jobtape._batch.driver.retry import Demand, Failure, next_demand
+from jobtape._batch.private.manifest import Manifest, Terms
+from jobtape._format import launches, ranges
+from jobtape._format.batches import Halt
+from jobtape._format.packs import Gist
+from jobtape._format.records import (
+    CANCELLED,
+    CUT_OFF,
+    FAILED,
+    KILLED,
+    LOST,
+    NOT_LAUNCHED,
+    NOT_STAGED,
+    NOT_STARTED,
+    PENDING,
+    RUNNING,
+    SUCCEEDED,
+)
+from jobtape._jobs.schedule import Schedule
+
+if TYPE_CHECKING:
+    from jobtape._batch.hosts.blame import Trial
+    from jobtape._diagnosis.rules import Rulebook
+
+
+class Standings:
+    """Judges only the tasks that it is told to reconsider."""
+
+    def __init__(
+        self,
+        schedule: Schedule,
+        census: Census,
+        terms: Callable[[int], Terms],
+        hosts: Callable[[int], list[str] | None],
+        manifest: Manifest,
+    ) -> None:
+        self.counts: collections.Counter[str] = collections.Counter()
+        self.states: dict[int, str] = {}
+        self.trials: dict[str, Trial] = {}
+        self._schedule, self._census, self._terms, self._hosts = schedule, census, terms, hosts
+        self._would_stop_any = {
+            NOT_LAUNCHED: True,
+            NOT_STARTED: manifest.command().has_one_program,
+            NOT_STAGED: not any("{" in source for source in manifest.sources),
+        }
+        self._due: dict[int, Demand] = {}
+        self._given_up: dict[int, Failure] = {}
+        self._unjudged = set(range(schedule.size))
+
+    @property
+    def are_settled(self) -> bool:
+        return not (self._unjudged or self.counts[PENDING] or self.counts[RUNNING])
+
+    @property
+    def given_up(self) -> ranges.Ranges:
+        return ranges.gather(self._given_up)
+
+    @functools.cached_property
+    def rulebook(self) -> "Rulebook":
+        from jobtape._diagnosis import rules
+
+        try:
+            return rules.load_rules()
+        except ValueError:  # `why` will say what is wrong with the user's own.
+            return rules.load_built_in()
+
+    def reconsider(self, tasks: Iterable[int]) -> None:
+        self._unjudged.update(task for task in tasks if task < self._schedule.size)
+
+    def assigned(self, tasks: Iterable[int]) -> None:
+        for task in tasks:
+            del self._due[task]
+
+    def judge(self) -> None:
+        for task in list(self._unjudged):
+            self._due.pop(task, None)
+            self._given_up.pop(task, None)
+            before, state = self.states.get(task), self._judge(task)
+            if state != RUNNING or self._schedule.launch_of(task) not in self._schedule.ends:
+                self._unjudged.remove(task)  # Or else it is only a matter of time.
+            if state != before:
+                self.states[task] = state
+                self.counts[state] += 1
+                if before:
+                    self.counts[before] -= 1
+
+    def due(self) -> dict[int, dict[int, Demand]]:
+        """By round, and then by task."""
+        by_round: dict[int, dict[int, Demand]] = collections.defaultdict(dict)
+        for task, demand in self._due.items():
+            by_round[self._schedule.round_of(task)][task] = demand
+        return by_round
+
+    def halt_called_for(self) -> Halt | None:
+        """For a round in which too much has failed, or nothing starts."""
+        last = self._schedule.last_round
+        failures = [failure for task, failure in self._given_up.items() if self._schedule.round_of(task) == last]
+        if not failures or not self.counts[PENDING] or self._schedule.is_halted(last):
+            return None
+        if (most := self._terms(last).max_fails) and len(failures) >= most:
+            return Halt(last, f"{count_of(len(failures), 'task')} failed, and --max-fails is {most}")
+        general = next((failure for failure in failures if self._would_stop_any.get(failure.reason or "")), None)
+        if general and not any(self._has_started(gist) for gist in self._census if self._round_of(gist) == last):
+            return Halt(last, f"nothing starts anywhere: {general.summary}")
+        return None
+
+    def _judge(self, task: int) -> str:
+        schedule = self._schedule
+        launch = schedule.launch_of(task)
+        gist, has_ended = self._census.of_launch(task, launch) if launch else None, launch in schedule.ends
+        if gist and gist.state in (SUCCEEDED, CANCELLED):
+            return gist.state
+        if gist and gist.state == RUNNING and not (has_ended and self._census.tape(gist).is_over):
+            return RUNNING
+        if launch and not has_ended and (gist is None or self._may_be_requeued(gist)):
+            return CANCELLED if schedule.halt_of(task) else PENDING
+        failures = list(self._failures_of(task, schedule.round_of(task)))
+        terms = self._terms(schedule.round_of(task))
+        hosts = self._hosts(schedule.round_of(task)) if failures else None
+        demand = next_demand(failures, self._first_demand(task, terms), terms.retries, hosts)
+        if demand and not schedule.halt_of(task):
+            self._due[task] = demand
+            return PENDING
+        if gist is None and demand:
+            return CANCELLED
+        if failures[-1].cause == launches.CANCELLED and failures[-1].was_cut_off:
+            return CANCELLED
+        self._given_up[task] = failures[-1]
+        return FAILED if (gist or self._census.of(task)[-1]).state == FAILED else LOST
+
+    def _first_demand(self, task: int, terms: Terms) -> Demand:
+        """It keeps away from where it failed in earlier rounds, and from a worker that has just handed it back."""
+        demand = Demand(terms.resources.memory_bytes, terms.resources.time_s)
+        if terms.engine == "local":
+            return demand
+        earlier = (self._failures_of(task, number) for number in range(1, self._schedule.round_of(task)))
+        avoid = {one.host for failures in earlier for one in failures if not one.is_a_limit}
+        launch = self._schedule.launch_of(task)
+        if launch and not self._census.of_launch(task, launch) and (end := self._schedule.ends.get(launch)):
+            avoid.add(end.report.host or "" if end.report.verdict != launches.TIME_LIMIT else "")
+        return demand._replace(avoid=frozenset(avoid - {""}))
+
+    def _failures_of(self, task: int, round_number: int) -> Iterator[Failure]:
+        for gist in self._census.of(task):
+            if gist.state not in (SUCCEEDED, CANCELLED) and self._round_of(gist) == round_number:
+                yield self._failure_of(gist)
+
+    def _failure_of(self, gist: Gist) -> Failure:
+        from jobtape._batch.driver.trials import trial_of
+
+        if gist.id not in self.trials:
+            self.trials[gist.id] = trial_of(self._census.tape(gist), self.rulebook)
+        return self.trials[gist.id].failure or Failure(gist.host, "unknown")
+
+    def _may_be_requeued(self, gist: Gist) -> bool:
+        """If so, only the end of its launch tells whether the engine will try again, and why it was cut off."""
+        outcome = self._census.tape(gist).outcome
+        return outcome is None or outcome.state == LOST or outcome.reason in (CUT_OFF, KILLED)
+
+    def _has_started(self, gist: Gist) -> bool:
+        failure = self.trials[gist.id].failure if gist.id in self.trials else None
+        return failure is None or failure.started
+
+    def _round_of(self, gist: Gist) -> int:
+        submission = self._schedule.submissions.get(launched(gist).submission)
+        return submission.round if submission else 0

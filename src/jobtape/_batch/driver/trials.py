@@ -1,0 +1,41 @@
+"""A tape that has ended, in the terms that `retry` and `blame` judge by."""
+
+from jobtape._base.units import MIB, SECOND_US
+from jobtape._batch.driver.retry import Failure
+from jobtape._batch.hosts.blame import Trial, program_of
+from jobtape._diagnosis import tapes
+from jobtape._diagnosis.diagnosis import diagnose
+from jobtape._diagnosis.findings import summary_of
+from jobtape._diagnosis.rules import Rulebook
+from jobtape._format.launches import NODE_FAILURE
+from jobtape._format.records import CANCELLED, CUT_OFF, SUCCEEDED
+from jobtape._store.tape import StoredTape
+
+_MAX_BYTES_PER_LOG = 16 * MIB
+
+
+def trial_of(tape: StoredTape, rulebook: Rulebook) -> Trial:
+    start, outcome = tape.start, tape.outcome
+    launch = start.launch.id if start.launch else start.id
+    trial = Trial(start.task, start.host, start.time_us, program_of(start.command), launch)
+    if tape.state == SUCCEEDED or not (diagnosis := diagnose(rulebook, tapes.attempt_of(tape), _MAX_BYTES_PER_LOG)):
+        return trial
+    cause = "cancelled" if tape.state == CANCELLED else diagnosis.explanation.cause
+    end = tape.launch_end
+    is_bystander = cause == NODE_FAILURE and end is not None and end.report.host not in (None, start.host)
+    was_interrupted = (
+        outcome.reason == CUT_OFF if outcome else cause != NODE_FAILURE and end is not None and end.was_killed
+    )
+    vitals = tape.status.vitals
+    failure = Failure(
+        start.host,
+        cause,
+        summary_of([diagnosis]),
+        started=outcome.started if outcome else True,
+        was_cut_off=was_interrupted or is_bystander,
+        was_requeued=tape.was_requeued,
+        limit_bytes=vitals.memory_limit_bytes or vitals.peak_memory_bytes,
+        elapsed_s=((outcome.time_us if outcome else tape.modified_us) - start.time_us) / SECOND_US,
+        reason=outcome.reason if outcome else None,
+    )
+    return trial._replace(failure=failure, need=outcome.need if outcome else None)

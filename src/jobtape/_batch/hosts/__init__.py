@@ -1,0 +1,1 @@
+"""Which hosts a batch may use, and which it should avoid."""

@@ -1,0 +1,103 @@
+"""How each host has done."""
+
+import collections
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from jobtape._base.units import SECOND_US, now_us
+from jobtape._batch.driver.trials import trial_of
+from jobtape._batch.hosts.blame import EXCLUDED_FOR_US, blame
+from jobtape._batch.hosts.exclusions import Health
+from jobtape._diagnosis.rules import load_rules
+from jobtape._diagnosis.tapes import is_bystander
+from jobtape._format.batches import Exclusion
+from jobtape._format.launches import NODE_FAILURE
+from jobtape._format.records import CANCELLED, RUNNING, SUCCEEDED
+from jobtape._jobs.catalog import Catalog
+from jobtape._jobs.job import StoredJob, natural_order
+from jobtape._jobs.scheduler_queries import SchedulerQueries
+from jobtape._jobs.summaries import rfc3339
+from jobtape._store.tape import StoredTape
+from jobtape._system import host
+
+_RECENT_JOBS = 50
+_RECENT_US = 7 * 86400 * SECOND_US
+
+
+class Node(NamedTuple):
+    """The counts are of attempts."""
+
+    host: str
+    succeeded: int
+    failed: int
+    exclusion: Exclusion | None
+
+
+def node_json(node: Node) -> dict[str, object]:
+    exclusion = node.exclusion
+    return {
+        "host": node.host,
+        "succeeded": node.succeeded,
+        "failed": node.failed,
+        "excluded": exclusion is not None,
+        "reason": exclusion and exclusion.reason,
+        "until": exclusion and rfc3339(exclusion.until_us),
+    }
+
+
+def survey(catalog: Catalog, job: StoredJob | None) -> list[Node]:
+    """Of one job, or of this user's recent ones. Jobs that had no driver to blame their hosts are judged here."""
+    if not catalog.check():
+        return []
+    health, rulebook = Health(catalog.backend, host.user_name()), load_rules()
+    succeeded, failed = collections.Counter[str](), collections.Counter[str]()
+    involved: set[str] = set()
+    for one in _heard(catalog, [job] if job else _recent_jobs(catalog)):
+        ended = [tape for tape in one.tapes if _counts_for_its_host(tape)]
+        dead = list(_dead_nodes(one))
+        health.consider(dead)
+        for tape in ended:
+            (succeeded if tape.state == SUCCEEDED else failed)[tape.start.host] += 1
+        if any(tape.state != SUCCEEDED for tape in ended) and len({tape.start.host for tape in ended}) > 1:
+            health.consider(blame(trial_of(tape, rulebook) for tape in ended))
+        involved |= {tape.start.host for tape in one.tapes if is_bystander(tape)} | {held.host for held in dead}
+    hosts = succeeded.keys() | failed.keys() | involved
+    exclusions = {exclusion.host: exclusion for exclusion in health.to_avoid(None, hosts)}
+    names = sorted(hosts if job else hosts | exclusions.keys(), key=natural_order)
+    return [Node(name, succeeded[name], failed[name], exclusions.get(name)) for name in names]
+
+
+def forgive(catalog: Catalog, name: str) -> None:
+    Health(catalog.backend, host.user_name()).forgive(name)
+
+
+def _heard(catalog: Catalog, jobs: Iterable[StoredJob]) -> Iterator[StoredJob]:
+    """With their schedulers' verdicts, which are asked for in one go. Batches are large, so none is held on to."""
+    plain = []
+    for job in jobs:
+        if job.ledger:
+            yield job
+        else:
+            plain.append(job)
+    queries = SchedulerQueries()
+    queries.prepare(catalog, plain)
+    yield from (queries.update(catalog, job) for job in plain)
+
+
+def _counts_for_its_host(tape: StoredTape) -> bool:
+    return tape.state not in (RUNNING, CANCELLED) and bool(tape.start.host) and not is_bystander(tape)
+
+
+def _dead_nodes(job: StoredJob) -> Iterator[Exclusion]:
+    """The scheduler's word needs no success elsewhere to bear it out. A driver has seen to a batch's."""
+    for tape in job.tapes:
+        end = None if tape.start.launch or tape.state == SUCCEEDED else tape.launch_end
+        if end and end.report.verdict == NODE_FAILURE and end.report.host:
+            reason = f"{NODE_FAILURE}: the scheduler lost it during {job.name}"
+            yield Exclusion(end.report.host, None, reason, end.time_us, end.time_us + EXCLUDED_FOR_US)
+
+
+def _recent_jobs(catalog: Catalog) -> Iterator[StoredJob]:
+    entries = itertools.takewhile(lambda entry: entry.time_us > now_us() - _RECENT_US, catalog.recent(host.user_name()))
+    return itertools.islice(catalog.jobs_of(entries), _RECENT_JOBS)

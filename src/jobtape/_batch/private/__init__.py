@@ -1,0 +1,1 @@
+"""What only a batch's owner may read or write."""

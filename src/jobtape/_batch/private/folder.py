@@ -1,0 +1,152 @@
+"""A job's private folder: what passes between a batch's drivers and its workers.
+
+ID/NAME                    an object that is encrypted with the job's key, where ID tells one key from another
+manifest, values.*, terms.*  clear copies of those that hold no secret, for a machine that lacks the key
+receipt.*, runs.*          numbers of tasks and of runs, in clear, which any driver must be able to read
+"""
+
+import os
+from collections.abc import Iterable, Sequence
+from typing import TypeVar
+
+import msgspec
+
+from jobtape._base.errors import Refused
+from jobtape._batch.private.encryption import Cipher, KeyFile
+from jobtape._batch.private.manifest import Assignment, Manifest, Terms
+from jobtape._format import keys
+from jobtape._format.batches import LaunchId, Receipt
+from jobtape._store.backends.folder import FolderBackend
+from jobtape._store.backends.interface import Backend
+
+T = TypeVar("T")
+
+ROWS_PER_PART = 10_000
+
+
+class PrivateFolder:
+    """Any thread may use it. It writes with `cipher`, and also reads what the user's `other_ciphers` wrote."""
+
+    def __init__(self, backend: Backend, job_key: str, cipher: Cipher, other_ciphers: Sequence[Cipher] = ()) -> None:
+        self.backend, self.job_key, self.cipher = backend, job_key, cipher
+        self._ciphers = [cipher, *other_ciphers]
+
+    def put(self, name: str, data: bytes) -> None:
+        """Encrypts an object and stores it. Its name, which may have slashes, and its size are not hidden."""
+        self.backend.put(self.key_of(name), self.cipher.encrypt(name, data))
+
+    def get(self, name: str) -> bytes | None:
+        """Returns None if the object is missing, or is not what was put under that name in this job."""
+        found = (cipher.decrypt(name, self.backend.get(self.key_of(name, cipher))) for cipher in self._ciphers)
+        return next((data for data in found if data is not None), None)
+
+    def names(self, prefix: str) -> list[str]:
+        """The objects under a prefix that ends in a slash, in order. Listing refreshes what NFS has cached."""
+        return [entry.key.removeprefix(self.key_of("")) for entry in self.backend.walk(self.key_of(prefix))]
+
+    def delete(self, names: Iterable[str]) -> None:
+        self.backend.delete([self.key_of(name) for name in names])
+
+    def key_of(self, name: str, cipher: Cipher | None = None) -> str:
+        return self.clear_key_of(f"{(cipher or self.cipher).id}/{name}")
+
+    def clear_key_of(self, name: str) -> str:
+        return keys.private(self.job_key, name)
+
+    def clear_copy(self, name: str, kind: type[T]) -> T | None:
+        """In a folder it must be this user's own file. In a bucket, anyone who can write there may have made it."""
+        read = self.backend.get_own if isinstance(self.backend, FolderBackend) else self.backend.get
+        return _decode(read(self.clear_key_of(name)), kind)
+
+    def manifest(self) -> Manifest:
+        return self._need("manifest", Manifest)
+
+    def put_manifest(self, manifest: Manifest, has_secret: bool) -> None:
+        self._put_with_copy("manifest", manifest, has_secret)
+
+    def terms(self, round_number: int) -> Terms:
+        """A round that another machine began has only a clear copy. That is safe to use if it holds no commands."""
+        name = f"terms.{round_number}"
+        if terms := _decode(self.get(name), Terms):
+            return terms
+        if (terms := self.clear_copy(name, Terms)) and not terms.may_hold_secret:
+            return terms
+        raise lacks_key("the job's --setup or --engine-arg")
+
+    def put_terms(self, round_number: int, terms: Terms) -> None:
+        self._put_with_copy(f"terms.{round_number}", terms, terms.may_hold_secret)
+
+    def rows(self, first_task: int) -> list[list[str]]:
+        """The part that begins there."""
+        return unpack_rows(self._need(f"values.{first_task}", list[bytes]))
+
+    def put_rows(self, first_task: int, rows: Iterable[Sequence[str]], has_secret: bool) -> None:
+        self._put_with_copy(f"values.{first_task}", [os.fsencode("\0".join(row)) for row in rows], has_secret)
+
+    def assignment(self, submission: int) -> Assignment | None:
+        return _decode(self.get(f"assignment.{submission}"), Assignment)
+
+    def put_assignment(self, assignment: Assignment) -> None:
+        self.put(f"assignment.{assignment.submission.number}", msgspec.msgpack.encode(assignment))
+
+    def receipt(self, launch: LaunchId) -> Receipt | None:
+        return _decode(self.backend.get(self._receipt(launch)), Receipt)
+
+    def put_receipt(self, launch: LaunchId, receipt: Receipt) -> None:
+        self.backend.put(self._receipt(launch), [msgspec.msgpack.encode(receipt)])
+
+    def secrets_of(self, launch: LaunchId) -> list[bytes]:
+        """Those that its worker found in its environment after `--setup`, and that its own output may hold."""
+        return _decode(self.get(_secrets(launch)), list[bytes]) or []
+
+    def put_secrets(self, launch: LaunchId, values: Sequence[bytes]) -> None:
+        self.put(_secrets(launch), msgspec.msgpack.encode(values))
+
+    def count_run(self, launch: LaunchId) -> int:
+        """How many times this launch has run before. Not every engine says."""
+        runs = _decode(self.backend.get(self._runs(launch)), int) or 0
+        self.backend.put(self._runs(launch), [msgspec.msgpack.encode(runs + 1)])
+        return runs
+
+    def discard(self, launches: Sequence[LaunchId], submissions: Iterable[int] = ()) -> None:
+        assignments = (self.key_of(f"assignment.{number}") for number in submissions)
+        secrets = (self.key_of(_secrets(launch)) for launch in launches)
+        self.backend.delete([*map(self._receipt, launches), *map(self._runs, launches), *assignments, *secrets])
+
+    def _put_with_copy(self, name: str, value: object, has_secret: bool) -> None:
+        self.put(name, data := msgspec.msgpack.encode(value))
+        if not has_secret:
+            self.backend.put(self.clear_key_of(name), [data])
+
+    def _need(self, name: str, kind: type[T]) -> T:
+        if (found := _decode(self.get(name), kind)) is None:
+            raise Refused(f"the job cannot be run: {self.key_of(name)} is missing, damaged or forged")
+        return found
+
+    def _receipt(self, launch: LaunchId) -> str:
+        return self.clear_key_of(f"receipt.{launch[0]}.{launch[1]}")
+
+    def _runs(self, launch: LaunchId) -> str:
+        return self.clear_key_of(f"runs.{launch[0]}.{launch[1]}")
+
+
+def _secrets(launch: LaunchId) -> str:
+    return f"secrets.{launch[0]}.{launch[1]}"
+
+
+def lacks_key(what: str) -> Refused:
+    return Refused(
+        f"{what} is encrypted with a key that this machine lacks, or is damaged; append the key file of the machine "
+        f"that ran it (usually ~/.config/jobtape/key) to {KeyFile().path}, or carry on there"
+    )
+
+
+def unpack_rows(packed: list[bytes]) -> list[list[str]]:
+    return [os.fsdecode(row).split("\0") for row in packed]
+
+
+def _decode(data: bytes | None, kind: type[T]) -> T | None:
+    try:
+        return None if data is None else msgspec.msgpack.decode(data, type=kind)
+    except msgspec.DecodeError:
+        return None

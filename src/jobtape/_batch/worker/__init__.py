@@ -1,0 +1,1 @@
+"""The worker, which runs the tasks of one launch."""

@@ -1,0 +1,102 @@
+"""A launch's script, and the lines by which it tells how far it came when there is no Python to say so."""
+
+import os
+import re
+import shlex
+import sys
+from typing import NamedTuple
+
+from jobtape._base.settings import Location
+from jobtape._base.units import SECOND_US
+from jobtape._batch.private.encryption import KEY_VARIABLE, Cipher
+from jobtape._batch.private.manifest import Assignment
+from jobtape._batch.worker.environment import CARRIER_PREFIX, carrier_variables
+from jobtape._format import records
+from jobtape._format.batches import Receipt
+from jobtape._system.own_processes import python_command
+
+WORKER_IS_READY = "the worker is ready"
+
+_SETUP_VARIABLE = "JOBTAPE_SETUP"
+_FAILED = "the launch failed"
+_RECEIPT = "the store would not take the receipt "
+_BEGAN = """\
+jobtape_host=${SLURMD_NODENAME:-${LSB_MCPU_HOSTS%% *}}
+[ "$JOBTAPE_NODE" ] && [ "${JOBTAPE_NODE#*@}" = "$(uname -n)" ] && jobtape_host=${JOBTAPE_NODE%%@*}
+echo "jobtape: the launch began on ${jobtape_host:-$(uname -n)} at $(date +%s)" >&2
+"""
+_FAIL = f"""\
+fail() {{ printf 'jobtape: {_FAILED} (%s): %s\\n' "$1" "$2" >&2; exit 125; }}
+"""
+# The key is hidden while --setup runs, since that may print its environment or trace its commands.
+# The loop defines the caller's exported functions, such as `module`, which a plain sh has dropped on the way.
+_SET_UP = f"""\
+trap 'echo "jobtape: {_FAILED} (setup): --setup ended with exit $?" >&2; exit 125' EXIT
+_setup=${{{_SETUP_VARIABLE}?}} _key=${KEY_VARIABLE} _worker=("$@"); set --; unset {_SETUP_VARIABLE} {KEY_VARIABLE}
+for _carrier in "${{!{CARRIER_PREFIX}@}}"; do
+    [[ ${{!_carrier}} =~ ^BASH_FUNC_([^=]+)(%%|\\(\\))=(.*) ]] &&
+        eval "${{BASH_REMATCH[1]}} ${{BASH_REMATCH[3]}}" && export -f "${{BASH_REMATCH[1]}}"
+done
+case $_setup in *module*|*ml\\ *) type module >/dev/null 2>&1 || . /etc/profile;; esac
+eval "$_setup" || exit
+{{ trap - EXIT; set +x; }} 2>/dev/null
+{KEY_VARIABLE}=$_key exec "${{_worker[@]}}"
+"""
+
+SETUP, FOLDER, PYTHON, STORE = "setup", "folder", "python", "store"
+
+
+class Progress(NamedTuple):
+    """How far a launch came, the last time that it began. `stage` is the one that failed."""
+
+    host: str | None = None
+    began_us: int | None = None
+    has_worker: bool = False
+    stage: str | None = None
+    problem: str | None = None
+    receipt: Receipt | None = None
+
+
+def launch_script(assignment: Assignment, location: Location, job_key: str) -> str:
+    folder, python, quote = os.fsdecode(assignment.manifest.folder), sys.executable, shlex.quote
+    arguments = (location.url, location.credentials, job_key, str(assignment.submission.number))
+    worker = python_command("jobtape._batch.worker.process", *arguments)
+    worker.insert(1, "-E")  # What --setup exports is for the tasks, and may be for another Python.
+    if assignment.terms.setup:
+        worker = ["bash", "-c", _SET_UP, "setup", *worker]
+    began = "" if assignment.terms.engine == "local" else _BEGAN  # Its driver knows both.
+    return (
+        f"#!/bin/sh\n{began}{_FAIL}"
+        f"cd {quote(folder)} || fail {FOLDER} {quote(f'cannot enter the working folder {folder}')}\n"
+        f"[ -x {quote(python)} ] || fail {PYTHON} {quote(f'{python}, which runs jobtape, is not on this host')}\n"
+        f"exec {shlex.join(worker)}\n"
+    )
+
+
+def launch_variables(assignment: Assignment, cipher: Cipher) -> dict[str, str]:
+    """What a launch needs and its script must not hold, since schedulers store and show scripts."""
+    setup = assignment.terms.setup
+    return carrier_variables() | {KEY_VARIABLE: cipher.key.hex()} | ({_SETUP_VARIABLE: setup} if setup else {})
+
+
+def failure_line(stage: str, problem: str) -> str:
+    return f"{_FAILED} ({stage}): {problem}"
+
+
+def receipt_line(receipt: Receipt) -> str:
+    """Or else tasks that ran would look handed back, and run twice."""
+    return _RECEIPT + records.encode(receipt).decode().strip()
+
+
+def read_progress(output: bytes) -> Progress:
+    progress = Progress()
+    for line in re.findall(r"(?m)^jobtape: (.*)", output.decode(errors="replace")):
+        if began := re.fullmatch(r"the launch began on (\S+) at (\d{1,12})?.*", line):
+            progress = Progress(began[1], int(began[2]) * SECOND_US if began[2] else None)
+        elif failed := re.fullmatch(rf"{_FAILED} \((\w+)\): (.*)", line):
+            progress = progress._replace(stage=failed[1], problem=failed[2])
+        elif line == WORKER_IS_READY:
+            progress = progress._replace(has_worker=True)
+        elif line.startswith(_RECEIPT):
+            progress = progress._replace(receipt=records.decode(line.removeprefix(_RECEIPT).encode(), Receipt))
+    return progress

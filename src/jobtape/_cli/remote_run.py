@@ -1,0 +1,51 @@
+"""`run --on`: a batch of one task, whose output passes through."""
+
+import os
+import signal
+from collections.abc import Sequence
+from typing import Any
+
+from jobtape._api.remote_run import see_through, start_placed
+from jobtape._base.errors import Error, InvalidArgument
+from jobtape._base.settings import store_flag
+from jobtape._base.text import say
+from jobtape._batch.driver.driver import Driver
+from jobtape._cli.driving import cancel_on_ctrl_c, hand_off
+from jobtape._format.records import OUT_OF_TIME, SUCCEEDED
+from jobtape._jobs.catalog import Catalog
+from jobtape._runner.outcomes import EXIT_OWN_FAILURE, EXIT_TIME_LIMIT
+
+
+def run_placed(command: Sequence[str], detach: bool, options: dict[str, Any]) -> int:
+    """Returns the status to end with: an exit code, or a signal's number negated."""
+    try:
+        plan, driver = start_placed(command, detach, options)
+    except InvalidArgument:
+        raise
+    except Error as error:
+        say(str(error))
+        return EXIT_OWN_FAILURE
+    if detach:
+        return hand_off(driver, Catalog(plan.order.location)) and EXIT_OWN_FAILURE
+    was_interrupted = cancel_on_ctrl_c(driver)
+    is_whole = see_through(plan, driver)
+    if was_interrupted():
+        return -signal.SIGINT
+    return _conclude(driver, options["store"], bool(options["quiet"])) or (0 if is_whole else EXIT_OWN_FAILURE)
+
+
+def _conclude(driver: Driver, store: str | None, is_quiet: bool) -> int:
+    from jobtape._cli.epilogue import compose
+
+    if not (gists := driver.census.of(0)):
+        return EXIT_OWN_FAILURE
+    tape = driver.census.tape(gists[-1])
+    if (outcome := tape.outcome) and outcome.state == SUCCEEDED:
+        return 0
+    if not outcome or outcome.signal != signal.SIGPIPE:  # That is the user's own `| head`.
+        os.write(2, compose(tape, store_flag(store), is_quiet))
+    if outcome is None:
+        return EXIT_OWN_FAILURE
+    if outcome.reason == OUT_OF_TIME:
+        return EXIT_TIME_LIMIT
+    return -outcome.signal if outcome.signal else outcome.exit_code or EXIT_OWN_FAILURE

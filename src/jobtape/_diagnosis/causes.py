@@ -1,0 +1,40 @@
+"""The causes, each with the advice that is given when a rule has none of its own."""
+
+from jobtape._diagnosis.evidence import Ending
+
+EXCEPTION, UNKNOWN = "exception", "unknown"
+
+ADVICE = {
+    "missing-executable": "Install it on that host, or load its module or environment in the job, and check PATH.",
+    "missing-library": "Install it, or load the module or environment that has it, in the job itself.",
+    "missing-input": "Check the path, the working folder, and that the compute nodes can see that file system.",
+    "permission-denied": "Check the owner and mode of the path and of each folder above it, or the job's credentials.",
+    "out-of-memory": "Ask for more memory, or hold less at once.",
+    "gpu-out-of-memory": "Use a smaller batch or model, or a larger GPU, and check that nothing else is using it.",
+    "time-limit": "Ask for more time, or save checkpoints and resume.",
+    "cancelled": "Run it again if that was not meant.",
+    "preempted": "Run it again. Checkpoints, or a queue that is not preempted, would save the work.",
+    "node-failure": "Run it again away from that node, and tell the cluster's administrators.",
+    "gpu-fault": "Run it again on another node. If only this one fails, tell the cluster's administrators.",
+    "network": "Check that the other end was up and can be reached from that host, and run it again.",
+    "disk-full": "Free some space or quota, or write elsewhere. Check the temp folder and the count of files too.",
+    "filesystem": "Run it again. If it recurs, give the cluster's administrators the host, path and time.",
+    "crash": "Run it under a debugger or a sanitizer, and check that it was built for this host and its libraries.",
+    EXCEPTION: "The program reported this itself: fix its code or its input.",
+    UNKNOWN: "Make the program say more, as with its verbose option or `set -x`.",
+}
+
+_LOOK_AT_HOST = "See whether its host was restarted or ran out of memory. `jobtape ship` there sends what is left."
+_ASK_SCHEDULER = {
+    "slurm": "Ask Slurm how it ended (sacct -j ID), or make the program say more.",
+    "lsf": "Ask LSF how it ended (bhist -l ID), or make the program say more.",
+}
+
+
+def advice_for(cause: str, ending: Ending, is_recorded: bool) -> str:
+    """Only a tape shows whether a scheduler was involved."""
+    if cause != UNKNOWN:
+        return ADVICE[cause]
+    if not is_recorded:
+        return "If a scheduler ran it, ask how it ended (sacct -j ID, bhist -l ID). Or make the program say more."
+    return _ASK_SCHEDULER.get(ending.scheduler or "", _LOOK_AT_HOST if ending.is_lost else ADVICE[cause])

@@ -1,0 +1,111 @@
+"""What an attempt's end says by itself: its exit code or signal, the signals that it was sent, and its memory."""
+
+import signal
+from signal import Signals
+
+from jobtape._base.units import count_of, format_size
+from jobtape._diagnosis.causes import UNKNOWN
+from jobtape._diagnosis.evidence import Ending, Explanation
+
+_NEAR_THE_LIMIT = 0.95
+_LAST_SAMPLES = 3
+_SIGNAL_BASES = (128, 256)  # Shells add the one to a signal's number, and PBS the other.
+_FROM_OUTSIDE = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
+
+_BY_SIGNAL = {
+    signal.SIGSEGV: Explanation("crash", "segmentation fault"),
+    signal.SIGBUS: Explanation("crash", "bus error"),
+    signal.SIGILL: Explanation("crash", "illegal instruction"),
+    signal.SIGFPE: Explanation("crash", "arithmetic fault"),
+    signal.SIGABRT: Explanation("crash", "it aborted"),
+    signal.SIGTRAP: Explanation("crash", "it hit a trap"),
+    signal.SIGSYS: Explanation("crash", "bad system call"),
+    signal.SIGXCPU: Explanation("time-limit", "it reached its limit of CPU time"),
+    signal.SIGXFSZ: Explanation("disk-full", "a file reached the limit on its size"),
+    signal.SIGINT: Explanation("cancelled", "it was interrupted"),
+}
+_BY_EXIT_CODE = {
+    124: Explanation("time-limit", "exit 124, as `timeout` gives when time is up"),
+    126: Explanation("permission-denied", "exit 126, as a shell gives for a command that it may not run"),
+    127: Explanation("missing-executable", "exit 127, as a shell gives for a command that it cannot find"),
+}
+
+
+def fatal_signal(ending: Ending) -> Signals | None:
+    """Its own, or that of the command that a shell passed on."""
+    numbers = [ending.signal] if ending.exit_code is None else [-ending.exit_code]
+    numbers += [ending.exit_code - base for base in _SIGNAL_BASES if ending.exit_code]
+    if ending.exit_code and ending.exit_code % 256 == 0:  # A raw wait status, as squeue shows.
+        numbers.append(ending.exit_code // 256 - _SIGNAL_BASES[0])
+    return next((one for one in Signals if one in numbers and one < 32), None)
+
+
+def was_killed(ending: Ending) -> bool:
+    return fatal_signal(ending) in _FROM_OUTSIDE
+
+
+def certain(ending: Ending) -> Explanation | None:
+    """What no line of text can overrule."""
+    if ending.explanation:
+        return ending.explanation
+    if fatal_signal(ending) is signal.SIGKILL and (explanation := out_of_memory(ending) or _at_memory_limit(ending)):
+        return explanation
+    return None
+
+
+def by_signals_received(ending: Ending) -> Explanation | None:
+    """If it was told to end, then what it printed as it did so is no cause."""
+    received = {one.signal for one in ending.vitals.signals}
+    if signal.SIGXCPU in received:
+        return _BY_SIGNAL[signal.SIGXCPU]
+    if signal.SIGUSR2 in received and ending.scheduler == "lsf":
+        return Explanation("time-limit", "it was sent SIGUSR2, as LSF does at the run limit")
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if number in received and ending.scheduler not in (None, "", "ray"):
+            # A time limit, a preemption and a cancel all look alike from inside.
+            return Explanation(UNKNOWN, f"it was sent {number.name}, and only the scheduler's own output says why")
+        if number in received and (number is not signal.SIGHUP or fatal_signal(ending) is number):
+            return Explanation("cancelled", f"it was sent {number.name}")
+    return None
+
+
+def out_of_memory(ending: Ending) -> Explanation | None:
+    """The count is of the whole cgroup, so it may be of a neighbour's processes."""
+    if not (kills := ending.vitals.oom_kills):
+        return None
+    return Explanation("out-of-memory", f"the kernel made {count_of(kills, 'OOM kill')} in its cgroup")
+
+
+def by_status(ending: Ending) -> Explanation | None:
+    number = fatal_signal(ending)
+    return _BY_SIGNAL.get(number) if number else _BY_EXIT_CODE.get(ending.exit_code or 0)
+
+
+def describe(ending: Ending) -> str:
+    """The facts, in a line. It is empty if there are none."""
+    vitals, number = ending.vitals, fatal_signal(ending)
+    received = dict.fromkeys(one.name for sent in vitals.signals for one in Signals if one == sent.signal)
+    peak = f"peak memory {format_size(vitals.peak_memory_bytes)}" if vitals.peak_memory_bytes else ""
+    facts = (
+        status_of(ending),
+        received and f"was sent {', '.join(received)}",
+        peak and vitals.memory_limit_bytes and f"{peak} of {format_size(vitals.memory_limit_bytes)}",
+        "no OOM kill" if vitals.oom_kills == 0 and number is signal.SIGKILL else "",
+    )
+    return "; ".join(fact for fact in facts if isinstance(fact, str) and fact)
+
+
+def status_of(ending: Ending) -> str:
+    number = fatal_signal(ending)
+    if ending.exit_code is not None:
+        return f"exit {ending.exit_code}" + (f" ({number.name})" if number else "")
+    return f"killed by {number.name if number else f'signal {ending.signal}'}" if ending.signal else ""
+
+
+def _at_memory_limit(ending: Ending) -> Explanation | None:
+    """Where a scheduler polls memory and kills by itself, no OOM kill is counted."""
+    limit_bytes = ending.vitals.memory_limit_bytes
+    used_bytes = max((sample.memory_bytes for sample in ending.vitals.samples[-_LAST_SAMPLES:]), default=0)
+    if not limit_bytes or used_bytes < limit_bytes * _NEAR_THE_LIMIT:
+        return None
+    return Explanation("out-of-memory", "it was killed with its memory at the limit")

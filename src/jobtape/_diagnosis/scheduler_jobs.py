@@ -1,0 +1,126 @@
+"""`why slurm:ID` and `why lsf:ID`: a job's tapes if it has any, and else the scheduler's word and its output files."""
+
+import contextlib
+import functools
+import itertools
+import os
+import re
+from collections.abc import Callable, Iterator
+
+from jobtape._base.errors import NotFound, StoreUnavailable
+from jobtape._base.units import SECOND_US, now_us
+from jobtape._diagnosis import tapes
+from jobtape._diagnosis.diagnosis import diagnose
+from jobtape._diagnosis.evidence import Attempt, Ending, Explanation, Log
+from jobtape._diagnosis.judge import Standing
+from jobtape._diagnosis.log_files import attempts_in
+from jobtape._diagnosis.rules import Rulebook
+from jobtape._format import keys
+from jobtape._format.launches import COMPLETED, ENDED, Report
+from jobtape._format.records import SUCCEEDED
+from jobtape._format.verdicts import SCHEDULERS, element_of, label_of
+from jobtape._jobs import placeholder_tapes
+from jobtape._jobs.catalog import Catalog
+from jobtape._jobs.job import StoredJob
+from jobtape._jobs.scheduler_queries import SchedulerQueries
+from jobtape._jobs.scheduler_verdicts import is_same_job, verdict_of
+from jobtape._schedulers.engine import Inquiry
+from jobtape._store.tape import StoredTape
+from jobtape._system import host
+
+_PATIENCE_S = 10.0  # It may be the only witness, and accounting can be slow.
+_CLOCK_SLACK_US = 300 * SECOND_US
+_OUTPUT_FILE = {"slurm": "slurm-{}.out", "lsf": "FILE (what bsub -o named)"}
+
+
+class SchedulerJob:
+    """A job or an array element, by its id as it was typed. `jobs` has each of ours with the tapes that ran there."""
+
+    def __init__(self, scheduler: str, typed: str, catalog: Catalog, tell: Callable[[str], None]) -> None:
+        self._scheduler, self._tell = scheduler, tell
+        queries = SchedulerQueries(tell, _PATIENCE_S)
+        self._inquiries = queries.ask(scheduler, [typed])
+        self._verdicts = {one.element: one for one in (verdict_of(scheduler, one) for one in self._inquiries)}
+        job_id, *indices = re.findall(r"\d+", typed)
+        self._ids = {one.id for one in self._inquiries} or {job_id}
+        self._only = {one.array_index for one in self._inquiries} if self._ids != {job_id} else set(map(int, indices))
+        self.jobs: list[tuple[StoredJob, list[StoredTape]]] = []
+        with contextlib.suppress(StoreUnavailable):
+            for job in self._candidates(catalog):
+                job = queries.update(catalog, job)
+                if own := list(filter(self._ran, job.tapes)):
+                    self.jobs.append((job, own))
+        trouble, name = queries.trouble.get(scheduler), SCHEDULERS[scheduler]
+        if not self._inquiries and not self.jobs:
+            problem = f"cannot ask {name} about job {typed} ({trouble})" if trouble else f"{name} knows no job {typed}"
+            raise NotFound(f"{problem}; pass its output file: jobtape why {_OUTPUT_FILE[scheduler].format(typed)}")
+        if trouble:
+            tell(f"cannot ask {name}, so this is from the store alone: {trouble}")
+
+    def unrecorded(self, rulebook: Rulebook, stack: contextlib.ExitStack) -> Iterator[Attempt]:
+        """The runs that have ended, and whose end no tape accounts for."""
+        own = [tape for _, found in self.jobs for tape in found]
+        taped = {element_of(tape.start) for tape in own}
+        failed = {element_of(tape.start) for tape in own if tape.state != SUCCEEDED}
+        going = [one for one in self._inquiries if one.report.phase != ENDED]
+        for text in dict.fromkeys(one.report.text for one in going):
+            alike = [one for one in going if one.report.text == text]
+            others = f" and {len(alike) - 1:,} more" * (len(alike) > 1)
+            self._tell(f"{label_of((self._scheduler, alike[0].id, alike[0].array_index))}{others}: {text}")
+        for inquiry in self._inquiries:
+            element, report = (self._scheduler, inquiry.id, inquiry.array_index), inquiry.report
+            is_completed = report.verdict == COMPLETED
+            if element not in taped:
+                for earlier in inquiry.earlier_runs:
+                    yield self._attempt(inquiry, earlier, [])._replace(is_recovered=is_completed)
+            if report.phase != ENDED or element in (taped if is_completed else failed):
+                continue
+            paths = [path for path in inquiry.output_paths if os.path.isfile(path) and os.access(path, os.R_OK)]
+            logs = [log for one in stack.enter_context(attempts_in(paths, None)) for log in one.logs()]
+            attempt = self._attempt(inquiry, report, logs)
+            yield self._doubted(attempt, rulebook) if is_completed else attempt
+
+    def _attempt(self, inquiry: Inquiry, report: Report, logs: list[Log]) -> Attempt:
+        label = label_of((self._scheduler, inquiry.id, inquiry.array_index))
+        outcome = placeholder_tapes.outcome_of(report, False, bool(logs))
+        explanation = Explanation(outcome.cause, report.text) if outcome.cause else tapes.explanation_in(report)
+        said = f"{SCHEDULERS[self._scheduler]} says: {report.text}"
+        remark = said if logs else f"{said}; {next(iter(inquiry.output_paths), 'its output')} cannot be read here"
+        return Attempt(
+            source=label,
+            task=label,
+            has_failed=report.verdict != COMPLETED,
+            logs=functools.partial(list, logs),
+            ending=Ending(report.exit_code, report.signal, explanation, scheduler=self._scheduler, remark=remark),
+            host=report.host,
+            start_us=report.start_us or 0,
+            end_us=report.end_us or 0,
+        )
+
+    def _doubted(self, attempt: Attempt, rulebook: Rulebook) -> Attempt:
+        """A script that goes on after a command has failed still exits 0."""
+        by_text = attempt._replace(has_failed=None, ending=Ending())
+        if (diagnosis := diagnose(rulebook, by_text, 0)) is None or diagnosis.standing is not Standing.ROOT:
+            return attempt
+        if len(self._inquiries) == 1:
+            self._tell(f"{attempt.source} exited 0, but its output ends in trouble")
+        return by_text
+
+    def _candidates(self, catalog: Catalog) -> list[StoredJob]:
+        reports = [one.report for one in self._inquiries]
+        since_us = min((one.submit_us or 0 for one in reports), default=0) - _CLOCK_SLACK_US
+        until_us = max((one.end_us or now_us() for one in reports), default=now_us()) + _CLOCK_SLACK_US
+        found = list(
+            placeholder_tapes.jobs_in(catalog, host.user_name(), self._scheduler, self._ids, since_us, until_us)
+        )
+        for job_id in self._ids:
+            names = (f"{self._scheduler}-{job_id}" + f".{number}" * (number > 1) for number in itertools.count(1))
+            found += filter(None, itertools.takewhile(bool, (catalog.load(keys.key_of(name)) for name in names)))
+        return list({job.key: job for job in found}.values())
+
+    def _ran(self, tape: StoredTape) -> bool:
+        element = element_of(tape.start)
+        if not element or element[0] != self._scheduler or element[1] not in self._ids:
+            return False
+        verdict = self._verdicts.get(element)
+        return (not self._only or element[2] in self._only) and (not verdict or is_same_job(verdict, tape.start))

@@ -1,0 +1,240 @@
+"""Tapes, as evidence for a diagnosis."""
+
+import functools
+import shlex
+import signal
+from typing import TYPE_CHECKING
+
+from jobtape._base.units import SECOND_US
+from jobtape._diagnosis import endings
+from jobtape._diagnosis.causes import UNKNOWN
+from jobtape._diagnosis.evidence import Attempt, Ending, Explanation, Log
+from jobtape._format import gaps
+from jobtape._format.keys import Span
+from jobtape._format.launches import (
+    CANCELLED,
+    LAUNCH_FAILURE,
+    NODE_FAILURE,
+    OUT_OF_MEMORY,
+    PREEMPTED,
+    TIME_LIMIT,
+    Report,
+)
+from jobtape._format.names import STDERR
+from jobtape._format.pieces import Frame
+from jobtape._format.records import (
+    CUT_OFF,
+    KILLED,
+    LOST,
+    NOT_LAUNCHED,
+    NOT_STAGED,
+    NOT_STARTED,
+    OUT_OF_TIME,
+    RAISED,
+    RUNNING,
+    STOPPED,
+    SUCCEEDED,
+)
+from jobtape._format.verdicts import REQUEUED, UNRECORDED
+from jobtape._jobs.job import StoredJob
+from jobtape._store.stream import StreamReader
+from jobtape._store.tape import STALE_AFTER_US, StoredTape
+
+if TYPE_CHECKING:
+    from jobtape._format.batches import LaunchEnd
+
+_STAGING_ADVICE = "Check the input's source and its digest, and that the nodes can reach it."
+_CAUSE_OF_REASON = {OUT_OF_TIME: "time-limit", STOPPED: "cancelled"}
+# Slurm dates an end by its first signal, and LSF by the last process to go.
+_KILL_LEAD_US = {"slurm": 5 * SECOND_US, "lsf": 60 * SECOND_US}
+_ENGINES_VERDICTS = {
+    TIME_LIMIT: "the scheduler ended it at its time limit",
+    OUT_OF_MEMORY: "the scheduler says that it ran out of memory",
+    CANCELLED: "it was cancelled through the scheduler",
+    PREEMPTED: "the scheduler preempted it",
+    NODE_FAILURE: "the scheduler lost its node",
+}
+
+
+class StreamLog:
+    def __init__(self, tape: StoredTape, name: str, store_flag: str) -> None:
+        self._reader = reader = StreamReader(tape, name)
+        self.source = f"{ref_of(tape)} {name}"
+        self.held = gaps.subtract(Span(0, size), reader.known_gaps()) if (size := reader.size) else []
+        self._tape, self._name, self._store_flag = tape, name, store_flag
+
+    def read(self, start: int, end: int) -> bytes:
+        """Damage reads as blank lines, so that cursors hold."""
+        found = self._reader.frames(start, end)
+        return b"".join(one.data if isinstance(one, Frame) else b"\n" * (one.end - one.start) for one in found)
+
+    def time_at(self, cursor: int) -> int:
+        frame = self._reader.frame_at(cursor)
+        return frame.time_at(cursor) if isinstance(frame, Frame) else 0
+
+    def command_at(self, cursor: int) -> str:
+        words = ["jobtape", "logs", ref_of(self._tape), "--stream", self._name, "--cursor", str(cursor)]
+        return f"{shlex.join(words)}{self._store_flag} | less"
+
+    def release(self) -> None:
+        self._reader.release()
+
+
+class _Text:
+    """Evidence that is in a record, and in no stream."""
+
+    def __init__(self, source: str, data: bytes, time_us: int) -> None:
+        self._data, self._time_us = data, time_us
+        self.source = source
+        self.held = [Span(0, len(data))]
+
+    def read(self, start: int, end: int) -> bytes:
+        return self._data[start:end]
+
+    def time_at(self, cursor: int) -> int:
+        return self._time_us
+
+    def command_at(self, cursor: int) -> None:
+        return None
+
+    def release(self) -> None:
+        pass
+
+
+def attempts_of(job: StoredJob, store_flag: str = "") -> list[Attempt]:
+    """Those that have ended. `store_flag` goes into the commands that show more."""
+    attempts = []
+    for task in job.tasks:
+        successes = [tape.number for tape in task.attempts if tape.state == SUCCEEDED]
+        attempts += [
+            attempt_of(tape, store_flag, is_recovered=tape.number < max(successes, default=0))
+            for tape in task.attempts
+            if tape.state != RUNNING
+        ]
+    return attempts
+
+
+def attempt_of(tape: StoredTape, store_flag: str = "", is_recovered: bool = False) -> Attempt:
+    start, outcome = tape.start, tape.outcome
+    has_failed = tape.state != SUCCEEDED
+    return Attempt(
+        source=ref_of(tape),
+        task=start.task,
+        has_failed=has_failed,
+        logs=functools.partial(_logs_of, tape, store_flag),
+        ending=_ending_of(tape) if has_failed else Ending(),
+        job=start.job,
+        host=None if has_failed and is_bystander(tape) else start.host or None,
+        start_us=start.time_us,
+        end_us=outcome.time_us if outcome else tape.modified_us,
+        is_recovered=is_recovered,
+        values=start.values if start.launch else {},
+    )
+
+
+def ref_of(tape: StoredTape) -> str:
+    """A tape that has not reached the store has no number yet."""
+    return tape.ref if tape.listing.objects else tape.start.ref
+
+
+def _logs_of(tape: StoredTape, store_flag: str) -> list[Log]:
+    if (outcome := tape.outcome) and outcome.reason == RAISED and outcome.message:
+        # It is what ended the capture, whatever else was printed, unless it only tells that a child failed.
+        traceback = _Text(f"{ref_of(tape)} exception", outcome.message.encode(), outcome.time_us)
+        is_a_childs = outcome.message.splitlines()[-1].startswith("subprocess.CalledProcessError")
+        return [*(StreamLog(tape, name, store_flag) for name in tape.stream_names() if is_a_childs), traceback]
+    logs: list[Log] = [StreamLog(tape, name, store_flag) for name in tape.stream_names()]
+    has_it_already = outcome and (not outcome.started or outcome.reason == UNRECORDED)
+    # The scheduler's lines name the dead node, which would pass for a bystander's own.
+    end = None if has_it_already or tape.state == SUCCEEDED or is_bystander(tape) else _engines_word(tape)
+    if end and tape.engine_records and (output := tape.engine_records.output_of(tape.start)):
+        logs.append(_Text(f"{ref_of(tape)} {'launch' if tape.start.launch else 'scheduler'}", output, end.time_us))
+    return logs
+
+
+def _engines_word(tape: StoredTape) -> "LaunchEnd | None":
+    """How its launch ended, if that is what ended it. A launch's other tasks had ends of their own."""
+    if not tape.start.launch:
+        return end if (end := tape.launch_end) and _ended_with_its_job(tape, end) else None
+    outcome = tape.outcome
+    shares_its_end = not outcome or outcome.state == LOST or outcome.reason in (CUT_OFF, NOT_LAUNCHED, KILLED)
+    return tape.launch_end if not tape.was_requeued and shares_its_end else None
+
+
+def _ended_with_its_job(tape: StoredTape, end: "LaunchEnd") -> bool:
+    """A verdict on a whole job does not explain a step that failed by itself, or long before."""
+    outcome, report, vitals = tape.outcome, end.report, tape.status.vitals
+    if outcome and outcome.reason == UNRECORDED:
+        return True
+    if outcome is None or outcome.state == LOST:
+        return report.verdict == NODE_FAILURE or (tape.status.time_us or tape.start.time_us) > (
+            (report.end_us or 0) - STALE_AFTER_US
+        )
+    ending = Ending(outcome.exit_code, outcome.signal)
+    if not (endings.was_killed(ending) or vitals.signals):
+        return False
+    if report.verdict == OUT_OF_MEMORY and (vitals.oom_kills or endings.fatal_signal(ending) is signal.SIGKILL):
+        return True  # The script may have gone on for long after.
+    scheduler = tape.start.placement.scheduler if tape.start.placement else ""
+    return outcome.time_us >= (report.end_us or 0) - _KILL_LEAD_US.get(scheduler, 0)
+
+
+def is_bystander(tape: StoredTape) -> bool:
+    """Whether it went down with a job of several nodes, and its own is not known to be the one that failed."""
+    start, end = tape.start, tape.launch_end
+    if start.launch or not start.placement or tape.state == SUCCEEDED:
+        return False
+    if end and end.report.verdict in (NODE_FAILURE, REQUEUED) and _ended_with_its_job(tape, end):
+        dead = end.report.host
+    elif tape.was_requeued and tape.state == LOST and not end:
+        dead = None
+    else:
+        return False
+    return dead != start.host if dead else any(mark in (start.placement.nodes or "") for mark in ",[")
+
+
+def explanation_in(report: Report) -> Explanation | None:
+    summary = _ENGINES_VERDICTS.get(report.verdict or "")
+    return Explanation(report.verdict or UNKNOWN, summary, report.text) if summary else None
+
+
+def _ending_of(tape: StoredTape) -> Ending:
+    outcome, placement, end = tape.outcome, tape.start.placement, _engines_word(tape)
+    was_closed = any(gap.reason == gaps.CLOSED for extent in tape.status.streams.values() for gap in extent.gaps)
+    scheduler = placement.scheduler if placement else None
+    known = Ending(
+        vitals=tape.status.vitals, scheduler=scheduler, was_output_closed=was_closed, is_lost=tape.state == LOST
+    )
+    whose = "its launch" if tape.start.launch else "its job"
+    said = f"; {whose}: {end.report.text}" if end and end.report.text and end.report.verdict != LAUNCH_FAILURE else ""
+    explanation = _explanation_of(tape, end)
+    if outcome is None:
+        remark = "it was lost: its recording stops with no end, as when a node dies or all is killed"
+        return known._replace(explanation=explanation, remark=remark + said)
+    message = outcome.message + said if outcome.message and outcome.reason != RAISED else None
+    return known._replace(exit_code=outcome.exit_code, signal=outcome.signal, explanation=explanation, remark=message)
+
+
+def _explanation_of(tape: StoredTape, end: "LaunchEnd | None") -> Explanation | None:
+    outcome = tape.outcome
+    if outcome and outcome.reason == NOT_STARTED:
+        cause = {126: "permission-denied", 127: "missing-executable"}.get(outcome.exit_code or 0, UNKNOWN)
+        return Explanation(cause, outcome.message or cause)
+    if outcome and outcome.reason == NOT_STAGED and outcome.cause:
+        advice = _STAGING_ADVICE if outcome.cause == "missing-input" else ""
+        return Explanation(outcome.cause, outcome.message or outcome.cause, kind=NOT_STAGED, advice=advice)
+    if outcome and (own := outcome.cause or _CAUSE_OF_REASON.get(outcome.reason or "")):
+        return Explanation(own, outcome.message or own)
+    if end and end.report.verdict == NODE_FAILURE and is_bystander(tape):
+        which = f"its node {end.report.host}" if end.report.host else "one of its nodes"
+        return Explanation(NODE_FAILURE, f"the scheduler ended the job when it lost {which}", end.report.text)
+    if end and (explanation := explanation_in(end.report)):
+        return explanation
+    was_requeued = tape.was_requeued or bool(end and end.report.verdict == REQUEUED)
+    if was_requeued and tape.state == LOST:
+        return Explanation(NODE_FAILURE, "it vanished with no warning, and the scheduler requeued it")
+    if was_requeued and outcome and (outcome.reason == CUT_OFF or (end and end.report.verdict == REQUEUED)):
+        return Explanation(PREEMPTED, "the scheduler ended it, and requeued it")
+    if outcome and outcome.reason == NOT_LAUNCHED and not tape.extent(STDERR).size:
+        return Explanation(UNKNOWN, outcome.message or "it never started")
+    return None

@@ -1,0 +1,68 @@
+"""The part of `doctor --on` that runs on a node. It prints a line for each check."""
+
+import contextlib
+import os
+import sys
+from collections.abc import Iterator
+
+import msgspec
+
+from jobtape._base.settings import Location, Settings
+from jobtape._doctor.host_checks import FAILED, OK, WARNING, Check, check_cache, check_spool, within_deadline
+from jobtape._inputs.spec import CacheSpec
+from jobtape._spool.root import Spool
+from jobtape._store.backends.connect import backend_for
+from jobtape._system import host
+
+LINE_START = "jobtape-probe: "
+
+
+class Errand(msgspec.Struct, frozen=True):
+    """The first job of two leaves `marker` in the spool, and the second looks for it. `key` is in the store."""
+
+    location: Location
+    key: str
+    marker: str
+    spool: str | None
+    cache: str | None
+    is_second: bool = False
+
+
+def main() -> None:
+    errand = msgspec.json.decode(sys.argv[1], type=Errand)
+    for check in _look_for_marker(errand) if errand.is_second else _try_node(errand):
+        print(LINE_START + msgspec.json.encode(check).decode(), flush=True)
+    os._exit(0)  # A check may be stuck in a frozen file system.
+
+
+def _try_node(errand: Errand) -> Iterator[Check]:
+    settings, url = Settings(spool=errand.spool, cache=errand.cache), errand.location.url
+    yield from within_deadline(lambda: _try_store(errand), url, "choose a store that all nodes share, with --store")
+    spool = Spool(settings.spool())
+    for part, checks in (
+        ("spool", check_spool(spool, settings.limits())),
+        ("cache", check_cache(CacheSpec.of(settings))),
+    ):
+        yield from (check._replace(text=f"its {part}: {check.text}") for check in checks)
+    with contextlib.suppress(OSError):
+        os.close(os.open(os.path.join(spool.path, errand.marker), os.O_CREAT | os.O_WRONLY, 0o600))
+
+
+def _try_store(errand: Errand) -> Iterator[Check]:
+    backend, url, node = backend_for(errand.location), errand.location.url, host.host_name()
+    if (not errand.location.is_remote and not os.path.isdir(url)) or backend.get(errand.key) is None:
+        yield Check(FAILED, f"{node} does not see the store {url}; choose one that all nodes share, with --store")
+        return
+    backend.put(errand.key, [b"seen"])
+    yield Check(OK, f"{node} can read and write the store")
+
+
+def _look_for_marker(errand: Errand) -> Iterator[Check]:
+    spool = Settings(spool=errand.spool).spool()
+    try:
+        os.unlink(os.path.join(spool, errand.marker))
+    except OSError:
+        advice = "a killed job loses what it had not shipped; choose a lasting folder with --spool, or ship more often"
+        yield Check(WARNING, f"the spool does not outlive a job, so {advice}")
+    else:
+        yield Check(OK, "the spool outlives a job, so what a killed job had not shipped can be sent later")

@@ -1,0 +1,138 @@
+"""The records of a batch: a job whose tasks a driver hands to an engine. docs/format.md describes each field.
+
+A task is known here by its place in the batch, from 0.
+"""
+
+from jobtape._format.launches import COMPLETED, Report, Resources
+from jobtape._format.ranges import Ranges
+from jobtape._format.records import Place, Record, Stop, Time
+from jobtape._system.host import Process
+
+EXECUTOR = "executor"
+"""The kind of batch whose tasks are Python calls, which keep coming while it runs."""
+
+LaunchId = tuple[int, int]
+"""A submission's number, and a launch's index in it."""
+
+
+class Batch(Record, frozen=True):
+    id: str
+    job: str
+    kind: str
+    user: str
+    host: str
+    time_us: Time
+    command: list[str]
+    size: Place
+
+
+class Roster(Record, frozen=True):
+    """The names of some tasks that follow one another, and a row of values for each."""
+
+    names: list[str]
+    columns: list[str]
+    rows: list[list[str]]
+
+
+class Round(Record, frozen=True, tag="round"):
+    """Tasks that are wanted. Round 1 has the batch's first `size`, and each `redo` begins another."""
+
+    number: int
+    tasks: Ranges
+
+
+class Submission(Record, frozen=True, tag="submission"):
+    """Launches that go to an engine together. It is on record before it is sent, and again with its `id`."""
+
+    number: int
+    round: int
+    engine: str
+    name: str
+    host: str
+    folder: str
+    time_us: Time
+    launches: list[Ranges]
+    slots: int
+    at_once: int
+    resources: Resources
+    id: str | None = None
+
+
+class Receipt(Record, frozen=True):
+    """A worker's last word: the tasks that it left a tape of."""
+
+    tasks: Ranges
+
+
+class LaunchEnd(Record, frozen=True, tag="end"):
+    launch: LaunchId
+    time_us: Time
+    report: Report
+    has_output: bool = False
+
+    @property
+    def was_killed(self) -> bool:
+        return self.report.verdict not in (COMPLETED, None)
+
+
+LedgerEntry = Round | Submission | LaunchEnd
+
+
+class Halt(Record, frozen=True):
+    """Tasks that must not start in `round` or an earlier one. With `stop`, those that run are ended too."""
+
+    round: int
+    message: str
+    tasks: Ranges | None = None
+    stop: Stop | None = None
+    is_removal: bool = False
+    """`rm` took their tapes, so one that has none left is not lost."""
+
+
+class Eviction(Record, frozen=True):
+    """Workers on `host` hand back their tasks, if their submission's number is `submission` or less."""
+
+    host: str
+    submission: int
+
+
+class Waiting(Record, frozen=True):
+    """Why some of a submission's launches have not begun, in the engine's words."""
+
+    submission: int
+    indices: Ranges
+    reason: str
+
+
+class DriverRecord(Record, frozen=True):
+    """A driver's claim and heartbeat. `given_up` has the tasks that failed and will not be tried again."""
+
+    id: str
+    user: str
+    host: str
+    process: Process
+    has_left: bool = False
+    is_finished: bool = False
+    waiting: tuple[Waiting, ...] = ()
+    given_up: Ranges = ()
+
+
+class Exclusion(Record, frozen=True):
+    """A host to keep away from. `need` is what a job must have to meet the same fault, or None for any job."""
+
+    host: str
+    need: str | None
+    reason: str
+    time_us: Time
+    until_us: Time
+
+
+class Pardon(Record, frozen=True):
+    """What a host did before `time_us` is not held against it."""
+
+    host: str
+    time_us: Time
+
+
+def need(kind: str, what: str) -> str:
+    return f"{kind} {what}"

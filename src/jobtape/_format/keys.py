@@ -1,0 +1,275 @@
+"""Where everything lies in a store. No other module spells a key."""
+
+import functools
+from typing import NamedTuple
+
+from jobtape._format.names import STDERR, STDOUT, is_id, time_of_id
+
+FORMAT = "jobtape.json"
+JOBS = "jobs/"
+RECENT = "recent/"
+REMOVED = "removed/"
+PROBES = "probes/"
+NODES = "nodes/"
+
+START = "start.json"
+STATUS = "status.json"
+EXIT = "exit.json"
+END = "end.json"
+
+_SLUG_CHARS = 32
+_LATEST_US = 16**14 - 1
+
+
+class Span(NamedTuple):
+    """The bytes of a stream from cursor `start` up to, and not including, cursor `end`."""
+
+    start: int
+    end: int
+
+    @property
+    def size(self) -> int:
+        return self.end - self.start
+
+
+class Recent(NamedTuple):
+    """What a key under `recent/` says. These sort newest first."""
+
+    age: str
+    kind: str
+    job_key: str
+
+    @property
+    def time_us(self) -> int:
+        return _LATEST_US - int(self.age, 16)
+
+
+@functools.lru_cache(maxsize=256)  # A worker asks for its job's with each task.
+def key_of(name: str) -> str:
+    """A path component for any name: short, lower case, and never `..`."""
+    digest = 0xCBF29CE484222325  # FNV-1a, which is four lines in any language.
+    for byte in name.encode(errors="surrogateescape"):
+        digest = (digest ^ byte) * 0x100000001B3 & 0xFFFFFFFFFFFFFFFF
+    slug = "".join(char.lower() if char.isascii() and char.isalnum() else "-" for char in name[:_SLUG_CHARS])
+    return f"{slug.strip('-')}-{digest:016x}".lstrip("-")
+
+
+def is_key(text: str) -> bool:
+    return len(text) >= 16 and not text.strip("abcdefghijklmnopqrstuvwxyz0123456789-")
+
+
+def slug_of(key: str) -> str:
+    return key.rpartition("-")[0]
+
+
+def stream_key(stream: str) -> str:
+    return stream if stream in (STDOUT, STDERR) else key_of(stream)
+
+
+def job(job_key: str) -> str:
+    return f"{JOBS}{job_key}/"
+
+
+def tasks(job_key: str) -> str:
+    return f"{job(job_key)}tasks/"
+
+
+def task(job_key: str, task_key: str) -> str:
+    return f"{tasks(job_key)}{task_key}/"
+
+
+def tape(job_name: str, task_name: str, attempt_id: str) -> str:
+    return f"{task(key_of(job_name), key_of(task_name))}{attempt_id}/"
+
+
+def split_tape(key: str) -> tuple[str, str] | None:
+    """Splits a key into the prefix of the tape that it lies in and the rest, if it lies in one."""
+    parts = key.split("/", 5)
+    if len(parts) == 6 and parts[2] == "tasks" and is_id(parts[4]):
+        return key[: -len(parts[5])], parts[5]
+    return None
+
+
+def job_key_in(key: str) -> str:
+    return key.split("/")[1]
+
+
+def id_in(tape_prefix: str) -> str:
+    return tape_prefix.split("/")[4]
+
+
+def task_key_in(tape_prefix: str) -> str:
+    return tape_prefix.split("/")[3]
+
+
+def piece(stream: str, span: Span) -> str:
+    """A piece's key, relative to its tape."""
+    return f"{stream_key(stream)}/{span.start:016}-{span.end:016}.zst"
+
+
+def parse_piece(relative_key: str) -> tuple[str, Span] | None:
+    """The stream's key and the span of a piece, or None for any other object."""
+    folder, _, name = relative_key.partition("/")
+    start, _, end = name.removesuffix(".zst").partition("-")
+    if name.endswith(".zst") and start.isdecimal() and end.isdecimal() and int(start) < int(end):
+        return folder, Span(int(start), int(end))
+    return None
+
+
+def stop(job_name: str, attempt_id: str) -> str:
+    return f"{job(key_of(job_name))}stops/{attempt_id}.json"
+
+
+def marks(job_key: str) -> str:
+    return f"{job(job_key)}marks/"
+
+
+def mark(job_name: str, name: str) -> str:
+    return f"{marks(key_of(job_name))}{key_of(name)}.json"
+
+
+def claims(job_name: str, allocation: str, task_name: str) -> str:
+    return f"{job(key_of(job_name))}claims/{key_of(f'{task_name} {allocation}')}/"
+
+
+def owner(job_name: str) -> str:
+    return f"{job(key_of(job_name))}claims/owner"
+
+
+def verdicts(job_key: str) -> str:
+    return f"{job(job_key)}verdicts/"
+
+
+def verdict_page(job_key: str, page_id: str) -> str:
+    return f"{verdicts(job_key)}{page_id}.json"
+
+
+def packs(job_key: str) -> str:
+    return f"{job(job_key)}packs/"
+
+
+def pack(job_key: str, first_task_key: str, last_task_key: str, pack_id: str) -> str:
+    return f"{packs(job_key)}{first_task_key}_{last_task_key}_{pack_id}.zip"
+
+
+def parse_pack(key: str) -> tuple[str, str] | None:
+    """The first and last task keys of a pack, or None for any other object."""
+    parts = key.split("/")
+    if len(parts) == 4 and parts[2] == "packs" and key.endswith(".zip") and parts[3].count("_") == 2:
+        first, last, _ = parts[3].split("_")
+        return first, last
+    return None
+
+
+def batch(job_key: str) -> str:
+    return f"{job(job_key)}batch.json"
+
+
+def rosters(job_key: str) -> str:
+    return f"{job(job_key)}roster/"
+
+
+def roster(job_key: str, first_task: int) -> str:
+    return f"{rosters(job_key)}{first_task:07}.json"
+
+
+def first_task_in(roster_key: str) -> int:
+    return _number_in(roster_key)
+
+
+def ledger(job_key: str) -> str:
+    return f"{job(job_key)}launches/"
+
+
+def ledger_page(job_key: str, page_id: str) -> str:
+    return f"{ledger(job_key)}{page_id}.zip"
+
+
+def launch_output(launch: tuple[int, int]) -> str:
+    """A member of a ledger's page."""
+    return f"{launch[0]}.{launch[1]}.out"
+
+
+def drivers(job_key: str) -> str:
+    return f"{job(job_key)}drivers/"
+
+
+def driver(job_key: str, number: int) -> str:
+    return f"{drivers(job_key)}{number:07}.json"
+
+
+def driver_number(key: str) -> int:
+    return _number_in(key)
+
+
+def halts(job_key: str) -> str:
+    return f"{job(job_key)}halts/"
+
+
+def halt(job_key: str, halt_id: str) -> str:
+    return f"{halts(job_key)}{halt_id}.json"
+
+
+def eviction(job_key: str, host: str) -> str:
+    return f"{job(job_key)}evictions/{key_of(host)}.json"
+
+
+def private(job_key: str, name: str) -> str:
+    """What passes between a batch's driver and its workers, secrets and all. It is outside the format."""
+    return f"{job(job_key)}private/{name}"
+
+
+def is_private(key: str) -> bool:
+    return key.startswith(JOBS) and key.split("/")[2:3] == ["private"]
+
+
+def nodes(user: str) -> str:
+    return f"{NODES}{key_of(user)}/"
+
+
+def exclusion(user: str, host: str, need: str | None) -> str:
+    return f"{nodes(user)}{key_of(host)}.{key_of(need) if need else 'any'}.json"
+
+
+def pardon(user: str, host: str) -> str:
+    return f"{nodes(user)}{key_of(host)}.pardon.json"
+
+
+def is_pardon(key: str) -> bool:
+    return key.endswith(".pardon.json")
+
+
+def is_exported_with_job(key: str) -> bool:
+    """Whether a key under a job's is neither of its tapes nor of the running of them."""
+    return key.split("/")[2] not in ("tasks", "packs", "stops", "claims", "private")
+
+
+def tombstone(job_key_or_id: str) -> str:
+    return f"{REMOVED}{job_key_or_id}.json"
+
+
+def probe(name: str) -> str:
+    """A folder to try the store in."""
+    return f"{PROBES}{name}/"
+
+
+def recent_of(user_key: str) -> str:
+    return f"{RECENT}{user_key}/"
+
+
+def recent(user: str, attempt_id: str, kind: str, job_name: str) -> str:
+    """Time runs backwards here, so the newest comes first. It is split so that no folder grows large."""
+    age = f"{_LATEST_US - time_of_id(attempt_id):014x}"
+    return f"{recent_of(key_of(user))}{age[:4]}/{age[4:6]}/{age[6:8]}/{age[8:]}.{kind}.{key_of(job_name)}"
+
+
+def parse_recent(key: str) -> Recent | None:
+    parts = "".join(key.split("/")[2:]).split(".")
+    if len(parts) == 3 and len(parts[0]) == 14 and not parts[0].strip("0123456789abcdef"):
+        return Recent(*parts)
+    return None
+
+
+def _number_in(key: str) -> int:
+    stem = key.rpartition("/")[2].partition(".")[0]
+    return int(stem) if stem.isdecimal() else 0

@@ -1,0 +1,53 @@
+"""The records of what an engine was asked for, and of what it said."""
+
+from signal import SIGKILL
+
+from jobtape._format.records import Count, Record, Seconds, Time
+
+QUEUED, ACTIVE, ENDED = "queued", "active", "ended"
+
+COMPLETED, EXITED = "completed", "exited"
+TIME_LIMIT, OUT_OF_MEMORY, CANCELLED = "time-limit", "out-of-memory", "cancelled"
+PREEMPTED, NODE_FAILURE, LAUNCH_FAILURE = "preempted", "node-failure", "launch-failure"
+WITHDRAWN = "withdrawn"
+
+
+class Resources(Record, frozen=True):
+    """What one launch asks for. `arguments` go to the engine's own command, as they are."""
+
+    cpus: int | None = None
+    memory_bytes: Count | None = None
+    gpus: int | None = None
+    time_s: Seconds | None = None
+    queue: str | None = None
+    account: str | None = None
+    exclude: tuple[str, ...] = ()
+    arguments: tuple[str, ...] = ()
+
+
+class Report(Record, frozen=True):
+    """What an engine says of one launch. A state that jobtape does not know counts as ACTIVE.
+
+    `verdict` is set once it has ENDED. `reason` is why it waits while it is QUEUED. `text` is one line in
+    the engine's own words, fit to be quoted as evidence.
+    """
+
+    phase: str
+    text: str = ""
+    host: str | None = None
+    reason: str | None = None
+    verdict: str | None = None
+    exit_code: int | None = None
+    signal: int | None = None
+    restarts: int = 0
+    submit_us: Time | None = None
+    start_us: Time | None = None
+    end_us: Time | None = None
+
+    @property
+    def is_unexplained_kill(self) -> bool:
+        """An engine may learn only a little later that it was for memory."""
+        return self.verdict == EXITED and self.signal == SIGKILL
+
+
+NEVER_STARTED_ON_SLURM = Report(ENDED, "CANCELLED before it started, of which Slurm keeps no record", verdict=CANCELLED)

@@ -1,0 +1,237 @@
+"""The JSON records of format 1. docs/format.md describes each field.
+
+Readers ignore fields that they do not know, so a field may be added if it has a default.
+"""
+
+from typing import Annotated, TypeVar
+
+import msgspec
+
+from jobtape._system.host import Process
+
+T = TypeVar("T")
+
+FORMAT_VERSION = 1
+MAX_TASKS = 1_000_000
+
+# A record with a number outside these is damaged. Readers count up to some of them, and turn others into floats.
+Place = Annotated[int, msgspec.Meta(ge=0, le=MAX_TASKS)]
+Count = Annotated[int, msgspec.Meta(ge=0, le=1 << 62)]
+Time = Annotated[int, msgspec.Meta(ge=-(1 << 62), le=1 << 62)]
+Seconds = Annotated[float, msgspec.Meta(ge=0, le=1 << 62)]
+
+RUNNING, SUCCEEDED, FAILED, CANCELLED, LOST = "running", "succeeded", "failed", "cancelled", "lost"
+PENDING = "pending"
+STATES = (PENDING, RUNNING, SUCCEEDED, FAILED, CANCELLED, LOST)
+
+
+# An outcome's reasons.
+NOT_STARTED, NOT_LAUNCHED, NOT_STAGED = "not-started", "not-launched", "not-staged"
+STOPPED, OUT_OF_TIME, CUT_OFF, KILLED, DIED, RAISED = "stopped", "time-limit", "cut-off", "killed", "died", "exception"
+
+# How an input was come by, and the `need` of an attempt that its node's cache failed.
+STAGING, FETCHED, CACHED, WAITED = "staging", "fetched", "cached", "waited"
+CACHE_NEED = "cache"
+
+
+class Record(msgspec.Struct, frozen=True, omit_defaults=True):
+    pass
+
+
+class Format(Record, frozen=True):
+    format: int
+
+
+class Placement(Record, frozen=True):
+    """A process's place in a scheduler's job. For an array, `job_id` is the whole array's."""
+
+    scheduler: str
+    job_id: str
+    element_id: str | None = None
+    array_index: int | None = None
+    step: int | None = None
+    rank: int | None = None
+    restarts: int = 0
+    nodes: str | None = None
+    cluster: str | None = None
+
+
+class Launched(Record, frozen=True, array_like=True, gc=False):
+    """Which task of a batch an attempt is at, and in which launch.
+
+    `run` counts the launch's restarts. It is -1 on a tape that the driver wrote, for want of one from a worker.
+    """
+
+    task: Place
+    submission: int
+    index: int
+    run: int
+
+    @property
+    def id(self) -> tuple[int, int]:
+        return self.submission, self.index
+
+
+class Start(Record, frozen=True):
+    id: str
+    job: str
+    task: str
+    kind: str
+    user: str
+    host: str
+    time_us: Time
+    command: list[str]
+    cwd: str
+    streams: list[str]
+    spool: str | None = None
+    supervisor: Process | None = None
+    placement: Placement | None = None
+    environment: dict[str, str] = {}
+    launch: Launched | None = None
+    values: dict[str, str] = {}
+    awaits_ready: bool = False
+
+    @property
+    def ref(self) -> str:
+        """The permanent reference."""
+        return f"{self.job}/{self.task}@{self.id}"
+
+    @property
+    def is_merged(self) -> bool:
+        """Whether stderr was recorded as part of stdout."""
+        return self.streams == ["stdout"]
+
+
+class Gap(Record, frozen=True):
+    """Bytes of a stream that are not held, and why. If `start == end`, how many is unknown."""
+
+    start: Count
+    end: Count
+    reason: str
+
+
+class Extent(Record, frozen=True):
+    """How much of a stream has been written, what of that is gone, and the ranges that had secrets overwritten."""
+
+    size: Count = 0
+    gaps: tuple[Gap, ...] = ()
+    masked: tuple[tuple[Count, Count], ...] = ()
+
+
+class Ready(Record, frozen=True):
+    """Where each stream stood when a line of `stream` matched `--ready`."""
+
+    time_us: Time
+    stream: str
+    cursors: dict[str, Count]
+
+
+class Sample(Record, frozen=True, array_like=True):
+    """The process tree's CPU time so far, and its highest resident memory since the sample before."""
+
+    time_us: Time
+    cpu_s: Seconds
+    memory_bytes: Count
+    processes: Count
+
+
+class Received(Record, frozen=True):
+    signal: int
+    time_us: Time
+
+
+class Staged(Record, frozen=True):
+    """How one input was come by: `fetched`, `cached`, `waited` (for another task's fetch), `failed` or `cancelled`.
+
+    Until that is known it is `staging`. `source` is masked. `bytes` is its size, or how much of it had arrived.
+    """
+
+    name: str
+    source: str
+    how: str
+    bytes: Count
+    seconds: Seconds
+
+
+class Vitals(Record, frozen=True):
+    """What the supervisor has seen of the job."""
+
+    samples: tuple[Sample, ...] = ()
+    signals: tuple[Received, ...] = ()
+    cpu_s: Seconds | None = None
+    peak_memory_bytes: Count | None = None
+    memory_limit_bytes: Count | None = None
+    oom_kills: int | None = None
+    inputs: tuple[Staged, ...] = ()
+
+
+class Status(Record, frozen=True):
+    """A live tape's heartbeat. Whatever was recorded before `shipped_us` is in the store or in a gap.
+
+    While `--ready` awaits its line, `scanned` has how much of each stream is known to lie before it.
+    """
+
+    time_us: Time = 0
+    shipped_us: Time = 0
+    streams: dict[str, Extent] = {}
+    ready: Ready | None = None
+    vitals: Vitals = Vitals()
+    scanned: dict[str, Count] = {}
+
+
+class Outcome(Record, frozen=True):
+    state: str
+    time_us: Time
+    exit_code: int | None = None
+    signal: int | None = None
+    started: bool = True
+    reason: str | None = None
+    message: str | None = None
+    cause: str | None = None
+    need: str | None = None
+
+
+class Exit(Record, frozen=True):
+    """The command has ended, but its tape has not: processes that it started can still write to `open_streams`."""
+
+    outcome: Outcome
+    open_streams: list[str]
+
+
+class End(Record, frozen=True):
+    outcome: Outcome
+    status: Status
+
+
+class Stop(Record, frozen=True):
+    user: str
+    grace_s: Seconds
+    ok: bool = False
+
+
+class Mark(Record, frozen=True):
+    name: str
+    time_us: Time
+
+
+class Tombstone(Record, frozen=True):
+    """A job or an attempt was removed. What of it began by `time_us` must not be shipped."""
+
+    time_us: Time
+
+
+def abandoned(time_us: int) -> Outcome:
+    """For whoever finishes a tape that dead processes left in the spool."""
+    return Outcome(LOST, time_us, reason=DIED, message="its processes died before they could end the tape")
+
+
+def encode(record: msgspec.Struct) -> bytes:
+    return msgspec.json.encode(record) + b"\n"
+
+
+def decode(data: bytes | None, kind: type[T]) -> T | None:
+    """None if the record is missing or damaged, so that one bad record hides nothing else."""
+    try:
+        return None if data is None else msgspec.json.decode(data, type=kind)
+    except (msgspec.DecodeError, ValueError, RecursionError):
+        return None

@@ -1,0 +1,239 @@
+"""Finding jobs and tapes in a store. There is no index: each answer comes from a listing."""
+
+import contextlib
+import functools
+import heapq
+import itertools
+import os
+import time
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING
+
+from jobtape._base.errors import NotFound, StoreUnavailable, did_you_mean
+from jobtape._base.settings import Location, default_store
+from jobtape._base.text import say
+from jobtape._base.units import now_us
+from jobtape._format import keys, records
+from jobtape._format.keys import Recent
+from jobtape._format.names import LAST, time_of_id
+from jobtape._format.records import Start
+from jobtape._jobs.job import StoredJob, assemble
+from jobtape._spool.folder import TapeFolder
+from jobtape._store.backends.connect import backend_for, check_format
+from jobtape._store.backends.interface import StoreMissing
+from jobtape._store.listing import Lister, Listing
+from jobtape._store.tape import StoredTape
+from jobtape._system import host
+
+if TYPE_CHECKING:
+    from jobtape._jobs.ledger import Ledger
+
+_KINDS_THAT_ARE_LAST = ("run", "map", "watch")
+_JOBS_TO_SUGGEST_FROM = 2000
+_JOBS_SEARCHED_FOR_AN_ID = 100
+_PARALLEL_REQUESTS = 16
+_SPARE_AWAY_STORE_S = 10.0  # Or each question to a tape in the spool would wait out a frozen store.
+
+
+class Catalog:
+    def __init__(self, location: Location) -> None:
+        self.location = location
+        self.backend = backend_for(location)
+        self.lister = Lister(self.backend, location.is_export, say)
+        self._is_checked = False
+
+    def check(self) -> bool:
+        """Whether there is anything to read. The default store is empty until it is first written."""
+        if not self._is_checked:
+            try:
+                self._is_checked = check_format(self.backend, self.location.url)
+            except StoreMissing:
+                if self.location.url != default_store():
+                    raise
+                return False
+        return True
+
+    def recent_jobs(self, user: str | None = None) -> Iterator[StoredJob]:
+        """Jobs by their newest attempt, newest first, each read only when it is reached."""
+        return self.jobs_of(self.recent(user))
+
+    def skimmed_jobs(self) -> Iterator[StoredJob]:
+        """The same jobs with the same counts, for a list of them. Most of a large batch's tapes go unread."""
+        from jobtape._jobs.skimming import skim
+
+        for entry in _first_of_each_job(self.recent()):
+            with contextlib.suppress(NotFound):  # It is being removed.
+                if job := skim(self, entry.job_key) if entry.kind == "map" else self.load(entry.job_key):
+                    yield job
+
+    def recent_names(self) -> Iterator[str]:
+        return self._names_of(self.recent())
+
+    def last_name(self) -> str:
+        user = host.user_name()
+        entries = (
+            entry
+            for entry in self.recent(None if self.location.is_export else user)
+            if entry.kind in _KINDS_THAT_ARE_LAST
+        )
+        if name := next(self._names_of(entries), None):
+            return name
+        raise NotFound(f"no such job: {user} has not run one yet in {self.location.url}")
+
+    def job(self, name: str) -> StoredJob:
+        name = self.last_name() if name == LAST else name
+        if job := self.load(keys.key_of(name)):
+            return job
+        if keys.is_key(name) and (job := self.load(name)) and job.name == name:  # Its true name is damaged.
+            return job
+        hint = did_you_mean(name, self._names_like(name)) or f" in {self.location.url}"
+        raise NotFound(f"no such job: {name!r}{hint}")
+
+    def job_with(self, attempt_id: str) -> StoredJob:
+        before = (entry for entry in self.recent() if entry.time_us <= time_of_id(attempt_id))
+        for job in itertools.islice(self.jobs_of(before), _JOBS_SEARCHED_FOR_AN_ID):
+            if any(keys.id_in(tape.prefix) == attempt_id for tape in job.tapes):
+                return job
+        raise NotFound(
+            f"no such attempt: @{attempt_id}; if it is of an old batch, name its job, as in JOB@{attempt_id}"
+        )
+
+    def load(self, job_key: str, task_key: str | None = None, known: Iterable[StoredTape] = ()) -> StoredJob | None:
+        """A job, or just one of its tasks. Tapes that are `known` are used again, and not refreshed."""
+        if not self.check():
+            return None
+        job = self._load(job_key, task_key, known)
+        if not job or not any(task.has_vanished for task in job.tasks):
+            return job
+        if self.location.is_export:  # It has only the tasks that were asked for.
+            return job._replace(tasks=[task for task in job.tasks if not task.has_vanished])
+        # The batch may have finished since we listed it. So ask that first this time.
+        ledger = self.ledger(job_key)
+        return self._load(job_key, task_key, job.tapes, ledger if ledger.is_finished else None)
+
+    def _load(
+        self, job_key: str, task_key: str | None, known: Iterable[StoredTape], ledger: "Ledger | None" = None
+    ) -> StoredJob | None:
+        tapes = {tape.prefix: tape for tape in known}
+        listings = self.lister.tapes(job_key, task_key)
+        new = self.tapes({prefix: listing for prefix, listing in listings.items() if prefix not in tapes})
+        found = [*(tape for prefix, tape in tapes.items() if prefix in listings), *new]
+        may_be_batch = any(tape.start.launch for tape in found) if found else task_key is None
+        ledger = ledger or (self.ledger(job_key) if may_be_batch else None)
+        if not found and not (ledger and ledger.batch):
+            return None
+        if plain := [tape for tape in found if tape.start.placement and not tape.start.launch]:
+            from jobtape._jobs.verdicts import Verdicts
+
+            verdicts = Verdicts(self.backend, job_key)
+            for tape in plain:
+                tape.engine_records = verdicts
+        return assemble(job_key, found, ledger, is_whole=task_key is None)
+
+    def tape(self, prefix: str, listing: Listing) -> StoredTape:
+        return StoredTape(prefix, listing, functools.partial(self.lister.tape, prefix), self.store_time_us)
+
+    def tapes(self, listings: dict[str, Listing]) -> list[StoredTape]:
+        tapes = [self.tape(prefix, listing) for prefix, listing in listings.items()]
+        if self.location.is_remote and len(tapes) > 1:
+            _fetch_records(tapes)
+        return tapes
+
+    def ledger(self, job_key: str) -> "Ledger":
+        from jobtape._jobs.ledger import Ledger
+
+        return Ledger(self.backend, job_key, self.store_time_us)
+
+    def own_tape(self, start: Start) -> StoredTape:
+        """A tape that this process recorded. If it never reached the store, it is read from the spool."""
+        prefix = keys.tape(start.job, start.task, start.id)
+        unshipped, failed_at = Listing(self.backend, {}), 0.0
+
+        def list_again() -> Listing:
+            nonlocal failed_at
+            if time.monotonic() > failed_at + _SPARE_AWAY_STORE_S or not TapeFolder(start.spool or "").is_whole():
+                with contextlib.suppress(StoreUnavailable):
+                    return self.lister.tape(prefix)
+                failed_at = time.monotonic()
+            return unshipped
+
+        with contextlib.suppress(StoreUnavailable):
+            job = self.load(keys.key_of(start.job), keys.key_of(start.task))
+            if tape := next((tape for tape in job.tapes if tape.prefix == prefix), None) if job else None:
+                return tape
+        failed_at = time.monotonic()
+        tape = StoredTape(prefix, unshipped, list_again, now_us)
+        tape.start = start
+        if not (tape.spool and tape.spool.is_whole()):
+            self.backend.get(keys.FORMAT)
+            raise NotFound(f"{start.ref} is neither in the store nor in the spool")
+        return tape
+
+    def recent(self, user: str | None = None) -> Iterator[Recent]:
+        if not self.check():
+            return iter(())
+        user_keys = [keys.key_of(user)] if user else self.backend.folders(keys.RECENT)
+        walks = (self.backend.walk(keys.recent_of(user_key)) for user_key in user_keys)
+        return heapq.merge(*(filter(None, (keys.parse_recent(entry.key) for entry in walk)) for walk in walks))
+
+    def store_time_us(self) -> int:
+        return now_us() + self._clock_offset_us
+
+    @functools.cached_property
+    def _clock_offset_us(self) -> int:
+        """How far the store's clock is ahead of ours. A reader who may not write has to trust its own."""
+        folder = keys.probe(os.urandom(8).hex())
+        with contextlib.suppress(StoreUnavailable):
+            self.backend.put(folder + "clock", [])
+            offsets = [entry.modified_us - now_us() for entry in self.backend.walk(folder)]
+            self.backend.delete([folder + "clock"])
+            return sum(offsets)
+        return 0
+
+    def jobs_of(self, entries: Iterable[Recent]) -> Iterator[StoredJob]:
+        for entry in _first_of_each_job(entries):
+            with contextlib.suppress(NotFound):  # It is being removed.
+                if job := self.load(entry.job_key):
+                    yield job
+
+    def _names_of(self, entries: Iterable[Recent]) -> Iterator[str]:
+        """One record has a job's name, however many tapes it has. The whole job is read only if that fails."""
+        for entry in _first_of_each_job(entries):
+            if entry.kind == "map":
+                batch = self.ledger(entry.job_key).batch
+                name = batch.job if batch else None
+            else:
+                listed = (one.key for one in self.backend.walk(keys.tasks(entry.job_key)))
+                key = next((key for key in listed if key.endswith("/" + keys.START)), None)
+                start = records.decode(self.backend.get(key), Start) if key else None
+                name = start.job if start else None
+            if name and keys.key_of(name) == entry.job_key:
+                yield name
+            else:
+                yield from (job.name for job in self.jobs_of([entry]))
+
+    def _names_like(self, name: str) -> list[str]:
+        """Narrows by the slugs in keys first, since each true name costs a read."""
+        import difflib
+
+        slug = keys.slug_of(keys.key_of(name))
+        entries = list(itertools.islice(_first_of_each_job(self.recent()), _JOBS_TO_SUGGEST_FROM))
+        slugs = {entry: keys.slug_of(entry.job_key) for entry in entries}
+        near = set(difflib.get_close_matches(slug, set(slugs.values())))
+        likely = [entry for entry, other in slugs.items() if other in near or (slug and slug in other)]
+        return [LAST, *self._names_of(likely[:6])]
+
+
+def _first_of_each_job(entries: Iterable[Recent]) -> Iterator[Recent]:
+    seen = set()
+    for entry in entries:
+        if entry.job_key not in seen:
+            seen.add(entry.job_key)
+            yield entry
+
+
+def _fetch_records(tapes: list[StoredTape]) -> None:
+    from concurrent.futures import ThreadPoolExecutor
+
+    with ThreadPoolExecutor(_PARALLEL_REQUESTS) as pool:
+        list(pool.map(lambda tape: (tape.start, tape.outcome), tapes))

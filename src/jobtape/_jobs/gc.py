@@ -1,0 +1,162 @@
+"""`gc`: removing by age and size, packing, and clearing what killed processes left.
+
+Each step can be killed and repeated. It holds one job in memory at a time.
+"""
+
+import contextlib
+import functools
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from jobtape._base.errors import NotFound
+from jobtape._base.units import SECOND_US, now_us
+from jobtape._format import keys
+from jobtape._format.names import time_of_id
+from jobtape._format.records import CANCELLED, LOST, SUCCEEDED
+from jobtape._jobs import removal
+from jobtape._jobs.catalog import Catalog
+from jobtape._jobs.job import StoredJob
+from jobtape._store import packing, shipping
+
+_ABANDONED_AFTER_US = 3600 * SECOND_US
+_TOMBSTONES_LAST_US = 90 * 86400 * SECOND_US
+_LEAST_MISSED_FIRST = {SUCCEEDED: 0, CANCELLED: 1}
+
+
+class Holding(NamedTuple):
+    """A job, as far as retention cares. `is_over` is false unless every attempt is known to have ended."""
+
+    job_key: str
+    state: str
+    is_over: bool
+    ended_us: int
+    stored_bytes: int
+
+
+class Removed(NamedTuple):
+    name: str
+    holding: Holding
+
+
+class Collector:
+    """Touches only jobs that are all `user`'s own, if a user is given."""
+
+    def __init__(self, catalog: Catalog, user: str | None, is_dry_run: bool) -> None:
+        self.packed_tapes = 0
+        self.kept_bytes = 0
+        self.silent_jobs: list[str] = []
+        self._catalog = catalog
+        self._backend = catalog.backend
+        self._user = user
+        self._is_dry_run = is_dry_run
+
+    def collect(self, older_than_s: float | None, max_bytes: int | None) -> Iterator[Removed]:
+        """Yields each job as it goes."""
+        if not self._catalog.check():
+            return
+        job_keys = self._backend.folders(keys.JOBS)
+        holdings = {key: holding for key in job_keys if (holding := self._survey(key))}
+        ended_before_us = None if older_than_s is None else now_us() - round(older_than_s * SECOND_US)
+        for holding in to_remove(holdings.values(), ended_before_us, max_bytes):
+            job = self._catalog.load(holding.job_key)
+            if job and _holding_of(job) == holding:  # Or it has been run again since the survey.
+                if not self._is_dry_run:
+                    removal.remove(self._catalog, job)
+                del holdings[holding.job_key]
+                yield Removed(job.name, holding)
+        self.kept_bytes = sum(holding.stored_bytes for holding in holdings.values())
+        for job_key, holding in holdings.items():
+            if holding.is_over or self._catalog.ledger(job_key).batch is None:  # Workers do their own packing.
+                self._pack(job_key)
+        if not self._is_dry_run:
+            self._clear_leftovers()
+
+    def _survey(self, job_key: str) -> Holding | None:
+        with contextlib.suppress(NotFound):
+            job = self._catalog.load(job_key)
+            if job and self._user and removal.owners(job) - {self._user}:
+                return None
+            if not self._is_dry_run:
+                self._clear_debris(job_key, job)
+            holding = _holding_of(job) if job else None
+            if job and holding and not holding.is_over and job.state == LOST:
+                self.silent_jobs.append(job.name)
+            return holding
+        return None
+
+    def _pack(self, job_key: str) -> None:
+        tapes = packing.packable(self._catalog.lister.tapes(job_key))
+        with contextlib.suppress(packing.SourceGone):
+            if tapes and not self._is_dry_run:
+                packing.pack(self._backend, self._catalog.lister, job_key, tapes)
+            self.packed_tapes += sum(listing.pack is None for listing in tapes.values())
+
+    def _clear_debris(self, job_key: str, job: StoredJob | None) -> None:
+        """Finishes a removal or a packing that was cut short. Any other stray object may be evidence, and stays."""
+        tapes = {tape.prefix: tape.listing for tape in job.tapes} if job else {}
+        removed_us = functools.cache(functools.partial(shipping.removed_us, self._backend))
+        entries = list(self._backend.walk(keys.job(job_key)))
+        started = {entry.key.removesuffix(keys.START) for entry in entries if entry.key.endswith("/" + keys.START)}
+        debris = []
+        for entry in entries:
+            if split := keys.split_tape(entry.key):
+                prefix, attempt_id = split[0], keys.id_in(split[0])
+                if prefix in tapes:
+                    is_debris = tapes[prefix].pack is not None
+                else:
+                    is_debris = prefix not in started and time_of_id(attempt_id) <= max(
+                        removed_us(job_key), removed_us(attempt_id)
+                    )
+            else:
+                is_orphan = not job and not started and not keys.parse_pack(entry.key)
+                is_debris = is_orphan and removed_us(job_key) > 0
+            debris += [entry] * is_debris
+        packing.delete_loose(self._backend, debris)
+        self._delete_spare_packs(job_key)
+        self._backend.tidy(keys.job(job_key), now_us() - _ABANDONED_AFTER_US)
+
+    def _delete_spare_packs(self, job_key: str) -> None:
+        """A pack goes only for packs that sort after it, so two collectors never delete each other's cover."""
+        covered: set[str] = set()
+        for pack in reversed(self._catalog.lister.packs(job_key)):
+            if tapes := self._catalog.lister.in_pack(pack):
+                if tapes.keys() <= covered:
+                    self._backend.delete([pack.key])
+                covered |= tapes.keys()
+
+    def _clear_leftovers(self) -> None:
+        backend, now = self._backend, now_us()
+        recent = list(backend.walk(keys.recent_of(keys.key_of(self._user)) if self._user else keys.RECENT))
+        job_keys = set(backend.folders(keys.JOBS))  # Listed second, since a job is written before its entry.
+        for entry in recent:
+            said = keys.parse_recent(entry.key)
+            if said and said.job_key not in job_keys and shipping.removed_us(backend, said.job_key) >= said.time_us:
+                backend.delete([entry.key])
+        backend.delete([one.key for one in backend.walk(keys.REMOVED) if one.modified_us < now - _TOMBSTONES_LAST_US])
+        backend.delete([one.key for one in backend.walk(keys.PROBES) if one.modified_us < now - _ABANDONED_AFTER_US])
+        for prefix in (keys.RECENT, keys.REMOVED, keys.PROBES):
+            backend.tidy(prefix, now - _ABANDONED_AFTER_US)
+
+
+def _holding_of(job: StoredJob) -> Holding:
+    tapes = job.tapes
+    ends = (tape.outcome.time_us if tape.outcome else tape.modified_us for tape in tapes)
+    is_driven = job.ledger is not None and job.ledger.claim.is_alive
+    is_over = all(tape.is_over for tape in tapes) and job.is_settled and not is_driven
+    size = sum(packing.stored_bytes(tape.listing) for tape in tapes)
+    return Holding(job.key, job.state, is_over, max(ends, default=job.origin.time_us), size)
+
+
+def to_remove(holdings: Iterable[Holding], ended_before_us: int | None, max_bytes: int | None) -> list[Holding]:
+    """All that are too old, and then enough to fit: the oldest first, but failures only after all else."""
+    everything = list(holdings)
+    over = [holding for holding in everything if holding.is_over]
+    over.sort(key=lambda holding: (_LEAST_MISSED_FIRST.get(holding.state, 2), holding.ended_us))
+    doomed = [holding for holding in over if ended_before_us is not None and holding.ended_us < ended_before_us]
+    size = sum(holding.stored_bytes for holding in everything) - sum(holding.stored_bytes for holding in doomed)
+    too_old = set(doomed)
+    for holding in over:
+        if max_bytes is not None and size > max_bytes and holding not in too_old:
+            doomed.append(holding)
+            size -= holding.stored_bytes
+    return doomed

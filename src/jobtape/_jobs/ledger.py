@@ -1,0 +1,162 @@
+"""A batch's own records in the store. Each is fetched when it is first needed."""
+
+import bisect
+import contextlib
+import functools
+import os
+from collections.abc import Callable, Iterator, Mapping
+from typing import NamedTuple
+
+import msgspec
+
+from jobtape._base.units import SECOND_US, now_us
+from jobtape._format import keys, records
+from jobtape._format.batches import Batch, DriverRecord, Halt, LaunchEnd, LaunchId, LedgerEntry, Roster, Round
+from jobtape._format.ranges import spread
+from jobtape._format.records import Start
+from jobtape._jobs.schedule import Schedule
+from jobtape._store.backends.interface import Backend
+from jobtape._store.zip_appender import fetch_index
+from jobtape._system import host
+
+DRIVER_STALE_AFTER_US = 120 * SECOND_US
+
+_TRIES_WHILE_JOINING = 10
+
+
+class Claim(NamedTuple):
+    """The newest driver. Its record is None if that is damaged."""
+
+    number: int
+    driver: DriverRecord | None
+    is_alive: bool
+
+
+class Ledger:
+    """A snapshot. A driver keeps its own up to date, by applying to `schedule` what it writes."""
+
+    def __init__(self, backend: Backend, job_key: str, store_time_us: Callable[[], int] = now_us) -> None:
+        self.backend = backend
+        self.job_key = job_key
+        self.is_damaged = False
+        self._store_time_us = store_time_us
+        self._halts_seen: set[str] = set()
+        self._rosters: dict[str, Roster | None] = {}
+
+    @functools.cached_property
+    def batch(self) -> Batch | None:
+        """None for a job that is no batch."""
+        return records.decode(self.backend.get(keys.batch(self.job_key)), Batch)
+
+    @functools.cached_property
+    def schedule(self) -> Schedule:
+        schedule = Schedule()
+        schedule.apply(Round(1, ((0, self.batch.size if self.batch else 0),)))
+        for entry in (*self._entries(), *self.new_halts()):
+            schedule.apply(entry)
+        return schedule
+
+    @functools.cached_property
+    def claim(self) -> Claim:
+        entry = max(self.backend.walk(keys.drivers(self.job_key)), default=None)
+        if entry is None:
+            return Claim(0, None, False)
+        driver = records.decode(self.backend.get(entry.key), DriverRecord)
+        is_alive = False if driver is None or driver.has_left else host.is_alive(driver.process)
+        if is_alive is None:
+            deadline_us = entry.modified_us + DRIVER_STALE_AFTER_US
+            is_alive = now_us() < deadline_us or self._store_time_us() < deadline_us
+        return Claim(keys.driver_number(entry.key), driver, is_alive)
+
+    @property
+    def is_finished(self) -> bool:
+        """Whether its last driver saw every task to its end."""
+        return bool(self.claim.driver and self.claim.driver.is_finished)
+
+    @functools.cached_property
+    def given_up(self) -> set[int]:
+        return set(spread(self.claim.driver.given_up if self.claim.driver else ()))
+
+    @functools.cached_property
+    def waiting(self) -> dict[LaunchId, str]:
+        """The engine's reasons for the launches that are queued, as the driver last heard them."""
+        groups = self.claim.driver.waiting if self.claim.driver and self.claim.is_alive else ()
+        return {(group.submission, index): group.reason for group in groups for index in spread(group.indices)}
+
+    def name_of(self, task: int) -> str:
+        roster, row = self._row_of(task)
+        return roster.names[row] if roster else str(task + 1)
+
+    def values_of(self, task: int) -> dict[str, str]:
+        roster, row = self._row_of(task)
+        return dict(zip(roster.columns, roster.rows[row], strict=False)) if roster else {}
+
+    def change_rows(self, rows: Mapping[int, list[str]]) -> None:
+        """Gives tasks other values. Only the driver may."""
+        changed: dict[int, Roster] = {}
+        for task, values in rows.items():
+            roster, row = self._row_of(task)
+            if roster and roster.rows[row] != values:
+                roster.rows[row], changed[task - row] = values, roster
+        for first, roster in changed.items():
+            self.backend.put(keys.roster(self.job_key, first), [records.encode(roster)])
+
+    def end_of(self, start: Start) -> LaunchEnd | None:
+        return self.schedule.ends.get(start.launch.id) if start.launch else None
+
+    def output_of(self, start: Start) -> bytes:
+        from jobtape._store.backends.zip_file import ArchiveGone, BadArchive, open_stored
+
+        if (end := self.end_of(start)) and end.has_output:
+            for page in self.backend.walk(keys.ledger(self.job_key)):
+                with contextlib.suppress(ArchiveGone, BadArchive):
+                    if (output := open_stored(self.backend, page).get(keys.launch_output(end.launch))) is not None:
+                        return output
+        return b""
+
+    def new_halts(self) -> list[Halt]:
+        """Those that this ledger has not given before."""
+        unseen = [one.key for one in self.backend.walk(keys.halts(self.job_key)) if one.key not in self._halts_seen]
+        halts = [records.decode(self.backend.get(key), Halt) for key in unseen]
+        self._halts_seen.update(unseen)
+        return [halt for halt in halts if halt]
+
+    def halt(self, halt: Halt) -> None:
+        self.backend.put(keys.halt(self.job_key, os.urandom(8).hex()), [records.encode(halt)])
+
+    def _entries(self) -> Iterator[LedgerEntry]:
+        """Pages are joined as we read, so they are listed until the listing holds still."""
+        read: set[str] = set()
+        for tries in range(_TRIES_WHILE_JOINING):
+            if not (pages := [page for page in self._list_pages() if page not in read]) and (read or tries):
+                return
+            for page in pages:
+                if (index := fetch_index(self.backend, page)) is not None:
+                    entries = records.decode(index, list[msgspec.Raw])
+                    self.is_damaged |= entries is None
+                    yield from filter(None, map(_decode_entry, entries or ()))
+                    read.add(page)
+
+    def _list_pages(self) -> list[str]:
+        return [entry.key for entry in self.backend.walk(keys.ledger(self.job_key)) if entry.key.endswith(".zip")]
+
+    @functools.cached_property
+    def _roster_keys(self) -> list[tuple[int, str]]:
+        return [(keys.first_task_in(entry.key), entry.key) for entry in self.backend.walk(keys.rosters(self.job_key))]
+
+    def _row_of(self, task: int) -> tuple[Roster | None, int]:
+        if (at := bisect.bisect_left(self._roster_keys, (task + 1,))) == 0:
+            return None, 0
+        first, key = self._roster_keys[at - 1]
+        if key not in self._rosters:
+            self._rosters[key] = records.decode(self.backend.get(key), Roster)
+        roster = self._rosters[key]
+        return roster if roster and task - first < min(len(roster.names), len(roster.rows)) else None, task - first
+
+
+def _decode_entry(raw: msgspec.Raw) -> LedgerEntry | None:
+    """None for a kind that this release does not know."""
+    with contextlib.suppress(msgspec.DecodeError):
+        entry: LedgerEntry = msgspec.json.decode(raw, type=LedgerEntry)
+        return entry
+    return None

@@ -1,0 +1,184 @@
+"""Tapes for what failed in a scheduler's job and left none: an element that never reached jobtape, or the script."""
+
+import collections
+import itertools
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING
+
+from msgspec.structs import replace
+
+from jobtape._base.units import KIB, SECOND_US, now_us
+from jobtape._format import keys, launches, names
+from jobtape._format.launches import Report
+from jobtape._format.records import CANCELLED, FAILED, LOST, SUCCEEDED, Gap, Outcome, Placement, Start
+from jobtape._format.verdicts import UNRECORDED, Element, Verdict, element_of, label_of
+from jobtape._jobs.catalog import Catalog
+from jobtape._jobs.job import StoredJob
+from jobtape._jobs.verdicts import Verdicts
+from jobtape._schedulers import launch_output
+from jobtape._secrets import detection
+from jobtape._secrets.masking import Masker
+from jobtape._store.listing import Listing
+from jobtape._store.tape import StoredTape
+
+if TYPE_CHECKING:
+    from jobtape._store.packing import Parcel
+
+_SCRIPT = "script"
+_OUTPUT_BYTES = 64 * KIB
+_JOBS_SEARCHED = 50
+_NEARBY_US = 86400 * SECOND_US
+_STATES = {launches.COMPLETED: SUCCEEDED, launches.CANCELLED: CANCELLED, launches.NODE_FAILURE: LOST}
+
+
+def may_be_all_in(start: Start) -> bool:
+    """Whether a tape's job may stand for the whole of its scheduler's job, and not for one of many things run there."""
+    return _has_default_name(start) or bool(start.placement and start.placement.array_index is not None)
+
+
+def is_all_in(catalog: Catalog, job: StoredJob, starts: Sequence[Start]) -> bool:
+    """`starts` are the job's in one job of a scheduler. An array may have a job of ours for each element."""
+    first = starts[0]
+    if not may_be_all_in(first) or not first.placement:
+        return False
+    if _has_default_name(first) or len(set(map(element_of, starts))) > 1:
+        return True
+    scheduler, job_id = first.placement.scheduler, first.placement.job_id
+    others = jobs_in(catalog, first.user, scheduler, {job_id}, first.time_us - _NEARBY_US, first.time_us + _NEARBY_US)
+    return all(other.key == job.key for other in others)
+
+
+def jobs_in(
+    catalog: Catalog, user: str, scheduler: str, ids: set[str], since_us: int, until_us: int
+) -> Iterator[StoredJob]:
+    """Of a user's newest jobs in that time, those that have tapes from these jobs of a scheduler."""
+    entries = itertools.takewhile(lambda entry: entry.time_us >= since_us, catalog.recent(user))
+    likely = (entry for entry in entries if entry.time_us <= until_us and entry.kind not in ("map", "executor"))
+    for job in itertools.islice(catalog.jobs_of(likely), _JOBS_SEARCHED):
+        if any(one and one[0] == scheduler and one[1] in ids for one in (element_of(tape.start) for tape in job.tapes)):
+            yield job
+
+
+def owed(job: StoredJob, verdicts: Verdicts, outputs: Mapping[Element, Sequence[str]]) -> "list[Parcel]":
+    """`outputs` has the elements that the job answers for, each with its output files."""
+    by_element = collections.defaultdict(list)
+    siblings: dict[tuple[str, str], Start] = {}
+    for tape in sorted(job.tapes, key=lambda tape: tape.start.id):
+        if element := element_of(tape.start):
+            by_element[element].append(tape)
+            if not _stands_in(tape):
+                siblings.setdefault(element[:2], tape.start)
+    newest = {task.name: task.attempts[-1] for task in job.tasks if task.attempts}
+    parcels = []
+    for element, paths in outputs.items():
+        verdict, sibling = verdicts.runs_of(element)[0], siblings.get(element[:2])
+        tapes = [tape for tape in by_element[element] if verdict.is_about(tape.start)]
+        if sibling is None or verdict.report.phase != launches.ENDED:
+            continue
+        script = _SCRIPT if element[2] is None else f"{_SCRIPT}.a{element[2]}"
+        if verdict.report.verdict == launches.COMPLETED:
+            # The same index has now succeeded, so an earlier submission's failure must not be the last word.
+            last = newest.get(script)
+            if last and last.state != SUCCEEDED and _stands_in(last) and last.start.time_us < sibling.time_us:
+                parcels.append(_parcel(verdict, sibling, script, tapes, ()))
+        elif all(tape.outcome and tape.outcome.state == SUCCEEDED for tape in tapes):
+            name = script if tapes else _renamed(sibling, element[2]) or script
+            parcels.append(_parcel(verdict, sibling, name, tapes, paths))
+    return parcels
+
+
+def outcome_of(report: Report, has_started: bool, has_output: bool) -> Outcome:
+    lacks_folder = report.verdict == launches.LAUNCH_FAILURE and report.host and not has_output
+    message = "the job's script ended outside what was recorded" if has_started else "it left no tape"
+    return Outcome(
+        _STATES.get(report.verdict, FAILED) if report.verdict else LOST,
+        report.end_us or now_us(),
+        report.exit_code,
+        report.signal,
+        started=has_started,
+        reason=UNRECORDED,
+        message=report.text if report.verdict == launches.LAUNCH_FAILURE else message,
+        cause="missing-input" if lacks_folder else None,
+    )
+
+
+def store(catalog: Catalog, job: StoredJob, parcels: "list[Parcel]") -> None:
+    if parcels:
+        from jobtape._store.packing import Packer
+
+        Packer(catalog.backend, job.key).add(parcels, is_last=True)
+
+
+def as_tapes(parcels: "list[Parcel]") -> Iterator[StoredTape]:
+    """Read from memory, since the store may be one that we cannot write."""
+    from jobtape._format import packs
+    from jobtape._store.backends.zip_file import ArchiveBackend
+
+    def tape_of(parcel: "Parcel") -> StoredTape:
+        data = b"".join(packs.write(b"[]", parcel.members))
+        archive = ArchiveBackend("a stand-in", len(data), lambda start, end: data[start:end])
+        split = [(found, entry) for entry in archive.walk(keys.JOBS) if (found := keys.split_tape(entry.key))]
+        listing = Listing(archive, {name: entry for (_, name), entry in split}, None, True)
+        return StoredTape(split[0][0][0], listing, lambda: listing, now_us)
+
+    return map(tape_of, parcels)
+
+
+def _parcel(verdict: Verdict, sibling: Start, task: str, tapes: list[StoredTape], paths: Sequence[str]) -> "Parcel":
+    from jobtape._format.pieces import Frame
+    from jobtape._store.short_tapes import brief_parcel
+
+    report, began_us = verdict.report, max(verdict.report.start_us or 0, sibling.time_us)
+    output, has_started = launch_output.last_bytes(paths, _OUTPUT_BYTES), bool(tapes)
+    outcome = outcome_of(report, has_started, bool(output))
+    start = Start(
+        # Two readers that both find it owed write the same tape.
+        id=f"{began_us:014x}-{keys.key_of(f'{label_of(verdict.element)} {report.restarts}')[-8:]}",
+        job=sibling.job,
+        task=task,
+        kind=sibling.kind,
+        user=sibling.user,
+        host=report.host or "",
+        time_us=began_us,
+        command=[] if has_started else sibling.command,
+        cwd=sibling.cwd,
+        streams=[names.STDOUT, names.STDERR],
+        placement=Placement(verdict.scheduler, verdict.job_id, None, verdict.array_index, restarts=report.restarts),
+    )
+    outcome = replace(outcome, time_us=max(outcome.time_us, began_us))
+    masker = Masker([*detection.values_to_mask([], os.environ), *_secrets_passed_through(tapes, output)])
+    return brief_parcel(start, outcome, {names.STDERR: Frame(0, output, [(0, began_us)])} if output else {}, masker)
+
+
+def _secrets_passed_through(tapes: list[StoredTape], output: bytes) -> set[bytes]:
+    """The scheduler's file has each line that a tape has masked, as it was. Comparing the two shows the secrets."""
+    from jobtape._store.stream import StreamReader
+
+    lines: set[bytes] = set()
+    for reader in (StreamReader(tape, name) for tape in tapes for name in tape.masked_streams()):
+        frames = reader.frames(max(0, reader.size - _OUTPUT_BYTES))
+        lines.update(b"".join(frame.data for frame in frames if not isinstance(frame, Gap)).splitlines())
+    found: set[bytes] = set()
+    for line in lines:
+        parts = re.split(rb"(\*{8,})", line)
+        pattern = b"".join(b"(.{%d})" % len(part) if at % 2 else re.escape(part) for at, part in enumerate(parts))
+        for match in re.finditer(pattern + rb"\r?$", output, re.MULTILINE) if len(parts) > 1 else ():
+            found.update(match.groups())
+    return found
+
+
+def _renamed(sibling: Start, index: int | None) -> str | None:
+    """The name that its task would have had, so that a later submission makes another attempt at it."""
+    own = sibling.placement.array_index if sibling.placement else None
+    name, count = re.subn(rf"\.a{own}(?=\.|$)", f".a{index}", sibling.task, count=1)
+    return name if count else None
+
+
+def _stands_in(tape: StoredTape) -> bool:
+    return bool(tape.outcome and tape.outcome.reason == UNRECORDED)
+
+
+def _has_default_name(start: Start) -> bool:
+    return bool(re.fullmatch(rf"{re.escape(names.default_job('', start.placement))}(\.\d+)?", start.job))

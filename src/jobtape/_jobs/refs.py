@@ -1,0 +1,102 @@
+"""References: `JOB`, `JOB/TASK` with a glob if need be, and `JOB/TASK@N` or `JOB/TASK@ID` for one attempt.
+
+A bare `@ID` is looked for in the jobs that were last begun before it.
+"""
+
+import fnmatch
+from typing import NamedTuple
+
+from jobtape._base.errors import InvalidArgument, NotFound, did_you_mean
+from jobtape._base.units import count_of
+from jobtape._format import keys
+from jobtape._format.names import LAST, is_id
+from jobtape._jobs.catalog import Catalog
+from jobtape._jobs.job import StoredJob, StoredTask
+from jobtape._store.tape import StoredTape
+
+
+class Ref(NamedTuple):
+    job: str
+    task: str | None = None
+    attempt: int | str | None = None
+
+    def __str__(self) -> str:
+        task = "" if self.task is None else f"/{self.task}"
+        return self.job + task + ("" if self.attempt is None else f"@{self.attempt}")
+
+
+def parse_ref(text: str) -> Ref:
+    names, has_attempt, attempt = text.partition("@")
+    job, has_task, task = names.partition("/")
+    if (not job and (has_task or not is_id(attempt))) or (has_task and not task):
+        raise InvalidArgument(f"{text!r} is not a reference; write JOB, JOB/TASK or JOB/TASK@N")
+    is_number = attempt.isdecimal() and len(attempt) < 10 and int(attempt) > 0
+    if has_attempt and not is_number and not is_id(attempt):
+        raise InvalidArgument(f"{text!r} is not a reference: after '@' comes an attempt's id, or its number from 1")
+    return Ref(job, task or None, int(attempt) if is_number else attempt or None)
+
+
+class Selection:
+    """What a reference names: a job, with only the tasks and attempts that match.
+
+    `last` is settled once, so that a follower stays with the job that it began on.
+    """
+
+    def __init__(self, catalog: Catalog, ref: Ref) -> None:
+        self.catalog = catalog
+        self.ref = ref
+        self._known: list[StoredTape] = []
+        if ref.job == LAST:
+            self.ref = ref._replace(job=catalog.last_name())
+        if ref.job:
+            self.job = self._narrow(self._load())
+        else:
+            whole = catalog.job_with(str(ref.attempt))
+            self.ref = ref._replace(job=whole.name)
+            self.job = self._narrow(whole)
+
+    @property
+    def newest(self) -> list[StoredTape]:
+        return self.job.newest
+
+    def only_tape(self) -> StoredTape:
+        """The attempt that is named, or its task's newest. The reference must come down to one task."""
+        job, ref = self.job, str(self.ref)
+        if len(job.tasks) > 1:
+            example = f"{job.name}/{job.tasks[0].name}"
+            raise InvalidArgument(f"{ref!r} has {len(job.tasks)} tasks; name one, as in {example!r}")
+        if not job.newest:
+            raise NotFound(f"{ref!r} has had no attempt: it is {job.state}")
+        return job.newest[0]
+
+    def look_for_new_tapes(self) -> None:
+        self.job = self._narrow(self._load())
+
+    def _load(self) -> StoredJob:
+        job_key, task = keys.key_of(self.ref.job), self.ref.task
+        job = self.catalog.load(job_key, keys.key_of(task), self._known) if task else None
+        return job or self.catalog.load(job_key, None, self._known) or self.catalog.job(self.ref.job)
+
+    def _narrow(self, job: StoredJob) -> StoredJob:
+        self._known = job.tapes
+        pattern, attempt, tasks = self.ref.task, self.ref.attempt, job.tasks
+        if pattern is not None:
+            pattern_key = keys.key_of(pattern)  # Its name, to a task whose start record is damaged.
+            tasks = [task for task in job.tasks if task.name in (pattern, pattern_key)]
+            tasks = tasks or [task for task in job.tasks if fnmatch.fnmatchcase(task.name, pattern)]
+        if not tasks and pattern is not None:
+            names = [task.name for task in job.tasks]
+            some = f"; it has {', '.join(names[:5])}{', …' if len(names) > 5 else ''}"
+            raise NotFound(f"no such task: {str(self.ref)!r}{did_you_mean(pattern, names) or some}")
+        if attempt is None:
+            return job._replace(tasks=tasks)
+        matching = [
+            StoredTask(task.name, [tape])
+            for task in tasks
+            for tape in task.attempts
+            if attempt in (tape.number, tape.start.id)
+        ]
+        if not matching:
+            most = count_of(max((len(task.attempts) for task in tasks), default=0), "attempt")
+            raise NotFound(f"no such attempt: {str(self.ref)!r}; there {'is' if most[:2] == '1 ' else 'are'} {most}")
+        return job._replace(tasks=matching)

@@ -1,0 +1,86 @@
+"""Where each task of a batch stands, by its ledger. There is no I/O here, and entries may come in any order."""
+
+from collections.abc import Iterator
+
+from jobtape._format.batches import Halt, LaunchEnd, LaunchId, LedgerEntry, Round, Submission
+from jobtape._format.ranges import spread
+
+
+class Schedule:
+    def __init__(self) -> None:
+        self.submissions: dict[int, Submission] = {}
+        self.ends: dict[LaunchId, LaunchEnd] = {}
+        self.last_round = 0
+        self._rounds: list[int] = []
+        self._launches: dict[int, LaunchId] = {}
+        self._halts_of_all: list[Halt] = []
+        self._halts: dict[int, Halt] = {}
+
+    @property
+    def size(self) -> int:
+        return len(self._rounds)
+
+    def apply(self, entry: LedgerEntry | Halt) -> None:
+        match entry:
+            case Round():
+                self._want(entry)
+            case Submission():
+                self._assign(entry)
+            case LaunchEnd():
+                self.ends[entry.launch] = entry
+            case Halt(tasks=None):
+                self._halts_of_all.append(entry)
+            case Halt():
+                for task in spread(entry.tasks or ()):
+                    self._halts[task] = max(self._halts.get(task, entry), entry, key=_strength)
+
+    def round_of(self, task: int) -> int:
+        return self._rounds[task] if task < self.size else 0
+
+    def launch_of(self, task: int) -> LaunchId | None:
+        """The launch that it was last given to, in its present round."""
+        launch = self._launches.get(task)
+        return launch if launch and self.submissions[launch[0]].round >= self.round_of(task) else None
+
+    def tasks_of(self, launch: LaunchId) -> Iterator[int]:
+        return spread(self.submissions[launch[0]].launches[launch[1]])
+
+    def live_submissions(self) -> list[Submission]:
+        """Those with a launch that has not been seen to end."""
+        return [
+            submission
+            for number, submission in self.submissions.items()
+            if any((number, index) not in self.ends for index in range(len(submission.launches)))
+        ]
+
+    def is_halted(self, round_number: int) -> bool:
+        return any(halt.round >= round_number for halt in self._halts_of_all)
+
+    def halt_of(self, task: int, in_round: int | None = None) -> Halt | None:
+        if not self._halts_of_all and task not in self._halts:
+            return None
+        least_round = self.round_of(task) if in_round is None else in_round
+        halts = (halt for halt in (*self._halts_of_all, self._halts.get(task)) if halt and halt.round >= least_round)
+        return max(halts, key=_strength, default=None)
+
+    def was_removed(self, task: int) -> bool:
+        halt = self._halts.get(task)
+        return bool(halt and halt.is_removal and halt.round >= self.round_of(task))
+
+    def _want(self, wanted: Round) -> None:
+        self.last_round = max(self.last_round, wanted.number)
+        for first, end in wanted.tasks:
+            self._rounds += [0] * (end - self.size)
+            self._rounds[first:end] = [max(number, wanted.number) for number in self._rounds[first:end]]
+
+    def _assign(self, submission: Submission) -> None:
+        if (known := self.submissions.get(submission.number)) is None:
+            for index, tasks in enumerate(submission.launches):
+                launch = (submission.number, index)
+                for task in spread(tasks):
+                    self._launches[task] = max(self._launches.get(task, launch), launch)
+        self.submissions[submission.number] = known if known and known.id else submission
+
+
+def _strength(halt: Halt) -> tuple[int, bool, bool]:
+    return halt.round, halt.is_removal, halt.stop is not None

@@ -1,0 +1,97 @@
+"""What is told of jobs, tasks, attempts and hosts, alike on the command line and over HTTP."""
+
+import msgspec
+
+from jobtape._base.units import format_time, now_us, to_datetime
+from jobtape._format.records import RUNNING, Mark
+from jobtape._jobs.job import StoredJob, StoredTask
+from jobtape._store.tape import StoredTape
+from jobtape._system.host import signal_name
+
+
+def job_json(job: StoredJob) -> dict[str, object]:
+    return {
+        "job": job.name,
+        "user": job.origin.user,
+        "state": job.state,
+        "start_time": rfc3339(job.origin.time_us),
+        "counts": job.counts,
+        "no_driver": job.lacks_driver,
+    }
+
+
+def whole_job_json(job: StoredJob, marks: list[Mark]) -> dict[str, object]:
+    tasks = [task_json(task) | {"attempts": list(map(attempt_json, task.attempts))} for task in job.tasks]
+    return job_json(job) | {"marks": list(map(mark_json, marks)), "tasks": tasks}
+
+
+def mark_json(mark: Mark) -> dict[str, object]:
+    return {"name": mark.name, "time": rfc3339(mark.time_us)}
+
+
+def task_json(task: StoredTask) -> dict[str, object]:
+    host = task.newest and task.newest.start.host
+    return {"task": task.name, "state": task.state, "values": task.values, "reason": task.reason, "host": host}
+
+
+def attempt_json(tape: StoredTape) -> dict[str, object]:
+    from jobtape._store.stream import StreamReader
+
+    start, outcome, status = tape.start, tape.outcome, tape.status
+    vitals, readers = status.vitals, [StreamReader(tape, name) for name in tape.stream_names()]
+    return {
+        "attempt": tape.number,
+        "id": start.id,
+        "state": tape.state,
+        "started": outcome.started if outcome else True,
+        "complete": tape.is_complete,
+        "host": start.host,
+        "exit_code": outcome and outcome.exit_code,
+        "signal": outcome and outcome.signal,
+        "reason": outcome and outcome.reason,
+        "message": outcome and outcome.message,
+        "start_time": rfc3339(start.time_us),
+        "ready_time": status.ready and rfc3339(status.ready.time_us),
+        "end_time": outcome and rfc3339(outcome.time_us),
+        "streams": {reader.name: {"size": reader.size, "gaps": reader.known_gaps()} for reader in readers},
+        "merged": start.is_merged,
+        "masked": tape.masked_streams(),
+        "command": start.command,
+        "cwd": start.cwd,
+        "user": start.user,
+        "placement": start.placement and msgspec.structs.asdict(start.placement),
+        "environment": start.environment,
+        "signals": [{"signal": one.signal, "time": rfc3339(one.time_us)} for one in vitals.signals],
+        "cpu_seconds": vitals.cpu_s,
+        "peak_memory": vitals.peak_memory_bytes,
+        "memory_limit": vitals.memory_limit_bytes,
+        "oom_kills": vitals.oom_kills,
+        "inputs": vitals.inputs,
+        "samples": [
+            {
+                "time": rfc3339(sample.time_us),
+                "cpu_seconds": sample.cpu_s,
+                "memory": sample.memory_bytes,
+                "processes": sample.processes,
+            }
+            for sample in vitals.samples
+        ],
+    }
+
+
+def rfc3339(time_us: int) -> str:
+    return format_time(to_datetime(time_us))
+
+
+def last_seen_us(tape: StoredTape) -> int:
+    """Its end, or its last sign of life."""
+    return tape.outcome.time_us if tape.outcome else now_us() if tape.state == RUNNING else tape.modified_us
+
+
+def ending(tape: StoredTape) -> str:
+    """How an attempt ended, in a word or two."""
+    outcome = tape.outcome
+    if outcome is None:
+        return ""
+    code = "" if outcome.exit_code is None else f"exit {outcome.exit_code}"
+    return ", ".join(filter(None, (outcome.reason, signal_name(outcome.signal) if outcome.signal else code)))

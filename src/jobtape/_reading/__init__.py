@@ -1,0 +1,1 @@
+"""Reading output: lines, several streams in order, following and searching."""

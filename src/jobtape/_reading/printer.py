@@ -1,0 +1,145 @@
+"""Printing what is played back."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from jobtape._base.text import printable
+from jobtape._base.units import KIB, format_time, to_datetime
+from jobtape._format import gaps
+from jobtape._format.names import STDERR, STDOUT
+from jobtape._format.records import LOST, Gap
+from jobtape._jobs.refs import Selection
+from jobtape._reading import following
+from jobtape._reading.merged_reader import Playback, Run, Window
+from jobtape._store.outage import Outage
+from jobtape._store.tape import StoredTape
+
+if TYPE_CHECKING:
+    from jobtape._base.plain import PlainText
+
+_BUFFER_BYTES = 64 * KIB
+
+_Source = tuple[str, str]
+
+
+class Printer:
+    """With no prefix and not `plain`, it prints the bytes exactly and adds none."""
+
+    def __init__(
+        self,
+        with_tasks: bool,
+        with_times: bool,
+        plain: bool,
+        write: Callable[[bytes | bytearray], None],
+        tell: Callable[[str], None],
+    ) -> None:
+        self.with_tasks = with_tasks
+        self.printed_bytes = 0
+        self.with_times = with_times
+        self._plain = plain
+        self._output = write
+        self._tell = tell
+        self._resolvers: dict[_Source, tuple[PlainText, Run]] = {}
+        self._open_line: _Source | None = None
+        self._buffer = bytearray()
+
+    def print(self, tape: StoredTape, run: Run) -> None:
+        if isinstance(run.content, Gap):
+            self._flush_resolver(tape, run.stream)
+            self.tell(f"{tape.ref} {run.stream}: {gaps.explain(run.content)}")
+            if self._open_line and (self.with_tasks or self.with_times or self._plain):
+                self._write(b"\n")
+            self._open_line = None
+        elif self._plain:
+            from jobtape._base.plain import PlainText
+
+            source = (tape.prefix, run.stream)
+            resolver = self._resolvers[source][0] if source in self._resolvers else PlainText()
+            self._resolvers[source] = (resolver, run)
+            self._print_lines(tape, run, resolver.feed(run.content).encode())
+        else:
+            self._print_lines(tape, run, run.content)
+
+    def end_tape(self, tape: StoredTape) -> None:
+        for stream in tape.stream_names():
+            self._flush_resolver(tape, stream)
+        if self.with_tasks and self._open_line and self._open_line[0] == tape.prefix:
+            self._write(b"\n")
+            self._open_line = None
+
+    def tell(self, message: str) -> None:
+        self.flush()
+        self._tell(message)
+
+    def flush(self) -> None:
+        data, self._buffer = self._buffer, bytearray()
+        self._output(data)
+
+    def _flush_resolver(self, tape: StoredTape, stream: str) -> None:
+        if pending := self._resolvers.pop((tape.prefix, stream), None):
+            self._print_lines(tape, pending[1], pending[0].flush().encode())
+
+    def _print_lines(self, tape: StoredTape, run: Run, data: bytes) -> None:
+        if not data:
+            return
+        source = (tape.prefix, run.stream)
+        if prefix := self._prefix(tape, run):
+            if self._open_line != source:
+                self._write(prefix if self._open_line is None else b"\n" + prefix)
+            for offset in range(0, len(data) - 1, _BUFFER_BYTES):  # Prefixes can swell short lines many times.
+                self._write(data[offset : min(offset + _BUFFER_BYTES, len(data) - 1)].replace(b"\n", b"\n" + prefix))
+            data = data[-1:]
+        self._write(data)
+        self._open_line = None if data.endswith(b"\n") else source
+
+    def _prefix(self, tape: StoredTape, run: Run) -> bytes:
+        time = f"{format_time(to_datetime(run.time_us))} " if self.with_times else ""
+        return (f"{time}[{printable(tape.start.task)}] " if self.with_tasks else time).encode()
+
+    def _write(self, data: bytes) -> None:
+        self.printed_bytes += len(data)
+        if len(self._buffer) + len(data) < _BUFFER_BYTES:
+            self._buffer += data
+        else:
+            self.flush()
+            self._output(data)
+
+
+def print_so_far(selection: Selection, window: Window, printer: Printer) -> None:
+    for tape in selection.newest:
+        for run in Playback(tape, window, printer.with_times).runs():
+            printer.print(tape, run)
+        _end(tape, window, printer)
+
+
+def print_to_the_end(selection: Selection, window: Window, printer: Printer) -> None:
+    seen = {tape.prefix for tape in selection.newest}
+    for tape, run in following.follow(
+        selection, window, printer.with_times, Outage(printer.tell), before_waiting=printer.flush
+    ):
+        if tape.prefix not in seen:
+            seen.add(tape.prefix)
+            printer.with_tasks = len(selection.job.tasks) > 1
+            if tape.number > 1:
+                printer.tell(f"{tape.ref} is a new attempt, on {tape.start.host}")
+        if run:
+            printer.print(tape, run)
+        else:
+            _end(tape, window, printer)
+
+
+def loss_notice(tape: StoredTape) -> str:
+    return f"{tape.ref} was lost on {tape.start.host}, so the end of its output may be missing"
+
+
+def _end(tape: StoredTape, window: Window, printer: Printer) -> None:
+    printer.end_tape(tape)
+    if masked := [name for name in tape.masked_streams() if name in (window.streams or [name])]:
+        printer.tell(f"{tape.ref} {' and '.join(masked)}: secrets were overwritten with asterisks")
+    if window.streams and STDERR in window.streams and STDOUT not in window.streams and tape.start.is_merged:
+        printer.tell(f"{tape.ref} has its stderr in stdout, as one stream")
+    outcome = tape.outcome
+    if tape.state == LOST:
+        printer.tell(loss_notice(tape))
+    elif outcome and not outcome.started:
+        printer.tell(f"{tape.ref} never started: {outcome.message}")

@@ -1,0 +1,145 @@
+"""What jobtape's processes say to one another. Both ends are one release, so none of this is format.
+
+A supervisor keeps the last of each thing that it has said about a tape, and says it all again to a
+new recorder. So each message to a recorder must be safe to hear twice.
+"""
+
+from typing import NamedTuple
+
+import msgspec
+
+from jobtape._format.records import Outcome, Stop, Vitals
+from jobtape._spool.folder import Order
+from jobtape._system.host import Process
+
+HURRY_AFTER_WARNING_S = 60.0
+
+
+class Message(msgspec.Struct, frozen=True):
+    pass
+
+
+class AboutTape(Message, frozen=True):
+    id: str
+
+
+class TapFds(NamedTuple):
+    """`tally` is a file in memory that holds the stream's size. The last three are -1 if nothing passes through."""
+
+    source: int
+    tally: int
+    relay_out: int
+    relay_in: int
+    echo_out: int = -1
+    echo_in: int = -1
+    sink: int = -1
+
+
+class TapInfo(msgspec.Struct, frozen=True):
+    """`size` is how many bytes earlier recorders took from this tap."""
+
+    stream: str
+    is_pty: bool
+    size: int
+    fd_count: int
+
+
+# From a supervisor to its recorder.
+
+
+class Open(AboutTape, frozen=True):
+    """Comes with each tap's descriptors, and then the spool lock if there is one.
+
+    `marker` is in the environment of a job that must not outlive its supervisor.
+    """
+
+    order: Order
+    taps: list[TapInfo]
+    echo_bytes: int | None
+    marker: str | None
+
+
+class Observed(AboutTape, frozen=True):
+    vitals: Vitals
+    processes: list[Process]
+
+
+class Hurry(AboutTape, frozen=True):
+    """Ship now, and keep shipping promptly for a while."""
+
+    for_s: float
+
+
+class HangUp(AboutTape, frozen=True):
+    """Nobody reads this stream's pass-through any more, and the job should find that out."""
+
+    stream: str
+
+
+class Mute(AboutTape, frozen=True):
+    """Stop passing output through."""
+
+
+class Finish(AboutTape, frozen=True):
+    """The command has ended. Its children have `linger_s` to close its streams before the exit is recorded.
+
+    Those that hold one for longer are still recorded, unless `lets_go`.
+    """
+
+    outcome: Outcome
+    linger_s: float
+    lets_go: bool = False
+
+
+class Ping(Message, frozen=True):
+    """A recorder answers with the same."""
+
+
+# From a recorder to its supervisor.
+
+
+class Announced(AboutTape, frozen=True):
+    """The first try at making the tape known in the store is over."""
+
+
+class Notice(AboutTape, frozen=True):
+    text: str
+
+
+class StopAsked(AboutTape, frozen=True):
+    stop: Stop
+
+
+class EchoCut(AboutTape, frozen=True):
+    pass
+
+
+class StreamEnded(AboutTape, frozen=True):
+    """The recorder has let go of a tap. If it `is_left_behind`, some process can still write to it."""
+
+    stream: str
+    is_left_behind: bool
+
+
+class Outlived(AboutTape, frozen=True):
+    """The command's children keep its tape open. The store has its exit, or else `problem` says why not yet."""
+
+    problem: str | None
+
+
+class CaughtUp(AboutTape, frozen=True):
+    """Comes before Outlived. Each stream had this size once all that the command itself wrote had been read."""
+
+    sizes: dict[str, int]
+
+
+class Closed(AboutTape, frozen=True):
+    """The store has the whole tape, or else `problem` says why the spool is kept."""
+
+    problem: str | None
+    was_removed: bool = False
+    is_unanswered: bool = False
+
+
+class Crashed(Message, frozen=True):
+    text: str

@@ -1,0 +1,196 @@
+"""The thread that ships one tape. Only it touches the store, so a store that hangs holds nothing else."""
+
+import threading
+import time
+from collections.abc import Callable
+
+from jobtape._base.errors import Error, StoreUnavailable, describe
+from jobtape._base.units import MIB
+from jobtape._format import keys, records
+from jobtape._format.names import STDOUT
+from jobtape._format.records import Stop
+from jobtape._recorder.messages import AboutTape, Announced, Closed, Notice, Outlived, StopAsked
+from jobtape._spool.stream import SpooledStream
+from jobtape._spool.tape import SpooledTape
+from jobtape._store.backends.connect import backend_for
+from jobtape._store.backends.interface import Backend
+from jobtape._store.shipping import HEARTBEAT_S, Shipper
+
+_GIVE_UP_IF_FAILING_S = 2.0
+
+_HURRIED_EVERY_S = 0.2
+_LISTEN_EVERY_S = 5.0
+_WARN_AFTER_S = 30.0
+_BACKLOG_BYTES = 4 * MIB
+_BURST_S = 1.0
+_GOLDEN_RATIO = 0.618034
+
+
+class ShippingThread:
+    """Its owner calls `run` on a new thread, where `report` is called. The last thing that it reports is Closed."""
+
+    def __init__(self, tape: SpooledTape, report: Callable[[AboutTape], None], is_late: bool = False) -> None:
+        self._is_late = is_late
+        self._tape = tape
+        self._start = tape.order.start
+        self._report = report
+        self._wake = threading.Event()
+        self._backlog_bytes = min(_BACKLOG_BYTES, tape.order.limits.spool_bytes // 16)
+        self._hurried_until = 0.0
+        self._is_nudged = False
+        self._is_abandoned = False
+        self._finished_at: float | None = None
+        self._exited_at: float | None = None  # Set while a supervisor waits to hear that the exit record is shipped.
+        self._has_reported_exit = False
+        self._heard_at = self._advanced_at = self._listened_at = self._round_began_at = time.monotonic()
+        self._shipped_bytes = 0
+        # Ranks begin together. Each cuts its first interval short by its own share, or they would all ship together.
+        self._head_start = ((self._start.placement and self._start.placement.rank) or 0) * _GOLDEN_RATIO % 1
+        self._marks: list[str] = []
+        self._owes_heartbeat = False
+        self._last_stop: Stop | None = None
+
+    @property
+    def is_awaited(self) -> bool:
+        return bool(self._finished_at or self._exited_at)
+
+    def notice_growth(self, stream: SpooledStream) -> None:
+        """Bulk output is shipped early, but not at once: a burst is over soonest if it has the cores to itself."""
+        if stream.size - stream.shipped < self._backlog_bytes or self._wake.is_set():
+            return
+        if self._tape.data_from is not None and stream.name == STDOUT and self._tape.fullness() < 0.5:
+            return  # Nearly all of it will be dropped.
+        if time.monotonic() > self._round_began_at + _BURST_S or self._tape.fullness() >= 0.5:
+            self._wake.set()
+
+    def hurry(self, for_s: float = 0) -> None:
+        self._hurried_until = max(self._hurried_until, time.monotonic() + for_s)
+        self._is_nudged = True
+        self._wake.set()
+
+    def finish(self) -> None:
+        self._finished_at = time.monotonic()
+        self._wake.set()
+
+    def ship_exit(self) -> None:
+        """Outlived is reported when the store has the tape's exit record, and before that if the store fails."""
+        self._exited_at, self._has_reported_exit = time.monotonic(), False
+        self._wake.set()
+
+    def abandon_if_silent(self, for_s: float) -> Closed | Outlived | None:
+        """Gives up waiting if the command has ended, and the store has since said nothing for so long."""
+        since = self._finished_at or self._exited_at
+        if since is None or time.monotonic() < max(since, self._heard_at) + for_s:
+            return None
+        if self._finished_at is None:
+            self._exited_at = None
+            return Outlived(self._start.id, self._unanswered().problem)
+        self._is_abandoned = True
+        return self._unanswered()
+
+    def _unanswered(self) -> Closed:
+        return Closed(self._start.id, f"the store {self._tape.order.location.url} does not answer", is_unanswered=True)
+
+    def run(self) -> None:
+        try:
+            self._backend: Backend = backend_for(self._tape.order.location)
+            closed = self._ship_until_done(Shipper(self._tape, self._backend, self._after_write, self._is_late))
+        except Exception as error:  # Whatever it was, the job goes on and the spool is kept.
+            problem = describe(error) if isinstance(error, Error) else f"shipping failed: {error!r}"
+            closed = Closed(self._start.id, problem)
+            self._report(Announced(self._start.id))
+            while self._finished_at is None:
+                self._wake.wait()
+                self._wake.clear()
+        if closed.problem is None:
+            self._tape.folder.remove()
+        self._report(closed)
+
+    def _ship_until_done(self, shipper: Shipper) -> Closed:
+        failing_since, has_warned, is_first = None, False, True
+        while not self._is_abandoned:
+            self._round_began_at = time.monotonic()
+            try:
+                if is_first:
+                    shipper.announce()
+                elif self._round(shipper):
+                    return Closed(self._start.id, None, shipper.was_removed)
+                failing_since = None
+                if shipper.has_shipped_exit and not self._has_reported_exit:
+                    self._exited_at, self._has_reported_exit = None, True
+                    self._report(Outlived(self._start.id, None))
+            except Error as error:
+                now = time.monotonic()
+                failing_since = failing_since or now
+                if self._finished_at and now > max(self._finished_at, self._advanced_at) + _GIVE_UP_IF_FAILING_S:
+                    return Closed(self._start.id, str(error))
+                if self._exited_at and now > max(self._exited_at, self._advanced_at) + _GIVE_UP_IF_FAILING_S:
+                    self._exited_at = None
+                    self._report(Outlived(self._start.id, str(error)))
+                if not has_warned and now > failing_since + _WARN_AFTER_S:
+                    has_warned = True
+                    self._report(Notice(self._start.id, f"{error}; output waits in the spool"))
+            if is_first:
+                is_first = False
+                self._report(Announced(self._start.id))
+            self._rest(failing_since)
+        return self._unanswered()
+
+    def _round(self, shipper: Shipper) -> bool:
+        self._wake.clear()
+        shipper.announce()  # First, since there may be no store to listen to until then.
+        self._listen(look_for_marks=True)
+        self._stop_if_abandoned()
+        is_complete = shipper.ship(with_heartbeat=self._owes_heartbeat)
+        self._owes_heartbeat = False
+        return is_complete
+
+    def _rest(self, failing_since: float | None) -> None:
+        every_s = min(self._tape.order.limits.ship_every_s, HEARTBEAT_S)
+        if failing_since is not None:
+            retry_at = time.monotonic() + min((time.monotonic() - failing_since) / 4, every_s, _LISTEN_EVERY_S)
+            time.sleep(_HURRIED_EVERY_S)
+            while time.monotonic() < retry_at and not self._is_urgent():
+                time.sleep(_HURRIED_EVERY_S)
+            return
+        every_s, self._head_start = every_s * (1 - self._head_start), 0
+        if time.monotonic() < self._hurried_until:
+            every_s = min(every_s, _HURRIED_EVERY_S)
+        while self._finished_at is None and (left_s := self._round_began_at + every_s - time.monotonic()) > 0:
+            if self._wake.wait(min(left_s, _LISTEN_EVERY_S)) or left_s <= _LISTEN_EVERY_S:
+                return
+            try:
+                self._listen(look_for_marks=False)
+            except Error:
+                return
+
+    def _listen(self, look_for_marks: bool) -> None:
+        """Looks for a stop, and for a new mark, whose readers wait to hear that shipping has passed it."""
+        is_due = look_for_marks or self._is_nudged or time.monotonic() > self._listened_at + 1
+        if self._finished_at is not None or self._tape.exit or not is_due:
+            return
+        self._is_nudged, self._listened_at = False, time.monotonic()
+        stop = records.decode(self._backend.get(keys.stop(self._start.job, self._start.id)), Stop)
+        if stop and stop != self._last_stop:
+            self._last_stop = stop
+            self._report(StopAsked(self._start.id, stop))
+        if look_for_marks:
+            marks = [entry.key for entry in self._backend.walk(keys.marks(keys.key_of(self._start.job)))]
+            self._owes_heartbeat |= marks != self._marks
+            self._marks = marks
+
+    def _after_write(self) -> None:
+        self._stop_if_abandoned()
+        self._heard_at = time.monotonic()
+        shipped = sum(stream.shipped for stream in self._tape.streams.values())
+        if shipped != self._shipped_bytes:
+            self._shipped_bytes, self._advanced_at = shipped, self._heard_at
+            self._listen(look_for_marks=False)  # A round may be long.
+
+    def _stop_if_abandoned(self) -> None:
+        """The tape's lock has been let go by then, so `ship` may be its owner."""
+        if self._is_abandoned:
+            raise StoreUnavailable(self._unanswered().problem)
+
+    def _is_urgent(self) -> bool:
+        return self.is_awaited or time.monotonic() < self._hurried_until

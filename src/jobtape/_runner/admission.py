@@ -1,0 +1,108 @@
+"""What is asked of the store before a job starts. No answer is needed, and none is waited for long."""
+
+import itertools
+import os
+import re
+import threading
+
+import msgspec
+
+from jobtape._base.errors import Error, StoreUnavailable
+from jobtape._base.text import storable
+from jobtape._format import keys, names, records
+from jobtape._format.records import Placement, Start
+from jobtape._runner.plan import Plan
+from jobtape._store.backends.connect import backend_for_writing, create_if_absent
+from jobtape._store.backends.interface import Backend
+
+WAIT_FOR_STORE_S = 2.0
+
+
+class Admission(msgspec.Struct, frozen=True):
+    task: str
+    store_was_seen: bool
+    notice: str | None
+    job: str | None = None
+    """Set if the job's default name belongs to another job of the same id."""
+
+
+class _Owner(records.Record, frozen=True):
+    """What tells a scheduler's job from another of the same id. None is unknown."""
+
+    cluster: str | None = None
+    began: str | None = None
+
+
+def admit(plan: Plan) -> Admission:
+    """Creates the store if need be, and settles the names. Raises if the store must not be written."""
+    start, url = plan.order.start, plan.order.location.url
+    backend = backend_for_writing(plan.order.location)
+    answers: list[Admission | Error] = []
+
+    def ask() -> None:
+        try:
+            notice = f"created a store at {url}" if create_if_absent(backend, url) else None
+            job = _claim_job(backend, start)
+            answers.append(Admission(_claim_task(backend, plan, job), True, notice, None if job == start.job else job))
+        except Error as error:
+            answers.append(error)
+
+    thread = threading.Thread(target=ask, name="admission", daemon=True)
+    thread.start()
+    thread.join(WAIT_FOR_STORE_S)
+    answer = answers[0] if answers else StoreUnavailable(f"the store {url} is slow to answer")
+    if isinstance(answer, Admission):
+        return answer
+    if not isinstance(answer, StoreUnavailable):
+        raise answer
+    # Not knowing which names are taken, take one that cannot be.
+    task = f"{start.task}.{start.id[-8:]}" if plan.allocation else start.task
+    return Admission(task, False, f"{answer}; output will wait in the spool")
+
+
+def _claim_job(backend: Backend, start: Start) -> str:
+    """The default name, or NAME.2, NAME.3, … if the id has come round again, or another cluster has used it."""
+    if not start.placement or start.job != names.default_job("", start.placement):
+        return start.job
+    ours, newest = _owner(start.placement), None
+    for number in itertools.count(1):
+        name = start.job + f".{number}" * (number > 1)
+        if (data := backend.get(keys.owner(name))) is None:
+            if newest or backend.create(keys.owner(name), records.encode(ours)):
+                break
+            data = backend.get(keys.owner(name))
+        theirs = records.decode(data, _Owner) or _Owner()
+        if _may_be_equal(ours.cluster, theirs.cluster):
+            if ours.began is None:
+                newest = name
+            elif _may_be_equal(ours.began, theirs.began):
+                break
+    return newest or name
+
+
+def _owner(placement: Placement) -> _Owner:
+    """Only what all of a job's elements, ranks and runs are sure to agree on."""
+    if placement.scheduler == "lsf":  # The job's file is named SUBMIT_TIME.ID[.INDEX].
+        submitted = re.search(r"(?:^|/)(\d{9,11})\.\d[^/]*$", os.environ.get("LSB_JOBFILENAME", ""))
+        is_restarted = placement.restarts > 0
+        return _Owner(None, submitted[1] if submitted and not is_restarted else None)
+    # Slurm does not tell a job when it was submitted, and each element and each run has a start of its own.
+    has_one_start = placement.scheduler == "slurm" and placement.array_index is None and not placement.restarts
+    began = os.environ.get("SLURM_JOB_START_TIME") if has_one_start else None
+    return _Owner(placement.cluster and storable(placement.cluster), storable(began) if began else None)
+
+
+def _may_be_equal(ours: str | None, theirs: str | None) -> bool:
+    return ours is None or theirs is None or ours == theirs
+
+
+def _claim_task(backend: Backend, plan: Plan, job: str) -> str:
+    """The default name, or the first of NAME.2, NAME.3, … that this allocation has not used."""
+    start = plan.order.start
+    if plan.allocation is None:
+        return start.task
+    claims = keys.claims(job, plan.allocation, start.task)
+    number = sum(1 for _ in backend.walk(claims)) + 1
+    while not backend.create(f"{claims}{number}", b""):
+        number += 1
+    return start.task if number == 1 else f"{start.task}.{number}"

@@ -1,0 +1,102 @@
+"""Watching a job's CPU, memory and signals, in a record that stays small however long it runs."""
+
+import resource
+import sys
+from collections.abc import Callable, Iterable
+
+from jobtape._base.units import now_us
+from jobtape._format.records import Received, Sample, Staged, Vitals
+from jobtape._runner.cgroup import MemoryCgroup
+from jobtape._system.host import read_text
+from jobtape._system.loop import Loop
+from jobtape._system.process_tree import ProcessTree
+
+MAX_SAMPLES = 256
+
+_MAX_SIGNALS = 64
+_FIRST_SAMPLE_S = 0.2
+_SAMPLE_EVERY_S = 5.0
+_RUSAGE_UNIT_BYTES = 1 if sys.platform == "darwin" else 1024
+
+
+class Monitor:
+    """Make it before the job starts, since OOM kills are counted from then."""
+
+    def __init__(self, loop: Loop, on_change: Callable[[], None]) -> None:
+        self.tree = ProcessTree([])
+        self._loop = loop
+        self._on_change = on_change
+        self._cgroup = MemoryCgroup()
+        self._limit_bytes = self._cgroup.limit_bytes()
+        self._samples: list[Sample] = []
+        self._signals: list[Received] = []
+        self._inputs: tuple[Staged, ...] = ()
+        self._cpu_s: float | None = None
+        self._cpu_before_s = 0.0
+        self._peak_bytes: int | None = None
+        self._pause_s = _FIRST_SAMPLE_S
+        self._is_stopped = False
+
+    def start(self, tree: ProcessTree, cpu_before_s: float = 0.0) -> None:
+        self.tree, self._cpu_before_s = tree, cpu_before_s
+        self._loop.call_later(self._pause_s, self._sample)
+        self._on_change()
+
+    def note_signal(self, number: int) -> None:
+        if len(self._signals) == _MAX_SIGNALS:
+            del self._signals[_MAX_SIGNALS // 2]  # The first and the last tell the most.
+        self._signals.append(Received(number, now_us()))
+        self._on_change()
+
+    def note_inputs(self, records: Iterable[Staged]) -> None:
+        self._inputs = tuple(records)
+        self._on_change()
+
+    def stop(self, usage: resource.struct_rusage | None = None) -> None:
+        """`usage` is the kernel's account of the job, which also has what fell between samples."""
+        self._is_stopped = True
+        if usage:
+            self._cpu_s = max(self._cpu_s or 0, round(usage.ru_utime + usage.ru_stime, 3))
+            # A child is charged with its parent's peak too, so anything up to ours may not be the job's.
+            if usage.ru_maxrss > _own_peak():
+                self._peak_bytes = max(self._peak_bytes or 0, usage.ru_maxrss * _RUSAGE_UNIT_BYTES)
+        self._on_change()
+
+    def vitals(self) -> Vitals:
+        return Vitals(
+            samples=tuple(self._samples),
+            signals=tuple(self._signals),
+            cpu_s=self._cpu_s,
+            peak_memory_bytes=self._peak_bytes,
+            memory_limit_bytes=self._limit_bytes,
+            oom_kills=self._cgroup.oom_kills(),
+            inputs=self._inputs,
+        )
+
+    def _sample(self) -> None:
+        if self._is_stopped:
+            return
+        usage = self.tree.measure()
+        if usage.processes:
+            self._cpu_s = max(self._cpu_s or 0, round(usage.cpu_s - self._cpu_before_s, 3))
+            self._peak_bytes = max(self._peak_bytes or 0, usage.memory_bytes)
+            self._samples = thin([*self._samples, Sample(now_us(), self._cpu_s, usage.memory_bytes, usage.processes)])
+            self._on_change()
+        self._pause_s = min(self._pause_s * 1.5, _SAMPLE_EVERY_S)
+        self._loop.call_later(self._pause_s, self._sample)
+
+
+def _own_peak() -> int:
+    """In the unit of `ru_maxrss`, which itself would include the peak of whatever started us."""
+    _, found, rest = read_text("/proc/self/status").partition("\nVmHWM:")
+    return int(rest.split()[0]) if found else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
+def thin(samples: list[Sample]) -> list[Sample]:
+    """Over the limit, joins the closest pair, keeping its peak. The newest quarter keeps its detail."""
+    if len(samples) <= MAX_SAMPLES:
+        return samples
+    at = min(range(1, MAX_SAMPLES * 3 // 4), key=lambda at: samples[at + 1].time_us - samples[at - 1].time_us)
+    first, second = samples[at : at + 2]
+    memory_bytes, processes = (max(first.memory_bytes, second.memory_bytes), max(first.processes, second.processes))
+    return [*samples[:at], Sample(second.time_us, second.cpu_s, memory_bytes, processes), *samples[at + 2 :]]

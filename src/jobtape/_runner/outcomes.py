@@ -1,0 +1,45 @@
+"""Why jobtape ended a job, and what that makes of the way that it ended."""
+
+import msgspec
+
+from jobtape._base.units import format_duration, now_us
+from jobtape._format.records import CANCELLED, FAILED, OUT_OF_TIME, STOPPED, SUCCEEDED, Outcome, Stop
+from jobtape._system.host import signal_name
+
+GRACE_S = 5.0
+LINGER_S = 0.25
+EXIT_TIME_LIMIT = 124
+EXIT_OWN_FAILURE = 125
+
+
+class Intervention(msgspec.Struct, frozen=True):
+    """jobtape's own reason to end a job. `exit_status` replaces the job's own."""
+
+    state: str
+    reason: str
+    message: str
+    exit_status: int | None = None
+
+    def outcome(self, exit_code: int | None = None, signal: int | None = None) -> Outcome:
+        return Outcome(self.state, now_us(), exit_code, signal, reason=self.reason, message=self.message)
+
+
+def out_of_time(limit_s: float) -> Intervention:
+    return Intervention(FAILED, OUT_OF_TIME, f"reached its time limit of {format_duration(limit_s)}", EXIT_TIME_LIMIT)
+
+
+def stopped(stop: Stop) -> Intervention:
+    return Intervention(SUCCEEDED if stop.ok else CANCELLED, STOPPED, f"stopped by {stop.user}", 0 if stop.ok else None)
+
+
+def interrupted(number: int) -> Intervention:
+    """For a signal that comes before there is a job to take it."""
+    return Intervention(CANCELLED, STOPPED, f"ended by {signal_name(number)}")
+
+
+def outcome_of(status: int, intervention: Intervention | None) -> Outcome:
+    """`status` is as in `subprocess`: an exit code, or a signal's number negated."""
+    exit_code, number = (status, None) if status >= 0 else (None, -status)
+    if intervention:
+        return intervention.outcome(exit_code, number)
+    return Outcome(FAILED if status else SUCCEEDED, now_us(), exit_code, number)

@@ -1,0 +1,178 @@
+"""From the options that a user gave to a plan for one tape. All that can be wrong with them is found here."""
+
+import os
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from datetime import timedelta
+from typing import TypedDict, Unpack
+
+import msgspec
+
+from jobtape._base.errors import InvalidArgument
+from jobtape._base.settings import Settings, parse_from, parse_positive_duration
+from jobtape._base.text import is_utf8, storable
+from jobtape._base.units import now_us, parse_size
+from jobtape._format import names
+from jobtape._format.records import Placement, Start
+from jobtape._inputs.spec import CacheSpec, Input, parse_inputs
+from jobtape._schedulers.placement import find_placement, is_rays_log, launcher_rank
+from jobtape._secrets import detection
+from jobtape._spool.folder import Order, Watch
+from jobtape._system import host
+
+Path = str | os.PathLike[str]
+Size = str | int
+Duration = str | float | timedelta
+Sources = Mapping[str, Path] | Iterable[str]
+"""By name, or each as `NAME=SOURCE`."""
+
+_INLINE_FLAGS = {"a": re.ASCII, "i": re.IGNORECASE, "m": re.MULTILINE, "s": re.DOTALL, "x": re.VERBOSE}
+
+
+class Options(TypedDict, total=False):
+    """The recording options, named as their flags are. None means "not given"."""
+
+    job: str | None
+    task: str | None
+    store: Path | None
+    credentials: str | None
+    quiet: bool | None
+    echo: Size | None
+    segment_size: Size | None
+    keep: Size | None
+    spool: Path | None
+    spool_size: Size | None
+    ship_every: Duration | None
+    merge: bool | None
+    pty: bool | None
+    no_stdout: bool | None
+    line_buffer: bool | None
+    mask: bool | None
+    ready: str | re.Pattern[str] | None
+    watch: Path | Iterable[Path] | None
+    input: Sources | None
+    archive: Sources | None
+    cache: Path | None
+    cache_size: Size | None
+
+
+class Plan(msgspec.Struct, frozen=True):
+    """`allocation` is set if the task has a default name that its allocation may have used already.
+
+    A `merge` or `pty` of None is decided by where the output goes.
+    """
+
+    order: Order
+    allocation: str | None = None
+    echo_bytes: int | None = None
+    merge: bool | None = None
+    pty: bool | None = None
+    line_buffer: bool = True
+    time_limit_s: float | None = None
+    inputs: list[Input] = []
+    cache: CacheSpec | None = None
+
+
+def make_plan(
+    kind: str,
+    command: Sequence[str],
+    program: str,
+    time: Duration | None = None,
+    is_scheduled: bool = True,
+    **options: Unpack[Options],
+) -> Plan:
+    """A job that is not `is_scheduled` has a life of its own, and takes no name from a scheduler that we run under."""
+    if unknown := options.keys() - Options.__annotations__.keys():
+        raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
+    job, task, merge, pty = options.get("job"), options.get("task"), options.get("merge"), options.get("pty")
+    program = detection.mask_word(program, os.environ)
+    if merge and options.get("no_stdout"):
+        raise InvalidArgument("--merge records stdout, and --no-stdout leaves it alone; choose one")
+    settings = Settings(**options)
+    placement = find_placement(os.environ) if is_scheduled else None
+    began_us = now_us()
+    attempt_id = names.new_id(began_us)
+    streams = [names.STDOUT] * (not options.get("no_stdout")) + [names.STDERR] * (not merge)
+    default_task = names.default_task(program, placement, launcher_rank(os.environ) if is_scheduled else None)
+    ready, watch = _check_pattern(options.get("ready")), _watch(options.get("watch"))
+    start = Start(
+        id=attempt_id,
+        job=names.default_job(program, placement) if job is None else names.check_name("job", job),
+        task=default_task if task is None else names.check_name("task", task),
+        kind=kind,
+        user=host.user_name(),
+        host=host.host_name(),
+        time_us=began_us,
+        command=detection.mask_command(command, os.environ),
+        cwd=storable(_working_folder()),
+        streams=streams,
+        spool=os.path.join(settings.spool(), attempt_id),
+        placement=placement,
+        environment=detection.useful_environment(os.environ),
+        awaits_ready=ready is not None,
+    )
+    inputs = parse_inputs(as_pairs(options.get("input")), as_pairs(options.get("archive")))
+    limits, echo = settings.limits(), options.get("echo")
+    if echo is None and not options.get("quiet") and is_rays_log(2 if options.get("no_stdout") else 1):
+        echo = limits.segment_bytes  # Ray never rotates it.
+    to_mask = None if options.get("mask") is False else detection.values_to_mask(command, os.environ)
+    return Plan(
+        Order(start, settings.location(), limits, ready_pattern=ready, watch=watch, secrets=to_mask),
+        allocation=_allocation(placement) if placement and task is None else None,
+        echo_bytes=_echo_bytes(bool(options.get("quiet")), echo),
+        merge=None if merge is None else bool(merge),
+        pty=None if pty is None else bool(pty),
+        line_buffer=options.get("line_buffer") is not False,
+        time_limit_s=None if time is None else parse_from("--time", parse_positive_duration, time),
+        inputs=inputs,
+        cache=CacheSpec.of(settings) if inputs or options.get("cache_size") else None,
+    )
+
+
+def as_pairs(sources: Sources | None) -> list[str]:
+    if isinstance(sources, Mapping):
+        return [f"{name}={os.fsdecode(source)}" for name, source in sources.items()]
+    return [sources] if isinstance(sources, str) else list(sources or ())
+
+
+def _allocation(placement: Placement) -> str:
+    """A requeue is another allocation, and so is an id that comes round again: they make attempts, not tasks."""
+    began = os.environ.get("SLURM_JOB_START_TIME") or os.environ.get("LSB_JOBFILENAME")
+    cluster = placement.cluster or os.environ.get("LSB_EXEC_CLUSTER")
+    return storable(f"{placement.scheduler}-{cluster}-{placement.job_id}-{placement.restarts}-{began}")
+
+
+def _working_folder() -> str:
+    try:
+        return os.getcwd()
+    except OSError:
+        return os.environ.get("PWD", "")
+
+
+def _echo_bytes(quiet: bool, echo: Size | None) -> int | None:
+    if quiet and echo is not None:
+        raise InvalidArgument("--quiet passes nothing through, and --echo passes some; choose one")
+    return 0 if quiet else None if echo in (None, "all") else parse_from("--echo", parse_size, echo)
+
+
+def _check_pattern(pattern: str | re.Pattern[str] | None) -> str | None:
+    if isinstance(pattern, re.Pattern) and isinstance(pattern.pattern, str):
+        flags = "".join(letter for letter, flag in _INLINE_FLAGS.items() if pattern.flags & flag)
+        pattern = f"(?{flags}){pattern.pattern}" if flags else pattern.pattern
+    if pattern is not None:
+        if not isinstance(pattern, str):
+            raise InvalidArgument(f"--ready: {pattern!r} is not a pattern of text")
+        try:
+            re.compile(pattern)
+        except (re.error, OverflowError, RecursionError) as error:
+            raise InvalidArgument(f"--ready: {pattern!r} is not a regular expression: {error}") from None
+        if not is_utf8(pattern):
+            raise InvalidArgument(f"--ready: {pattern!r} is not valid UTF-8")
+    return pattern
+
+
+def _watch(patterns: Path | Iterable[Path] | None) -> Watch | None:
+    listed = [patterns] if isinstance(patterns, str | os.PathLike) else list(patterns or ())
+    if not listed:
+        return None
+    return Watch(os.fsencode(_working_folder()), tuple(os.fsencode(os.path.expanduser(one)) for one in listed))

@@ -1,0 +1,66 @@
+"""What a Python program, or `run -d`, says to a supervisor that runs in another process."""
+
+from jobtape._base import errors
+from jobtape._base.text import say
+from jobtape._format.records import Outcome, Start
+from jobtape._recorder.channel import Channel
+from jobtape._recorder.messages import Message
+from jobtape._runner.plan import Plan
+
+
+class Run(Message, frozen=True):
+    plan: Plan
+    command: list[bytes]
+    detach: bool
+
+
+class Capture(Message, frozen=True):
+    """Comes with a channel for this capture alone, and the caller's descriptors 1 and 2."""
+
+    plan: Plan
+    pid: int
+    cpu_s: float
+
+
+class Release(Message, frozen=True):
+    """A capture `is_overlapped` if one that another thread began later still passes its output through this one."""
+
+    outcome: Outcome
+    is_overlapped: bool
+
+
+class Began(Message, frozen=True):
+    """For a capture, comes with what each of `fds` should become."""
+
+    start: Start
+    fds: tuple[int, ...] = ()
+
+
+class Told(Message, frozen=True):
+    text: str
+
+
+class Failed(Message, frozen=True):
+    kind: str
+    text: str
+
+
+class Ended(Message, frozen=True):
+    """`start` is given if the command could not start, since then there was no Began."""
+
+    status: int = 0
+    start: Start | None = None
+
+
+def report_failure(channel: Channel, error: Exception) -> None:
+    kind = type(error).__name__
+    channel.send(Failed(kind if hasattr(errors, kind) else "Error", errors.describe(error)))
+
+
+def next_answer(channel: Channel) -> tuple[Message | None, list[int]]:
+    """Prints the supervisor's notices on the way, and raises its errors as our own."""
+    while isinstance((answer := channel.receive())[0], Told):
+        say(answer[0].text)
+    if isinstance(answer[0], Failed):
+        raise getattr(errors, answer[0].kind)(answer[0].text)
+    return answer

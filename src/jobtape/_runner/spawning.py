@@ -1,0 +1,145 @@
+"""Starting the job so that it cannot tell that jobtape stands before it."""
+
+import contextlib
+import errno
+import functools
+import os
+import resource
+import signal
+import stat
+from collections.abc import Iterable, Mapping, Sequence
+from typing import AnyStr
+
+from jobtape._base.errors import describe
+from jobtape._base.text import storable
+from jobtape._base.units import now_us
+from jobtape._format.records import FAILED, NOT_STARTED, Outcome
+from jobtape._runner.outcomes import EXIT_OWN_FAILURE
+from jobtape._secrets.detection import mask_word
+from jobtape._system import descriptors
+
+SHORTAGES = (errno.EAGAIN, errno.EMFILE, errno.ENFILE)
+
+_IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)
+_GIVEN_FILE_LIMITS = resource.getrlimit(resource.RLIMIT_NOFILE)
+
+
+class Inheritance:
+    """What this process was started with, set aside for the job and kept from our helpers.
+
+    From here on this process blocks the signals in `held`, and no others.
+    """
+
+    def __init__(self, held: Iterable[int]) -> None:
+        self._blocked = signal.pthread_sigmask(signal.SIG_SETMASK, held)
+        self._closed = descriptors.fill_standard_fds()
+        self._fds = descriptors.inheritable_fds()
+        _set_inheritable(self._fds, False)
+
+    def spawn(self, command: Sequence[str], outputs: dict[int, int], environment: dict[str, str]) -> int:
+        """Starts the job and returns its pid. We then let go of its pipes, so that their other ends see its end."""
+        _set_inheritable(self._fds, True)
+        outputs = {fd: source for fd, source in outputs.items() if fd not in self._closed}
+        try:
+            return spawn(command, outputs, environment, self._blocked)
+        finally:
+            descriptors.point_at_null(*((0, 1) if stat.S_ISFIFO(os.fstat(1).st_mode) else (0,)))
+            for fd in self._fds:
+                os.close(fd)
+
+
+def spawn(
+    command: Sequence[str],
+    outputs: dict[int, int],
+    environment: Mapping[AnyStr, AnyStr],
+    blocked: Iterable[int] = (),
+    program: str | None = None,
+) -> int:
+    """`program` is the file to run, if it has been looked up already."""
+    if not command[0]:
+        raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT))
+    try:
+        if resource.getrlimit(resource.RLIMIT_NOFILE) != _GIVEN_FILE_LIMITS:
+            return _spawn_with_given_limits(command, outputs, environment, program)
+        return os.posix_spawnp(
+            program or command[0],
+            list(command),
+            environment,
+            file_actions=[(os.POSIX_SPAWN_DUP2, source, fd) for fd, source in outputs.items()],
+            setsigmask=blocked,
+            setsigdef=_IGNORED_BY_PYTHON,
+        )
+    except OSError as error:
+        if error.errno != errno.ENOEXEC or not (path := _find(command[0])) or b"\0" in _first_line(path):
+            raise
+    return spawn(["/bin/sh", path, *command[1:]], outputs, environment, blocked)  # A script with no `#!`.
+
+
+def spawn_again(command: Sequence[str], outputs: dict[int, int], environment: Mapping[AnyStr, AnyStr]) -> int:
+    """For a program that is run many times. As a shell does, it remembers where on the PATH that was."""
+    with contextlib.suppress(FileNotFoundError, PermissionError):
+        if program := _find_once(command[0]):
+            return spawn(command, outputs, environment, program=program)
+    return spawn(command, outputs, environment)
+
+
+def failure_to_start(program: str, error: OSError) -> Outcome:
+    """With a shell's exit codes, and a cause that a shell often gets wrong."""
+    if error.errno in SHORTAGES:
+        message = f"the command could not be started, for lack of processes or open files: {describe(error)}"
+        return Outcome(FAILED, now_us(), EXIT_OWN_FAILURE, started=False, reason=NOT_STARTED, message=message)
+    problem, path = describe(error), _find(program)
+    # One folder on the PATH that we may not enter is enough to make the error "permission denied".
+    is_not_on_path = isinstance(error, PermissionError) and "/" not in program and not _find(program, os.F_OK)
+    is_missing = isinstance(error, FileNotFoundError) or is_not_on_path
+    if is_missing and path is None:
+        problem = problem if "/" in program else "command not found"
+    elif is_missing and path and (line := _first_line(path)).startswith(b"#!"):
+        interpreter = os.fsdecode(line[2:].lstrip(b" \t").split(b" ")[0].removesuffix(b"\n"))
+        hint = "; the script has Windows line ends" if interpreter.endswith("\r") else ""
+        problem = f"its interpreter {interpreter!r} does not exist{hint}"
+    elif is_missing:
+        problem = "it exists, but the loader that it was built for does not"
+    elif os.path.isdir(program) and "/" in program:
+        problem = os.strerror(errno.EISDIR)
+    message = storable(f"{mask_word(program, os.environ)}: {problem}")
+    return Outcome(FAILED, now_us(), 127 if is_missing else 126, started=False, reason=NOT_STARTED, message=message)
+
+
+def _spawn_with_given_limits(
+    command: Sequence[str], outputs: dict[int, int], environment: Mapping[AnyStr, AnyStr], program: str | None
+) -> int:
+    """The slow way, for a worker that has had to raise its own limit on open files. `posix_spawn` cannot lower it."""
+    import subprocess
+
+    process = subprocess.Popen(
+        command,
+        executable=program,
+        env=environment,
+        stdout=outputs.get(1),
+        stderr=outputs.get(2),
+        close_fds=False,
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_NOFILE, _GIVEN_FILE_LIMITS),
+    )
+    process.returncode = 0  # Or the object would wait for the process itself, and take its status from the worker.
+    return process.pid
+
+
+def _find(program: str, mode: int = os.X_OK) -> str | None:
+    import shutil
+
+    return shutil.which(program, mode) if program else None
+
+
+_find_once = functools.lru_cache(maxsize=16)(_find)
+
+
+def _first_line(path: str) -> bytes:
+    with contextlib.suppress(OSError), open(path, "rb") as file:
+        return file.readline(256)
+    return b""
+
+
+def _set_inheritable(fds: Iterable[int], inheritable: bool) -> None:
+    for fd in fds:
+        os.set_inheritable(fd, inheritable)

@@ -1,0 +1,1 @@
+"""Launches as background processes of this host."""

@@ -1,0 +1,212 @@
+"""Launches as the elements of LSF job arrays.
+
+bjobs knows a job for an hour after its end. After that the job's report speaks for it, and failing that bhist.
+"""
+
+import contextlib
+import os
+import re
+from collections.abc import Collection, Sequence
+
+from msgspec.structs import replace
+
+from jobtape._base.errors import InvalidArgument
+from jobtape._base.units import KIB
+from jobtape._format.launches import ENDED, LAUNCH_FAILURE, Report, Resources
+from jobtape._schedulers import commands, launch_output
+from jobtape._schedulers.engine import Engine, Inquiry, Rejected, Request, Ticket, Unanswered
+from jobtape._schedulers.lsf import options, replies
+from jobtape._schedulers.lsf.client import PASSING, Client
+from jobtape._schedulers.lsf.replies import Row
+
+_REFUSAL = re.compile(r"job not submitted|usage:|(illegal|invalid) (option|syntax)|aborted by esub", re.IGNORECASE)
+_HARMLESS = re.compile(r"Job <.*(is being|already finished|No matching job|is not found|in progress).*|\s*")
+_USUAL_MAX_SIZE = 1000
+_REPORT_BYTES = 64 * KIB
+
+
+def connect(deadline_s: float = commands.DEADLINE_S) -> Engine:
+    commands.require("LSF", "bsub", "bjobs", "bkill", "bparams")
+    return Lsf(deadline_s)
+
+
+class Lsf:
+    name = "lsf"
+    least_poll_s = 0.5
+
+    def __init__(self, deadline_s: float = commands.DEADLINE_S) -> None:
+        self._client = Client(deadline_s)
+        self._endings: dict[Ticket, dict[int, Report]] = {}
+
+    def max_size(self) -> int:
+        size = self._client.parameters.get("MAX_JOB_ARRAY_SIZE", "")
+        return max(int(size), 1) if size.isdecimal() and len(size) < 12 else _USUAL_MAX_SIZE
+
+    def capacity(self, resources: Resources) -> int | None:
+        return None
+
+    def hosts(self, resources: Resources) -> list[str] | None:
+        return self._client.hosts(resources)
+
+    def submit(self, request: Request) -> str:
+        if request.size > 1 and request.size > self.max_size():  # volclava would run one plain job instead.
+            raise Rejected(f"an array of {request.size} is over LSF's MAX_JOB_ARRAY_SIZE of {self.max_size()}")
+        if self._leaves_no_host(request.resources):  # LSF would take it, and leave it pending for ever.
+            raise Rejected("every LSF host that could run it is excluded")
+        rules = self._client.memory_rules if request.resources.memory_bytes else options.MemoryRules()
+        command = options.bsub_command(request, rules)
+        reply = self._client.run(*command, stdin=options.script(request), variables=request.variables)
+        said = f"{reply.out}\n{reply.err}"
+        if accepted := re.search(r"Job <(\d+)> is submitted", said):
+            return accepted[1]
+        # Notes of a wait that is over may come before a refusal, so its own line decides.
+        if any(_REFUSAL.search(line) and not PASSING.search(line) for line in said.splitlines()):
+            raise Rejected(reply._replace(err=said.partition("Usage:")[0]).complaint)
+        raise Unanswered(reply.complaint)
+
+    def find(self, name: str, folder: str) -> str | None:
+        ids = [row.id for row in self._client.jobs("-J", name) if row.name == name]
+        return max(ids, key=int) if ids else launch_output.id_from_output(name, folder)
+
+    def poll(self, tickets: Sequence[Ticket]) -> dict[tuple[str, int], Report]:
+        reports = {}
+        for lot in commands.in_lots(tickets):
+            rows = self._client.with_reasons(self._client.jobs(*{ticket.id: None for ticket in lot}))
+            for (ticket, index), report in self._reports(lot, _by_key(rows)).items():
+                reports[ticket.id, index] = report
+                endings = self._endings.setdefault(ticket, {})
+                if report.phase == ENDED:
+                    endings[index] = report
+                else:
+                    endings.pop(index, None)
+        return reports
+
+    def cancel(self, ticket: Ticket, indices: Collection[int]) -> None:
+        # By now the id may be another job's. A live one can be missing from a listing, so absence stops nothing.
+        if any(row.name != ticket.name for row in self._client.jobs(ticket.id)):
+            return
+        # volclava notes a kill only in the history of an element that was named.
+        is_whole = len(set(indices)) == ticket.size and (ticket.size == 1 or self._client.has_terms)
+        for lot in commands.in_lots([ticket.id] if is_whole else [f"{ticket.id}[{index + 1}]" for index in indices]):
+            reply = self._client.run("bkill", *lot)
+            if reply.status and not (reply.err and all(map(_HARMLESS.fullmatch, reply.err.splitlines()))):
+                raise Unanswered(reply.complaint)
+
+    def output(self, ticket: Ticket, index: int, max_bytes: int) -> bytes | None:
+        return launch_output.read_end(_path(ticket, index, "out"), max_bytes)
+
+    def discard(self, ticket: Ticket) -> None:
+        self._endings.pop(ticket, None)
+        launch_output.delete(_path(ticket, index, kind) for index in range(ticket.size) for kind in ("out", "report"))
+
+    def inquire(self, ids: Sequence[str]) -> list[Inquiry]:
+        found: dict[tuple[str, int], Inquiry] = {}
+        for lot in commands.in_lots(list(map(_selection, ids))):
+            listed = _by_key(self._client.with_reasons(self._client.jobs(*lot)))
+            known = {name for row in listed.values() for name in _selections_of(row)}
+            unclear = [one for one in lot if one not in known or not self._client.has_terms]
+            past = _by_key(self._client.history(unclear))
+            forgotten = {key: row for key, row in past.items() if known.isdisjoint(_selections_of(row) & set(lot))}
+            for key, row in (forgotten | listed).items():
+                if not _selections_of(row).isdisjoint(lot):
+                    paths = _output_paths(row := row.filled_from(past.get(key)))
+                    row = _with_job_report(row, paths[0]) if paths and row.has_ended else row
+                    report = replies.report_of(row, self._client.has_terms)
+                    found[row.id, row.element] = Inquiry(row.id, row.element or None, report, paths)
+        return sorted(found.values(), key=lambda one: (int(one.id), one.array_index or 0))
+
+    def _leaves_no_host(self, wanted: Resources) -> bool:
+        with contextlib.suppress(Unanswered):
+            if wanted.exclude and (hosts := self._client.hosts(wanted, even_if_down=True)):
+                return set(hosts) <= set(wanted.exclude)
+        return False
+
+    def _reports(
+        self, tickets: Sequence[Ticket], listed: dict[tuple[str, int, str], Row]
+    ) -> dict[tuple[Ticket, int], Report]:
+        reports, rows = {}, {}
+        for ticket in tickets:
+            for index in range(ticket.size):
+                row, path = listed.get(_key(ticket, index)), _path(ticket, index, "report")
+                if row and not row.has_ended:
+                    rows[ticket, index] = row
+                elif ending := self._endings.get(ticket, {}).get(index):
+                    reports[ticket, index] = ending
+                elif row := _with_job_report(row, path) if row else _read_job_report(path, *_key(ticket, index)[:2]):
+                    rows[ticket, index] = row
+        unclear = [
+            (ticket, index)
+            for ticket in tickets
+            for index in range(ticket.size)
+            if (ticket, index) not in reports and self._is_unclear(rows.get((ticket, index)))
+        ]
+        past = _by_key(self._client.history(list({ticket.id: None for ticket, _ in unclear})))
+        for launch in unclear:
+            if row := past.get(_key(*launch)):
+                rows[launch] = rows.get(launch, row).filled_from(row)
+        return reports | {launch: self._report(row, _path(*launch, "out")) for launch, row in rows.items()}
+
+    def _is_unclear(self, row: Row | None) -> bool:
+        return row is None or (row.state == "EXIT" and not self._client.has_terms)
+
+    def _report(self, row: Row, output_path: str) -> Report:
+        report = replies.report_of(row, self._client.has_terms)
+        if report.exit_code == options.NO_OUTPUT_STATUS and not os.path.exists(output_path):
+            text = f"{report.text}: the output folder is missing on the node, or cannot be written"
+            return replace(report, verdict=LAUNCH_FAILURE, exit_code=None, text=text)
+        return report
+
+
+def _selection(typed: str) -> str:
+    if not (match := re.fullmatch(r"([1-9]\d{0,9})(?:\[(\d{1,9})\]|_(\d{1,9}))?", typed, re.ASCII)):
+        raise InvalidArgument(f"{typed!r} is not an LSF job id, such as 88 or 88[3]")
+    return f"{match[1]}[{index}]" if (index := int(match[2] or match[3] or 0)) else match[1]
+
+
+def _selections_of(row: Row) -> set[str]:
+    return {row.id, f"{row.id}[{row.element}]"}
+
+
+def _key(ticket: Ticket, index: int) -> tuple[str, int, str]:
+    """Ids come round again, so the name must match too. LSF counts elements from 1."""
+    return ticket.id, index + 1 if ticket.size > 1 else 0, ticket.name
+
+
+def _by_key(rows: list[Row]) -> dict[tuple[str, int, str], Row]:
+    """A job that was run again may be listed twice. The live one wins."""
+    return {(row.id, row.element, row.name): row for row in sorted(rows, key=lambda row: not row.has_ended)}
+
+
+def _path(ticket: Ticket, index: int, kind: str) -> str:
+    return f"{ticket.folder}/{ticket.name}.{ticket.id}.{kind}.{_key(ticket, index)[1]}"
+
+
+def _with_job_report(row: Row, path: str) -> Row:
+    """Unlike bjobs, the report tells a signal from an exit code. But it may be an earlier run's."""
+    reported = _read_job_report(path, row.id, row.element)
+    if not reported or (reported.host, reported.state) != (row.host, row.state):
+        return row
+    return row._replace(ending=reported.ending or row.ending).filled_from(reported)
+
+
+def _read_job_report(path: str, job_id: str, index: int) -> Row | None:
+    """It may be above or below any amount of output."""
+    with contextlib.suppress(OSError):
+        if os.path.isfile(path):
+            with open(path, "rb") as file:
+                head = file.read(_REPORT_BYTES)
+                file.seek(max(os.fstat(file.fileno()).st_size - _REPORT_BYTES, len(head)))
+                return replies.parse_job_report(
+                    (head + file.read(_REPORT_BYTES)).decode(errors="replace"), job_id, index
+                )
+    return None
+
+
+def _output_paths(row: Row) -> tuple[str, ...]:
+    folder = re.sub(r"^\$HOME\b", lambda _: os.path.expanduser("~"), row.work_dir or "")
+    paths = []
+    for pattern, usual_name in ((row.stdout, "%J.out"), (row.stderr, "%J.err")):
+        if pattern:
+            pattern += usual_name if pattern.endswith("/") else ""
+            paths.append(os.path.join(folder, pattern.replace("%J", row.id).replace("%I", str(row.element))))
+    return tuple(dict.fromkeys(paths))

@@ -1,0 +1,229 @@
+"""Launches as the elements of Slurm job arrays.
+
+squeue knows a job until MinJobAge after its end. sacct is asked only for what it has forgotten, and its failure
+costs only a verdict: a job that squeue does not list is not running.
+"""
+
+import contextlib
+import re
+import time
+from collections.abc import Collection, Sequence
+
+from msgspec.structs import replace
+
+from jobtape._base.errors import InvalidArgument, Refused
+from jobtape._format.launches import ENDED, EXITED, NEVER_STARTED_ON_SLURM, NODE_FAILURE, Report, Resources
+from jobtape._schedulers import commands, launch_output
+from jobtape._schedulers.commands import Reply
+from jobtape._schedulers.engine import Engine, Inquiry, Rejected, Request, Ticket, Unanswered
+from jobtape._schedulers.hostlists import expand_hosts
+from jobtape._schedulers.slurm import options, replies
+from jobtape._schedulers.slurm.replies import SACCT_FIELDS, SACCT_PATH_FIELDS, SEPARATOR, SQUEUE_FIELDS, Row
+
+_PASSING = re.compile(
+    r"unable to contact|timed out|zero bytes were|temporarily|try again|standby mode|rate limit|queue full|"
+    r"maxjobcount|maxsubmit|grpsubmit|nodes are busy|connection (failure|refused|reset)|message (send|receive) failure|"
+    r"communication|authentication|munge|unexpected m|unable to connect|i/o error writing|presently disabled",
+    re.IGNORECASE,
+)
+_ALREADY_OVER = re.compile(r"already (completing|finished)|invalid job id", re.IGNORECASE)
+_SACCT_REST_S = 60.0
+
+
+def connect(deadline_s: float = commands.DEADLINE_S) -> Engine:
+    commands.require("Slurm", "sbatch", "squeue", "scancel", "scontrol", "sinfo")
+    return Slurm(deadline_s)
+
+
+class Slurm:
+    name = "slurm"
+    least_poll_s = 0.5
+
+    def __init__(self, deadline_s: float = commands.DEADLINE_S) -> None:
+        self._deadline_s = deadline_s
+        self._endings: dict[Ticket, dict[int, Report]] = {}
+        self._sacct_rests_until = 0.0
+        self._sacct_version: tuple[int, ...] = ()
+
+    def max_size(self) -> int:
+        reply = self._run("scontrol", "show", "config")
+        if "configuration source" in reply.err or "configuration file" in reply.err:
+            raise Refused(f"no Slurm cluster is set up here; use a login node, or set SLURM_CONF ({reply.complaint})")
+        if not (size := re.search(r"(?m)^MaxArraySize\s*= (\d{1,9})$", _checked(reply))):
+            raise commands.garbled("scontrol", reply.out)
+        tasks = re.findall(r"(?i)\bmax_array_tasks=(\d{1,9})", reply.out)
+        return max(min(map(int, [size[1], *tasks])), 1)
+
+    def capacity(self, resources: Resources) -> int | None:
+        return None
+
+    def hosts(self, resources: Resources) -> list[str] | None:
+        return options.fit_hosts(self._sinfo(), resources)
+
+    def submit(self, request: Request) -> str:
+        known_hosts = {row[0] for row in self._sinfo()} if request.resources.exclude else set()
+        command = options.sbatch_command(request, known_hosts)
+        environment = {**options.environment(), **request.variables}
+        reply = commands.run(command, environment, self._deadline_s, options.script(request))
+        if reply.status == 0 and (ids := re.findall(r"(?m)^(?:Submitted batch job )?(\d+)(?:;\S+)?$", reply.out)):
+            return str(ids[-1])
+        if reply.status > 0 and re.search(r"(?i)sbatch:|error", reply.err) and not _PASSING.search(reply.err):
+            raise Rejected(reply.complaint)
+        raise Unanswered(reply.complaint)
+
+    def find(self, name: str, folder: str) -> str | None:
+        ids = [row.id for row in self._squeue("--me", f"--name={name}")]
+        return max(ids, key=int) if ids else launch_output.id_from_output(name, folder)
+
+    def poll(self, tickets: Sequence[Ticket]) -> dict[tuple[str, int], Report]:
+        found = {ticket: dict(self._endings.get(ticket, {})) for ticket in tickets}
+        for lot in commands.in_lots(tickets):
+            listed = self._squeue("--me", f"--name={','.join(ticket.name for ticket in lot)}")
+            for ticket, index, row in _elements(lot, listed):
+                found[ticket][index] = _report(ticket, index, row)
+            if short := {ticket: found[ticket] for ticket in lot if len(found[ticket]) < ticket.size}:
+                self._add_unlisted(short, listed)
+        for ticket, reports in found.items():
+            ended = ((index, report) for index, report in reports.items() if report.phase == ENDED)
+            self._endings[ticket] = {index: report for index, report in ended if not report.is_unexplained_kill}
+        return {(ticket.id, index): report for ticket, reports in found.items() for index, report in reports.items()}
+
+    def cancel(self, ticket: Ticket, indices: Collection[int]) -> None:
+        # By now the id may be another job's. scancel's own --name would take all waiting elements along with one.
+        if not any(row.id == ticket.id for row in self._squeue("--me", f"--name={ticket.name}")):
+            return
+        is_whole = len(set(indices)) == ticket.size
+        for lot in commands.in_lots([ticket.id] if is_whole else [f"{ticket.id}_{index}" for index in indices]):
+            reply = self._run("scancel", *lot)
+            if reply.status and (_PASSING.search(reply.err) or not _ALREADY_OVER.search(reply.err)):
+                raise Unanswered(reply.complaint)
+
+    def output(self, ticket: Ticket, index: int, max_bytes: int) -> bytes | None:
+        return launch_output.read_end(_output_path(ticket, index), max_bytes)
+
+    def discard(self, ticket: Ticket) -> None:
+        self._endings.pop(ticket, None)
+        launch_output.delete(_output_path(ticket, index) for index in range(ticket.size))
+
+    def inquire(self, ids: Sequence[str]) -> list[Inquiry]:
+        for typed in ids:
+            if not re.fullmatch(r"[1-9]\d{0,8}(_\d{1,7})?", typed, re.ASCII):
+                raise InvalidArgument(f"{typed!r} is not a Slurm job id, such as 4711 or 4711_3")
+        found = [inquiry for lot in commands.in_lots(ids) for inquiry in self._inquire(set(lot))]
+        return sorted(found, key=lambda one: (int(one.id), one.array_index or 0))
+
+    def _inquire(self, ids: set[str]) -> list[Inquiry]:
+        listed = self._squeue(f"--jobs={','.join(sorted(ids))}")
+        whole = {row.id for row in listed if row.indices == (None,) and not row.restarts}
+        wanting = sorted({typed.partition("_")[0] for typed in ids} - whole)
+        remembered = self._sacct(wanting) if wanting else []
+        rows = {
+            (row.id, index): (row, is_listed)
+            for some, is_listed in ((remembered, False), (listed, True))
+            for row in sorted(some, key=lambda row: -len(row.indices))
+            for index in row.indices
+            if not ids.isdisjoint((row.id, row.own_id, f"{row.id}_{index}"))
+        }
+        for array_id in {job_id for job_id, index in rows if index is not None}:
+            rows.pop((array_id, None), None)  # What is left of the record that its waiting elements shared.
+        pasts = {(row.id, row.indices): row for row in remembered}
+        found = []
+        for (job_id, index), (row, is_listed) in rows.items():
+            paths = replies.output_paths(row, index)
+            words = launch_output.last_words(paths) if row.has_ended else ""
+            report = self._with_dead_node(row, replies.report_of(row, words))
+            past = pasts.get((job_id, (index,)))
+            runs = [run for run in (*past.earlier, past) if run.restarts < row.restarts] if past else []
+            earlier = tuple(self._with_dead_node(run, replies.report_of(run)) for run in runs if run.has_ended)
+            found.append(Inquiry(job_id, index, report if is_listed else self._qualified(report), paths, earlier))
+        return found
+
+    def _with_dead_node(self, row: Row, report: Report) -> Report:
+        """If a job's output does not say which of its nodes failed, the only one that is still down did."""
+        if report.verdict != NODE_FAILURE or report.host:
+            return report
+        with contextlib.suppress(Unanswered):
+            down = {name for name, _, state, *_ in self._sinfo() if state.startswith(("down", "fail")) or "*" in state}
+            if len(dead := down.intersection(expand_hosts(row.nodes))) == 1:
+                return replace(report, host=dead.pop())
+        return report
+
+    def _add_unlisted(self, found: dict[Ticket, dict[int, Report]], listed: list[Row]) -> None:
+        ended = [row for row in self._sacct([ticket.id for ticket in found]) if row.has_ended]
+        for ticket, index, row in reversed(_elements(list(found), ended)):
+            if index not in found[ticket]:
+                found[ticket][index] = self._qualified(_report(ticket, index, row))
+        # An element that is cancelled while it waits just drops out of its array's record.
+        known = {(row.id, row.name) for row in listed + ended}
+        for ticket, reports in found.items():
+            if (ticket.id, ticket.name) in known:
+                missing = [index for index in range(ticket.size) if index not in reports]
+                reports |= {index: NEVER_STARTED_ON_SLURM for index in missing if self.output(ticket, index, 0) is None}
+
+    def _run(self, *command: str) -> Reply:
+        # Times as plain seconds, and lists of indices that are never cut short.
+        formats = {"SLURM_TIME_FORMAT": "%s", "SLURM_BITSTR_LEN": "0"}
+        return commands.run(command, options.environment() | formats, self._deadline_s)
+
+    def _sinfo(self) -> list[list[str]]:
+        text = _checked(self._run("sinfo", "--all", "--noheader", "--Node", f"--format={options.SINFO_FORMAT}"))
+        lines = [line for line in text.splitlines() if line and not line.startswith("CLUSTER: ")]
+        if not all(re.fullmatch(r"([^|]*\|){3}(\d{1,12}\|){2}[^|]*", line) for line in lines):
+            raise commands.garbled("sinfo", text)
+        return [line.split("|") for line in lines]
+
+    def _squeue(self, *filters: str) -> list[Row]:
+        fields = ",".join(f"{field}:0{SEPARATOR}" for field in SQUEUE_FIELDS)
+        reply = self._run("squeue", "--all", "--noheader", "--states=all", f"--Format={fields}", *filters)
+        return [] if "Invalid job id" in reply.err else replies.parse_squeue(_checked(reply))
+
+    def _sacct(self, ids: Sequence[str]) -> list[Row]:
+        """Nothing if it fails, and then it is left alone for a while, or for good if the site has no accounting."""
+        if time.monotonic() < self._sacct_rests_until:
+            return []
+        try:
+            if not self._sacct_version:
+                version = re.search(r"(\d\d)\.(\d\d)\.", self._run("sacct", "--version").out)
+                self._sacct_version = tuple(map(int, version.groups())) if version else ()
+            fields = SACCT_FIELDS + (SACCT_PATH_FIELDS if self._sacct_version >= (24, 5) else ())
+            options = ("--allocations", "--duplicates", "--noheader", "--parsable", f"--delimiter={SEPARATOR}")
+            reply = self._run("sacct", *options, f"--format={','.join(fields)}", f"--jobs={','.join(ids)}")
+            return replies.parse_sacct(_checked(reply), len(fields))
+        except Unanswered as error:
+            is_absent = "storage is disabled" in str(error) or str(error).startswith("cannot run")
+            self._sacct_rests_until = float("inf") if is_absent else time.monotonic() + _SACCT_REST_S
+            return []
+
+    def _qualified(self, report: Report) -> Report:
+        """Before 25.11, sacct takes 128 off an exit code, so that a segfault under a shell reads `11:0`."""
+        if self._sacct_version >= (25, 11) or report.verdict != EXITED or not report.exit_code:
+            return report
+        return replace(report, text=f"{report.text} or {report.exit_code + 128} (this sacct shows them alike)")
+
+
+def _checked(reply: Reply) -> str:
+    if reply.status:
+        raise Unanswered(reply.complaint)
+    return reply.out
+
+
+def _elements(tickets: Sequence[Ticket], rows: list[Row]) -> list[tuple[Ticket, int, Row]]:
+    """Ids come round again, so the name must match too. A started element's own row comes last, and wins."""
+    by_key = {(ticket.id, ticket.name): ticket for ticket in tickets}
+    return [
+        (ticket, index or 0, row)
+        for row in sorted(rows, key=lambda row: -len(row.indices))
+        if (ticket := by_key.get((row.id, row.name)))
+        for index in row.indices
+        if (ticket.size == 1 if index is None else index < ticket.size)
+    ]
+
+
+def _output_path(ticket: Ticket, index: int) -> str:
+    return f"{ticket.folder}/{ticket.name}.{ticket.id}.{index}.out"
+
+
+def _report(ticket: Ticket, index: int, row: Row) -> Report:
+    may_hide_cause = row.has_ended and row.state != "COMPLETED"
+    paths = [_output_path(ticket, index)] if may_hide_cause else []
+    return replies.report_of(row, launch_output.last_words(paths))

@@ -1,0 +1,71 @@
+"""From a location to a back end whose format we know."""
+
+from jobtape._base.errors import Refused, StoreUnavailable
+from jobtape._base.settings import CLOUDS, Location
+from jobtape._format import keys, records
+from jobtape._format.records import FORMAT_VERSION, Format
+from jobtape._store.backends.folder import FolderBackend
+from jobtape._store.backends.interface import Backend, StoreMissing
+
+
+def backend_for(location: Location) -> Backend:
+    """Touches no folder or bucket yet. Refuses a location that could never be used."""
+    if location.is_export:
+        from jobtape._store.backends.zip_file import open_export
+
+        return open_export(location.url)
+    if not location.is_remote:
+        return FolderBackend(location.url)
+    if (cloud := CLOUDS.get(location.url.partition("://")[0])) is None:
+        raise Refused(f"the store {location.url} is of no kind that jobtape knows: a path, s3://, gs:// or az://")
+    try:
+        from jobtape._store.backends.objects import ObjectBackend
+
+        return ObjectBackend(location, cloud)
+    except ModuleNotFoundError as error:
+        raise Refused(f"the store {location.url} needs {error.name}; install jobtape with its extra, [cloud]") from None
+
+
+def backend_for_writing(location: Location) -> Backend:
+    if location.is_export:
+        raise Refused(f"the store {location.url} is an export, which can only be read")
+    return backend_for(location)
+
+
+def check_format(backend: Backend, url: str) -> bool:
+    """Whether a store has been created there. Refuses one that this jobtape might misread or damage."""
+    data = backend.get(keys.FORMAT)
+    if not data:
+        return False
+    found = records.decode(data, Format)
+    if found is None:
+        raise Refused(f"the store {url} has a damaged {keys.FORMAT}, so its format is unknown")
+    if found.format > FORMAT_VERSION:
+        raise Refused(
+            f"the store {url} has format {found.format}, newer than this jobtape's {FORMAT_VERSION}; upgrade jobtape"
+        )
+    return True
+
+
+def check_still_there(backend: Backend, url: str) -> None:
+    """For a store that has answered before. It is never made again, since its folder may be a lost mount."""
+    if not check_format(backend, url):
+        problem = f"its {keys.FORMAT} is gone or empty (if no mount is missing, `jobtape doctor` restores it)"
+        raise StoreUnavailable(f"cannot write the store {url}: {problem}")
+
+
+def create_if_absent(backend: Backend, url: str) -> bool:
+    """Makes sure that there is a store of our format, and says whether this call created it."""
+    try:
+        if check_format(backend, url):
+            return False
+    except StoreMissing:
+        if not isinstance(backend, FolderBackend):
+            raise
+        backend.make_root()
+    record = records.encode(Format(FORMAT_VERSION))
+    if backend.create(keys.FORMAT, record):
+        return True
+    if not check_format(backend, url):  # It is empty, as a kill leaves it where there are no hard links.
+        backend.put(keys.FORMAT, [record])
+    return False

@@ -1,0 +1,260 @@
+"""A store in a folder: local, NFS or Lustre. Every durable write to one goes through here."""
+
+import contextlib
+import errno
+import functools
+import os
+import pwd
+import re
+import stat
+from collections.abc import Callable, Iterator, Sequence
+from typing import BinaryIO, TypeVar
+
+from jobtape._base.errors import Refused, StoreUnavailable, describe
+from jobtape._format.keys import FORMAT, is_private
+from jobtape._store.backends.interface import Entry, StoreMissing
+from jobtape._system.host import read_text
+
+T = TypeVar("T")
+
+_TEMPORARY = ".writing-"
+_NO_HARD_LINKS = (errno.EPERM, errno.ENOSYS, errno.EOPNOTSUPP)
+_GONE = (errno.ENOENT, errno.ESTALE)
+
+
+class FolderBackend:
+    """What it makes takes the root's group and `store_mode`, whatever the umask, so one `chmod` shares a new store."""
+
+    def __init__(self, root: str) -> None:
+        self._root = root
+
+    def make_root(self) -> None:
+        with self._errors("create"):
+            os.makedirs(self._root, 0o700, exist_ok=True)
+            sync_folder(os.path.dirname(self._root))
+
+    def put(self, key: str, parts: Sequence[bytes]) -> None:
+        self._publish(key, parts, os.replace)
+
+    def create(self, key: str, data: bytes) -> bool:
+        return self._publish(key, [data], link_if_absent)
+
+    def get(self, key: str, start: int = 0, end: int | None = None) -> bytes | None:
+        with self._errors("read"), self._absence_allowed(), open(self._path(key), "rb") as file:
+            return read_range(file, start, end)
+        return None
+
+    def get_own(self, key: str) -> bytes | None:
+        """Like `get`, but refuses an object that anyone but this user may have written."""
+        path = self._path(key)
+        with self._errors("read"), self._absence_allowed():
+            before = os.lstat(path)
+            if stat.S_ISREG(before.st_mode) and before.st_uid == os.geteuid() and not before.st_mode & 0o022:
+                with open(path, "rb") as file:
+                    if os.path.samestat(before, os.fstat(file.fileno())):
+                        return file.read()
+            advice = "if you trust it, make it a file of your own with mode 600"
+            raise Refused(f"{path} is not used, since someone else may have written it; {advice}")
+        return None
+
+    def walk(self, prefix: str) -> Iterator[Entry]:
+        for name, entry in self._list(prefix):
+            if name.endswith("/"):
+                yield from self.walk(prefix + name)
+            elif not name.startswith(_TEMPORARY) and (found := self._stat(entry)):
+                yield Entry(prefix + name, found.st_size, found.st_mtime_ns // 1000)
+
+    def folders(self, prefix: str) -> list[str]:
+        return sorted(name[:-1] for name, _ in self._list(prefix) if name.endswith("/"))
+
+    def delete(self, keys: Sequence[str]) -> None:
+        with self._errors("write"):
+            for key in keys:
+                with self._absence_allowed():
+                    os.unlink(self._path(key))
+            folders = sorted({os.path.dirname(key) for key in keys}, reverse=True)
+            for folder in folders:
+                self._prune(folder)
+            for folder in folders:  # Or a power cut could undo this, and keep a later delete that counted on it.
+                sync_folder(self._path(folder))
+
+    def tidy(self, prefix: str, before_us: int) -> None:
+        for name, entry in self._list(prefix):
+            if name.endswith("/"):
+                self.tidy(prefix + name, before_us)
+            elif name.startswith(_TEMPORARY) and (found := self._stat(entry)) and found.st_mtime * 1e6 < before_us:
+                self.delete([prefix + name])
+        self._prune(prefix.rstrip("/"))
+
+    @functools.cached_property
+    def _mode(self) -> int:
+        return store_mode(self._root)
+
+    @functools.cached_property
+    def _group(self) -> int:
+        return os.stat(self._root).st_gid
+
+    def _path(self, key: str) -> str:
+        return f"{self._root}/{key}"
+
+    def _publish(self, key: str, parts: Sequence[bytes], name: Callable[[str, str], T]) -> T:
+        """Write, sync, name, sync the folder."""
+        folder = os.path.dirname(key)
+        temporary = os.path.join(self._path(folder), _TEMPORARY + os.urandom(8).hex())
+        with self._errors("write"):
+            try:
+                with open(self._open_new(temporary, folder, is_private(key)), "wb") as file:
+                    file.writelines(parts)
+                    file.flush()
+                    os.fsync(file.fileno())
+                result = name(temporary, self._path(key))
+            finally:
+                with contextlib.suppress(OSError):
+                    os.unlink(temporary)
+            sync_folder(self._path(folder))
+            return result
+
+    def _open_new(self, path: str, folder: str, is_for_owner: bool) -> int:
+        while True:  # A delete may prune the folder again before we are in it.
+            try:
+                fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+            except FileNotFoundError:
+                self._make_folder(folder)
+            else:
+                self._inherit(fd, self._mode & (0o600 if is_for_owner else 0o666))
+                return fd
+
+    def _make_folder(self, folder: str) -> None:
+        if not folder:
+            os.stat(self._root)
+            return
+        parent = os.path.dirname(folder)
+        if not os.path.isdir(self._path(parent)):
+            self._make_folder(parent)
+        try:
+            os.mkdir(self._path(folder), self._mode & 0o777)
+        except FileExistsError:
+            if os.path.islink(self._path(folder)):
+                os.stat(self._path(folder))
+        except FileNotFoundError:
+            pass
+        else:
+            # Not the sticky bit, which would stop one member of a group from replacing another's objects.
+            self._inherit(self._path(folder), self._mode & (0o777 | stat.S_ISGID))
+            sync_folder(self._path(parent))
+
+    def _inherit(self, target: int | str, mode: int) -> None:
+        if self._group != os.getegid():
+            with contextlib.suppress(OSError):
+                os.chown(target, -1, self._group)
+        with contextlib.suppress(OSError):
+            os.chmod(target, mode)
+
+    def _prune(self, folder: str) -> None:
+        with contextlib.suppress(OSError):
+            while folder:
+                os.rmdir(self._path(folder))
+                folder = os.path.dirname(folder)
+
+    def _list(self, prefix: str) -> list[tuple[str, os.DirEntry[str]]]:
+        with self._errors("read"), self._absence_allowed(), os.scandir(self._path(prefix)) as entries:
+            return sorted((entry.name + "/" * entry.is_dir(follow_symlinks=False), entry) for entry in entries)
+        return []
+
+    def _stat(self, entry: os.DirEntry[str]) -> os.stat_result | None:
+        try:
+            return entry.stat(follow_symlinks=False) if entry.is_file(follow_symlinks=False) else None
+        except OSError as error:
+            if error.errno in _GONE:
+                return None
+            raise self._unavailable("read", error) from error
+
+    @contextlib.contextmanager
+    def _absence_allowed(self) -> Iterator[None]:
+        """An object may be missing, so long as the store is not."""
+        try:
+            yield
+        except OSError as error:
+            if error.errno not in (*_GONE, errno.ENOTDIR, errno.EISDIR):
+                raise
+            os.stat(self._root + "/")
+
+    @contextlib.contextmanager
+    def _errors(self, verb: str) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise self._unavailable(verb, error) from error
+
+    def _unavailable(self, verb: str, error: OSError) -> StoreUnavailable:
+        if isinstance(error, FileNotFoundError) and verb != "create" and not os.path.exists(self._root):
+            return StoreMissing(f"cannot {verb} the store {self._root}: there is no such folder")
+        return StoreUnavailable(f"cannot {verb} the store {self._root}: {describe(error)}")
+
+
+def store_mode(root: str) -> int:
+    """The mode of the root, less what it gives to those whom its owner did not choose.
+
+    The format file's mode records the choice, so a store stays as it was made, whoever writes it later.
+    """
+    top = os.stat(root)
+    with contextlib.suppress(FileNotFoundError):
+        if (made := os.stat(f"{root}/{FORMAT}")).st_size:
+            return top.st_mode & ~sum(bits for bits in (stat.S_IRWXG, stat.S_IRWXO) if not made.st_mode & bits)
+    if top.st_mode & stat.S_ISVTX and top.st_mode & stat.S_IWOTH:
+        return top.st_mode
+    return top.st_mode & ~(0o007 if _is_for_group(top, os.stat(f"{root}/..")) else 0o077)
+
+
+def _is_for_group(top: os.stat_result, parent: os.stat_result) -> bool:
+    """Only permissions, a group or a special bit that `mkdir` would not have given show a choice."""
+    if stat.S_IMODE(top.st_mode) == 0o2770:  # The documented way must also work below a setgid folder.
+        return True
+    if top.st_mode & stat.S_IROTH and not top.st_mode & stat.S_IWGRP:  # The group has no more than everyone has.
+        return False
+    umask = re.search(r"(?m)^Umask:\s*([0-7]+)", read_text("/proc/self/status"))  # `os.umask` would race with threads.
+    if umask and top.st_mode & 0o777 != 0o777 & ~int(umask[1], 8):
+        return True
+    usual_groups = {parent.st_gid, os.getegid()}
+    with contextlib.suppress(KeyError):
+        usual_groups.add(pwd.getpwuid(top.st_uid).pw_gid)
+    return top.st_gid not in usual_groups or bool(top.st_mode & (stat.S_ISVTX | stat.S_ISGID & ~parent.st_mode))
+
+
+def read_range(file: BinaryIO, start: int, end: int | None) -> bytes:
+    """Cut short at the file's end first, since `read` would allocate whatever a damaged size field claims."""
+    size = file.seek(0, os.SEEK_END)
+    start = file.seek(min(start, size))
+    return file.read(max(0, (size if end is None else min(end, size)) - start))
+
+
+def open_private(path: str, flags: int) -> int:
+    """An `opener` for `open`. A file that it creates is for its owner alone, whatever the umask."""
+    return os.open(path, flags, 0o600)
+
+
+def link_if_absent(source: str, target: str) -> bool:
+    """Gives a file the name `target`, unless that is taken. Of any number of racers, one is told True."""
+    try:
+        try:
+            os.link(source, target)
+        except OSError as error:
+            if error.errno not in _NO_HARD_LINKS:
+                raise
+            os.close(os.open(target, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600))
+            os.replace(source, target)
+    except FileExistsError:
+        return os.stat(source).st_nlink > 1  # NFS says this of our own link if its first reply was lost.
+    return True
+
+
+def sync_folder(path: str) -> None:
+    with contextlib.suppress(FileNotFoundError, PermissionError):
+        fd = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+        try:
+            os.fsync(fd)
+        except OSError as error:
+            if error.errno not in (errno.EINVAL, errno.EOPNOTSUPP):  # Some file systems sync no folders.
+                raise
+        finally:
+            os.close(fd)

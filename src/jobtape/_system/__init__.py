@@ -1,0 +1,1 @@
+"""This host, its processes and its descriptors: the calls to the operating system that several packages share."""

@@ -1,0 +1,156 @@
+"""This host: its name, our user, its processes, and how much of it we may use."""
+
+import contextlib
+import functools
+import os
+import pwd
+import signal
+
+import msgspec
+
+from jobtape._base.text import storable
+from jobtape._base.units import MIB
+from jobtape._system import linux
+
+NODE_VARIABLE = "JOBTAPE_NODE"
+"""NAME@MACHINE, from an engine whose nodes may share a machine. It means nothing on a machine that inherits it."""
+
+REF_VARIABLE = "JOBTAPE_REF"
+"""Tells a job which attempt it is, and marks each of its processes as that attempt's."""
+
+
+class Process(msgspec.Struct, frozen=True):
+    """A process, in terms that survive the reuse of its pid.
+
+    `space` names the set of pids that it belongs to: one boot of one pid namespace.
+    """
+
+    pid: int
+    space: str
+    born: int
+
+
+class Sighting(msgspec.Struct, frozen=True):
+    parent: int
+    born: int
+    has_exited: bool
+    is_stopped: bool
+
+
+def host_name() -> str:
+    """The name that the scheduler knows this node by, since that is the one to give it back."""
+    name, _, machine = os.environ.get(NODE_VARIABLE, "").partition("@")
+    if name and machine == os.uname().nodename:
+        return storable(name)
+    return storable(os.environ.get("SLURMD_NODENAME") or _name_in_lsf() or os.uname().nodename)
+
+
+def is_this_host(name: str) -> bool:
+    """A scheduler may know the node by its name without the domain."""
+    own = os.uname().nodename
+    return name in (host_name(), own, own.partition(".")[0])
+
+
+def user_name() -> str:
+    try:
+        return storable(pwd.getpwuid(os.geteuid()).pw_name)
+    except KeyError:  # Containers often run under a uid with no entry.
+        return storable(os.environ.get("USER") or str(os.geteuid()))
+
+
+def identify(pid: int) -> Process:
+    found = look_up(pid)
+    return Process(pid, _pid_space(), found.born if found else 0)
+
+
+def is_alive(process: Process) -> bool | None:
+    """None if `process` is out of sight: on another host, in another container, or from another boot."""
+    if process.space != _pid_space():
+        return None
+    if found := look_up(process.pid):
+        return found.born == process.born and not found.has_exited
+    return None if _is_hidden(process.pid) else False
+
+
+def look_up(pid: int) -> Sighting | None:
+    """Linux is asked directly, since psutil is slow to load."""
+    if linux.is_available():
+        fields = read_text(f"/proc/{pid}/stat").rpartition(")")[2].split()
+        return Sighting(int(fields[1]), int(fields[19]), fields[0] in "ZX", fields[0] == "T") if fields else None
+    import psutil
+
+    try:
+        process = psutil.Process(pid)
+        status, born = process.status(), round(process.create_time() * 100)
+        return Sighting(process.ppid(), born, status == psutil.STATUS_ZOMBIE, status == psutil.STATUS_STOPPED)
+    except psutil.Error:
+        return None
+
+
+def is_stopped(pid: int | None) -> bool:
+    found = None if pid is None else look_up(pid)
+    return found is not None and found.is_stopped
+
+
+def boot_id() -> str:
+    """Empty where the kernel gives none."""
+    return read_text("/proc/sys/kernel/random/boot_id").strip() if linux.is_available() else ""
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def allow_open_files() -> None:
+    """Raises this process's limit on open files as far as it may go."""
+    import resource
+
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(OSError, ValueError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, 1 << 14) if hard < 0 else hard, hard))
+
+
+def keep_freed_memory() -> None:
+    """glibc would hand each frame's memory back to the kernel and fault it in again, which doubles the time.
+
+    It keeps twice as much as the largest block that it has seen freed. This one is never touched.
+    """
+    bytes(8 * MIB)
+
+
+def signal_name(number: int) -> str:
+    return next((one.name for one in signal.Signals if one == number), f"signal {number}")
+
+
+def read_text(path: str) -> str:
+    """A small file from /proc or /sys, or nothing where there is no such file."""
+    try:
+        with open(path, "rb", buffering=0) as file:
+            return os.fsdecode(file.read())
+    except OSError:
+        return ""
+
+
+def _name_in_lsf() -> str | None:
+    """LSF lists a job's hosts. Its script runs on the first, and only what `blaunch` starts on any other."""
+    hosts, own = os.environ.get("LSB_MCPU_HOSTS", "").split()[::2], os.uname().nodename.partition(".")[0]
+    first = hosts[0] if hosts and "LSF_PM_TASKID" not in os.environ else None
+    return next((name for name in hosts if name.partition(".")[0] == own), first)
+
+
+@functools.cache
+def _pid_space() -> str:
+    if linux.is_available():
+        with contextlib.suppress(OSError):
+            namespace = os.stat("/proc/self/ns/pid").st_ino
+            return f"{boot_id()}/{namespace}"
+    return os.uname().nodename
+
+
+def _is_hidden(pid: int) -> bool:
+    """Shared machines often mount /proc so that it hides other users' processes."""
+    try:
+        os.kill(pid, 0)
+    except OSError as error:
+        return isinstance(error, PermissionError) and not os.path.exists(f"/proc/{pid}")
+    return False

@@ -1,0 +1,60 @@
+"""Making tapes inside the test's own process, where a test must choose each write and each round."""
+
+import os
+
+from msgspec.structs import replace
+
+from jobtape._base.units import now_us
+from jobtape._format.names import new_id
+from jobtape._format.records import Outcome
+from jobtape._runner.plan import make_plan
+from jobtape._spool.folder import TapeFolder
+from jobtape._spool.tape import SpooledTape
+from jobtape._store.backends.connect import backend_for
+from jobtape._store.shipping import Shipper
+
+
+class Taping:
+    """The recorder's own spool and shipper, without its processes. `start` overrides the start record."""
+
+    def __init__(self, job="j", task="t", start=None, **options):
+        is_exact = isinstance(options.get("segment_size"), int)  # It may then be smaller than a user may ask for.
+        exact = {"segment_bytes": options.pop("segment_size")} if is_exact else {}
+        order = make_plan("run", ["test"], "test", job=job, task=task, **options).order
+        order = replace(order, limits=replace(order.limits, **exact))
+        self.order = replace(order, start=replace(order.start, **(start or {})))
+        self.folder = TapeFolder(order.start.spool)
+        self._lock = self.folder.create(self.order)
+        self.restart()
+        self.ship()
+
+    def restart(self):
+        """As when the recorder is killed: all that it knew is forgotten."""
+        if hasattr(self, "tape"):
+            self.tape.close()
+        self.tape = SpooledTape(self.order, self.folder)
+        self._shipper = Shipper(self.tape, backend_for(self.order.location))
+
+    def write(self, data, stream="stdout", time_us=None):
+        self.tape.write(self.tape.stream(stream), data, time_us)
+        return self
+
+    def ship(self):
+        self._shipper.ship()
+        return self
+
+    def finish(self, state="succeeded", time_us=None):
+        self.tape.finish(Outcome(state, time_us or now_us(), 0 if state == "succeeded" else 1))
+        self.ship()
+        self.folder.remove()
+        self.die()
+
+    def die(self):
+        self.tape.close()
+        os.close(self._lock)
+
+
+def record(job="j", task="t", output=b"output\n", state="succeeded", age_s=0, **start):
+    """A finished tape, which may have ended some time ago."""
+    time_us = now_us() - age_s * 1_000_000
+    Taping(job, task, {"time_us": time_us, "id": new_id(time_us)} | start).write(output).finish(state, time_us)

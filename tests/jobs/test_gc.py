@@ -1,0 +1,173 @@
+import contextlib
+import itertools
+import os
+import shutil
+
+import pytest
+from tapes import Taping, record
+
+import jobtape
+from jobtape._base.settings import Location
+from jobtape._jobs import removal
+from jobtape._jobs.catalog import Catalog
+from jobtape._jobs.gc import Collector
+from jobtape._store.backends.folder import FolderBackend
+
+DAY_S = 86400
+
+
+def jobs(jt):
+    return sorted(job["job"] for job in jt.json("ls"))
+
+
+def files(store):
+    return [str(path.relative_to(store)) for path in store.rglob("*") if path.is_file()]
+
+
+def contents(store):
+    tapes = (tape for job in jobtape.Store(store).jobs() for task in job.tasks() for tape in task.attempts())
+    return {tape.ref: (tape.state, tape.read().data, tape.read().gaps) for tape in tapes}
+
+
+def test_age_removes_old_jobs_and_a_dry_run_only_says_so(jt):
+    record("old", age_s=10 * DAY_S)
+    record("old-failure", state="failed", age_s=10 * DAY_S)
+    record("rerun", age_s=10 * DAY_S)
+    record("rerun", "today")
+    before = files(jt.store)
+    assert jt("gc", "--older-than", "7d", "--dry-run").stdout.count(b"would remove") == 2
+    assert files(jt.store) == before
+    jt("gc", "--older-than", "7d")
+    assert jobs(jt) == ["rerun"]
+
+
+def test_size_removes_the_oldest_first_failed_jobs_last_and_running_jobs_never(jt):
+    live = Taping("running").write(os.urandom(100_000)).ship()
+    for age, name in enumerate(["new", "old", "failed"]):
+        record(name, output=os.urandom(100_000), state="failed" if name == "failed" else "succeeded", age_s=age)
+    for size, left in [(350_000, ["failed", "new"]), (250_000, ["failed"]), (0, [])]:
+        result = jt("gc", "--max-size", size)
+        assert jobs(jt) == [*left, "running"]
+    assert b"still over --max-size" in result.stderr
+    live.finish()
+
+
+def test_a_stale_heartbeat_alone_removes_nothing(jt):
+    silent = Taping("silent", start={"host": "n2"}).write(b"x").ship()
+    for path in jt.store.rglob("*"):
+        os.utime(path, (1, 1))
+    assert jt.attempt("silent")["state"] == "lost"
+    assert b"left alone" in jt("gc", "--older-than", "1s", "--max-size", 0).stderr
+    assert jobs(jt) == ["silent"]
+    silent.finish()
+
+
+def test_other_users_jobs_are_left_unless_asked(jt):
+    record("theirs", user="someone-else")
+    before = files(jt.store)
+    jt("gc", "--max-size", 0)
+    assert files(jt.store) == before
+    jt("gc", "--max-size", 0, "--all-users")
+    assert jobs(jt) == []
+
+
+def test_small_finished_tapes_are_packed_and_read_as_before(jt):
+    for task in range(30):
+        record("j", str(task), b"task %d\n" % task, "failed" if task == 7 else "succeeded")
+    record("j", "large", os.urandom(300_000))
+    live = Taping("j", "live")
+    before, opened_before = jt("show", "j", "--json").stdout, jobtape.Store().tape("j/7")
+    assert b"packed 30 tapes" in jt("gc").stderr
+    assert sum("/tasks/" in path for path in files(jt.store)) == 3 + 1
+    assert jt("show", "j", "--json").stdout == before
+    assert jt("logs", "j/7").stdout == opened_before.read().data == b"task 7\n"
+    live.finish()
+    record("j", "7", b"again\n")
+    jt("gc")
+    assert len(list(jt.store.rglob("*.zip"))) == 1
+    assert [jt("logs", f"j/7@{attempt}").stdout for attempt in (1, 2)] == [b"task 7\n", b"again\n"]
+    jt("rm", "j/7")
+    assert len(jt.json("ls", "j")) == 31
+    jt("rm", "j")
+    assert not (jt.store / "jobs").exists()
+
+
+def test_a_damaged_pack_is_told_of_hides_no_other_job_and_is_not_deleted(jt):
+    record("j")
+    jt("gc")
+    (pack,) = jt.store.rglob("*.zip")
+    os.truncate(pack, 100)
+    record("other")
+    assert b"is damaged" in jt("ls").stderr and jobs(jt) == ["other"]
+    jt("gc", "--max-size", 0)
+    assert pack.exists()
+
+
+class Killed(BaseException):
+    pass
+
+
+@contextlib.contextmanager
+def interrupted_at(monkeypatch, step, interruption):
+    """Calls `interruption` just before the store's Nth single write or delete."""
+    steps, put, delete = itertools.count(), FolderBackend.put, FolderBackend.delete
+
+    def count():
+        if next(steps) == step:
+            interruption()
+
+    def delete_each(self, keys):
+        for key in keys:
+            count()
+            delete(self, [key])
+
+    with monkeypatch.context() as patch, contextlib.suppress(Killed):
+        patch.setattr(FolderBackend, "put", lambda *arguments: (count(), put(*arguments)))
+        patch.setattr(FolderBackend, "delete", delete_each)
+        yield
+
+
+def collect(store):
+    list(Collector(Catalog(Location(str(store))), None, False).collect(5 * DAY_S, None))
+
+
+@pytest.mark.parametrize("interruption", ["kill", "another gc", "rm"])
+def test_a_kill_or_a_rival_at_any_step_of_gc_strands_nothing(jt, monkeypatch, interruption):
+    record("kept", "packed")
+    record("old", "packed", age_s=9 * DAY_S)
+    jt("gc")
+    for task in "ab":
+        record("kept", task, task.encode())
+        record("old", task, task.encode(), age_s=9 * DAY_S)
+    everything = contents(jt.store)
+    kept = {} if interruption == "rm" else {ref: tape for ref, tape in everything.items() if ref.startswith("kept")}
+    for step in itertools.count():
+        store, happened = shutil.copytree(jt.store, jt.folder / f"store-{step}"), []
+
+        def interrupt(store=store, happened=happened):
+            happened.append(True)
+            if interruption == "kill":
+                raise Killed
+            catalog = Catalog(Location(str(store)))
+            collect(store) if interruption == "another gc" else removal.remove(catalog, catalog.job("kept"))
+
+        with interrupted_at(monkeypatch, step, interrupt):
+            collect(store)
+        if not happened:
+            break
+        assert kept.items() <= contents(store).items() <= everything.items(), step
+        collect(store)
+        assert contents(store) == kept, step
+        left = [path.split("/")[0] for path in files(store) if not path.startswith(("removed", "jobtape.json"))]
+        assert sorted(left) == (["jobs", "recent", "recent", "recent"] if kept else []), step
+    assert step > 15
+
+
+def test_a_full_store_can_be_emptied(jt, small_disk, monkeypatch):
+    monkeypatch.setenv("JOBTAPE_STORE", f"{small_disk.path}/store")
+    record("loose", "t")
+    jt("map", "--job", "packed", "--", "true", ":::", "a")
+    for job in ("loose", "packed"):
+        small_disk.fill()
+        jt("rm", job)
+    assert jt.json("ls") == []

@@ -1,0 +1,92 @@
+"""What programs may rely on. A line of released/surface.txt may be added, and never changed or taken away.
+
+`python tests/released/test_surface.py > tests/released/surface.txt` writes it.
+"""
+
+import dis
+import inspect
+import itertools
+import typing
+from pathlib import Path
+
+import click
+
+import jobtape
+from jobtape._api.remote_run import PlacedOptions
+from jobtape._base.settings import _FROM_CONFIG, _FROM_ENVIRONMENT
+from jobtape._cli.main import commands
+from jobtape._diagnosis.causes import ADVICE
+from jobtape._diagnosis.findings import Evidence
+from jobtape._format.records import STATES
+from jobtape._web.answers import Answers
+
+
+def test_the_surface_is_as_released():
+    released, present = (set(Path(__file__).parent.joinpath("surface.txt").read_text().splitlines()), surface())
+    assert not released - present, "programs written against these would break"
+    assert not present - released, "these are new; if they are meant to stay for good, add them"
+
+
+def surface():
+    names = (line for name in jobtape.__all__ for line in of_python(f"jobtape.{name}", getattr(jobtape, name)))
+    lists = {"state": STATES, "cause": ADVICE, "variable": _FROM_ENVIRONMENT, "setting": _FROM_CONFIG}
+    words = (f"{kind} {word}" for kind, found in lists.items() for word in found)
+    evidence = of_python("jobtape.Finding.evidence[0]", Evidence)
+    return set(itertools.chain(names, evidence, words, of_command("jobtape", commands), of_routes()))
+
+
+def of_python(name, thing):
+    yield name
+    if inspect.isfunction(thing):
+        yield from of_parameters(name, thing)
+    elif inspect.isclass(thing):
+        yield from (f"{name} is {base.__name__}" for base in thing.__mro__[1:-1] if is_public(base))
+        for base in (base for base in thing.__mro__ if base.__module__.startswith("jobtape")):
+            fields = (*vars(base), *vars(base).get("__annotations__", ()), *set_by_init(base))
+            for member in (field for field in fields if not field.startswith("_")):
+                yield from of_python(f"{name}.{member}", vars(base).get(member))
+        if thing in (jobtape.Store, jobtape.Executor):  # Users make no others.
+            yield from of_parameters(name, thing.__init__)
+
+
+def set_by_init(kind):
+    code = getattr(vars(kind).get("__init__"), "__code__", None)
+    return [step.argval for step in dis.get_instructions(code) if step.opname == "STORE_ATTR"] if code else []
+
+
+def is_public(base):
+    return base.__name__ in jobtape.__all__ or base.__module__.partition(".")[0] in ("builtins", "concurrent")
+
+
+def of_parameters(name, function):
+    parameters = [one for one in inspect.signature(function).parameters.values() if one.name != "self"]
+    for place, one in enumerate(parameters):
+        if one.kind is one.VAR_KEYWORD and "Options" in str(one.annotation):
+            (options,) = typing.get_args(one.annotation) or [PlacedOptions]  # `run` imports its own late.
+            yield from (f"{name}(*, {keyword}=)" for keyword in options.__annotations__)
+        else:
+            where = "*" if one.kind is one.KEYWORD_ONLY else place
+            yield f"{name}({where}, {one.replace(annotation=one.empty)})"
+
+
+def of_command(name, command):
+    yield name
+    for one in command.params:
+        value = "" if getattr(one, "is_flag", False) else " VALUE" + "…" * (one.multiple or one.nargs < 0)
+        if isinstance(one, click.Option):
+            yield from (f"{name} {flag}{value}" for flag in (*one.opts, *one.secondary_opts))
+        yield from (f"{name} {one.opts[-1]} {choice}" for choice in getattr(one.type, "choices", ()))
+    if isinstance(command, click.Group):
+        context = click.Context(command)
+        for below in command.list_commands(context):
+            yield from of_command(f"{name} {below}", command.get_command(context, below))
+
+
+def of_routes():
+    for name, route in Answers(None, "").routes.items():
+        yield f"GET /api/v1/{name}"
+        yield from (f"GET /api/v1/{name}?{parameter}" for parameter in route.parameters.split())
+
+
+if __name__ == "__main__":
+    print(*sorted(surface()), sep="\n")
