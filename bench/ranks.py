@@ -115,7 +115,7 @@ def _tape_of_rank(folder, number):
         "run", ["train"], "train", store=f"{folder}/store", spool=f"{folder}/n{number // 8}", ship_every=15
     )
     admission = admit(plan)
-    order = replace(plan.order, start=replace(plan.order.start, task=admission.task), store_was_seen=True)
-    spool = TapeFolder(order.start.spool)
-    spool.create(order)
-    return SpooledTape(order, spool)
+    config = replace(plan.config, start=replace(plan.config.start, task=admission.task), store_was_seen=True)
+    spool = TapeFolder(config.start.spool)
+    spool.create(config)
+    return SpooledTape(config, spool)

@@ -125,14 +125,14 @@ def merging(bench):
     text, chance = log_text(ROUNDS * 1000), random.Random(0)
     for size in (20, 50, 1000):
         bench.clear()
-        order = make_plan("run", ["slow"], "slow", job="j").order
-        folder, backend = TapeFolder(order.start.spool), _CountingFolder(str(bench.store))
+        config = make_plan("run", ["slow"], "slow", job="j").config
+        folder, backend = TapeFolder(config.start.spool), _CountingFolder(str(bench.store))
         backend.make_root()
-        os.close(folder.create(order))
-        with contextlib.closing(SpooledTape(order, folder)) as tape:
+        os.close(folder.create(config))
+        with contextlib.closing(SpooledTape(config, folder)) as tape:
             shipper = Shipper(tape, backend)
             for number in range(ROUNDS):
-                time_us = order.start.time_us + round((number + chance.random()) * _INTERVAL_S * 1e6)
+                time_us = config.start.time_us + round((number + chance.random()) * _INTERVAL_S * 1e6)
                 tape.write(tape.stream("stdout"), text[number * size : (number + 1) * size], time_us)
                 shipper.ship()
         folder.remove()

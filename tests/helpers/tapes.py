@@ -20,11 +20,11 @@ class Taping:
     def __init__(self, job="j", task="t", start=None, **options):
         is_exact = isinstance(options.get("segment_size"), int)  # It may then be smaller than a user may ask for.
         exact = {"segment_bytes": options.pop("segment_size")} if is_exact else {}
-        order = make_plan("run", ["test"], "test", job=job, task=task, **options).order
-        order = replace(order, limits=replace(order.limits, **exact))
-        self.order = replace(order, start=replace(order.start, **(start or {})))
-        self.folder = TapeFolder(order.start.spool)
-        self._lock = self.folder.create(self.order)
+        config = make_plan("run", ["test"], "test", job=job, task=task, **options).config
+        config = replace(config, limits=replace(config.limits, **exact))
+        self.config = replace(config, start=replace(config.start, **(start or {})))
+        self.folder = TapeFolder(config.start.spool)
+        self._lock = self.folder.create(self.config)
         self.restart()
         self.ship()
 
@@ -32,8 +32,8 @@ class Taping:
         """As when the recorder is killed: all that it knew is forgotten."""
         if hasattr(self, "tape"):
             self.tape.close()
-        self.tape = SpooledTape(self.order, self.folder)
-        self._shipper = Shipper(self.tape, backend_for(self.order.location))
+        self.tape = SpooledTape(self.config, self.folder)
+        self._shipper = Shipper(self.tape, backend_for(self.config.location))
 
     def write(self, data, stream="stdout", time_us=None):
         self.tape.write(self.tape.stream(stream), data, time_us)

@@ -241,10 +241,10 @@ class TestADamagedSpool:
         assert os.listdir(jt.spool) == []
 
     def test_a_newer_format_is_left_for_a_newer_jobtape(self, jt):
-        order = killed_job(jt) / "order.json"
-        order.write_text(order.read_text().replace('"format":1', '"format":99'))
+        config = killed_job(jt) / "order.json"
+        config.write_text(config.read_text().replace('"format":1', '"format":99'))
         assert "upgrade jobtape" in jt.error("ship")
-        assert order.exists()
+        assert config.exists()
 
     def test_harmless_when_it_is_deleted_under_a_live_job(self, jt, both_platforms):
         job = Cat(jt, *SELDOM, "--segment-size", "16K", exit_code=3)
@@ -379,8 +379,8 @@ class TestDoctor:
 
 
 def test_a_journal_goes_on_after_an_entry_that_a_full_disk_cut_short(jt, small_disk):
-    order = make_plan("map", [], "p", spool=f"{small_disk.path}/spool").order
-    journal = Journal(order, TapeFolder(order.start.spool))
+    config = make_plan("map", [], "p", spool=f"{small_disk.path}/spool").config
+    journal = Journal(config, TapeFolder(config.start.spool))
     journal.append([("first", b"1")])
     small_disk.fill()
     journal.append([("cut", bytes(9000))])
@@ -390,12 +390,12 @@ def test_a_journal_goes_on_after_an_entry_that_a_full_disk_cut_short(jt, small_d
 
 
 def test_a_journal_that_began_on_a_full_disk_says_where_to_ship_it(jt, small_disk):
-    order = make_plan("map", [], "p", spool=f"{small_disk.path}/spool").order
+    config = make_plan("map", [], "p", spool=f"{small_disk.path}/spool").config
     small_disk.fill()
-    journal = Journal(order, TapeFolder(order.start.spool))
+    journal = Journal(config, TapeFolder(config.start.spool))
     os.unlink(f"{small_disk.path}/filler")
     journal.append([("key", b"data")])
-    assert journal.folder.read_order() == order and list(read_journal(journal.folder)) == [("key", b"data")]
+    assert journal.folder.read_config() == config and list(read_journal(journal.folder)) == [("key", b"data")]
 
 
 def test_a_tape_that_cannot_be_shipped_holds_up_no_other(jt):
@@ -408,9 +408,9 @@ def test_a_tape_that_cannot_be_shipped_holds_up_no_other(jt):
 
 
 def test_a_damaged_entry_of_a_journal_costs_no_other(jt):
-    order = make_plan("map", ["test"], "test").order
+    config = make_plan("map", ["test"], "test").config
     journal, names = (
-        Journal(order, TapeFolder(order.start.spool)),
+        Journal(config, TapeFolder(config.start.spool)),
         [f"jobs/j/tasks/{'t' * 40}/{name}" for name in "abc"],
     )
     for name in names:

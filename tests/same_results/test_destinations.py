@@ -90,10 +90,10 @@ class TestData:
     )
     def test_a_slow_stream_is_data_only_if_it_is_binary(self, monkeypatch, line, is_data):
         monkeypatch.setattr(data_detector, "_BULK_WITHIN_S", 0)
-        order = make_plan("run", ["x"], "x").order
-        os.close((folder := TapeFolder(order.start.spool)).create(order))
-        tape = SpooledTape(order, folder)
-        detector = data_detector.DataDetector(tape, stdout := tape.stream("stdout"), order.limits.data_bytes)
+        config = make_plan("run", ["x"], "x").config
+        os.close((folder := TapeFolder(config.start.spool)).create(config))
+        tape = SpooledTape(config, folder)
+        detector = data_detector.DataDetector(tape, stdout := tape.stream("stdout"), config.limits.data_bytes)
         for _ in range(24):
             tape.write(stdout, line * (MIB // len(line)))
             detector.notice_growth(has_other_copy=True)

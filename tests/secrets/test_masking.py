@@ -253,7 +253,7 @@ def test_data_is_left_alone():
     ]
     text = "\n".join([*peptides, *words, ""]).encode() + base64.encodebytes(chance.randbytes(1 << 20))
     assert Masker([]).mask(text) == text
-    assert make_plan("run", ["fold", peptides[0]], "fold").order.start.command == ["fold", peptides[0]]
+    assert make_plan("run", ["fold", peptides[0]], "fold").config.start.command == ["fold", peptides[0]]
 
 
 @pytest.mark.parametrize(

@@ -47,7 +47,7 @@ class TapeMatchesBytes(RuleBasedStateMachine):
         self.taping.finish()
         self.is_live = False
         if is_packed:
-            list(Collector(Catalog(Location(self.taping.order.location.url)), None, False).collect(None, None))
+            list(Collector(Catalog(Location(self.taping.config.location.url)), None, False).collect(None, None))
 
     @rule(stream=STREAMS, where=st.floats(0, 1.1), max_bytes=st.integers(1, 5000))
     def read(self, stream, where, max_bytes):
@@ -106,7 +106,7 @@ def test_playback_gives_whole_lines_in_the_order_they_began_within_any_window(wr
                 del open_line[stream]
     taping.finish()
     wanted = [text for second, text in lines if since <= second < until]
-    tape = Catalog(taping.order.location).job("j").tapes[0]
+    tape = Catalog(taping.config.location).job("j").tapes[0]
     playback = Playback(tape, Window(since=since * 10**6, until=until * 10**6, last_lines=last), needs_times=False)
     played = b"".join(run.content for run in playback.runs())
     assert played == b"".join(wanted if last is None else wanted[max(0, len(wanted) - last) :])

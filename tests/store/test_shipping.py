@@ -251,11 +251,11 @@ class Bench:
         self.store.mkdir(parents=True)
         with pytest.MonkeyPatch.context() as patch:
             patch.setenv("SLURMD_NODENAME", OTHER_HOST)
-            self.order = make_plan(
+            self.config = make_plan(
                 "run", ["x"], "x", job="j", store=self.store, spool=folder / "spool", **options
-            ).order
-        self.folder = TapeFolder(self.order.start.spool)
-        os.close(self.folder.create(self.order))
+            ).config
+        self.folder = TapeFolder(self.config.start.spool)
+        os.close(self.folder.create(self.config))
         self.backend = Counting(self.store, fail_at, after_effect)
         self.tape = None
         self.restart()
@@ -263,7 +263,7 @@ class Bench:
     def restart(self):
         if self.tape:
             self.tape.close()
-        self.tape = SpooledTape(self.order, self.folder)
+        self.tape = SpooledTape(self.config, self.folder)
         self.shipper = Shipper(self.tape, self.backend)
 
     def write(self, data):
@@ -428,9 +428,9 @@ def test_no_silent_loss_whichever_store_call_fails(bench, after_effect, is_kille
 
 def test_a_shipping_thread_that_was_given_up_on_writes_no_more(jt, s3):
     """Its lock has been let go, so `ship` may be at work on the tape."""
-    order = make_plan("run", ["x"], "x", job="j").order
-    os.close((folder := TapeFolder(order.start.spool)).create(order))
-    with contextlib.closing(SpooledTape(order, folder)) as tape:
+    config = make_plan("run", ["x"], "x", job="j").config
+    os.close((folder := TapeFolder(config.start.spool)).create(config))
+    with contextlib.closing(SpooledTape(config, folder)) as tape:
         reports = []
         shipping = ShippingThread(tape, reports.append)
         threading.Thread(target=shipping.run, daemon=True).start()

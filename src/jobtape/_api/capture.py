@@ -39,7 +39,7 @@ def capture(**options: Unpack[Options]) -> Iterator[Tape]:
     program = sys.argv[0] if sys.argv and sys.argv[0] not in ("", "-", "-c", "-m") else "python"
     plan = make_plan("capture", sys.orig_argv, program, **options)
     with Redirection(plan, {}) as redirection:
-        yield own_tape(plan.order.location, redirection.start)
+        yield own_tape(plan.config.location, redirection.start)
 
 
 def failure_with(traceback_text: str) -> Outcome:

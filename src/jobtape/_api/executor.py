@@ -80,7 +80,7 @@ class Executor(concurrent.futures.Executor):
             options["jobs"] = max_workers
         script = sys.argv[0] if sys.argv and os.path.isfile(sys.argv[0]) else "python"
         request = make_request(EXECUTOR, _own_command(), script, options)
-        driver, location = _begin(request, resume), request.plan.order.location
+        driver, location = _begin(request, resume), request.plan.config.location
         self.job = driver.batch.job
         self._thread = DriverThread(
             driver, functools.partial(_blame, driver, location, store_flag(options.get("store")))
@@ -119,7 +119,7 @@ def _own_command() -> list[str]:
 
 def _begin(request: PlacedRequest, resume: bool) -> Driver:
     """A driver whose last round is this executor's own."""
-    start, catalog = request.plan.order.start, Catalog(request.plan.order.location)
+    start, catalog = request.plan.config.start, Catalog(request.plan.config.location)
     manifest = make_manifest(start.job, python_command(RUNNER), request.recorded)
     manifest = replace(manifest, shown_words=start.command, secrets=hidden_values(_own_command(), start.command))
     try:

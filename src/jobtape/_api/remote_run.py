@@ -52,20 +52,20 @@ def make_request(kind: str, command: Sequence[str], program: str, given: Mapping
     engine_options: Any = {name: options.pop(name, None) for name in EngineOptions.__annotations__}
     plan = make_plan(kind, command, program, is_scheduled=False, **options)
     recorded = {name: value for name, value in options.items() if name not in _NOT_FOR_THE_WORKER}
-    return PlacedRequest(plan, engine_options, recorded | {"ready": plan.order.ready_pattern})
+    return PlacedRequest(plan, engine_options, recorded | {"ready": plan.config.ready_pattern})
 
 
 def start_placed(command: Sequence[str], detach: bool, options: Mapping[str, object]) -> tuple[Plan, Driver]:
     """A new batch of one task. Nothing is submitted until its driver steps."""
     plan, engine_options, recorded = make_request("run", command, command[0], options)
-    start, location, terms = plan.order.start, plan.order.location, make_terms(Terms(), **engine_options)
+    start, location, terms = plan.config.start, plan.config.location, make_terms(Terms(), **engine_options)
     manifest = replace(make_manifest(start.job, command, recorded), input_file=None if detach else own_input())
     return plan, create(Catalog(location), "run", manifest, terms, Values([[]], [], [start.task]), say)
 
 
 def run_placed(command: Sequence[str], detach: bool, options: Mapping[str, object]) -> Tape:
     plan, driver = start_placed(command, detach, options)
-    start, location = plan.order.start, plan.order.location
+    start, location = plan.config.start, plan.config.location
     if detach:
         driver.step()
         if driver.refusal:
@@ -85,7 +85,7 @@ def see_through(plan: Plan, driver: Driver) -> bool:
     engine, is_over = driver.terms(1).engine, threading.Event()
     descriptors.flush_output()
     driver.attach(Caller(host.identify(os.getpid()), destination_of(1, 2), plan.echo_bytes))
-    receiver = OutputReceiver(Catalog(plan.order.location), driver.private, engine == "local", plan.echo_bytes)
+    receiver = OutputReceiver(Catalog(plan.config.location), driver.private, engine == "local", plan.echo_bytes)
     driving = _on_a_thread(driver.run)
     receiving = _on_a_thread(lambda: plan.echo_bytes == 0 or receiver.run(is_over))
     try:

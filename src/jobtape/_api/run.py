@@ -42,7 +42,7 @@ def run(command: Sequence[Path], *, detach: bool | None = False, **options: "Unp
                 raise InvalidArgument(f"{name} is for an engine; add on, as in on='local'")
     plan = make_plan("run", words, words[0], **given)
     start, _ = run_apart(plan, words, bool(detach))
-    return own_tape(plan.order.location, start)
+    return own_tape(plan.config.location, start)
 
 
 def run_apart(plan: Plan, command: Sequence[str], detach: bool) -> tuple[Start, int]:
@@ -59,7 +59,7 @@ def run_apart(plan: Plan, command: Sequence[str], detach: bool) -> tuple[Start, 
                 own_processes.python_command("jobtape._runner.supervisor_process", str(theirs)),
                 pass_fds=[theirs],
                 stdin=null,
-                stdout=null if "stdout" in plan.order.start.streams else None,
+                stdout=null if "stdout" in plan.config.start.streams else None,
                 stderr=null,
                 start_new_session=detach,
             )

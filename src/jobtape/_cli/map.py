@@ -101,7 +101,7 @@ def map(
     program = (command[0].split() or [""])[0] if shell else command[0]
     plan = make_plan("map", command, "map" if "{" in program else program, job=job, is_scheduled=False, **options)
     recorded = {key: value for key, value in options.items() if key not in ("store", "credentials")}
-    manifest = make_manifest(plan.order.start.job, command, recorded, shell, found.columns)
+    manifest = make_manifest(plan.config.start.job, command, recorded, shell, found.columns)
     if array is not None:
         manifest = replace(manifest, array=ArrayShape.of([int(index) for (index,) in found.rows]))
     manifest = replace(manifest, has_escapes=table is not None)
@@ -112,7 +112,7 @@ def map(
     if dry_run:
         _print_commands(Command(command, shell, found.columns, has_escapes=manifest.has_escapes), found)
         return 0
-    catalog = Catalog(plan.order.location)
+    catalog = Catalog(plan.config.location)
     return drive(create(catalog, "map", manifest, terms, found, say), catalog, detach, options["store"])
 
 

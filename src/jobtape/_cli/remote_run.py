@@ -26,7 +26,7 @@ def run_placed(command: Sequence[str], detach: bool, options: dict[str, Any]) ->
         say(str(error))
         return EXIT_OWN_FAILURE
     if detach:
-        return hand_off(driver, Catalog(plan.order.location)) and EXIT_OWN_FAILURE
+        return hand_off(driver, Catalog(plan.config.location)) and EXIT_OWN_FAILURE
     was_interrupted = cancel_on_ctrl_c(driver)
     is_whole = see_through(plan, driver)
     if was_interrupted():

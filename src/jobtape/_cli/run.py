@@ -69,6 +69,6 @@ def run(command: tuple[str, ...], detach: bool, **options: Any) -> int:
         if status:
             from jobtape._cli.epilogue import tell_why
 
-            tell_why(status, supervisor.start, plan.order.location, options["store"], bool(options["quiet"]))
+            tell_why(status, supervisor.start, plan.config.location, options["store"], bool(options["quiet"]))
     finally:
         exit_with(status)

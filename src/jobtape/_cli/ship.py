@@ -33,10 +33,10 @@ def ship(spool: str | None, store: str | None, credentials: str | None) -> int:
 
 
 def _describe(tape: Salvaged) -> str:
-    if tape.problem or not tape.order:
-        can_move = tape.order and not tape.order.store_was_seen
+    if tape.problem or not tape.config:
+        can_move = tape.config and not tape.config.store_was_seen
         advice = "; if that is the wrong store, name another with --store" if can_move else ""
         return f"{tape.name} stays in the spool: {tape.problem}{advice}"
     if tape.was_removed:
         return f"discarded {tape.name}, which had been removed"
-    return f"shipped {tape.name} to {tape.order.location.url}"
+    return f"shipped {tape.name} to {tape.config.location.url}"

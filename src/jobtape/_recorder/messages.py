@@ -9,7 +9,7 @@ from typing import NamedTuple
 import msgspec
 
 from jobtape._format.records import Outcome, Stop, Vitals
-from jobtape._spool.folder import Order
+from jobtape._spool.folder import RecordingConfig
 from jobtape._system.host import Process
 
 HURRY_AFTER_WARNING_S = 60.0
@@ -53,7 +53,7 @@ class Open(AboutTape, frozen=True):
     `marker` is in the environment of a job that must not outlive its supervisor.
     """
 
-    order: Order
+    config: RecordingConfig
     taps: list[TapInfo]
     echo_bytes: int | None
     marker: str | None

@@ -41,16 +41,16 @@ class OpenTape:
     def __init__(
         self, loop: Loop, opening: m.Open, fds: list[int], streak: Streak, report: Callable[[m.AboutTape], None]
     ) -> None:
-        order = opening.order
-        assert order.start.spool is not None
+        config = opening.config
+        assert config.start.spool is not None
         self._id = opening.id
         self._loop = loop
         self._opening = opening
         self._report = report
-        self._tape = SpooledTape(order, TapeFolder(order.start.spool))
+        self._tape = SpooledTape(config, TapeFolder(config.start.spool))
         self._scanner = None
-        if order.ready_pattern is not None and self._tape.outcome is None and self._tape.exit is None:
-            self._scanner = ReadyScanner(loop, self._tape, order.ready_pattern, self._after_ready)
+        if config.ready_pattern is not None and self._tape.outcome is None and self._tape.exit is None:
+            self._scanner = ReadyScanner(loop, self._tape, config.ready_pattern, self._after_ready)
         self._processes: list[Process] = []
         self._outcome: Outcome | None = None
         self._is_drained = self._is_closed = False
@@ -70,12 +70,12 @@ class OpenTape:
         self._lock_fds = fds
         self._stdout = next((pump for pump in self._pumps if pump.stream.name == STDOUT), None)
         self._data_detector = None
-        if self._stdout and order.limits.data_bytes:
-            self._data_detector = DataDetector(self._tape, self._stdout.stream, order.limits.data_bytes)
+        if self._stdout and config.limits.data_bytes:
+            self._data_detector = DataDetector(self._tape, self._stdout.stream, config.limits.data_bytes)
         self._shipping = ShippingThread(self._tape, lambda message: loop.call_from_thread(lambda: self._relay(message)))
         loop.start_thread(self._shipping.run, "shipping")
         is_running = self._tape.outcome is None and self._tape.exit is None
-        self._watcher = self._make_watcher(order.watch) if order.watch and is_running else None
+        self._watcher = self._make_watcher(config.watch) if config.watch and is_running else None
         if self._watcher:
             for stream in self._tape.streams.values():  # An earlier recorder may have left a file's lines unscanned.
                 self._after_growth(stream)
@@ -227,7 +227,7 @@ class OpenTape:
                 pump.catch_up(lets_go)
 
         if self._outcome is None or lets_go:
-            self._outcome = self._outcome or self._tape.order.mask_outcome(outcome)
+            self._outcome = self._outcome or self._tape.config.mask_outcome(outcome)
             self._loop.call_later(linger_s, catch_up)
             self.after_catching_up()
 

@@ -10,7 +10,7 @@ from jobtape._base.errors import Error
 from jobtape._base.units import MIB
 from jobtape._format import keys, records
 from jobtape._format.records import FAILED, Start
-from jobtape._spool.folder import Order, TapeFolder
+from jobtape._spool.folder import RecordingConfig, TapeFolder
 from jobtape._spool.journal import Journal
 from jobtape._store.backends.connect import backend_for
 from jobtape._store.packing import Packer, Parcel
@@ -23,16 +23,16 @@ _WAIT_FOR_STORE_S = 20.0
 class PackingThread:
     """`on_room` is called on its thread, after each round."""
 
-    def __init__(self, order: Order, every_s: float, on_room: Callable[[], None]) -> None:
-        assert order.start.spool
+    def __init__(self, config: RecordingConfig, every_s: float, on_room: Callable[[], None]) -> None:
+        assert config.start.spool
         self._every_s, self._on_room = every_s, on_room
-        self._journal = Journal(replace(order, is_journal=True), TapeFolder(order.start.spool))
-        self._packer = Packer(backend_for(order.location), keys.key_of(order.start.job))
+        self._journal = Journal(replace(config, is_journal=True), TapeFolder(config.start.spool))
+        self._packer = Packer(backend_for(config.location), keys.key_of(config.start.job))
         self._lock = threading.Lock()
         self._parcels: list[Parcel] = []
         self._loose: list[str] = []
         self._held_bytes = 0
-        self._problem = f"the store {order.location.url} does not answer"
+        self._problem = f"the store {config.location.url} does not answer"
         self._is_urgent, self._is_closing = threading.Event(), threading.Event()
         self._thread = threading.Thread(target=self._run, name="packing", daemon=True)
         self._thread.start()

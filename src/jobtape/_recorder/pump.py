@@ -146,7 +146,7 @@ class Pump:
     def move(self) -> int | None:
         """Records what the job has written. Returns how much: 0 at the end, and None if there is nothing yet."""
         allowance = self._owner.echo_allowance() if self.is_echoing else 0
-        limit = min(_LARGE_PIPE_BYTES, self._tape.order.limits.spool_bytes // 8, allowance or _LARGE_PIPE_BYTES)
+        limit = min(_LARGE_PIPE_BYTES, self._tape.config.limits.spool_bytes // 8, allowance or _LARGE_PIPE_BYTES)
         try:
             moved = self._take(limit, with_echo=allowance != 0)
         except BlockingIOError:

@@ -22,7 +22,7 @@ from jobtape._jobs.catalog import Catalog
 from jobtape._recorder.messages import AboutTape, Closed
 from jobtape._recorder.shipping_thread import ShippingThread
 from jobtape._secrets import detection
-from jobtape._spool.folder import Order, TapeFolder
+from jobtape._spool.folder import RecordingConfig, TapeFolder
 from jobtape._spool.journal import read_journal
 from jobtape._spool.root import Spool
 from jobtape._spool.tape import SpooledTape
@@ -44,7 +44,7 @@ class Salvaged(NamedTuple):
     name: str
     problem: str | None = None
     was_removed: bool = False
-    order: Order | None = None
+    config: RecordingConfig | None = None
 
 
 def salvage(
@@ -66,18 +66,18 @@ def salvage(
                 continue
             try:
                 if not folder.is_bare():
-                    order = folder.read_order() or _find_order(folder, likely)
-                    if order and likely and redirects and _is_unclaimed(order, folder):
-                        order = replace(order, location=likely)
-                    yield _salvage_one(folder, order, credentials, failing)
+                    config = folder.read_config() or _find_config(folder, likely)
+                    if config and likely and redirects and _is_unclaimed(config, folder):
+                        config = replace(config, location=likely)
+                    yield _salvage_one(folder, config, credentials, failing)
             finally:
                 os.close(lock)
 
 
 def _take_from_the_dead(folder: TapeFolder) -> int | None:
     """Waits for a rival, so that when `ship` returns the work has been done by one of them."""
-    order = folder.read_order()
-    is_alive = host.is_alive(order.start.supervisor) if order and order.start.supervisor else None
+    config = folder.read_config()
+    is_alive = host.is_alive(config.start.supervisor) if config and config.start.supervisor else None
     if is_alive and folder.is_recording():
         return None
     may_be_rival = is_alive is False and not folder.read_exit()  # A tape with an exit record outlives its supervisor.
@@ -87,7 +87,7 @@ def _take_from_the_dead(folder: TapeFolder) -> int | None:
     return lock
 
 
-def _find_order(folder: TapeFolder, location: Location | None) -> Order | None:
+def _find_config(folder: TapeFolder, location: Location | None) -> RecordingConfig | None:
     """The store's start record has all of an order that matters now."""
     if location and not location.is_export:
         with contextlib.suppress(Error):
@@ -97,33 +97,35 @@ def _find_order(folder: TapeFolder, location: Location | None) -> Order | None:
                 for tape in job.tapes if job else ():
                     if tape.start.id == folder.id:
                         ours = detection.values_to_mask([], os.environ)  # The job's own list has gone with its order.
-                        return Order(tape.start, location, Limits(keep_bytes=None), store_was_seen=True, secrets=ours)
+                        return RecordingConfig(
+                            tape.start, location, Limits(keep_bytes=None), store_was_seen=True, secrets=ours
+                        )
     return None
 
 
-def _is_unclaimed(order: Order, folder: TapeFolder) -> bool:
+def _is_unclaimed(config: RecordingConfig, folder: TapeFolder) -> bool:
     """Whether no store has any of it, as when the store's name was mistyped."""
-    with contextlib.closing(SpooledTape(order, folder)) as tape:
-        return not order.store_was_seen and all(stream.is_whole() for stream in tape.streams.values())
+    with contextlib.closing(SpooledTape(config, folder)) as tape:
+        return not config.store_was_seen and all(stream.is_whole() for stream in tape.streams.values())
 
 
 def _salvage_one(
-    folder: TapeFolder, order: Order | None, credentials: str | None, failing: dict[Location, str]
+    folder: TapeFolder, config: RecordingConfig | None, credentials: str | None, failing: dict[Location, str]
 ) -> Salvaged:
-    if order is None:
+    if config is None:
         advice = "name its store with --store, or read its .seg files, which are raw output"
         return Salvaged(folder.path, f"its order.json is damaged; {advice}")
-    name = f"{order.start.job}'s short tasks" if order.is_journal else order.start.ref
-    if order.format > FORMAT_VERSION:
+    name = f"{config.start.job}'s short tasks" if config.is_journal else config.start.ref
+    if config.format > FORMAT_VERSION:
         return Salvaged(name, "a newer jobtape recorded it; upgrade jobtape")
     if credentials:
-        order = replace(order, location=replace(order.location, credentials=credentials))
-    if order.location in failing:
-        return Salvaged(name, failing[order.location], order=order)
-    closed = _ship_journal(order, folder) if order.is_journal else _ship(order, folder)
-    if closed.problem and (closed.is_unanswered or not _takes_writes(order.location)):
-        failing[order.location] = closed.problem
-    return Salvaged(name, closed.problem, closed.was_removed, order)
+        config = replace(config, location=replace(config.location, credentials=credentials))
+    if config.location in failing:
+        return Salvaged(name, failing[config.location], config=config)
+    closed = _ship_journal(config, folder) if config.is_journal else _ship(config, folder)
+    if closed.problem and (closed.is_unanswered or not _takes_writes(config.location)):
+        failing[config.location] = closed.problem
+    return Salvaged(name, closed.problem, closed.was_removed, config)
 
 
 def _takes_writes(location: Location) -> bool:
@@ -137,12 +139,12 @@ def _takes_writes(location: Location) -> bool:
     return False
 
 
-def _ship_journal(order: Order, folder: TapeFolder) -> Closed:
-    job_key = keys.key_of(order.start.job)
+def _ship_journal(config: RecordingConfig, folder: TapeFolder) -> Closed:
+    job_key = keys.key_of(config.start.job)
     try:
-        backend = backend_for(order.location)
-        check_still_there(backend, order.location.url)
-        if not (was_removed := order.start.time_us <= removed_us(backend, job_key)):
+        backend = backend_for(config.location)
+        check_still_there(backend, config.location.url)
+        if not (was_removed := config.start.time_us <= removed_us(backend, job_key)):
             Packer(backend, job_key).add(parcels_from(read_journal(folder), folder.modified_us()), is_last=True)
     except Error as error:
         return Closed(folder.id, str(error))
@@ -150,8 +152,8 @@ def _ship_journal(order: Order, folder: TapeFolder) -> Closed:
     return Closed(folder.id, None, was_removed)
 
 
-def _ship(order: Order, folder: TapeFolder) -> Closed:
-    with contextlib.closing(SpooledTape(order, folder)) as tape:
+def _ship(config: RecordingConfig, folder: TapeFolder) -> Closed:
+    with contextlib.closing(SpooledTape(config, folder)) as tape:
         if tape.outcome is None:
             for stream in map(tape.stream, tape.exit.open_streams if tape.exit else ()):
                 tape.declare(stream, Gap(stream.size, stream.size, gaps.LEFT_BEHIND))

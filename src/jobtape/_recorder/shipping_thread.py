@@ -32,10 +32,10 @@ class ShippingThread:
     def __init__(self, tape: SpooledTape, report: Callable[[AboutTape], None], is_late: bool = False) -> None:
         self._is_late = is_late
         self._tape = tape
-        self._start = tape.order.start
+        self._start = tape.config.start
         self._report = report
         self._wake = threading.Event()
-        self._backlog_bytes = min(_BACKLOG_BYTES, tape.order.limits.spool_bytes // 16)
+        self._backlog_bytes = min(_BACKLOG_BYTES, tape.config.limits.spool_bytes // 16)
         self._hurried_until = 0.0
         self._is_nudged = False
         self._is_abandoned = False
@@ -89,11 +89,11 @@ class ShippingThread:
         return self._unanswered()
 
     def _unanswered(self) -> Closed:
-        return Closed(self._start.id, f"the store {self._tape.order.location.url} does not answer", is_unanswered=True)
+        return Closed(self._start.id, f"the store {self._tape.config.location.url} does not answer", is_unanswered=True)
 
     def run(self) -> None:
         try:
-            self._backend: Backend = backend_for(self._tape.order.location)
+            self._backend: Backend = backend_for(self._tape.config.location)
             closed = self._ship_until_done(Shipper(self._tape, self._backend, self._after_write, self._is_late))
         except Exception as error:  # Whatever it was, the job goes on and the spool is kept.
             problem = describe(error) if isinstance(error, Error) else f"shipping failed: {error!r}"
@@ -146,7 +146,7 @@ class ShippingThread:
         return is_complete
 
     def _rest(self, failing_since: float | None) -> None:
-        every_s = min(self._tape.order.limits.ship_every_s, HEARTBEAT_S)
+        every_s = min(self._tape.config.limits.ship_every_s, HEARTBEAT_S)
         if failing_since is not None:
             retry_at = time.monotonic() + min((time.monotonic() - failing_since) / 4, every_s, _LISTEN_EVERY_S)
             time.sleep(_HURRIED_EVERY_S)

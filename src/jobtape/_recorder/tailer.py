@@ -56,7 +56,7 @@ class Tailer:
         self._files: list[WatchedFile] = []
         self._looked_us = self._stamped_us = 0
         self._old_end = old_end_of(tape, stream)
-        self._olds = tape.order.watch.old_contents if tape.order.watch else ()
+        self._olds = tape.config.watch.old_contents if tape.config.watch else ()
 
     def has_had(self, found: os.stat_result) -> bool:
         """A closed file's inode number may have gone to a new file, so its time must match as well."""
@@ -124,7 +124,7 @@ class Tailer:
     def _check_unread(self, file: WatchedFile) -> None:
         """A file that we have nothing of cannot show that it was truncated, but a fresh copy beside it can."""
         if (found := file.stat()).st_size or found.st_mtime_ns != file.modified_ns:
-            since_us = max(self._tape.order.start.time_us, self._looked_us - _COARSE_CLOCK_US)
+            since_us = max(self._tape.config.start.time_us, self._looked_us - _COARSE_CLOCK_US)
             for _, copy in rotated_from(self.path):
                 if copy.st_size and copy.st_mtime_ns >= since_us * 1000 and not self._is_known(copy):
                     self.declare_unknown_gap(gaps.TRUNCATED)
@@ -192,7 +192,7 @@ class Tailer:
     def _catch_up(self, new: WatchedFile | None = None) -> None:
         """Files may have come and been rotated away between two looks. The first to be deleted are the oldest."""
         last = self._files[-1] if self._files else None
-        since_ns = last.stat().st_mtime_ns if last else self._tape.order.start.time_us * 1000
+        since_ns = last.stat().st_mtime_ns if last else self._tape.config.start.time_us * 1000
         for file in self._open_rotated(since_ns):
             if new and file.id == new.id:
                 file.close()

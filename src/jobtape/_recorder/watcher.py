@@ -71,11 +71,11 @@ class Watcher:
         self._moved_at = self._searched_at = self._next_search_at = time.monotonic()
         self._search_cost_s = 0.0
         self._awaited: set[bytes] = set()  # Paths that were asked for by name, and had no file at first.
-        self._chunk_bytes = min(MIB, tape.order.limits.spool_bytes // 8)
+        self._chunk_bytes = min(MIB, tape.config.limits.spool_bytes // 8)
         self._trims = watch.trim
         self._own_folders = tuple(
             os.fsencode(os.path.realpath(path)) + b"/"
-            for path in (os.path.dirname(tape.folder.path), tape.order.location.url)
+            for path in (os.path.dirname(tape.folder.path), tape.config.location.url)
         )
         tape.set_watched(0)
         for stream in tape.streams.values():  # A new recorder would otherwise try old lines for `--ready`.

@@ -35,8 +35,8 @@ class _Owner(records.Record, frozen=True):
 
 def admit(plan: Plan) -> Admission:
     """Creates the store if need be, and settles the names. Raises if the store must not be written."""
-    start, url = plan.order.start, plan.order.location.url
-    backend = backend_for_writing(plan.order.location)
+    start, url = plan.config.start, plan.config.location.url
+    backend = backend_for_writing(plan.config.location)
     answers: list[Admission | Error] = []
 
     def ask() -> None:
@@ -98,7 +98,7 @@ def _may_be_equal(ours: str | None, theirs: str | None) -> bool:
 
 def _claim_task(backend: Backend, plan: Plan, job: str) -> str:
     """The default name, or the first of NAME.2, NAME.3, … that this allocation has not used."""
-    start = plan.order.start
+    start = plan.config.start
     if plan.allocation is None:
         return start.task
     claims = keys.claims(job, plan.allocation, start.task)

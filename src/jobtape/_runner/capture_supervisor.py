@@ -148,7 +148,7 @@ class CaptureSupervisor:
             self._loop.forget(self._channel.fd)
             self._channel = None
             return
-        channel, targets, attempt_id = Channel(fds[0]), fds[1:], request.plan.order.start.id
+        channel, targets, attempt_id = Channel(fds[0]), fds[1:], request.plan.config.start.id
         try:
             self._captures[attempt_id] = _Capture(
                 self._loop, self._link, request, channel, targets, lambda: self._forget(attempt_id)

@@ -34,14 +34,14 @@ def destination_of(stdout: int, stderr: int) -> Destination:
 
 def fit_plan(plan: Plan, destination: Destination) -> Plan:
     """Merges streams that share a destination, and lifts the limit on data unless all of it goes to another place."""
-    start, limits = plan.order.start, plan.order.limits
+    start, limits = plan.config.start, plan.config.limits
     merge = plan.merge
     if merge is None:
         merge = destination.is_shared and plan.echo_bytes != 0 and start.streams == [STDOUT, STDERR]
         start = replace(start, streams=[STDOUT]) if merge else start
     if not destination.may_take_data or plan.echo_bytes is not None or merge:
         limits = replace(limits, data_bytes=None)
-    return replace(plan, merge=merge, order=replace(plan.order, start=start, limits=limits))
+    return replace(plan, merge=merge, config=replace(plan.config, start=start, limits=limits))
 
 
 def _is_schedulers_output(fd: int) -> bool:

@@ -17,7 +17,7 @@ from jobtape._format.records import Placement, Start
 from jobtape._inputs.spec import CacheSpec, Input, parse_inputs
 from jobtape._schedulers.placement import find_placement, is_rays_log, launcher_rank
 from jobtape._secrets import detection
-from jobtape._spool.folder import Order, Watch
+from jobtape._spool.folder import RecordingConfig, Watch
 from jobtape._system import host
 
 Path = str | os.PathLike[str]
@@ -62,7 +62,7 @@ class Plan(msgspec.Struct, frozen=True):
     A `merge` or `pty` of None is decided by where the output goes.
     """
 
-    order: Order
+    config: RecordingConfig
     allocation: str | None = None
     echo_bytes: int | None = None
     merge: bool | None = None
@@ -117,7 +117,7 @@ def make_plan(
         echo = limits.segment_bytes  # Ray never rotates it.
     to_mask = None if options.get("mask") is False else detection.values_to_mask(command, os.environ)
     return Plan(
-        Order(start, settings.location(), limits, ready_pattern=ready, watch=watch, secrets=to_mask),
+        RecordingConfig(start, settings.location(), limits, ready_pattern=ready, watch=watch, secrets=to_mask),
         allocation=_allocation(placement) if placement and task is None else None,
         echo_bytes=_echo_bytes(bool(options.get("quiet")), echo),
         merge=None if merge is None else bool(merge),

@@ -53,27 +53,27 @@ class Recording:
         destination = destination or destination_of(targets[1], targets[2])
         plan = fit_plan(plan, destination)
         self._is_stdout_alone = plan.merge and not destination.is_shared  # Our own words must then stay out of it.
-        assert plan.order.start.spool is not None
-        self._spool = Spool(os.path.dirname(plan.order.start.spool))
-        admission = Admission(plan.order.start.task, True, None)
-        if not plan.order.store_was_seen:  # A worker has seen to all this, once for all its tasks.
+        assert plan.config.start.spool is not None
+        self._spool = Spool(os.path.dirname(plan.config.start.spool))
+        admission = Admission(plan.config.start.task, True, None)
+        if not plan.config.store_was_seen:  # A worker has seen to all this, once for all its tasks.
             self._spool.prepare()
             admission = admit(plan)
             ship_leftovers(self._spool)
         if admission.notice:
             tell(admission.notice)
-        job = admission.job or plan.order.start.job
-        self.start = replace(plan.order.start, job=job, task=admission.task, supervisor=host.identify(os.getpid()))
+        job = admission.job or plan.config.start.job
+        self.start = replace(plan.config.start, job=job, task=admission.task, supervisor=host.identify(os.getpid()))
         self.is_open = not admission.store_was_seen
         self.lost_output = False
         self._loop, self._link, self._plan, self._tell = loop, link, plan, tell
         self._on_stop, self._on_change, self._owns_job = on_stop, on_change, owns_job
-        self._order = replace(plan.order, start=self.start, store_was_seen=admission.store_was_seen)
+        self._config = replace(plan.config, start=self.start, store_was_seen=admission.store_was_seen)
         # `watch` starts no program, so the one that writes its file may be ready already.
-        if self._order.watch and self.start.awaits_ready and self.start.kind != "watch":
+        if self._config.watch and self.start.awaits_ready and self.start.kind != "watch":
             from jobtape._recorder.watcher import with_old_contents
 
-            self._order = replace(self._order, watch=with_old_contents(self._order.watch))
+            self._config = replace(self._config, watch=with_old_contents(self._config.watch))
         self._lock_fds = self._create_folder()
         self._said: dict[object, m.AboutTape] = {}
         self.is_muted = self._is_closed = self._has_told_of_echo = self._is_done = False
@@ -129,7 +129,7 @@ class Recording:
 
     def brief(self) -> None:
         taps, marker = self.taps.all, self.start.ref if self._owns_job else None
-        opening = m.Open(self.start.id, self._order, [tap.info() for tap in taps], self._plan.echo_bytes, marker)
+        opening = m.Open(self.start.id, self._config, [tap.info() for tap in taps], self._plan.echo_bytes, marker)
         self._link.send(opening, [*(fd for tap in taps for fd in tap.fds), *self._lock_fds])
         for message in self._said.values():
             self._link.send(message)
@@ -167,7 +167,7 @@ class Recording:
 
     def _create_folder(self) -> list[int]:
         try:
-            return [self._spool.folder(self.start.id).create(self._order)]
+            return [self._spool.folder(self.start.id).create(self._config)]
         except OSError as error:
             self._tell(f"cannot write the spool {self._spool.path}: {describe(error)}; recording through memory")
             return []
@@ -201,7 +201,7 @@ class Recording:
             self._tell(text)
 
     def _logs(self) -> str:
-        url = self._order.location.url
+        url = self._config.location.url
         store = [] if url == default_store() else ["--store", url]
         return shlex.join(["jobtape", "logs", f"{self.start.job}/{self.start.task}", *store])
 

@@ -146,7 +146,7 @@ class Supervisor:
     def _spawn(self, command: Sequence[str]) -> None:
         recording, staging = self._recording, self._staging
         entrances, environment = recording.taps.entrances(), own_environment()
-        environment |= store_variables(self._plan.order.location) | {host.REF_VARIABLE: self.start.ref}
+        environment |= store_variables(self._plan.config.location) | {host.REF_VARIABLE: self.start.ref}
         environment |= staging.variables if staging else {}
         if self._plan.line_buffer:
             environment |= line_buffering_variables(environment, entrances.values())

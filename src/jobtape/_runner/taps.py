@@ -83,7 +83,7 @@ class Taps:
         self.all: list[Tap] = []
         self.passthroughs: list[Passthrough] = []
         self._merges, self._echo_bytes = bool(plan.merge), plan.echo_bytes
-        streams = plan.order.start.streams
+        streams = plan.config.start.streams
         wants_pty = plan.pty if plan.pty is not None else os.isatty(targets[1]) and plan.echo_bytes != 0
         for stream in streams:
             target = targets[_FD_OF[stream]]

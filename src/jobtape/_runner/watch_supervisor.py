@@ -36,12 +36,12 @@ def plan_watch(files: Sequence[str], trim: bool, once: bool, **options: Unpack[O
         options["task"] = to_name(os.path.basename(path) if len(set(short_names)) == len(files) else path)
         options["watch"] = glob.escape(path)
         plan = make_plan("watch", ["jobtape", "watch", path], "watch", **options)
-        options["job"] = plan.order.start.job
-        assert plan.order.watch is not None
-        order = replace(
-            plan.order, start=replace(plan.order.start, streams=[]), watch=replace(plan.order.watch, trim=trim)
+        options["job"] = plan.config.start.job
+        assert plan.config.watch is not None
+        config = replace(
+            plan.config, start=replace(plan.config.start, streams=[]), watch=replace(plan.config.watch, trim=trim)
         )
-        plans.append(replace(plan, order=order))
+        plans.append(replace(plan, config=config))
     return plans
 
 
@@ -100,13 +100,13 @@ def watch(plans: Sequence[Plan], once: bool, tell: Callable[[str], None]) -> Non
         if signal.getsignal(number) is not signal.SIG_IGN:
             loop.on_signal(number, after_signal)
     for plan in plans:
-        attempt_id = plan.order.start.id
+        attempt_id = plan.config.start.id
         on_stop = functools.partial(finish, attempt_id)
         recordings[attempt_id] = Recording(loop, link, plan, {1: 1, 2: 2}, tell, on_stop, owns_job=False)
         loop.run_until(lambda: all(recording.is_open for recording in recordings.values()))
         if is_ending:
             finish(attempt_id)
     if not is_ending:
-        tell(f"watching as {plans[0].order.start.job}")
+        tell(f"watching as {plans[0].config.start.job}")
     loop.run_until(lambda: all(recording.is_done for recording in recordings.values()))
     link.close()

@@ -52,22 +52,22 @@ class WorkerSupervisor:
         on_end: Callable[[Outcome, bool], None],
         before_cut_off: Callable[[], None],
     ) -> None:
-        order = plan.order
-        assert order.start.spool
-        spool = Spool(os.path.dirname(order.start.spool))
+        config = plan.config
+        assert config.start.spool
+        spool = Spool(os.path.dirname(config.start.spool))
         spool.prepare()
         ship_leftovers(spool)
         self._loop, self._on_end, self._before_cut_off = loop, on_end, before_cut_off
-        self._packing = PackingThread(order, pack_every_s, on_room=lambda: loop.call_from_thread(lambda: None))
+        self._packing = PackingThread(config, pack_every_s, on_room=lambda: loop.call_from_thread(lambda: None))
         self._witness = Witness(loop, apart=False)
-        needs_recorder = order.watch or order.ready_pattern is not None or plan.pty or plan.echo_bytes != 0
+        needs_recorder = config.watch or config.ready_pattern is not None or plan.pty or plan.echo_bytes != 0
         may_be_brief = (
             linux.is_available()
             and not needs_recorder
-            and (order.limits.keep_bytes or float("inf")) >= _BRIEF_TAPES_NEED_BYTES
+            and (config.limits.keep_bytes or float("inf")) >= _BRIEF_TAPES_NEED_BYTES
         )
         watch = WriteWatch(loop) if may_be_brief else None
-        environment = environment | store_variables(order.location)
+        environment = environment | store_variables(config.location)
         self._shared = Shared(
             loop, link, plan, spool, self._packing, watch, MemoryCgroup(), environment, destination, tell, {}, Orphans()
         )
@@ -89,7 +89,7 @@ class WorkerSupervisor:
     @property
     def running(self) -> int:
         """A task keeps its slot until its files have had their last look, since the next may write the same ones."""
-        return len(self._working) + (len(self._finishing) if self._shared.plan.order.watch else 0)
+        return len(self._working) + (len(self._finishing) if self._shared.plan.config.watch else 0)
 
     @property
     def is_idle(self) -> bool:
@@ -205,7 +205,7 @@ class WorkerSupervisor:
                 self._unshipped.append(folder)
 
     def _after_signal(self, number: int) -> None:
-        placement = self._shared.plan.order.start.placement
+        placement = self._shared.plan.config.start.placement
         is_run_limit = number == signal.SIGUSR2 and placement is not None and placement.scheduler == "lsf"
         if number in own_processes.ENDING_SIGNALS or is_run_limit:
             self._before_cut_off()

@@ -91,7 +91,7 @@ class WorkerTask:
         self.recording: Recording | None = None
         self.intervention: Intervention | None = None
         self._shared, self._work, self._on_end, self._on_change = shared, work, on_end, on_change
-        self._order = shared.plan.order.with_secrets(work.secrets)
+        self._config = shared.plan.config.with_secrets(work.secrets)
         self._pid: int | None = None
         self._entrances: dict[int, int] = {}
         self._unread: UnreadPipes | None = None
@@ -208,7 +208,7 @@ class WorkerTask:
         self.recording = Recording(
             shared.loop,
             shared.link,
-            replace(plan, order=replace(self._order, start=start)),
+            replace(plan, config=replace(self._config, start=start)),
             {1: 1, 2: 2},
             shared.tell,
             on_stop=lambda stop: self.end(stopped(stop), stop.grace_s),
@@ -264,8 +264,8 @@ class WorkerTask:
             if outcome.exit_code != 0:
                 vitals = Vitals(cpu_s=cpu_s, memory_limit_bytes=cgroup.limit_bytes(), oom_kills=cgroup.new_oom_kills())
             output, self._unread = self._unread.take(), None
-            outcome = self._order.mask_outcome(outcome)
-            self._shared.packing.add(brief_parcel(self.start, outcome, output, self._order.masker, vitals))
+            outcome = self._config.mask_outcome(outcome)
+            self._shared.packing.add(brief_parcel(self.start, outcome, output, self._config.masker, vitals))
         else:
             recording = self.record()
             cgroup.new_oom_kills()  # This tape's monitor has those.

@@ -22,7 +22,7 @@ from jobtape._spool.segment import DATA_SUFFIX, FileSegment
 T = TypeVar("T")
 
 _LOCK = "lock"
-_ORDER = "order.json"
+_CONFIG = "order.json"
 _BOOKMARK = ".place"
 _MATCH = "match.json"
 _WATCHED = "watched"
@@ -48,7 +48,7 @@ class Watch(msgspec.Struct, frozen=True):
     old_contents: tuple[OldContent, ...] = ()
 
 
-class Order(msgspec.Struct, frozen=True):
+class RecordingConfig(msgspec.Struct, frozen=True):
     """What to record and where to send it: all that is needed to ship the tape after its processes die.
 
     `secrets` are the values to mask in its output, beside tokens of known shapes. None turns masking off.
@@ -68,7 +68,7 @@ class Order(msgspec.Struct, frozen=True):
     def masker(self) -> Masker | None:
         return None if self.secrets is None else Masker(self.secrets)
 
-    def with_secrets(self, more: Sequence[bytes]) -> "Order":
+    def with_secrets(self, more: Sequence[bytes]) -> "RecordingConfig":
         if self.secrets is None or not more:
             return self
         return msgspec.structs.replace(self, secrets=tuple(dict.fromkeys((*self.secrets, *more))))
@@ -84,7 +84,7 @@ class TapeFolder:
         self.path = path
         self.id = os.path.basename(path)
 
-    def create(self, order: Order) -> int:
+    def create(self, config: RecordingConfig) -> int:
         """Makes the folder, or makes it again after someone deleted it. Returns the lock's descriptor."""
         os.makedirs(os.path.dirname(self.path), 0o700, exist_ok=True)
         with contextlib.suppress(FileExistsError):
@@ -95,14 +95,14 @@ class TapeFolder:
         try:
             with contextlib.suppress(OSError):  # Without the lock, others go by the supervisor's pid.
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            self.write_order(order)
+            self.write_config(config)
         except OSError:
             os.close(lock)
             raise
         return lock
 
     def is_whole(self) -> bool:
-        return os.path.exists(self._path(_LOCK)) and os.path.exists(self._path(_ORDER))
+        return os.path.exists(self._path(_LOCK)) and os.path.exists(self._path(_CONFIG))
 
     def is_hidden(self) -> bool:
         """Whether we may not even learn if the folder is there."""
@@ -135,8 +135,8 @@ class TapeFolder:
         finally:
             os.close(lock)
 
-    def read_order(self) -> Order | None:
-        return self._read(_ORDER, Order)
+    def read_config(self) -> RecordingConfig | None:
+        return self._read(_CONFIG, RecordingConfig)
 
     def read_status(self) -> Status | None:
         return self._read(keys.STATUS, Status)
@@ -147,8 +147,8 @@ class TapeFolder:
     def read_end(self) -> End | None:
         return self._read(keys.END, End)
 
-    def write_order(self, order: Order) -> None:
-        self._write(_ORDER, order)
+    def write_config(self, config: RecordingConfig) -> None:
+        self._write(_CONFIG, config)
 
     def write_status(self, status: Status) -> None:
         self._write(keys.STATUS, status)
@@ -201,7 +201,7 @@ class TapeFolder:
     def is_recording(self) -> bool:
         """Whether its command has yet to end."""
         is_over = any(os.path.exists(self._path(name)) for name in (keys.END, keys.EXIT))
-        return os.path.exists(self._path(_ORDER)) and not is_over
+        return os.path.exists(self._path(_CONFIG)) and not is_over
 
     def segment(self, stream: str, start: int, size: int = 0) -> FileSegment:
         return FileSegment(self._path(f"{keys.stream_key(stream)}.{start:016}"), start, size)
@@ -224,11 +224,11 @@ class TapeFolder:
     def is_bare(self) -> bool:
         """Whether it has neither an order nor output, as while it is being made or removed."""
         names = self._names()
-        return not any(name == _ORDER or (name.endswith(DATA_SUFFIX) and _size_of(self._path(name))) for name in names)
+        return not any(name == _CONFIG or (name.endswith(DATA_SUFFIX) and _size_of(self._path(name))) for name in names)
 
     def remove(self) -> None:
         """The order goes last but for the lock, so a kill on the way leaves a tape that `ship` finishes."""
-        for name in sorted(self._names(), key=lambda name: (name == _LOCK, name == _ORDER)):
+        for name in sorted(self._names(), key=lambda name: (name == _LOCK, name == _CONFIG)):
             with contextlib.suppress(OSError):
                 os.unlink(self._path(name))
         with contextlib.suppress(OSError):

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 
 import msgspec
 
-from jobtape._spool.folder import Order, TapeFolder
+from jobtape._spool.folder import RecordingConfig, TapeFolder
 
 Objects = list[tuple[str, bytes | None]]
 """Keys in the store, and what they should hold. None takes back the whole tape that its key lies in."""
@@ -22,8 +22,8 @@ _STREAM = "journal"  # Its pages are named as a stream's segments are, so that t
 class Journal:
     """Trouble with the disk is never raised, since the tapes are in memory too."""
 
-    def __init__(self, order: Order, folder: TapeFolder) -> None:
-        self.folder, self._order = folder, order
+    def __init__(self, config: RecordingConfig, folder: TapeFolder) -> None:
+        self.folder, self._config = folder, config
         self._page = 0
         self._fd = self._lock = -1
         with contextlib.suppress(OSError):
@@ -55,7 +55,7 @@ class Journal:
     def _make_folder(self) -> None:
         """Tried until it works, since `ship` can do nothing with pages that have no order beside them."""
         if self._lock < 0:
-            self._lock = self.folder.create(self._order)  # Held until the process ends.
+            self._lock = self.folder.create(self._config)  # Held until the process ends.
 
     def _path(self, page: int) -> str:
         return self.folder.segment_path(_STREAM, page)

@@ -13,7 +13,7 @@ from jobtape._format import gaps
 from jobtape._format.names import FILE_PREFIX, STDOUT
 from jobtape._format.pieces import Frame
 from jobtape._format.records import End, Exit, Extent, Gap, Outcome, Ready, Status, Vitals
-from jobtape._spool.folder import Order, TapeFolder
+from jobtape._spool.folder import RecordingConfig, TapeFolder
 from jobtape._spool.root import Spool
 from jobtape._spool.stream import SpooledStream
 
@@ -30,8 +30,8 @@ class SpooledTape:
     `ready`. Trouble with the folder is never raised, since the shipper works from this object.
     """
 
-    def __init__(self, order: Order, folder: TapeFolder) -> None:
-        self.order = order
+    def __init__(self, config: RecordingConfig, folder: TapeFolder) -> None:
+        self.config = config
         self.folder = folder
         self.revision = 0
         self.watched_us: int | None = None  # While files are watched: all that they held by then has been taken.
@@ -42,18 +42,18 @@ class SpooledTape:
         self._own_lock: int | None = None
         self._last_written: SpooledStream | None = None
         self._last_written_us = 0
-        self._measured_bytes, self._measured_at = order.limits.spool_bytes, float("-inf")
+        self._measured_bytes, self._measured_at = config.limits.spool_bytes, float("-inf")
         end = folder.read_end()
         status = end.status if end else folder.read_status() or Status()
         self.outcome = end.outcome if end else None
         self.exit = folder.read_exit()
         self.data_from: int | None = None  # While stdout is data that has another copy: where its gap begins.
         self.ready = status.ready
-        is_unready = order.ready_pattern is not None and not self.ready and not self.outcome
+        is_unready = config.ready_pattern is not None and not self.ready and not self.outcome
         self.match = folder.read_match() if is_unready else None  # What `ready` will be, but for watched files.
         self._seeks_ready = is_unready and not self.match
         self.vitals = status.vitals
-        for name in (*order.start.streams, *status.streams):
+        for name in (*config.start.streams, *status.streams):
             self._add_stream(name, status.streams.get(name, Extent()))
 
     def stream(self, name: str) -> SpooledStream:
@@ -132,8 +132,8 @@ class SpooledTape:
     def settle_store(self) -> None:
         """Records that the store has answered, after which `ship` neither creates it nor chooses another."""
         with self._repairing, contextlib.suppress(OSError):
-            self.order = replace(self.order, store_was_seen=True)
-            self.folder.write_order(self.order)
+            self.config = replace(self.config, store_was_seen=True)
+            self.folder.write_config(self.config)
 
     def announce_change(self) -> None:
         """Saves the status, and only then deletes what its gaps cover."""
@@ -174,7 +174,7 @@ class SpooledTape:
 
     def apply_keep(self) -> None:
         """Declares the gaps that the limits on each stream's size call for."""
-        limits, data_from = self.order.limits, self.data_from
+        limits, data_from = self.config.limits, self.data_from
         for stream in self.streams.values():
             size, gap = stream.size, None
             if stream.name == STDOUT and data_from is not None and limits.data_bytes:
@@ -217,14 +217,14 @@ class SpooledTape:
         with self._saving:
             if name not in self.streams:
                 stream = SpooledStream(
-                    name, self.folder, self.order.masker, known, self._segment_bytes(name), self._repair
+                    name, self.folder, self.config.masker, known, self._segment_bytes(name), self._repair
                 )
                 self.streams = self.streams | {name: stream}  # A new dict, since other threads may be in the old.
                 self.note_scanned(stream, 0)
 
     def _segment_bytes(self, stream: str) -> int:
         """Only whole segments are evicted, so a stream that may be data has small ones."""
-        limits = self.order.limits
+        limits = self.config.limits
         most = min(limits.segment_bytes, limits.spool_bytes // _SEGMENTS_PER_SPOOL)
         if stream == STDOUT and limits.data_bytes:
             return min(most, limits.data_bytes // _SEGMENTS_PER_DATA_LIMIT)
@@ -253,12 +253,12 @@ class SpooledTape:
         if trimmed := next((gap for gap in stream.gaps if gap.reason == gaps.KEEP), None):
             return trimmed.start
         ready_cursor = self.ready.cursors.get(stream.name, 0) if self.ready else None
-        keep_bytes = self.order.limits.keep_bytes or self.order.limits.spool_bytes
-        return gaps.head_size(keep_bytes, ready_cursor, self.order.ready_pattern is not None)
+        keep_bytes = self.config.limits.keep_bytes or self.config.limits.spool_bytes
+        return gaps.head_size(keep_bytes, ready_cursor, self.config.ready_pattern is not None)
 
     def _share_bytes(self, held_bytes: int) -> int:
         """The spool's limit less what other tapes hold, and half the disk's room at most: the job may need it."""
-        spool_bytes = self.order.limits.spool_bytes
+        spool_bytes = self.config.limits.spool_bytes
         if held_bytes > _ASSURED_BYTES // 2 and time.monotonic() > self._measured_at + 1:
             spool = Spool(os.path.dirname(self.folder.path))
             others = sum(other.used_bytes() for other in spool.folders() if other.path != self.folder.path)
@@ -281,4 +281,4 @@ class SpooledTape:
                 lock, self._own_lock = self._own_lock, None
                 if lock is not None:
                     os.close(lock)
-                self._own_lock = self.folder.create(self.order)
+                self._own_lock = self.folder.create(self.config)

@@ -44,14 +44,14 @@ class Shipper:
     def __init__(
         self, tape: SpooledTape, backend: Backend, after_write: Callable[[], None] = lambda: None, is_late: bool = False
     ) -> None:
-        start = tape.order.start
+        start = tape.config.start
         self.was_removed = self.has_shipped_exit = False
         self._tape = tape
         self._is_late = is_late
         self._backend = backend
         self._after_write = after_write
         self._prefix = keys.tape(start.job, start.task, start.id)
-        self._piece_bytes = piece_limit(tape.order.limits.keep_bytes)
+        self._piece_bytes = piece_limit(tape.config.limits.keep_bytes)
         self._is_in_step = False
         self._was_announced = False
         self._is_complete = False
@@ -70,12 +70,12 @@ class Shipper:
         """
         if self._is_in_step:
             return
-        order, start = self._tape.order, self._tape.order.start
-        if not order.store_was_seen:
-            create_if_absent(self._backend, order.location.url)
+        config, start = self._tape.config, self._tape.config.start
+        if not config.store_was_seen:
+            create_if_absent(self._backend, config.location.url)
             self._tape.settle_store()
         else:
-            check_still_there(self._backend, order.location.url)
+            check_still_there(self._backend, config.location.url)
         listed = {entry.key.removeprefix(self._prefix): entry for entry in self._backend.walk(self._prefix)}
         self._is_complete = keys.END in listed
         if keys.START not in listed:
@@ -231,7 +231,7 @@ class Shipper:
         return None
 
     def _has_tombstone(self) -> bool:
-        start = self._tape.order.start
+        start = self._tape.config.start
         return any(start.time_us <= removed_us(self._backend, name) for name in (keys.key_of(start.job), start.id))
 
     def _put(self, key: str, parts: list[bytes]) -> None:

@@ -242,8 +242,8 @@ class StoredTape:
 
     @functools.cached_property
     def _masker(self) -> Masker | None:
-        order = self.spool.read_order() if self.spool else None
-        return order.masker if order else detection.own_masker()
+        config = self.spool.read_config() if self.spool else None
+        return config.masker if config else detection.own_masker()
 
     def _relist(self) -> None:
         listing = self._list_again()

@@ -49,7 +49,7 @@ class JobtapeComputeLogManager(ComputeLogManager[Any], ConfigurableClass):
             raise TypeError(f"Dagster's log keys name the jobs and tasks, so there is no {min(named)!r}")
         self._inst_data = inst_data
         self._options: Options = {"pty": False, "merge": False, **options}  # Dagster has a tab for each stream.
-        self._location = self._plan(["check"]).order.location  # What is wrong shows now, and not in each step.
+        self._location = self._plan(["check"]).config.location  # What is wrong shows now, and not in each step.
         self._options["store"] = self._location.url  # A step may change its working folder.
         self._subscriptions: set[Subscription] = set()
         self._downloads = Downloads()
@@ -91,8 +91,8 @@ class JobtapeComputeLogManager(ComputeLogManager[Any], ConfigurableClass):
     @contextlib.contextmanager
     def open_log_stream(self, log_key: LogKey, io_type: ComputeIOType) -> Iterator[IO[Any]]:
         plan = self._plan(log_key)
-        order = replace(plan.order, start=replace(plan.order.start, streams=[io_type.value]), watch=None)
-        with PipedTape(Plan(order)) as piped:
+        config = replace(plan.config, start=replace(plan.config.start, streams=[io_type.value]), watch=None)
+        with PipedTape(Plan(config)) as piped:
             (entrance,) = piped.entrances.values()
             with _Stream(open(entrance, "wb"), "utf-8", "backslashreplace", line_buffering=True) as stream:
                 yield stream
@@ -183,8 +183,8 @@ class JobtapeComputeLogManager(ComputeLogManager[Any], ConfigurableClass):
     def _plan(self, log_key: LogKey) -> Plan:
         options: Options = {**self._options, "job": _keys.job_of(log_key), "task": _keys.task_of(log_key)}
         plan = make_plan("capture", sys.orig_argv, "dagster", **options)
-        start = replace(plan.order.start, values=_keys.values_of(log_key))
-        return replace(plan, order=replace(plan.order, start=start))
+        start = replace(plan.config.start, values=_keys.values_of(log_key))
+        return replace(plan, config=replace(plan.config, start=start))
 
 
 # The webserver serves downloads only for Dagster's own managers, and asks this one for nothing but the file.

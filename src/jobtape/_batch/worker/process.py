@@ -66,18 +66,18 @@ class Worker:
         self._private = private
         self._is_local = given.submission.engine == "local"
         plan = plan_of(given.manifest, location, given.time_s)
-        plan = replace(plan, order=plan.order.with_secrets(given.terms.secrets))
+        plan = replace(plan, config=plan.config.with_secrets(given.terms.secrets))
         plan = replace(plan, echo_bytes=given.caller.echo_bytes) if given.caller else plan
         number, index = self._submission.number, int(os.environ.pop(INDEX_VARIABLE))
         self._launch = Launched(0, number, index, 0 if self._is_local else self._private.count_run((number, index)))
-        if given.terms.setup and plan.order.secrets:
-            private.put_secrets(self._launch.id, plan.order.secrets)
-        self._starts, self._command = Starts(plan.order.start, ledger, given.manifest), given.manifest.command()
-        self._host = plan.order.start.host
+        if given.terms.setup and plan.config.secrets:
+            private.put_secrets(self._launch.id, plan.config.secrets)
+        self._starts, self._command = Starts(plan.config.start, ledger, given.manifest), given.manifest.command()
+        self._host = plan.config.start.host
         self._is_handing_back = False
         self._failures, self._has_succeeded = 0, False
         self._taped = self._done_before_requeue(location) if self._launch.run else []
-        placement = plan.order.start.placement
+        placement = plan.config.start.placement
         is_requeued = self._launch.run or (placement and placement.restarts and not self._is_local)
         # If the driver heard that the launch had ended, it has given the tasks to another.
         is_replaced = is_requeued and self._launch.id in ledger.schedule.ends
@@ -103,7 +103,7 @@ class Worker:
         )
         self._sender = None
         if given.caller and given.caller.echo_bytes != 0:
-            every_s = min(plan.order.limits.ship_every_s, float("inf") if location.is_remote else _SEND_OUTPUT_EVERY_S)
+            every_s = min(plan.config.limits.ship_every_s, float("inf") if location.is_remote else _SEND_OUTPUT_EVERY_S)
             self._sender = OutputSender(loop, private, given.caller, self._launch, every_s)
             self._sender.on_caller_gone = self._supervisor.mute
 

@@ -61,13 +61,13 @@ def plan_of(manifest: Manifest, location: Location, time_s: float | None) -> Pla
     plan = make_plan(
         KIND, [os.fsdecode(word) for word in manifest.words], "", time_s, job=manifest.job, task="-", **options
     )
-    start = replace(plan.order.start, supervisor=host.identify(os.getpid()))
-    return replace(plan, order=replace(plan.order.with_secrets(manifest.secrets), start=start, store_was_seen=True))
+    start = replace(plan.config.start, supervisor=host.identify(os.getpid()))
+    return replace(plan, config=replace(plan.config.with_secrets(manifest.secrets), start=start, store_was_seen=True))
 
 
 def packing_interval_s(plan: Plan, is_local: bool) -> float:
-    every_s = plan.order.limits.ship_every_s
-    return min(every_s, _SHIP_LOCALLY_EVERY_S) if is_local and not plan.order.location.is_remote else every_s
+    every_s = plan.config.limits.ship_every_s
+    return min(every_s, _SHIP_LOCALLY_EVERY_S) if is_local and not plan.config.location.is_remote else every_s
 
 
 def drivers_starts(batch: Batch, ledger: Ledger, manifest: Manifest) -> Starts:
