@@ -394,8 +394,8 @@ def test_bad_input_gets_one_line(make, manager):
 def test_without_dagster_the_import_says_what_to_install():
     code = f"import sys; sys.path.insert(0, {os.path.dirname(jobtape.__path__[0])!r}); import jobtape.dagster"
     result = subprocess.run([sys.executable, "-S", *python(code)[1:]], capture_output=True, text=True)
-    line = "ModuleNotFoundError: jobtape.dagster needs dagster; install jobtape with its extra, [dagster]\n"
-    assert result.stderr.endswith(line) and result.stderr.count("Traceback") == 1
+    line = r"\nModuleNotFoundError: jobtape.dagster needs dagster; to get it, run.* pip install .*dagster.*\n\Z"
+    assert re.search(line, result.stderr) and result.stderr.count("Traceback") == 1
 
 
 def test_the_config_has_every_key_that_was_released(manager):

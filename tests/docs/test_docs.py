@@ -47,9 +47,7 @@ def page(request, jt, monkeypatch):
     monkeypatch.setenv("PATH", f"{jt.folder}/bin:{os.path.dirname(JOBTAPE)}:{os.environ['PATH']}")
     monkeypatch.setenv("JOBTAPE_SHIP_EVERY", "0.2s")
     extras = "|".join(tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"])
-    program(
-        "bin/pip", rf'echo "$*" | grep -Eqx "install (\.|jobtape)(\[(({extras}),?)+\])?"'
-    )  # See .ci/check-installs.
+    program("bin/pip", rf'echo "$*" | grep -Eqx "install \.(\[(({extras}),?)+\])?"')  # See .ci/check-installs.
     Path("train.py").write_text("print('step 1 loss 0.5')\n")
     test = request.node.originalname
     name = test.removeprefix("test_").removesuffix("_with_servers")

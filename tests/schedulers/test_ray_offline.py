@@ -74,7 +74,7 @@ def test_a_nodes_name_holds_only_on_its_machine(monkeypatch):
 
 def test_a_missing_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "ray", None)
-    with pytest.raises(Refused, match=r"pip install 'jobtape\[ray\]'"):
+    with pytest.raises(Refused, match=r"pip install 'ray\[default\]>="):
         engine_named("ray")
 
 

@@ -255,5 +255,5 @@ def test_the_missing_extra_is_named(cloud, monkeypatch):
     monkeypatch.delitem(sys.modules, "jobtape._store.backends.objects", raising=False)
     for name in ("obstore", "obstore.exceptions"):
         monkeypatch.setitem(sys.modules, name, None)
-    with pytest.raises(jobtape.Error, match=r"needs obstore.*\[cloud\]"):
+    with pytest.raises(jobtape.Error, match=r"needs obstore.* pip install .*'obstore>="):
         jobtape.Store(STORES["S3"])

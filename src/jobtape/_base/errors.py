@@ -1,5 +1,6 @@
 """The errors that jobtape raises. Each message is one line that names the cause."""
 
+import sys
 from collections.abc import Iterable
 
 
@@ -32,6 +33,26 @@ def did_you_mean(wrong: str, known: Iterable[str]) -> str:
     closest = difflib.get_close_matches(wrong, folded) or [name for name in folded if wrong in name][:3]
     near = [name for match in closest for name in names if names[name] == match][:3]
     return f"; did you mean {' or '.join(map(repr, near))}?" if near else ""
+
+
+def install_hint(extra: str) -> str:
+    """Returns a clause that gives the command to install an extra into the Python that is running.
+
+    The command names the extra's own packages, since jobtape itself is on no package index.
+    """
+    import importlib.metadata
+    import importlib.util
+    import shlex
+
+    python = shlex.quote(sys.executable)
+    # An environment that uv made has no pip.
+    install = f"{python} -m pip install" if importlib.util.find_spec("pip") else f"uv pip install --python {python}"
+    try:
+        requirements = importlib.metadata.requires("jobtape") or []
+    except importlib.metadata.PackageNotFoundError:
+        return f"to get it, run in jobtape's checkout: {install} '.[{extra}]'"
+    packages = [line.partition(";")[0] for line in requirements if line.endswith(f"extra == '{extra}'")]
+    return f"to get it, run: {install} {shlex.join(packages)}"
 
 
 def describe(error: BaseException) -> str:

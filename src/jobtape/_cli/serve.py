@@ -6,7 +6,7 @@ from urllib.parse import quote
 
 import click
 
-from jobtape._base.errors import InvalidArgument, Refused
+from jobtape._base.errors import InvalidArgument, Refused, install_hint
 from jobtape._base.settings import store_flag
 from jobtape._base.text import say
 from jobtape._cli.display import echo
@@ -29,7 +29,7 @@ def serve(host: str, port: int | None, allow_host: tuple[str, ...], store: str |
     The first line of output is the URL, with the token. JOBTAPE_TOKEN sets the token; otherwise it is new each time.
     """
     if not all(map(importlib.util.find_spec, _NEEDED)):
-        raise Refused("serve needs the extra 'web': pip install 'jobtape[web]'")
+        raise Refused(f"serve needs the extra 'web'; {install_hint('web')}")
     from jobtape._web import server
     from jobtape._web.app import App
     from jobtape._web.guards import Guard

@@ -5,6 +5,7 @@ import os
 import time
 from typing import NamedTuple
 
+from jobtape._base.errors import install_hint
 from jobtape._base.units import now_us
 from jobtape._format.records import CACHED, FETCHED, WAITED
 from jobtape._inputs import entry
@@ -148,9 +149,7 @@ def _open_source(wanted: Input, cache: Cache, cancellation: Cancellation) -> Sou
     try:
         from jobtape._inputs.objects import ObjectSource
     except ModuleNotFoundError as error:
-        raise StagingFailed(
-            f"it needs {error.name}; install jobtape with its extra, [cloud]", "missing-library"
-        ) from None
+        raise StagingFailed(f"it needs {error.name}; {install_hint('cloud')}", "missing-library") from None
     return ObjectSource(wanted.source, cache.spec.credentials, cancellation)
 
 

@@ -1,11 +1,13 @@
 """Dagster's compute logs, kept as tapes. docs/dagster.md is the guide."""
 
+from jobtape._base.errors import install_hint as _install_hint
+
 try:
     from jobtape.dagster._manager import JobtapeComputeLogManager
 except ModuleNotFoundError as error:
     if error.name != "dagster":
         raise
-    message = "jobtape.dagster needs dagster; install jobtape with its extra, [dagster]"
+    message = f"jobtape.dagster needs dagster; {_install_hint('dagster')}"
     raise ModuleNotFoundError(message, name=error.name) from None
 
 __all__ = ["JobtapeComputeLogManager"]

@@ -11,7 +11,7 @@ import re
 import socket
 from collections.abc import Collection, Sequence
 
-from jobtape._base.errors import Refused, describe
+from jobtape._base.errors import Refused, describe, install_hint
 from jobtape._format.launches import Report, Resources
 from jobtape._schedulers import launch_output
 from jobtape._schedulers.engine import Engine, Inquiry, Rejected, Request, Ticket, Unanswered
@@ -31,7 +31,7 @@ def connect() -> Engine:
     address = os.environ.get("RAY_ADDRESS") or "auto"
     endpoint = None if address == "auto" else _endpoint(address)
     if importlib.util.find_spec("ray") is None:
-        raise Refused("--on ray needs Ray; to get it: pip install 'jobtape[ray]'")
+        raise Refused(f"--on ray needs Ray; {install_hint('ray')}")
     try:
         if endpoint:  # Ray would try a closed port for minutes.
             socket.create_connection(endpoint, _WAIT_FOR_PORT_S).close()

@@ -1,6 +1,6 @@
 """From a location to a back end whose format we know."""
 
-from jobtape._base.errors import Refused, StoreUnavailable
+from jobtape._base.errors import Refused, StoreUnavailable, install_hint
 from jobtape._base.settings import CLOUDS, Location
 from jobtape._format import keys, records
 from jobtape._format.records import FORMAT_VERSION, Format
@@ -23,7 +23,7 @@ def backend_for(location: Location) -> Backend:
 
         return ObjectBackend(location, cloud)
     except ModuleNotFoundError as error:
-        raise Refused(f"the store {location.url} needs {error.name}; install jobtape with its extra, [cloud]") from None
+        raise Refused(f"the store {location.url} needs {error.name}; {install_hint('cloud')}") from None
 
 
 def backend_for_writing(location: Location) -> Backend:
