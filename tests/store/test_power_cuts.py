@@ -21,7 +21,7 @@ from jobtape._spool.root import Spool
 from jobtape._store.backends import folder
 from jobtape._store.backends.connect import backend_for, create_if_absent
 from jobtape._store.stream import StreamReader
-from jobtape._store.zip_appender import Stack
+from jobtape._store.zip_appender import ZipAppender
 
 pytestmark = needs_linux
 
@@ -138,7 +138,7 @@ def test_a_ledger_keeps_every_entry_that_was_recorded(jt, crashes):
     backend, recorded = backend_for(Location(str(jt.store))), []
 
     def workload(mark):
-        pages = Stack(backend, lambda _: keys.ledger_page("j", os.urandom(4).hex()))
+        pages = ZipAppender(backend, lambda _: keys.ledger_page("j", os.urandom(4).hex()))
         for task in range(4):
             pages.push([Round(1, ((task, task + 1),))])
             recorded.append(task)

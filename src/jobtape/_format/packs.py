@@ -25,7 +25,7 @@ _LAST_REST = struct.Struct("<4xHHII2x")
 _INDEX_START = len(_LOCAL) + _FACTS.size + len(_INDEX)
 
 
-class Gist(Record, frozen=True, array_like=True, gc=False):
+class TapeSummary(Record, frozen=True, array_like=True, gc=False):
     """What a pack's index says of a tape: enough for a driver, or a list of jobs, to know where its task stands."""
 
     task_key: str
@@ -47,10 +47,10 @@ class Member(NamedTuple):
         return len(self.data) + 2 * (len(self.name) + len(self.facts)) + 24
 
 
-def gist_of(prefix: str, start: Start | None, outcome: Outcome | None) -> Gist:
+def summarize(prefix: str, start: Start | None, outcome: Outcome | None) -> TapeSummary:
     state, end_us = (outcome.state, outcome.time_us) if outcome else (LOST, 0)
     host, launch = (start.host, start.launch) if start else ("", None)
-    return Gist(keys.task_key_in(prefix), keys.id_in(prefix), state, host, launch, end_us)
+    return TapeSummary(keys.task_key_in(prefix), keys.id_in(prefix), state, host, launch, end_us)
 
 
 def member(key: str, data: bytes, modified_us: int) -> Member:

@@ -14,7 +14,7 @@ from urllib.parse import SplitResult, quote, unquote, urlsplit
 
 from jobtape._base.errors import describe
 from jobtape._inputs.cancel import Cancellation
-from jobtape._inputs.errors import NETWORK, PERMISSION_DENIED, Hiccup, StagingFailed
+from jobtape._inputs.errors import NETWORK, PERMISSION_DENIED, StagingFailed, TransientError
 
 _CONNECT_S = 10.0
 _SILENCE_S = 30.0
@@ -137,7 +137,9 @@ def _failure(peer: str, error: Exception) -> StagingFailed:
         status = text.split()[3]
         if status.startswith("4"):
             return StagingFailed(f"{peer} answered {status}", PERMISSION_DENIED)
-        return Hiccup(f"{peer} answered {status}")
+        return TransientError(f"{peer} answered {status}")
     if isinstance(error, TimeoutError):
-        return Hiccup(f"{peer}: no answer in time")
-    return Hiccup(f"{peer}: {describe(error) if isinstance(error, OSError) else 'its answer was garbled or cut short'}")
+        return TransientError(f"{peer}: no answer in time")
+    return TransientError(
+        f"{peer}: {describe(error) if isinstance(error, OSError) else 'its answer was garbled or cut short'}"
+    )

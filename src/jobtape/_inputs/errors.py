@@ -25,7 +25,7 @@ class StagingCancelled(Exception):
     """Not a failure: the caller asked for it."""
 
 
-class Hiccup(StagingFailed):
+class TransientError(StagingFailed):
     """Asking again may help, and what has arrived is still good."""
 
     def __init__(self, message: str, retry_after_s: float = 0) -> None:

@@ -13,7 +13,7 @@ from jobtape._base.errors import Refused
 from jobtape._base.settings import Location
 from jobtape._base.units import to_us
 from jobtape._inputs.cancel import Cancellation
-from jobtape._inputs.errors import PERMISSION_DENIED, Hiccup, StagingCancelled, StagingFailed, source_changed
+from jobtape._inputs.errors import PERMISSION_DENIED, StagingCancelled, StagingFailed, TransientError, source_changed
 from jobtape._inputs.source import CHUNK_BYTES, FILE, FOLDER, Item
 from jobtape._store.backends import connect, objects
 
@@ -111,4 +111,4 @@ def _failure(error: Exception) -> StagingFailed:
         return StagingFailed("the store refused these credentials; see --credentials", PERMISSION_DENIED)
     if isinstance(error, ValueError | obstore.exceptions.InvalidPathError):
         return StagingFailed(objects.cause_of(error))
-    return Hiccup(objects.cause_of(error))
+    return TransientError(objects.cause_of(error))

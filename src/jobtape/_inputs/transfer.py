@@ -7,7 +7,7 @@ import os
 
 from jobtape._base.units import count_of
 from jobtape._inputs import entry
-from jobtape._inputs.errors import Hiccup, StagingFailed, source_changed
+from jobtape._inputs.errors import StagingFailed, TransientError, source_changed
 from jobtape._inputs.progress import FETCHING, UNPACKING, Meter
 from jobtape._inputs.source import FILE, FOLDER, Item, Source, version_of
 from jobtape._inputs.spec import Input
@@ -30,7 +30,7 @@ class Retries:
         pause_s = PAUSES_S[self._failures] * (0.75 + os.urandom(1)[0] / 512)  # Nodes should not come back in step.
         self._failures += 1
         self._meter.advance(0)
-        asked_s = failure.retry_after_s if isinstance(failure, Hiccup) else 0
+        asked_s = failure.retry_after_s if isinstance(failure, TransientError) else 0
         self._meter.cancellation.sleep(min(max(pause_s, asked_s), _MAX_PAUSE_S))
         self._meter.advance(0)
 
@@ -40,7 +40,7 @@ def look(source: Source, wanted: Input, meter: Meter) -> list[Item]:
     while True:
         try:
             items = source.look()
-        except Hiccup as hiccup:
+        except TransientError as hiccup:
             retries.pause_after(hiccup)
             continue
         if items[0].kind == FOLDER and (wanted.sha256 or wanted.unpack):
@@ -91,7 +91,7 @@ def _copy(source: Source, item: Item, path: str, sha256: str | None, meter: Mete
                         offset += len(chunk)
                         meter.advance(len(chunk))
                 break
-            except Hiccup as hiccup:
+            except TransientError as hiccup:
                 if offset > began_at:
                     retries = Retries(meter)
                 else:

@@ -10,7 +10,7 @@ from urllib.parse import SplitResult, quote, urljoin, urlsplit
 from jobtape._base.units import KIB
 from jobtape._inputs.cancel import Cancellation
 from jobtape._inputs.connection import Client, basic_login
-from jobtape._inputs.errors import MISSING_INPUT, NETWORK, PERMISSION_DENIED, Hiccup, StagingFailed, StartOver
+from jobtape._inputs.errors import MISSING_INPUT, NETWORK, PERMISSION_DENIED, StagingFailed, StartOver, TransientError
 from jobtape._inputs.source import CHUNK_BYTES, FILE, Item
 from jobtape._inputs.spec import WEB_SCHEMES, Input
 
@@ -63,7 +63,7 @@ class WebSource:
                 yield chunk
             self._cancellation.check()  # Cutting the connection looks like its end.
             if offset < (size if size is not None else item.size or 0):
-                raise Hiccup("the connection was closed before the end")
+                raise TransientError("the connection was closed before the end")
 
     def _ask(self) -> tuple[Item, bool]:
         if self._answers_head:
@@ -110,7 +110,7 @@ def _check(response: HTTPResponse) -> None:
     message = f"the server answered {status} {responses.get(status, '')}".rstrip()
     if status in (408, 429) or status >= 500:
         wait = response.getheader("Retry-After", "")
-        raise Hiccup(message, float(wait) if wait.isdecimal() else 0)
+        raise TransientError(message, float(wait) if wait.isdecimal() else 0)
     raise StagingFailed(message, PERMISSION_DENIED if status in (401, 403, 407) else MISSING_INPUT)
 
 

@@ -24,7 +24,7 @@ from jobtape._store.listing import Listing
 from jobtape._store.tape import StoredTape
 
 if TYPE_CHECKING:
-    from jobtape._store.packing import Parcel
+    from jobtape._store.packing import InMemoryTape
 
 _SCRIPT = "script"
 _OUTPUT_BYTES = 64 * KIB
@@ -61,7 +61,7 @@ def jobs_in(
             yield job
 
 
-def owed(job: StoredJob, verdicts: Verdicts, outputs: Mapping[Element, Sequence[str]]) -> "list[Parcel]":
+def owed(job: StoredJob, verdicts: Verdicts, outputs: Mapping[Element, Sequence[str]]) -> "list[InMemoryTape]":
     """`outputs` has the elements that the job answers for, each with its output files."""
     by_element = collections.defaultdict(list)
     siblings: dict[tuple[str, str], Start] = {}
@@ -104,19 +104,19 @@ def outcome_of(report: Report, has_started: bool, has_output: bool) -> Outcome:
     )
 
 
-def store(catalog: Catalog, job: StoredJob, parcels: "list[Parcel]") -> None:
+def store(catalog: Catalog, job: StoredJob, parcels: "list[InMemoryTape]") -> None:
     if parcels:
         from jobtape._store.packing import Packer
 
         Packer(catalog.backend, job.key).add(parcels, is_last=True)
 
 
-def as_tapes(parcels: "list[Parcel]") -> Iterator[StoredTape]:
+def as_tapes(parcels: "list[InMemoryTape]") -> Iterator[StoredTape]:
     """Read from memory, since the store may be one that we cannot write."""
     from jobtape._format import packs
     from jobtape._store.backends.zip_file import ArchiveBackend
 
-    def tape_of(parcel: "Parcel") -> StoredTape:
+    def tape_of(parcel: "InMemoryTape") -> StoredTape:
         data = b"".join(packs.write(b"[]", parcel.members))
         archive = ArchiveBackend("a stand-in", len(data), lambda start, end: data[start:end])
         split = [(found, entry) for entry in archive.walk(keys.JOBS) if (found := keys.split_tape(entry.key))]
@@ -126,9 +126,11 @@ def as_tapes(parcels: "list[Parcel]") -> Iterator[StoredTape]:
     return map(tape_of, parcels)
 
 
-def _parcel(verdict: Verdict, sibling: Start, task: str, tapes: list[StoredTape], paths: Sequence[str]) -> "Parcel":
+def _parcel(
+    verdict: Verdict, sibling: Start, task: str, tapes: list[StoredTape], paths: Sequence[str]
+) -> "InMemoryTape":
     from jobtape._format.pieces import Frame
-    from jobtape._store.short_tapes import brief_parcel
+    from jobtape._store.short_tapes import make_short_tape
 
     report, began_us = verdict.report, max(verdict.report.start_us or 0, sibling.time_us)
     output, has_started = launch_output.last_bytes(paths, _OUTPUT_BYTES), bool(tapes)
@@ -149,7 +151,7 @@ def _parcel(verdict: Verdict, sibling: Start, task: str, tapes: list[StoredTape]
     )
     outcome = replace(outcome, time_us=max(outcome.time_us, began_us))
     masker = Masker([*detection.values_to_mask([], os.environ), *_secrets_passed_through(tapes, output)])
-    return brief_parcel(start, outcome, {names.STDERR: Frame(0, output, [(0, began_us)])} if output else {}, masker)
+    return make_short_tape(start, outcome, {names.STDERR: Frame(0, output, [(0, began_us)])} if output else {}, masker)
 
 
 def _secrets_passed_through(tapes: list[StoredTape], output: bytes) -> set[bytes]:

@@ -13,7 +13,7 @@ from jobtape._format.records import FAILED, Start
 from jobtape._spool.folder import RecordingConfig, TapeFolder
 from jobtape._spool.journal import Journal
 from jobtape._store.backends.connect import backend_for
-from jobtape._store.packing import Packer, Parcel
+from jobtape._store.packing import InMemoryTape, Packer
 
 _MAX_HELD_BYTES = 32 * MIB
 _FAILURE_IS_NEWS_WITHIN_S = 0.25
@@ -29,7 +29,7 @@ class PackingThread:
         self._journal = Journal(replace(config, is_journal=True), TapeFolder(config.start.spool))
         self._packer = Packer(backend_for(config.location), keys.key_of(config.start.job))
         self._lock = threading.Lock()
-        self._parcels: list[Parcel] = []
+        self._parcels: list[InMemoryTape] = []
         self._loose: list[str] = []
         self._held_bytes = 0
         self._problem = f"the store {config.location.url} does not answer"
@@ -50,7 +50,7 @@ class PackingThread:
         with self._lock:
             self._journal.append([(_prefix_of(start) + keys.START, None)])
 
-    def add(self, parcel: Parcel) -> None:
+    def add(self, parcel: InMemoryTape) -> None:
         with self._lock:
             self._journal.append([(member.name.decode(), member.data) for member in parcel.members])
             self._parcels.append(parcel)

@@ -29,7 +29,7 @@ from jobtape._spool.tape import SpooledTape
 from jobtape._store.backends.connect import backend_for, backend_for_writing, check_format, check_still_there
 from jobtape._store.packing import Packer
 from jobtape._store.shipping import removed_us
-from jobtape._store.short_tapes import parcels_from
+from jobtape._store.short_tapes import tapes_in_journal
 from jobtape._system import descriptors, host
 from jobtape._system.own_processes import prepare_own_process
 
@@ -145,7 +145,7 @@ def _ship_journal(config: RecordingConfig, folder: TapeFolder) -> Closed:
         backend = backend_for(config.location)
         check_still_there(backend, config.location.url)
         if not (was_removed := config.start.time_us <= removed_us(backend, job_key)):
-            Packer(backend, job_key).add(parcels_from(read_journal(folder), folder.modified_us()), is_last=True)
+            Packer(backend, job_key).add(tapes_in_journal(read_journal(folder), folder.modified_us()), is_last=True)
     except Error as error:
         return Closed(folder.id, str(error))
     folder.remove()

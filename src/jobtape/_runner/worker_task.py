@@ -28,7 +28,7 @@ from jobtape._runner.spawning import SHORTAGES, failure_to_start, spawn_again
 from jobtape._runner.taps import entrances_of
 from jobtape._runner.time_limit import TimeLimit
 from jobtape._spool.root import Spool
-from jobtape._store.short_tapes import brief_parcel
+from jobtape._store.short_tapes import make_short_tape
 from jobtape._system import host
 from jobtape._system.loop import Loop
 from jobtape._system.process_tree import ProcessTree
@@ -265,7 +265,7 @@ class WorkerTask:
                 vitals = Vitals(cpu_s=cpu_s, memory_limit_bytes=cgroup.limit_bytes(), oom_kills=cgroup.new_oom_kills())
             output, self._unread = self._unread.take(), None
             outcome = self._config.mask_outcome(outcome)
-            self._shared.packing.add(brief_parcel(self.start, outcome, output, self._config.masker, vitals))
+            self._shared.packing.add(make_short_tape(self.start, outcome, output, self._config.masker, vitals))
         else:
             recording = self.record()
             cgroup.new_oom_kills()  # This tape's monitor has those.

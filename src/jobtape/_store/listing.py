@@ -8,7 +8,7 @@ from jobtape._format import keys, records
 from jobtape._store.backends.interface import Backend, Entry
 
 if TYPE_CHECKING:
-    from jobtape._format.packs import Gist
+    from jobtape._format.packs import TapeSummary
 
 _TRIES_WHILE_PACKING = 5
 
@@ -63,12 +63,12 @@ class Lister:
             listings = self._read_packs[pack] = self._read_pack(pack)
         return listings
 
-    def gists_in(self, pack: Entry) -> "list[Gist] | None":
+    def gists_in(self, pack: Entry) -> "list[TapeSummary] | None":
         """What its index says. None if it is gone or has no sound index."""
-        from jobtape._format.packs import Gist
+        from jobtape._format.packs import TapeSummary
         from jobtape._store.zip_appender import fetch_index
 
-        return records.decode(fetch_index(self._backend, pack.key), list[Gist])
+        return records.decode(fetch_index(self._backend, pack.key), list[TapeSummary])
 
     def _packed(self, job_key: str, task_key: str | None) -> dict[str, Listing]:
         found: dict[str, Listing] = {}

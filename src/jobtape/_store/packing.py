@@ -14,11 +14,11 @@ import msgspec
 
 from jobtape._base.units import KIB
 from jobtape._format import keys, packs, records
-from jobtape._format.packs import MAX_PACK_BYTES, Gist, Member
+from jobtape._format.packs import MAX_PACK_BYTES, Member, TapeSummary
 from jobtape._format.records import End, Start
 from jobtape._store.backends.interface import Backend, Entry
 from jobtape._store.listing import Lister, Listing
-from jobtape._store.zip_appender import Stack
+from jobtape._store.zip_appender import ZipAppender
 
 _MAX_TAPE_BYTES = 256 * KIB
 
@@ -27,10 +27,10 @@ class SourceGone(Exception):
     """Another process is packing or removing the same tapes."""
 
 
-class Parcel(NamedTuple):
+class InMemoryTape(NamedTuple):
     """A whole tape, in memory."""
 
-    gist: Gist
+    gist: TapeSummary
     members: list[Member]
 
 
@@ -39,14 +39,14 @@ class Packer:
 
     def __init__(self, backend: Backend, job_key: str) -> None:
         self._backend = backend
-        self._stack: Stack[Gist] = Stack(backend, functools.partial(_new_key, job_key))
+        self._stack: ZipAppender[TapeSummary] = ZipAppender(backend, functools.partial(_new_key, job_key))
         self._lister = Lister(backend, False, lambda _: None)
 
-    def add(self, parcels: Iterable[Parcel], loose_prefixes: Iterable[str] = (), is_last: bool = False) -> None:
+    def add(self, parcels: Iterable[InMemoryTape], loose_prefixes: Iterable[str] = (), is_last: bool = False) -> None:
         """Loose tapes are moved too, if they are small. If this raises it can be repeated."""
         moved: list[Entry] = []
 
-        def from_loose() -> Iterator[Parcel]:
+        def from_loose() -> Iterator[InMemoryTape]:
             for prefix in loose_prefixes:
                 if _is_small(listing := self._lister.loose_tape(prefix)):
                     with contextlib.suppress(SourceGone):
@@ -60,11 +60,11 @@ class Packer:
         delete_loose(self._backend, moved)
 
 
-def parcel_of(prefix: str, objects: dict[str, bytes], modified_us: int) -> Parcel:
+def parcel_of(prefix: str, objects: dict[str, bytes], modified_us: int) -> InMemoryTape:
     """`objects` are by their keys within the tape."""
     start, end = records.decode(objects.get(keys.START), Start), records.decode(objects.get(keys.END), End)
     members = [packs.member(prefix + name, data, modified_us) for name, data in objects.items()]
-    return Parcel(packs.gist_of(prefix, start, end.outcome if end else None), members)
+    return InMemoryTape(packs.summarize(prefix, start, end.outcome if end else None), members)
 
 
 def packable(tapes: dict[str, Listing]) -> dict[str, Listing]:
@@ -110,7 +110,7 @@ def _is_small(listing: Listing) -> bool:
     return keys.END in listing.objects and stored_bytes(listing) <= _MAX_TAPE_BYTES
 
 
-def _read(prefix: str, listing: Listing) -> Parcel:
+def _read(prefix: str, listing: Listing) -> InMemoryTape:
     """Objects that this release does not know are carried along."""
     objects = {}
     for name, entry in listing.objects.items():
@@ -120,13 +120,13 @@ def _read(prefix: str, listing: Listing) -> Parcel:
     return parcel_of(prefix, objects, max(entry.modified_us for entry in listing.objects.values()))
 
 
-def _new_key(job_key: str, gists: list[Gist]) -> str:
+def _new_key(job_key: str, gists: list[TapeSummary]) -> str:
     task_keys = [gist.task_key for gist in gists]
     return keys.pack(job_key, min(task_keys), max(task_keys), os.urandom(6).hex())
 
 
-def _by_pack(parcels: Iterable[Parcel]) -> Iterator[tuple[list[Gist], list[Member]]]:
-    gists: list[Gist] = []
+def _by_pack(parcels: Iterable[InMemoryTape]) -> Iterator[tuple[list[TapeSummary], list[Member]]]:
+    gists: list[TapeSummary] = []
     members: list[Member] = []
     size = 0
     for parcel in parcels:

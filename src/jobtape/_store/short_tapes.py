@@ -6,14 +6,14 @@ from jobtape._format import gaps, keys, packs, pieces, records
 from jobtape._format.pieces import Frame, Piece
 from jobtape._format.records import End, Extent, Outcome, Start, Status, Vitals
 from jobtape._secrets.masking import Masker, overwrite
-from jobtape._store.packing import Parcel, parcel_of
+from jobtape._store.packing import InMemoryTape, parcel_of
 
 _NO_VITALS = Vitals()
 
 
-def brief_parcel(
+def make_short_tape(
     start: Start, outcome: Outcome, output: Mapping[str, Frame], masker: Masker | None, vitals: Vitals = _NO_VITALS
-) -> Parcel:
+) -> InMemoryTape:
     """`output` has each stream that is not empty, whole and raw."""
     prefix, time_us = keys.tape(start.job, start.task, start.id), outcome.time_us
     members = [packs.member(prefix + keys.START, records.encode(start), time_us)]
@@ -26,10 +26,10 @@ def brief_parcel(
         members.append(packs.member(prefix + keys.piece(stream, piece.span), b"".join(piece.parts()), time_us))
     end = End(outcome, Status(time_us, time_us, extents, None, vitals))
     members.append(packs.member(prefix + keys.END, records.encode(end), time_us))
-    return Parcel(packs.gist_of(prefix, start, outcome), members)
+    return InMemoryTape(packs.summarize(prefix, start, outcome), members)
 
 
-def parcels_from(objects: Iterable[tuple[str, bytes | None]], died_us: int) -> Iterator[Parcel]:
+def tapes_in_journal(objects: Iterable[tuple[str, bytes | None]], died_us: int) -> Iterator[InMemoryTape]:
     """The tapes in a dead worker's journal. None for a key takes back its whole tape."""
     tapes: dict[str, dict[str, bytes]] = {}
     for key, data in objects:

@@ -23,7 +23,7 @@ class _File(NamedTuple, Generic[T]):
     size: int
 
 
-class Stack(Generic[T]):
+class ZipAppender(Generic[T]):
     """A file is durable before those that it replaces are deleted. `name` gives a new key for a file's items."""
 
     def __init__(self, backend: Backend, name: Callable[[list[T]], str]) -> None:

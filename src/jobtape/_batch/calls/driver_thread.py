@@ -24,7 +24,7 @@ from jobtape._batch.calls.transport import TASKS_PER_BLOCK, Transport
 from jobtape._batch.driver.driver import Driver
 from jobtape._format import keys, ranges, records
 from jobtape._format.batches import Halt, Roster
-from jobtape._format.packs import Gist
+from jobtape._format.packs import TapeSummary
 from jobtape._format.records import CANCELLED, FAILED, PENDING, RUNNING, SUCCEEDED, Stop
 from jobtape._store.outage import Outage
 from jobtape._store.tape import LISTING_LAG_US, StoredTape
@@ -134,7 +134,7 @@ class DriverThread:
                 self._fail(call, state, gist)
         return False
 
-    def _deliver(self, call: PendingCall, gist: Gist) -> bool:
+    def _deliver(self, call: PendingCall, gist: TapeSummary) -> bool:
         """Only that attempt's own reply counts, and an exception only if nothing else ended the attempt."""
         task, is_earlier = call.task, self._schedule.round_of(call.task) < self._round
         data = self._transport.result(task) if is_earlier else None
@@ -151,7 +151,7 @@ class DriverThread:
         self._settle(call, *reply.open())
         return True
 
-    def _fail(self, call: PendingCall, state: str, gist: Gist | None) -> None:
+    def _fail(self, call: PendingCall, state: str, gist: TapeSummary | None) -> None:
         task = call.task
         if state == SUCCEEDED and self._driver.terms(self._round).engine != "local":
             missing_s = time.monotonic() - self._missing_since.setdefault(task, time.monotonic())
@@ -196,7 +196,7 @@ class DriverThread:
         driver.wake()
 
 
-def _reply_of(call: PendingCall, gist: Gist, data: bytes | None) -> pickles.Reply | None:
+def _reply_of(call: PendingCall, gist: TapeSummary, data: bytes | None) -> pickles.Reply | None:
     reply = pickles.load_reply(data, call.fingerprint)
     return reply if reply and reply.ref.endswith(f"@{gist.id}") else None
 

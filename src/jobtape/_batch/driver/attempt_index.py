@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from jobtape._format import keys, packs
 from jobtape._format.batches import LaunchId
-from jobtape._format.packs import Gist
+from jobtape._format.packs import TapeSummary
 from jobtape._format.records import RUNNING, Launched
 from jobtape._jobs.catalog import Catalog
 from jobtape._jobs.ledger import Ledger
@@ -18,7 +18,7 @@ class Census:
 
     def __init__(self, catalog: Catalog, ledger: Ledger) -> None:
         self._catalog, self._job_key, self._ledger = catalog, ledger.job_key, ledger
-        self._gists: dict[int, list[Gist]] = collections.defaultdict(list)
+        self._gists: dict[int, list[TapeSummary]] = collections.defaultdict(list)
         self._packs: set[Entry] = set()
         self._pack_of: dict[str, Entry] = {}
         self._loose: dict[str, bool] = {}
@@ -42,18 +42,18 @@ class Census:
         changed, self._changed = self._changed, set()
         return changed
 
-    def of(self, task: int) -> list[Gist]:
+    def of(self, task: int) -> list[TapeSummary]:
         """Oldest first."""
         return self._gists.get(task, [])
 
-    def of_launch(self, task: int, launch: LaunchId) -> Gist | None:
+    def of_launch(self, task: int, launch: LaunchId) -> TapeSummary | None:
         """The newest."""
         return next((gist for gist in reversed(self.of(task)) if launched(gist).id == launch), None)
 
-    def __iter__(self) -> Iterator[Gist]:
+    def __iter__(self) -> Iterator[TapeSummary]:
         return (gist for gists in self._gists.values() for gist in gists)
 
-    def tape(self, gist: Gist) -> StoredTape:
+    def tape(self, gist: TapeSummary) -> StoredTape:
         prefix, lister = f"{keys.task(self._job_key, gist.task_key)}{gist.id}/", self._catalog.lister
         pack = self._pack_of.get(gist.id)
         listing = (lister.in_pack(pack) or {}).get(prefix) if pack else None
@@ -64,17 +64,17 @@ class Census:
         tape.engine_records = self._ledger
         return tape
 
-    def _gists_in(self, pack: Entry) -> list[Gist]:
+    def _gists_in(self, pack: Entry) -> list[TapeSummary]:
         lister = self._catalog.lister
         if (gists := lister.gists_in(pack)) is not None:
             return gists
         return [self._gist_of(self._catalog.tape(*one)) for one in (lister.in_pack(pack) or {}).items()]
 
-    def _gist_of(self, tape: StoredTape, state: str | None = None) -> Gist:
-        gist = packs.gist_of(tape.prefix, tape.start, None if state else tape.outcome)
-        return Gist(gist.task_key, gist.id, state, gist.host, gist.launch) if state else gist
+    def _gist_of(self, tape: StoredTape, state: str | None = None) -> TapeSummary:
+        gist = packs.summarize(tape.prefix, tape.start, None if state else tape.outcome)
+        return TapeSummary(gist.task_key, gist.id, state, gist.host, gist.launch) if state else gist
 
-    def _add(self, gist: Gist) -> None:
+    def _add(self, gist: TapeSummary) -> None:
         if gist.launch and gist not in (known := self._gists[gist.launch.task]):
             if gist.state == RUNNING and any(one.id == gist.id for one in known):
                 return  # It is being moved into a pack.
@@ -84,6 +84,6 @@ class Census:
             self._changed.add(gist.launch.task)
 
 
-def launched(gist: Gist) -> Launched:
+def launched(gist: TapeSummary) -> Launched:
     assert gist.launch
     return gist.launch

@@ -33,7 +33,7 @@ from jobtape._secrets.masking import Masker
 from jobtape._store.tape import LISTING_LAG_US
 
 if TYPE_CHECKING:
-    from jobtape._store.packing import Parcel
+    from jobtape._store.packing import InMemoryTape
 
 _MOST_TAPES_PER_LAUNCH = 100  # They would all say the same, and the rest are handed back.
 _LINES_OF_A_QUIET_LAUNCH = 2
@@ -149,7 +149,7 @@ class Closer:
     def _left_to(self, launch: LaunchId) -> Iterator[int]:
         return (task for task in self._schedule.tasks_of(launch) if self._schedule.launch_of(task) == launch)
 
-    def _tapes_owed(self, ended: _Ended) -> Iterator["Parcel"]:
+    def _tapes_owed(self, ended: _Ended) -> Iterator["InMemoryTape"]:
         tasks = list(self._schedule.tasks_of(ended.launch))
         untaped = [task for task in tasks if self._census.of_launch(task, ended.launch) is None]
         if ended.receipt:
@@ -164,12 +164,12 @@ class Closer:
             owed, outcome = untaped[:_MOST_TAPES_PER_LAUNCH], self._never_started(ended)
         if owed:
             from jobtape._format.pieces import Frame
-            from jobtape._store.short_tapes import brief_parcel
+            from jobtape._store.short_tapes import make_short_tape
 
             began_us = min(ended.progress.began_us or outcome.time_us, outcome.time_us)
             output = {STDERR: Frame(0, ended.output, [(0, began_us)])} if ended.output and not outcome.started else {}
             for task in owed:
-                yield brief_parcel(
+                yield make_short_tape(
                     self._starts.of(Launched(task, *ended.launch, -1), ended.host, began_us),
                     outcome,
                     output,

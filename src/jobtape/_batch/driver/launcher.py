@@ -31,7 +31,7 @@ from jobtape._schedulers import engine_named
 from jobtape._schedulers.engine import Rejected, Request, Ticket, Unanswered
 from jobtape._store.outage import Outage
 from jobtape._store.tape import LISTING_LAG_US
-from jobtape._store.zip_appender import Stack
+from jobtape._store.zip_appender import ZipAppender
 
 _MAX_OUTPUT_BYTES = 16 * KIB
 _LONGEST_PAUSE_S = 30.0
@@ -55,7 +55,7 @@ class Launcher:
         self._ledger, self._schedule, self._location = ledger, ledger.schedule, location
         self._lease = lease
         self.private = private
-        self._pages: Stack[LedgerEntry] = Stack(
+        self._pages: ZipAppender[LedgerEntry] = ZipAppender(
             ledger.backend, lambda _: keys.ledger_page(ledger.job_key, os.urandom(6).hex())
         )
         self._never_sent: set[int] = set()

@@ -8,7 +8,7 @@ from jobtape._batch.driver.driver import Driver
 from jobtape._diagnosis import tapes
 from jobtape._diagnosis.evidence import Attempt, Log
 from jobtape._diagnosis.findings import Finding, explain
-from jobtape._format.packs import Gist
+from jobtape._format.packs import TapeSummary
 from jobtape._format.records import SUCCEEDED
 
 _MAX_BYTES_PER_LOG = 64 * MIB
@@ -28,5 +28,5 @@ def findings_of(driver: Driver, store_flag: str) -> list[Finding]:
     return explain(driver.standings.rulebook, attempts, _MAX_BYTES_PER_LOG)
 
 
-def _logs_of(census: Census, gist: Gist) -> list[Log]:
+def _logs_of(census: Census, gist: TapeSummary) -> list[Log]:
     return list(tapes.attempt_of(census.tape(gist)).logs())

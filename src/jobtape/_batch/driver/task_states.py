@@ -11,7 +11,7 @@ from jobtape._batch.driver.retry import Demand, Failure, next_demand
 from jobtape._batch.private.manifest import Manifest, Terms
 from jobtape._format import launches, ranges
 from jobtape._format.batches import Halt
-from jobtape._format.packs import Gist
+from jobtape._format.packs import TapeSummary
 from jobtape._format.records import (
     CANCELLED,
     CUT_OFF,
@@ -154,22 +154,22 @@ class Standings:
             if gist.state not in (SUCCEEDED, CANCELLED) and self._round_of(gist) == round_number:
                 yield self._failure_of(gist)
 
-    def _failure_of(self, gist: Gist) -> Failure:
+    def _failure_of(self, gist: TapeSummary) -> Failure:
         from jobtape._batch.driver.trials import trial_of
 
         if gist.id not in self.trials:
             self.trials[gist.id] = trial_of(self._census.tape(gist), self.rulebook)
         return self.trials[gist.id].failure or Failure(gist.host, "unknown")
 
-    def _may_be_requeued(self, gist: Gist) -> bool:
+    def _may_be_requeued(self, gist: TapeSummary) -> bool:
         """If so, only the end of its launch tells whether the engine will try again, and why it was cut off."""
         outcome = self._census.tape(gist).outcome
         return outcome is None or outcome.state == LOST or outcome.reason in (CUT_OFF, KILLED)
 
-    def _has_started(self, gist: Gist) -> bool:
+    def _has_started(self, gist: TapeSummary) -> bool:
         failure = self.trials[gist.id].failure if gist.id in self.trials else None
         return failure is None or failure.started
 
-    def _round_of(self, gist: Gist) -> int:
+    def _round_of(self, gist: TapeSummary) -> int:
         submission = self._schedule.submissions.get(launched(gist).submission)
         return submission.round if submission else 0
