@@ -48,6 +48,11 @@ def test_a_list_as_people_save_it(tmp_path, data):
     assert values.each_line(str(tmp_path / "list")).rows == [["a b"], ["c"]]
 
 
+def test_a_list_keeps_the_bytes_of_file_names(tmp_path):
+    (tmp_path / "list").write_bytes(b"caf\xe9.fq\n")
+    assert values.each_line(str(tmp_path / "list")).rows == [["caf\udce9.fq"]]
+
+
 def test_an_endless_list_is_refused(jt):
     with subprocess.Popen(["yes"], stdout=subprocess.PIPE) as endless:
         assert "1,000,000" in jt.error("map", "--each-line", "-", "--", "true", stdin=endless.stdout)

@@ -3,6 +3,23 @@
 import contextlib
 import os
 
+_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be", "cp1252")
+
+
+def guess_encoding(data: bytes) -> str:
+    """Returns the codec, in lower case, of text that a user saved. Data that is not text is called UTF-8."""
+    if data.isascii() and 0 not in data:  # Loading chardet takes 0.1 s, and plain ASCII leaves nothing to guess.
+        return "utf-8"
+    import chardet
+
+    found = chardet.detect(data, max_bytes=len(data), include_encodings=_ENCODINGS)
+    return (found["encoding"] or "utf-8").lower()
+
+
+def is_wide(encoding: str) -> bool:
+    """Whether an encoding spells ASCII characters with more than one byte."""
+    return encoding.startswith(("utf-16", "utf-32"))
+
 
 def is_utf8(text: str) -> bool:
     """False for text from the operating system that held bytes which are not UTF-8."""

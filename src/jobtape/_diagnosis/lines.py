@@ -3,6 +3,7 @@
 import re
 
 from jobtape._base.plain import resolve
+from jobtape._base.text import guess_encoding
 
 QUOTE_CHARS = 500
 
@@ -67,11 +68,8 @@ _EXPLAINS = re.compile(r"\s*(?:Caused by|Suppressed:|\[cause\]|caused by:|what\(
 
 
 def decode(line: bytes) -> str:
-    """As a terminal would show it. What is not UTF-8 is most often Latin-1."""
-    try:
-        text = line.decode()
-    except UnicodeDecodeError:
-        text = line.decode("latin-1")
+    """Returns a line as a terminal would show it."""
+    text = line.decode(guess_encoding(line), "replace")
     return resolve(text).replace("\xa0", " ").lstrip("\ufeff").rstrip()
 
 

@@ -7,7 +7,6 @@ import functools
 import gzip
 import io
 import itertools
-import json
 import os
 import re
 import shlex
@@ -17,7 +16,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import IO, Any
 
 from jobtape._base.errors import InvalidArgument, NotFound, describe
-from jobtape._base.text import say, storable
+from jobtape._base.text import guess_encoding, is_wide, say, storable
 from jobtape._base.units import KIB, MIB
 from jobtape._base.zstd import zstd
 from jobtape._diagnosis.evidence import Attempt, Ending
@@ -75,7 +74,7 @@ class FileLog:
             )
             chunks = _chunks(decompress(file) if decompress else file, self.source)
             head = next(chunks, b"")
-            encoding = _wide_encoding(head)
+            encoding = guessed if is_wide(guessed := guess_encoding(head)) else None
             self.is_binary = not encoding and _is_binary(head)
             self._pager = pager if is_regular and not encoding else None
             size = os.fstat(file.fileno()).st_size
@@ -164,13 +163,6 @@ def _chunks(file: io.BufferedIOBase, source: str) -> Iterator[bytes]:
         yield from iter(lambda: file.read1(MIB), b"")
     except (EOFError, gzip.BadGzipFile, zlib.error, zstd.ZstdError):
         say(f"{source} is cut short or damaged, so its end is missing")
-
-
-def _wide_encoding(head: bytes) -> str | None:
-    """The standard library tells UTF-16 and UTF-32 from UTF-8, with a BOM or without, for the sake of JSON."""
-    encoding = json.detect_encoding(head)
-    is_text = not _is_binary(head.decode(encoding, "replace").encode()) and head.count(0) * 5 > len(head)
-    return encoding if is_text and not encoding.startswith("utf-8") else None
 
 
 def _is_binary(head: bytes) -> bool:

@@ -2,7 +2,6 @@
 
 import enum
 import functools
-import json
 import re
 import tomllib
 from collections.abc import Callable, Iterable
@@ -13,6 +12,7 @@ import msgspec
 
 from jobtape._base.errors import InvalidArgument, describe, did_you_mean
 from jobtape._base.settings import config_folder
+from jobtape._base.text import guess_encoding
 from jobtape._diagnosis.causes import ADVICE, UNKNOWN
 from jobtape._diagnosis.lines import body_of
 from jobtape._diagnosis.sieve import Sieve
@@ -144,7 +144,7 @@ def _built_in() -> list[Rule]:
 def _read(path: Path) -> list[Rule]:
     try:
         data = path.read_bytes()
-        return msgspec.convert(tomllib.loads(data.decode(json.detect_encoding(data))), _File).rule
+        return msgspec.convert(tomllib.loads(data.decode(guess_encoding(data))), _File).rule
     except (OSError, ValueError, msgspec.ValidationError) as error:
         hint = next((f"; {hint}" for sign, hint in _HINTS.items() if re.search(sign, str(error))), "")
         raise InvalidArgument(f"cannot read the rules in {path}: {describe(error)}{hint}") from None

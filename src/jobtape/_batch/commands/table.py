@@ -48,7 +48,7 @@ def read_table(path: str, templates: Sequence[str], inputs: Sequence[str] = (), 
     With `all_rows`, no row below the header is refused for how it looks.
     """
     source = source_name(path)
-    text = read_text(path, ("utf-8-sig", "cp1252")).replace("\r\n", "\n").replace("\r", "\n")
+    text = read_text(path).replace("\r\n", "\n").replace("\r", "\n")
     wanted = set(names_in(templates))
     try:
         _, delimiter, header = _find_header(text, wanted, source)

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from jobtape._base.errors import InvalidArgument, describe
+from jobtape._base.text import guess_encoding, is_wide
 from jobtape._base.units import GIB, MIB, count_of, format_size
 from jobtape._batch.commands.template import Filling, Template
 from jobtape._format.names import MAX_NAME_CHARS, with_name_characters
@@ -36,7 +37,7 @@ def listed(values: Iterable[str], source: str) -> Values:
 
 def each_line(path: str) -> Values:
     """Blank lines are no values. Any other line is taken as it is, but for its line end."""
-    text = read_text(path)
+    text = read_text(path, keep_bytes=True)
     lines = re.finditer(r"[^\r\n]+", text)
     found = listed((line[0] for line in lines if line[0].strip()), source_name(path))
     if padded := [value for (value,) in found.rows if value != value.strip()]:
@@ -87,8 +88,8 @@ def checked(rows: Iterator[list[str]], source: str) -> list[list[str]]:
     return taken
 
 
-def read_text(path: str, encodings: Sequence[str] = ()) -> str:
-    """Text in none of `encodings` is taken as file names are, so that its bytes reach the command."""
+def read_text(path: str, keep_bytes: bool = False) -> str:
+    """Reads a list or a table. With `keep_bytes`, text is decoded as file names are, so its bytes reach the command."""
     try:
         with open(sys.stdin.fileno() if path == "-" else path, "rb", closefd=path != "-") as file:
             data = b"".join(_blocks(iter(lambda: file.read(MIB), b""), source_name(path)))
@@ -96,12 +97,13 @@ def read_text(path: str, encodings: Sequence[str] = ()) -> str:
         raise InvalidArgument(f"cannot read {source_name(path)}: {describe(error)}") from None
     if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
         raise InvalidArgument(f"{source_name(path)} is a spreadsheet or a zip file; save it as CSV")
-    for encoding in ["utf-16"] if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else encodings:
-        try:
-            return data.decode(encoding)
-        except UnicodeDecodeError:
-            continue
-    return os.fsdecode(data.removeprefix(codecs.BOM_UTF8))
+    encoding = guess_encoding(data)
+    if keep_bytes and not is_wide(encoding):
+        return os.fsdecode(data.removeprefix(codecs.BOM_UTF8))
+    try:
+        return data.decode(encoding, "surrogateescape")
+    except UnicodeDecodeError:
+        raise InvalidArgument(f"{source_name(path)} is not valid {encoding.upper()}; save it as UTF-8") from None
 
 
 def source_name(path: str) -> str:
