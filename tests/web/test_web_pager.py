@@ -8,14 +8,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tapes import Taping
 
-from jobtape._base.plain import resolve
+from jobtape._base.escapes import Screen, resolve
 from jobtape._base.settings import Settings
 from jobtape._format.records import Gap
 from jobtape._jobs.catalog import Catalog
 from jobtape._web import limits, lines
 from jobtape._web.pager import Pager
 from jobtape._web.pattern import Pattern
-from jobtape._web.screen import Screen
 from jobtape._web.search import search
 
 _names = map(str, itertools.count())

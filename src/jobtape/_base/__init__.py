@@ -6,5 +6,5 @@ secrets, masking        which values are secret; overwriting them in output
 host, scheduler         this host and its processes; where a scheduler has placed us
 linux, changes, zstd    calls that Python lacks; waiting for files to change; the compressor
 process, sessions       readying a process of our own; starting one apart from ours
-plain                   output as a terminal would leave it
+escapes                 terminal escape codes: dropping them, or drawing output as a terminal would
 """

@@ -2,17 +2,15 @@
 
 import codecs
 import os
-import re
 from collections.abc import Iterable
 
-from jobtape._base.text import printable, say
+from jobtape._base.escapes import spell_out_controls
+from jobtape._base.text import say
 from jobtape._base.units import KIB
 from jobtape._cli.display import write_all
 from jobtape._reading.search.excerpts import Excerpt
 
 _BUFFER_BYTES = 64 * KIB
-_HARMLESS_TO_DROP = re.compile(r"\x1b\[[0-9;]*[mK]|\r(?=\n)")
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 class MatchPrinter:
@@ -54,8 +52,7 @@ class MatchPrinter:
     def flush(self) -> None:
         data, self._buffer = bytes(self._buffer), bytearray()
         if self._is_terminal:
-            text = _HARMLESS_TO_DROP.sub("", self._decoder.decode(data))
-            data = _CONTROL.sub(lambda control: printable(control[0]), text).encode()
+            data = spell_out_controls(self._decoder.decode(data)).encode()
         write_all(data)
 
     def _write(self, data: bytes) -> None:

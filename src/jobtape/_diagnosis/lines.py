@@ -2,7 +2,7 @@
 
 import re
 
-from jobtape._base.plain import resolve
+from jobtape._base.escapes import resolve
 from jobtape._base.text import guess_encoding
 
 QUOTE_CHARS = 500

@@ -12,11 +12,12 @@ import re
 import string
 from collections.abc import Iterable, Iterator
 
+from jobtape._base.escapes import without_sequences
+
 _KEPT = (string.ascii_lowercase + "\n").encode()
 _BLANKED = bytes(byte if byte in _KEPT else ord(" ") for byte in bytes(range(256)).lower())
 _DIGITS = string.digits.encode()
 _HARD_SPACE = "\xa0".encode()  # Text that was pasted from a page or a mail has these.
-_COLOUR = re.compile(rb"\x1b(?:\[[0-?]*[@-~]|\(B)")
 
 _ANY = "\0"  # Stands for a part of a pattern that is not literal text.
 _ESCAPE_OR_SET = re.compile(r"\\(\W)|\\(?:x..|u.{4}|\d+|.)|\[\^?\]?(?:\\.|[^\]])*\]|[^ -~]")
@@ -34,7 +35,7 @@ _WHOLE_WORD = re.compile(rb"(?<= )[a-z]+(?= )")
 def shape_of(text: bytes) -> bytes:
     """Of one line, or of many."""
     text = text.replace(_HARD_SPACE, b" ") if _HARD_SPACE[0] in text else text
-    return (_COLOUR.sub(b"", text) if b"\x1b" in text else text).translate(_BLANKED, _DIGITS)
+    return without_sequences(text).translate(_BLANKED, _DIGITS)
 
 
 class Sieve:

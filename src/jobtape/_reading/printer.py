@@ -15,7 +15,7 @@ from jobtape._store.outage import Outage
 from jobtape._store.tape import StoredTape
 
 if TYPE_CHECKING:
-    from jobtape._base.plain import PlainText
+    from jobtape._base.escapes import PlainText
 
 _BUFFER_BYTES = 64 * KIB
 
@@ -51,7 +51,7 @@ class Printer:
                 self._write(b"\n")
             self._open_line = None
         elif self._plain:
-            from jobtape._base.plain import PlainText
+            from jobtape._base.escapes import PlainText
 
             source = (tape.prefix, run.stream)
             resolver = self._resolvers[source][0] if source in self._resolvers else PlainText()

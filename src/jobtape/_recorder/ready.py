@@ -22,9 +22,11 @@ class ReadyScanner:
     """
 
     def __init__(self, loop: Loop, tape: SpooledTape, pattern: str, on_ready: Callable[[], None]) -> None:
+        from jobtape._base.escapes import without_colours  # Most recorders have no `--ready`, and start faster.
+
+        self._without_colours = without_colours
         self._loop, self._tape, self._on_ready = loop, tape, on_ready
         self._pattern = re.compile(pattern)
-        self._colours = re.compile(r"\x1b\[[0-9;]*[mK]")
         self._open_lines: dict[str, bytes] = {}
         self._owes_progress = False
         if tape.match:
@@ -79,6 +81,6 @@ class ReadyScanner:
         for line in lines:
             cursor += len(line) + 1
             text = line[-_MAX_LINE_BYTES:].decode(errors="replace").removesuffix("\r")
-            if self._pattern.search(text) or ("\x1b" in text and self._pattern.search(self._colours.sub("", text))):
+            if self._pattern.search(text) or ("\x1b" in text and self._pattern.search(self._without_colours(text))):
                 return cursor
         return None

@@ -8,6 +8,7 @@ import heapq
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+from jobtape._base.escapes import Row, Screen, StyledText
 from jobtape._base.units import KIB
 from jobtape._format import gaps
 from jobtape._format.records import Gap
@@ -15,7 +16,6 @@ from jobtape._store.tape import StoredTape
 from jobtape._web import limits
 from jobtape._web.lines import Line, LineReader
 from jobtape._web.pattern import Pattern
-from jobtape._web.screen import Row, Screen, StyledText
 
 Position = list[int]
 

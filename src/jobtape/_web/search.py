@@ -5,12 +5,12 @@ import time
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from jobtape._base.escapes import Screen
 from jobtape._format.pieces import Frame
 from jobtape._web import limits
 from jobtape._web.lines import Line, LineReader, line_around
 from jobtape._web.pager import Pager, Position, place_of, spans_of
 from jobtape._web.pattern import Pattern
-from jobtape._web.screen import Screen
 
 _EXCERPT_BYTES_BEFORE = 140
 _EXCERPT_BYTES = 400

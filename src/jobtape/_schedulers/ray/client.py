@@ -5,7 +5,6 @@ import logging
 import os
 import pickle
 import queue
-import re
 import sys
 import threading
 from typing import Any, NoReturn
@@ -14,6 +13,7 @@ import ray
 from ray import cloudpickle
 from ray.exceptions import ActorDiedError
 
+from jobtape._base.escapes import without_colours
 from jobtape._schedulers import launch_output
 from jobtape._schedulers.engine import Rejected, Unanswered
 from jobtape._schedulers.ray import keeper, nodes, task
@@ -101,4 +101,4 @@ def main() -> NoReturn:
 
 
 def _gist(error: Exception) -> str:
-    return re.sub(r"\x1b\[\d*m", "", " ".join(str(error).split()))[:300].rstrip(".") or type(error).__name__
+    return without_colours(" ".join(str(error).split()))[:300].rstrip(".") or type(error).__name__

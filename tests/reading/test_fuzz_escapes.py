@@ -7,8 +7,7 @@ from fuzzing import MIB, examples, memory_under
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jobtape._base.plain import PlainText
-from jobtape._web.screen import Screen
+from jobtape._base.escapes import PlainText, Screen
 
 CONTROL = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f]")
 COLOUR = re.compile("None|[0-9]|1[0-5]|#[0-9a-f]{6}")

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jobtape._base.plain import PlainText
+from jobtape._base.escapes import PlainText
 
 
 def plain(*parts):
