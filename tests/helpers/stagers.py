@@ -14,9 +14,9 @@ import pytest
 from origin import Origin
 from support import python
 
-from jobtape._inputs import transfer
-from jobtape._inputs.cancel import Cancellation
+from jobtape._inputs import fetching
 from jobtape._inputs.errors import StagingFailed
+from jobtape._inputs.progress import Cancellation
 from jobtape._inputs.spec import CacheSpec, parse_input
 from jobtape._inputs.staging import stage_inputs
 
@@ -43,7 +43,7 @@ def origin(monkeypatch):
 @pytest.fixture
 def node(tmp_path, monkeypatch):
     monkeypatch.setenv("JOBTAPE_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(transfer, "PAUSES_S", (0.001,) * len(transfer.PAUSES_S))
+    monkeypatch.setattr(fetching, "PAUSES_S", (0.001,) * len(fetching.PAUSES_S))
     node = Node(tmp_path / "cache")
     yield node
     node.close()

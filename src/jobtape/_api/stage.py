@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from jobtape._base.errors import InvalidArgument
 from jobtape._base.settings import Settings
-from jobtape._inputs.display import progress_display
+from jobtape._inputs.progress import progress_display
 from jobtape._inputs.spec import CacheSpec, parse_input
 from jobtape._inputs.staging import stage_inputs
 

@@ -5,8 +5,8 @@ from jobtape._base.text import say
 from jobtape._base.units import count_of, format_size
 from jobtape._cli import display
 from jobtape._cli.options import cache_option, cache_size_option, json_option, unused_store_options
+from jobtape._inputs.cache import CachedInput, clean_up, list_entries
 from jobtape._inputs.spec import CacheSpec
-from jobtape._inputs.upkeep import Cached, list_entries, tidy
 from jobtape._jobs.summaries import rfc3339
 
 
@@ -40,7 +40,7 @@ def gc(cache: str | None, cache_size: str | None) -> int:
 
     What is in use always stays. Exits 1 if something could not be deleted.
     """
-    done = tidy(CacheSpec.of(Settings(cache=cache, cache_size=cache_size)))
+    done = clean_up(CacheSpec.of(Settings(cache=cache, cache_size=cache_size)))
     removed = f"removed {count_of(done.entries, 'input')} ({format_size(done.freed_bytes)})"
     say(f"cleared {count_of(done.leftovers, 'leftover')}, {removed}, and kept {format_size(done.kept_bytes)}")
     if done.kept_bytes > done.max_bytes:
@@ -50,12 +50,12 @@ def gc(cache: str | None, cache_size: str | None) -> int:
     return 1 if done.stuck else 0
 
 
-def _row(one: Cached) -> tuple[str, ...]:
+def _row(one: CachedInput) -> tuple[str, ...]:
     used = "in use" if one.is_in_use else display.local_time(one.used_us)
     return one.label.source, "archive" if one.label.unpacked else "input", format_size(one.label.bytes), used
 
 
-def _json(one: Cached) -> dict[str, object]:
+def _json(one: CachedInput) -> dict[str, object]:
     return {
         "source": one.label.source,
         "path": one.path,

@@ -15,8 +15,8 @@ from jobtape._base.errors import Error, describe
 from jobtape._base.settings import Limits, Location
 from jobtape._base.units import SECOND_US, count_of, format_duration, format_size, now_us
 from jobtape._format import keys
+from jobtape._inputs.cache import try_cache
 from jobtape._inputs.spec import CacheSpec
-from jobtape._inputs.upkeep import try_cache
 from jobtape._spool.root import Spool
 from jobtape._store.backends.connect import backend_for_writing, create_if_absent
 from jobtape._store.backends.folder import store_mode

@@ -1,11 +1,9 @@
-"""The node's input cache.
+"""The cache of inputs on a node.
 
-spec                     what is wanted, and where the cache is
-staging, obtain          all of a task's inputs; one, which is found, waited for or fetched
-transfer, archive        copying with retries; unpacking
-source                   the interface of `files`, `objects` and `web`, whose requests go by `connection`
-cache, entry, locks      the folders, with the invariants; one entry; locks on folders
-upkeep                   `cache ls`, `cache gc` and `doctor`
-errors, cancel           how staging fails; how it is stopped
-progress, display        how far it has come; bars on a terminal
+spec                    parses `--input` and `--archive`, and says where the cache is
+staging, fetching       stage all of a task's inputs; find, wait for or fetch one of them
+sources, web, objects   read a file or a folder, an HTTP URL, and an object store, behind one interface
+archive                 unpacks tar and zip files
+cache, entry, locks     keep the cache's folders and its invariants; read and write one entry; lock folders
+progress, errors        report and cancel a staging; say how it failed
 """

@@ -1,7 +1,7 @@
-"""Unpacking tar and zip files, which are told apart by what is in them.
+"""Unpacks tar and zip files, which are told apart by their contents.
 
-Nothing can be written outside the folder, because no name may climb out of it, and because links are
-made last, when every folder already exists and nothing more is to be written through one.
+Every member, from either kind of file, must pass tarfile's `data` filter. Symbolic links are made last, so nothing is
+ever written through one, and are then filtered again, since one link can change where another leads.
 """
 
 import bz2
@@ -13,22 +13,27 @@ import gzip
 import lzma
 import os
 import stat
-import tarfile
+import sys
 import time
 import zipfile
 import zlib
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import IO, Any
 
 from jobtape._base.errors import describe
 from jobtape._base.units import KIB, MIB, format_size
 from jobtape._base.zstd import zstd
 from jobtape._inputs.errors import StagingFailed
-from jobtape._inputs.source import CHUNK_BYTES
+from jobtape._inputs.sources import CHUNK_BYTES
+
+if sys.version_info >= (3, 14):
+    import tarfile
+else:  # This is Python 3.14's tarfile. An older one may lack the filter, as Debian 12's does.
+    from backports.zstd import tarfile
 
 _MAX_RATIO = 200
-_LEAST_LIMIT_BYTES = 256 * MIB
-_LEAST_MEMBER_BYTES = 4 * KIB  # So that the limit bounds the number of files too.
+_MIN_LIMIT_BYTES = 256 * MIB
+_MIN_MEMBER_BYTES = 4 * KIB  # This makes the limit bound the number of files too.
 _MAX_DEPTH = 100
 _MAX_NAME_BYTES = 2 * KIB
 _MAX_HEADER_BYTES = 16 * MIB
@@ -39,13 +44,13 @@ _OPENERS: dict[tuple[bytes, ...], Callable[[IO[bytes]], Any]] = {
     (b"\x28\xb5\x2f\xfd", b"\x50\x2a\x4d\x18"): zstd.open,
 }
 _DAMAGE = (tarfile.TarError, zipfile.BadZipFile, zlib.error, lzma.LZMAError, zstd.ZstdError, EOFError, ValueError)
-_UNSUPPORTED = (RuntimeError, OverflowError)  # Encryption, a compression that zipfile lacks, or a time past any date.
-_NOT_THE_DISK = (None, errno.EEXIST, errno.EISDIR, errno.ENOTDIR, errno.ENAMETOOLONG, errno.EINVAL, errno.EILSEQ)
+_UNSUPPORTED = (RuntimeError, OverflowError)  # These mean encryption, an unknown compression or an impossible date.
+_ARCHIVE_ERRNOS = (None, errno.EEXIST, errno.EISDIR, errno.ENOTDIR, errno.ENAMETOOLONG, errno.EINVAL, errno.EILSEQ)
 
 
 def unpack(archive: str, folder: str, advance: Callable[[int], None]) -> None:
-    """Fills a new folder, and calls `advance` with each count of bytes written."""
-    tree = _Tree(folder, max(_LEAST_LIMIT_BYTES, _MAX_RATIO * os.path.getsize(archive)), advance)
+    """Unpacks an archive into a new folder, and calls `advance` with each count of bytes written."""
+    unpacker = _Unpacker(folder, max(_MIN_LIMIT_BYTES, _MAX_RATIO * os.path.getsize(archive)), advance)
     with open(archive, "rb") as file:
         head = file.read(tarfile.BLOCKSIZE)
         opener = next((opener for magic, opener in _OPENERS.items() if head.startswith(magic)), None)
@@ -53,65 +58,63 @@ def unpack(archive: str, folder: str, advance: Callable[[int], None]) -> None:
         file.seek(0)
         try:
             if is_zip:
-                _unzip(file, tree)
+                _unzip(file, unpacker)
             else:
                 with opener(file) if opener else file as stream:
-                    _untar(_Bounded(stream, tree), tree)
-            tree.make_links()
+                    _untar(_BoundedStream(stream, unpacker), unpacker)
+            unpacker.make_links()
+        except tarfile.SpecialFileError as error:
+            raise StagingFailed(f"its member {error.tarinfo.name!r} is neither a file, a folder nor a link") from None
+        except tarfile.FilterError as error:
+            raise StagingFailed(f"its member {error.tarinfo.name!r} leads outside its folder") from None
         except (*_DAMAGE, *_UNSUPPORTED, OSError) as error:
-            if isinstance(error, OSError) and error.errno not in _NOT_THE_DISK:
+            if isinstance(error, OSError) and error.errno not in _ARCHIVE_ERRNOS:
                 raise
             raise StagingFailed(f"it is not a tar or zip file that can be unpacked: {describe(error)}") from None
 
 
-def _untar(stream: Any, tree: "_Tree") -> None:
+def _untar(stream: Any, unpacker: "_Unpacker") -> None:
     with tarfile.open(fileobj=stream, mode="r:") as tar:
         for member in tar:
             stream.expect(member.size if member.isreg() else 0)
-            if member.isdir():
-                tree.add_folder(member.name)
-            elif member.issym():
-                tree.add_link(member.name, member.linkname)
-            elif member.islnk():
-                tree.add_hard_link(member.name, member.linkname)
-            elif member.isreg() and (data := tar.extractfile(member)):
-                tree.add_file(member.name, _chunks(data), member.size, member.mode, member.mtime)
-            else:
-                raise StagingFailed(f"its member {member.name!r} is neither a file, a folder nor a link")
+            data = tar.extractfile(member) if member.isreg() else None
+            unpacker.add(member, _chunks(data) if data else ())
     if stream.last_read != bytes(tarfile.BLOCKSIZE):  # tarfile takes any bad header for the end.
         raise EOFError("it is damaged or cut short")
-    for padding in _chunks(stream):  # The checksum comes last.
-        tree.spend(len(padding))
+    for padding in _chunks(stream):  # The compressor checks its checksum only at the end.
+        unpacker.spend(len(padding))
 
 
-def _unzip(file: IO[bytes], tree: "_Tree") -> None:
+def _unzip(file: IO[bytes], unpacker: "_Unpacker") -> None:
     with zipfile.ZipFile(file) as archive:
-        tree.check_fits(sum(max(member.file_size, _LEAST_MEMBER_BYTES) for member in archive.infolist()))
-        for member in archive.infolist():
-            is_from_unix = member.create_system == 3
-            name = member.filename if is_from_unix else member.filename.replace("\\", "/")
-            mode = member.external_attr >> 16 if is_from_unix else 0
-            if name.endswith("/"):
-                tree.add_folder(name)
-                continue
-            if member.flag_bits & 1:
+        unpacker.check_fits(sum(max(member.file_size, _MIN_MEMBER_BYTES) for member in archive.infolist()))
+        for zipped in archive.infolist():
+            if zipped.flag_bits & 1:
                 raise RuntimeError("it is encrypted")
-            with contextlib.closing(_unzipped(archive, member)) as chunks:
-                if stat.S_ISLNK(mode):
-                    tree.add_link(name, os.fsdecode(next(chunks, b"")[: 4 * KIB]))
-                else:
-                    tree.add_file(name, chunks, member.file_size, mode, time.mktime((*member.date_time, 0, 0, -1)))
+            is_from_unix = zipped.create_system == 3
+            member = tarfile.TarInfo(zipped.filename if is_from_unix else zipped.filename.replace("\\", "/"))
+            member.mode = zipped.external_attr >> 16 if is_from_unix else 0
+            member.size, member.mtime = zipped.file_size, time.mktime((*zipped.date_time, 0, 0, -1))
+            with contextlib.closing(_unzipped(archive, zipped)) as chunks:
+                if member.name.endswith("/"):
+                    member.type = tarfile.DIRTYPE
+                elif stat.S_ISLNK(member.mode):
+                    member.type, member.linkname = tarfile.SYMTYPE, os.fsdecode(next(chunks, b"")[: 4 * KIB])
+                unpacker.add(member, chunks)
 
 
 def _unzipped(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> Generator[bytes, None, None]:
-    """Unless it is deflated, zipfile expands all that it reads at once. A kilobyte of bzip2 can be a gigabyte."""
+    """Yields a member's bytes in bounded chunks.
+
+    zipfile bounds only deflated members, and a kilobyte of bzip2 can expand to a gigabyte.
+    """
     if member.compress_type != zipfile.ZIP_BZIP2:
         with archive.open(member) as data:
             yield from _chunks(data, 4 * KIB if member.compress_type == zipfile.ZIP_LZMA else CHUNK_BYTES)
         return
     packed = copy.copy(member)
     packed.compress_type, packed.file_size = zipfile.ZIP_STORED, member.compress_size
-    del packed.CRC  # bzip2 has its own.
+    del packed.CRC  # bzip2 has a checksum of its own.
     with archive.open(packed) as raw, bz2.open(raw) as expanded:
         yield from _chunks(expanded)
 
@@ -120,17 +123,17 @@ def _chunks(data: IO[bytes], size: int = CHUNK_BYTES) -> Iterator[bytes]:
     return iter(lambda: data.read(size), b"")
 
 
-class _Bounded:
-    """A stream for tarfile, which would read into memory any number of headers, of any size that they claimed."""
+class _BoundedStream:
+    """Limits what tarfile may read, since it would load any number of headers of any size into memory."""
 
-    def __init__(self, stream: IO[bytes], tree: "_Tree") -> None:
-        self._stream, self._tree = stream, tree
+    def __init__(self, stream: IO[bytes], unpacker: "_Unpacker") -> None:
+        self._stream, self._tree = stream, unpacker
         self.seek, self.tell, self.seekable = stream.seek, stream.tell, stream.seekable
         self.last_read = b""
         self.expect(0)
 
     def expect(self, data_bytes: int) -> None:
-        """Allows that much of a member's data, and then the next one's headers, in reads of whatever size."""
+        """Allows that many bytes of a member's data to be read, and then the next member's headers."""
         self._allowed_bytes = data_bytes + _MAX_HEADER_BYTES
 
     def read(self, size: int) -> bytes:
@@ -142,10 +145,12 @@ class _Bounded:
         return self.last_read
 
 
-class _Tree:
+class _Unpacker:
+    """Writes members into a folder, and keeps their total size within a limit."""
+
     def __init__(self, top: str, limit_bytes: int, advance: Callable[[int], None]) -> None:
         os.mkdir(top, 0o700)
-        self._top = top
+        self._top = os.path.normpath(top)
         self._limit_bytes = limit_bytes
         self._spent_bytes = 0
         self._advance = advance
@@ -154,64 +159,53 @@ class _Tree:
 
     def check_fits(self, size: int) -> None:
         if size > self._limit_bytes:
-            limit = f"{_MAX_RATIO} times its size, or {format_size(_LEAST_LIMIT_BYTES)} if that is more"
+            limit = f"{_MAX_RATIO} times its size, or {format_size(_MIN_LIMIT_BYTES)} if that is more"
             raise StagingFailed(f"it would unpack to more than {format_size(self._limit_bytes)}; the limit is {limit}")
 
     def spend(self, size: int) -> None:
         self.check_fits(self._spent_bytes + size)
-        self._spent_bytes += max(size, _LEAST_MEMBER_BYTES)
+        self._spent_bytes += max(size, _MIN_MEMBER_BYTES)
         self._advance(0)
 
-    def add_folder(self, name: str) -> None:
-        self.spend(0)
-        self._make_folders(self._path_of(name))
-
-    def add_file(self, name: str, chunks: Iterator[bytes], size: int, mode: int, modified_s: float) -> None:
-        self.spend(size)
-        path = self._make_way(name)
-        with open(path, "xb", opener=functools.partial(os.open, mode=0o700 if mode & 0o111 else 0o600)) as file:
-            for chunk in chunks:
-                if (size := size - len(chunk)) < 0:
-                    raise StagingFailed(f"its member {name!r} is larger than it claims")
-                file.write(chunk)
-                self._advance(len(chunk))
-        os.utime(path, (modified_s, modified_s))
-
-    def add_link(self, name: str, target: str) -> None:
-        self.spend(len(target))
-        if not target or target.startswith("/"):
-            raise StagingFailed(f"its link {name!r} leads outside its folder")
-        self._links[self._make_way(name)] = target
-
-    def add_hard_link(self, name: str, target: str) -> None:
-        if (original := self._path_of(target)) in self._links:
-            self.add_link(name, self._links[original])
+    def add(self, member: tarfile.TarInfo, chunks: Iterable[bytes]) -> None:
+        """Filters and unpacks one member. Of two members with one name the later wins, as in tar."""
+        if member.name.count("/") > _MAX_DEPTH or len(os.fsencode(member.name)) > _MAX_NAME_BYTES:
+            raise StagingFailed(f"its member {member.name[:60]!r}... has too long a name")
+        if member.name.startswith("/") or ".." in member.name.split("/"):  # The filter would mend these in silence.
+            raise tarfile.AbsolutePathError(member)
+        tarfile.data_filter(member, self._top)
+        self.spend(member.size if member.isreg() else len(member.linkname))
+        path, original = (os.path.normpath(f"{self._top}/{name}") for name in (member.name, member.linkname))
+        if member.isdir():
+            self._make_folders(path)
+        elif member.issym():
+            self._links[self._make_way(path)] = member.linkname
+        elif not member.islnk():
+            self._write(self._make_way(path), member, chunks)
+        elif original in self._links:
+            self._links[self._make_way(path)] = self._links[original]
         elif not os.path.isfile(original):
-            raise StagingFailed(f"its link {name!r} is to no file that came before it")
-        elif original != self._path_of(name):
-            self.spend(0)
-            os.link(original, self._make_way(name))
+            raise StagingFailed(f"its link {member.name!r} is to no file that came before it")
+        elif original != path:
+            os.link(original, self._make_way(path))
 
     def make_links(self) -> None:
         for path, target in self._links.items():
             os.symlink(target, path)
-        inside = os.path.realpath(self._top) + "/"
         for path in self._links:
-            if not (os.path.realpath(path) + "/").startswith(inside):
-                raise StagingFailed(f"its link {os.path.relpath(path, self._top)!r} leads outside its folder")
+            tarfile.data_filter(tarfile.TarInfo(os.path.relpath(path, self._top)), self._top)
 
-    def _path_of(self, name: str) -> str:
-        parts = [part for part in name.split("/") if part not in ("", ".")]
-        if len(parts) > _MAX_DEPTH or len(os.fsencode(name)) > _MAX_NAME_BYTES:
-            raise StagingFailed(f"its member {name[:60]!r}... has too long a name")
-        if name.startswith("/") or ".." in parts:
-            raise StagingFailed(f"its member {name!r} would be outside its folder")
-        return "/".join((self._top, *parts))
+    def _write(self, path: str, member: tarfile.TarInfo, chunks: Iterable[bytes]) -> None:
+        with open(path, "xb", opener=functools.partial(os.open, mode=0o700 if member.mode & 0o111 else 0o600)) as file:
+            for chunk in chunks:
+                if file.tell() + len(chunk) > member.size:
+                    raise StagingFailed(f"its member {member.name!r} is larger than it claims")
+                self._advance(file.write(chunk))
+        os.utime(path, (member.mtime, member.mtime))
 
-    def _make_way(self, name: str) -> str:
-        """Of two members with one name, the later wins, as in tar."""
-        if (path := self._path_of(name)) in self._folders:
-            raise StagingFailed(f"its member {name!r} is both a folder and a file")
+    def _make_way(self, path: str) -> str:
+        if path in self._folders:
+            raise StagingFailed(f"its member {os.path.relpath(path, self._top)!r} is both a folder and a file")
         self._make_folders(os.path.dirname(path))
         self._links.pop(path, None)
         with contextlib.suppress(FileNotFoundError):

@@ -22,10 +22,10 @@ import time
 from collections.abc import Callable, Iterator
 from typing import NamedTuple, TypeVar
 
-from jobtape._base.units import format_size
+from jobtape._base.units import count_of, format_size
 from jobtape._inputs import entry
 from jobtape._inputs.errors import cache_failure, is_disk_full
-from jobtape._inputs.locks import EXCLUSIVE, SHARED, Lock, NoLocks, remove_tree, try_lock
+from jobtape._inputs.locks import EXCLUSIVE, SHARED, Lock, LocksUnsupported, remove_tree, try_lock
 from jobtape._inputs.spec import CacheSpec
 from jobtape._system import host
 
@@ -34,13 +34,13 @@ T = TypeVar("T")
 _UNSEEN_OWNER_S = 7 * 86400
 
 
-class Listed(NamedTuple):
+class EntrySize(NamedTuple):
     path: str
     bytes: int
 
 
 class Cache:
-    """Any call may raise OSError, which means that the cache is broken."""
+    """One user's cache on this host. Any method may raise OSError, which means that the cache is broken."""
 
     def __init__(self, spec: CacheSpec) -> None:
         self.spec = spec
@@ -60,14 +60,14 @@ class Cache:
         if found.st_mode & 0o777 != 0o700:
             os.chmod(self.home, 0o700)
         _make_folder(self._work)
-        try:  # Exclusive, since some file systems give a folder shared locks only.
+        try:  # The probe is exclusive, since some file systems give a folder shared locks only.
             if probe := try_lock(self._work, EXCLUSIVE):
                 probe.close()
-        except NoLocks:
+        except LocksUnsupported:
             self.has_locks = False
 
     def new_folder(self, purpose: str) -> Lock:
-        """A folder under `work` that lasts as long as it is held."""
+        """Makes and locks a folder under `work`, which is not swept away while the lock is held."""
         while self.has_locks:
             os.mkdir(path := f"{self._work}/{purpose}.{os.urandom(8).hex()}", 0o700)
             if lock := try_lock(path, SHARED):  # Otherwise a sweep came between the two steps.
@@ -90,16 +90,16 @@ class Cache:
         shard = f"{self._entries}/{key[:2]}"
         return [f"{shard}/{name}" for name in _names_in(shard) if name.startswith(key)]
 
-    def entries(self) -> Iterator[Listed]:
+    def entries(self) -> Iterator[EntrySize]:
         for shard in _names_in(self._entries):
             for name in _names_in(f"{self._entries}/{shard}"):
-                yield Listed(f"{self._entries}/{shard}/{name}", _size_in(name))
+                yield EntrySize(f"{self._entries}/{shard}/{name}", _size_in(name))
 
     def held_bytes(self) -> int:
         return sum(sum(map(_size_in, _names_in(f"{self._entries}/{shard}"))) for shard in _names_in(self._entries))
 
     def publish(self, folder: Lock, key: str, size: int) -> None:
-        """Turns a sealed folder into an entry, still held, in place of the source's older ones."""
+        """Turns a sealed folder into an entry, keeps its lock, and evicts the source's older entries."""
         older = self.entries_of(key)
         _make_folder(self._entries)
         _make_folder(shard := f"{self._entries}/{key[:2]}")
@@ -119,7 +119,7 @@ class Cache:
 
     def free_bytes(self) -> int:
         disk = os.statvfs(self.home)
-        return disk.f_bavail * disk.f_frsize if disk.f_blocks else 1 << 62  # Some file systems do not say.
+        return disk.f_bavail * disk.f_frsize if disk.f_blocks else 1 << 62  # Some file systems report no size.
 
     def trim(self) -> None:
         """Evicts down to the limit. An entry that is over it alone goes first, and pushes out no other."""
@@ -138,7 +138,7 @@ class Cache:
             self.trim()
 
     def make_room(self, size: int) -> None:
-        """Evicts until the disk can take `size` more bytes. If it never could, that is said before any is fetched."""
+        """Evicts until the disk can take `size` more bytes. Raises StagingFailed if it cannot."""
         if (lacking := size - self.free_bytes()) <= 0:
             return
         listed = list(self.entries())
@@ -147,7 +147,7 @@ class Cache:
             raise cache_failure(self.spec.path, OSError(errno.ENOSPC, problem))
 
     def with_room(self, step: Callable[[], T]) -> T:
-        """If the disk fills, evicts all that is not in use and takes the step once more."""
+        """Runs `step`. If the disk fills, evicts every unused entry and runs it once more."""
         try:
             return step()
         except OSError as error:
@@ -162,7 +162,7 @@ class Cache:
     def stuck(self) -> list[str]:
         return [f"{self._stuck}/{name}" for name in _names_in(self._stuck)]
 
-    def _evict_oldest(self, listed: list[Listed], wanted_bytes: int) -> int:
+    def _evict_oldest(self, listed: list[EntrySize], wanted_bytes: int) -> int:
         freed = 0
         for one in sorted(listed, key=lambda one: last_used_ns(one.path)) if wanted_bytes > 0 else ():
             if freed < wanted_bytes and (self.evict(one.path) or not os.path.lexists(one.path)):
@@ -185,7 +185,7 @@ class Cache:
         except OSError as error:
             if error.errno not in (errno.ENOTDIR, errno.ELOOP, errno.EACCES):
                 raise
-            return self._delete(path)  # What is no folder of ours cannot be locked, and so cannot be in use.
+            return self._delete(path)  # A path that we cannot lock cannot be in use.
         if lock is None:
             return False
         with contextlib.closing(lock):
@@ -195,12 +195,12 @@ class Cache:
         try:
             lock.move(f"{self._work}/trash.{os.urandom(8).hex()}")
         except OSError:  # Even a rename may need room.
-            entry.condemn(lock.path)
+            entry.invalidate(lock.path)
         self._delete(lock.path)
         return True
 
     def _delete(self, path: str) -> bool:
-        """What will not go is set aside, so that it is not tried again by every task."""
+        """Deletes a path. What cannot be deleted is moved to `stuck`, so that later tasks do not try again."""
         try:
             remove_tree(path)
         except (OSError, RecursionError):
@@ -236,3 +236,89 @@ def _names_in(folder: str) -> list[str]:
         return os.listdir(folder)
     except (FileNotFoundError, NotADirectoryError):
         return []
+
+
+class CachedInput(NamedTuple):
+    label: entry.Label
+    path: str
+    used_us: int
+    is_in_use: bool
+
+
+class CleanupReport(NamedTuple):
+    leftovers: int
+    entries: int
+    freed_bytes: int
+    kept_bytes: int
+    max_bytes: int
+    stuck: list[str]
+
+
+def list_entries(spec: CacheSpec) -> list[CachedInput]:
+    """Lists the cached inputs, most recently used first, without creating the cache."""
+    with _errors(spec):
+        found = [
+            CachedInput(label, entry.data_path(path, label.name), last_used_ns(path) // 1000, _is_in_use(path))
+            for path, _ in Cache(spec).entries()
+            if (label := entry.read_label(path))
+        ]
+    return sorted(found, key=lambda one: -one.used_us)
+
+
+def clean_up(spec: CacheSpec) -> CleanupReport:
+    """Clears leftovers and damaged entries, and trims to the limit."""
+    cache = Cache(spec)
+    with _errors(spec):
+        cache.prepare()
+        for path in cache.stuck():
+            with contextlib.suppress(OSError, RecursionError):
+                remove_tree(path)
+        leftovers, before = cache.sweep(), set(cache.entries())
+        for path, _ in before:
+            if not ((label := entry.read_label(path)) and entry.is_intact(path, label)):
+                cache.evict(path)
+        cache.trim()
+        after = set(cache.entries())
+        gone, kept_bytes = before - after, sum(one.bytes for one in after)
+        freed_bytes = sum(one.bytes for one in gone)
+        return CleanupReport(leftovers, len(gone), freed_bytes, kept_bytes, cache.max_bytes(kept_bytes), cache.stuck())
+
+
+def try_cache(spec: CacheSpec) -> Iterator[tuple[str, str]]:
+    """Tries the cache as a fetch would, and yields "ok" or "warning" with a line each. Raises StagingFailed."""
+    cache = Cache(spec)
+    with _errors(spec):
+        cache.prepare()
+        folder = cache.new_folder("probe")
+        try:
+            with open(f"{folder.path}/file", "wb") as file:
+                file.write(bytes(1 << 16))
+            os.symlink("file", f"{folder.path}/link")
+            locks_work = cache.has_locks and _is_in_use(folder.path)
+        finally:
+            cache.discard(folder)
+        held = cache.held_bytes()
+        limit, free = cache.max_bytes(held), cache.free_bytes()
+        yield "ok", f"{spec.path} can be written, and holds {format_size(held)} of at most {format_size(limit)}"
+        if not locks_work:
+            yield "warning", "it has no flock that works, so tasks cannot share inputs; choose another with --cache"
+        if free + held < limit:
+            yield "warning", f"its disk has only {format_size(free)} free, which is less than --cache-size allows"
+        if stuck := cache.stuck():
+            yield "warning", f"{count_of(len(stuck), 'leftover')} could not be deleted; see {os.path.dirname(stuck[0])}"
+
+
+def _is_in_use(path: str) -> bool:
+    with contextlib.suppress(LocksUnsupported):
+        if (lock := try_lock(path, EXCLUSIVE)) is None:
+            return True
+        lock.close()
+    return False
+
+
+@contextlib.contextmanager
+def _errors(spec: CacheSpec) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise cache_failure(spec.path, error) from None

@@ -16,7 +16,7 @@ _FILE_LIST = msgspec.msgpack.Decoder(list[tuple[bytes, int, int]])
 
 
 class Label(records.Record, frozen=True):
-    """`version` is the source's, or None if it has no way to tell a change. `source` is masked."""
+    """Describes an entry. `source` is masked, and `version` is None if the source cannot tell a change."""
 
     source: str
     name: str
@@ -54,19 +54,19 @@ def write_label(entry: str, label: Label) -> None:
 
 
 def read_label(entry: str) -> Label | None:
-    """None if the entry is of no use. Nothing is synced, so one from before a reboot may have lost its bytes."""
+    """Returns None if the entry is unusable. One from before a reboot is, since nothing is synced to disk."""
     label = records.decode(_read(f"{entry}/{_LABEL}"), Label)
     return label if label and label.boot == this_boot() else None
 
 
-def condemn(entry: str) -> None:
-    """Sees that nobody new uses an entry, while those who have it keep it."""
+def invalidate(entry: str) -> None:
+    """Keeps new tasks from using an entry. Those that hold it already keep it."""
     with contextlib.suppress(FileNotFoundError):
         os.unlink(f"{entry}/{_LABEL}")
 
 
 def is_intact(entry: str, label: Label) -> bool:
-    """By each file's size and time. Files that were added do no harm, and root's Python adds its bytecode."""
+    """Checks each file's size and time. Added files are allowed, since root's Python adds its bytecode."""
     top = os.fsencode(entry) + b"/"
     try:
         for path, size, modified_ns in _FILE_LIST.decode(_read(f"{entry}/{_FILES}") or b""):

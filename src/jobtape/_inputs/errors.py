@@ -1,4 +1,4 @@
-"""How staging ends when it does not succeed."""
+"""The errors that end a staging."""
 
 import errno
 
@@ -22,11 +22,11 @@ class StagingFailed(Error):
 
 
 class StagingCancelled(Exception):
-    """Not a failure: the caller asked for it."""
+    """The caller cancelled the staging, which is not a failure."""
 
 
 class TransientError(StagingFailed):
-    """Asking again may help, and what has arrived is still good."""
+    """A read failed, but another try may succeed and can resume where this one stopped."""
 
     def __init__(self, message: str, retry_after_s: float = 0) -> None:
         super().__init__(message, NETWORK)
@@ -34,7 +34,7 @@ class TransientError(StagingFailed):
 
 
 class StartOver(StagingFailed):
-    """Asking again may help, but what has arrived cannot be built on."""
+    """A read failed, and another try must begin again from the first byte."""
 
 
 def source_changed() -> StartOver:

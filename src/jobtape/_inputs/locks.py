@@ -17,23 +17,23 @@ import time
 SHARED, EXCLUSIVE = fcntl.LOCK_SH, fcntl.LOCK_EX
 
 _UNSUPPORTED = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.ENOTSUP, errno.EINVAL, errno.EBADF)
-_LEAST_INHERITED_FD = 10  # Scripts take the lower ones for themselves, as in `exec 9>file`.
+_MIN_INHERITED_FD = 10  # Scripts take the lower ones for themselves, as in `exec 9>file`.
 _not_for_children: set["Lock"] = set()
 
 
-class NoLocks(Exception):
+class LocksUnsupported(Exception):
     """The file system has no flock."""
 
 
 class Lock:
-    """A folder that is held until `close`. Where there is no flock, `fd` is None."""
+    """A locked folder, held until `close`. `fd` is None where the file system has no flock."""
 
     def __init__(self, path: str, fd: int | None) -> None:
         self.path = path
         self.fd = fd
 
     def is_in_place(self) -> bool:
-        """False once the folder has been moved or removed, when another of that name may be locked by someone else."""
+        """Whether the locked folder is still at `path`, and has not been moved, removed or replaced."""
         try:
             return self.fd is not None and os.path.samestat(os.fstat(self.fd), os.lstat(self.path))
         except FileNotFoundError:
@@ -51,8 +51,8 @@ class Lock:
 
     def let_children_inherit(self) -> None:
         _not_for_children.discard(self)
-        if self.fd is not None and self.fd < _LEAST_INHERITED_FD:
-            low, self.fd = self.fd, fcntl.fcntl(self.fd, fcntl.F_DUPFD_CLOEXEC, _LEAST_INHERITED_FD)
+        if self.fd is not None and self.fd < _MIN_INHERITED_FD:
+            low, self.fd = self.fd, fcntl.fcntl(self.fd, fcntl.F_DUPFD_CLOEXEC, _MIN_INHERITED_FD)
             os.close(low)
 
     def close(self) -> None:
@@ -63,7 +63,7 @@ class Lock:
 
 
 def try_lock(path: str, how: int) -> Lock | None:
-    """Never blocks. None if the folder is held against us, or is not there."""
+    """Locks a folder without blocking. Returns None if someone else's lock conflicts, or the folder is missing."""
     try:
         fd = os.open(path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
     except FileNotFoundError:
@@ -77,7 +77,7 @@ def try_lock(path: str, how: int) -> Lock | None:
     except OSError as error:
         lock.close()
         if error.errno in _UNSUPPORTED:
-            raise NoLocks from None
+            raise LocksUnsupported from None
         if not isinstance(error, BlockingIOError):
             raise
     lock.close()
@@ -99,7 +99,7 @@ def remove_tree(path: str) -> None:
 
 
 def _close_in_child() -> None:
-    """A forked child would otherwise keep a fetch's lock after the fetcher was killed."""
+    """Closes the locks in a forked child, which would otherwise hold them after the fetcher was killed."""
     for lock in list(_not_for_children):
         lock.close()
 

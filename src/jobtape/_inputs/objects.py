@@ -12,9 +12,9 @@ import obstore.exceptions
 from jobtape._base.errors import Refused
 from jobtape._base.settings import Location
 from jobtape._base.units import to_us
-from jobtape._inputs.cancel import Cancellation
 from jobtape._inputs.errors import PERMISSION_DENIED, StagingCancelled, StagingFailed, TransientError, source_changed
-from jobtape._inputs.source import CHUNK_BYTES, FILE, FOLDER, Item
+from jobtape._inputs.progress import Cancellation
+from jobtape._inputs.sources import CHUNK_BYTES, FILE, FOLDER, SourceItem
 from jobtape._store.backends import connect, objects
 
 T = TypeVar("T")
@@ -23,7 +23,7 @@ _DENIALS = (obstore.exceptions.PermissionDeniedError, obstore.exceptions.Unauthe
 
 
 class ObjectSource:
-    """Every request goes through obstore's async calls, since only those can be cancelled."""
+    """Reads through obstore's async calls, since only those can be cancelled."""
 
     def __init__(self, url: str, credentials: str, cancellation: Cancellation) -> None:
         scheme, _, rest = url.partition("://")
@@ -36,7 +36,7 @@ class ObjectSource:
         places = [value for name, value in variables if name.endswith(("ENDPOINT", "_URL", "_URL_S3", "ACCOUNT_NAME"))]
         self.identity = repr((url.rstrip("/"), credentials, places))
 
-    def look(self) -> list[Item]:
+    def list_items(self) -> list[SourceItem]:
         with self._session() as (store, wait):
             if self._key and not self._key.endswith("/"):
                 with contextlib.suppress(FileNotFoundError):
@@ -50,9 +50,9 @@ class ObjectSource:
         if any({"..", "."} & set(path.split("/")) or (path in folders and one["size"]) for path, one in found.items()):
             raise StagingFailed("the objects under it have names that no folder could hold")
         files = [_item(path, one) for path, one in sorted(found.items()) if path not in folders]
-        return [Item(path, FOLDER) for path in sorted(folders)] + files
+        return [SourceItem(path, FOLDER) for path in sorted(folders)] + files
 
-    def read(self, item: Item, offset: int) -> Generator[bytes, None, None]:
+    def read(self, item: SourceItem, offset: int) -> Generator[bytes, None, None]:
         if offset == item.size:
             return
         key = f"{self._key.rstrip('/')}/{item.path}".lstrip("/") if item.path else self._key
@@ -85,7 +85,7 @@ class ObjectSource:
 
         task = loop.create_task(run())
         try:
-            with self._cancellation.waking(lambda: loop.call_soon_threadsafe(task.cancel)):
+            with self._cancellation.on_cancel(lambda: loop.call_soon_threadsafe(task.cancel)):
                 return loop.run_until_complete(task)
         except asyncio.CancelledError:
             raise StagingCancelled from None
@@ -93,13 +93,15 @@ class ObjectSource:
 
 @functools.lru_cache(maxsize=8)
 def _store_at(bucket: Location, _variables: object, _pid: int) -> Any:
-    """Signing in takes far longer than a warm hit, so it is done again only for other keys, or after a fork."""
+    """Returns a signed-in client. It is cached until the keys change or we fork, since signing in is slow."""
     backend: Any = connect.backend_for(bucket)
     return backend.client
 
 
-def _item(path: str, found: dict[str, Any]) -> Item:
-    return Item(path, FILE, found["size"], found["e_tag"], to_us(found["last_modified"]) * 1000, is_executable=not path)
+def _item(path: str, found: dict[str, Any]) -> SourceItem:
+    return SourceItem(
+        path, FILE, found["size"], found["e_tag"], to_us(found["last_modified"]) * 1000, is_executable=not path
+    )
 
 
 def _failure(error: Exception) -> StagingFailed:

@@ -27,9 +27,9 @@ class CacheSpec(msgspec.Struct, frozen=True):
 
 
 class Input(msgspec.Struct, frozen=True, omit_defaults=True):
-    """`source` is a URL or an absolute path, and may hold credentials: show and record only `masked`.
+    """One input of a task. `source` is a URL or an absolute path and may hold credentials, so show only `masked`.
 
-    While there are placeholders it is as typed, and `base` is the folder that it may turn out to be relative to.
+    A source with placeholders stays as typed, and `base` is the folder that it may turn out to be relative to.
     """
 
     name: str
@@ -47,18 +47,18 @@ class Input(msgspec.Struct, frozen=True, omit_defaults=True):
         return mask_source(self.source)
 
     def filled(self, fill: Callable[[str], str]) -> "Input":
-        """One task's input, given the function that fills in its placeholders. Raises InvalidArgument."""
+        """Returns this input with its placeholders replaced by `fill`. Raises InvalidArgument."""
         if self.base is None:
             return self
         source, sha256 = _split_digest(fill(self.source))
-        return _settle(self.name, source, sha256 if self.sha256 is None else fill(self.sha256), self.unpack, self.base)
+        return _resolve(self.name, source, sha256 if self.sha256 is None else fill(self.sha256), self.unpack, self.base)
 
     def __repr__(self) -> str:
         return f"<Input {self.name}={self.masked}>"
 
 
 def parse_inputs(inputs: Iterable[str] = (), archives: Iterable[str] = ()) -> list[Input]:
-    """From the values of `--input` and `--archive`. No source is looked at, since only the nodes may see it."""
+    """Parses the values of `--input` and `--archive`. It opens no source, since only the nodes may see them."""
     parsed = [parse_from("--input", lambda text: _parse_pair(text, False), one) for one in inputs]
     parsed += [parse_from("--archive", lambda text: _parse_pair(text, True), one) for one in archives]
     seen = set()
@@ -70,7 +70,7 @@ def parse_inputs(inputs: Iterable[str] = (), archives: Iterable[str] = ()) -> li
 
 
 def parse_input(name: str, source: str, unpack: bool = False) -> Input:
-    """From a name and `SOURCE[#sha256=HEX]`."""
+    """Parses a name and `SOURCE[#sha256=HEX]`."""
     if not _is_name(name):
         raise InvalidArgument("an input's name is a letter or _, then up to 99 letters, digits, dots, dashes or _")
     source, sha256 = _split_digest(source)
@@ -81,7 +81,7 @@ def parse_input(name: str, source: str, unpack: bool = False) -> Input:
     if "{" in source + (sha256 or ""):
         _check_text(base + source)
         return Input(name, os.path.expanduser(source), sha256, unpack, base)
-    return _settle(name, source, sha256, unpack, base)
+    return _resolve(name, source, sha256, unpack, base)
 
 
 def _parse_pair(text: str, unpack: bool) -> Input:
@@ -108,7 +108,7 @@ def _split_digest(text: str) -> tuple[str, str | None]:
     return match[1], match[3]
 
 
-def _settle(name: str, source: str, sha256: str | None, unpack: bool, base: str) -> Input:
+def _resolve(name: str, source: str, sha256: str | None, unpack: bool, base: str) -> Input:
     if sha256 is not None and not re.fullmatch(r"[0-9a-f]{64}", sha256 := sha256.strip().lower()):
         raise InvalidArgument(f"the sha256 of {name} must be 64 hexadecimal digits, not {sha256[:80]!r}")
     if not source:
@@ -118,12 +118,12 @@ def _settle(name: str, source: str, sha256: str | None, unpack: bool, base: str)
         # After a link, `..` is not the folder before it.
         source = source if "/.." in source else os.path.normpath(source)
     else:
-        source = _settle_url(scheme, source.partition("://")[2].strip())
+        source = _resolve_url(scheme, source.partition("://")[2].strip())
     _check_text(source)
     return Input(name, source, sha256, unpack)
 
 
-def _settle_url(scheme: str, rest: str) -> str:
+def _resolve_url(scheme: str, rest: str) -> str:
     from urllib.parse import unquote, urlsplit
 
     url = f"{scheme}://{rest}"

@@ -1,4 +1,4 @@
-"""Staging all of a task's inputs, side by side."""
+"""Stages all of a task's inputs in parallel."""
 
 import contextlib
 import os
@@ -11,14 +11,13 @@ from jobtape._base.text import printable
 from jobtape._format.records import CANCELLED, FAILED, Staged
 from jobtape._inputs import entry
 from jobtape._inputs.cache import Cache
-from jobtape._inputs.cancel import Cancellation
 from jobtape._inputs.errors import StagingCancelled, StagingFailed, cache_failure
+from jobtape._inputs.fetching import HeldEntry, InputFetcher
 from jobtape._inputs.locks import Lock
-from jobtape._inputs.obtain import Held, Obtainer
-from jobtape._inputs.progress import Meter, Report
+from jobtape._inputs.progress import Cancellation, ProgressCallback, ProgressMeter
 from jobtape._inputs.spec import CacheSpec, Input
 
-_SIDE_BY_SIDE = 8
+_MAX_THREADS = 8
 
 
 class StagedInputs:
@@ -39,11 +38,11 @@ class StagedInputs:
 
     @property
     def fds(self) -> list[int]:
-        """The locks that mark all this as in use. They are close-on-exec."""
+        """The descriptors of the locks that keep the inputs in use. They are close-on-exec."""
         return [lock.fd for lock in (self._links, *self._entries) if lock and lock.fd is not None]
 
     def release(self) -> None:
-        """Safe to repeat, and never raises: what it cannot clear, the next process does."""
+        """Lets the inputs go. It is safe to repeat and never raises: the next process clears what it cannot."""
         with self._releasing:
             links, entries, self._links, self._entries = self._links, self._entries, None, []
         for lock in entries:
@@ -69,7 +68,7 @@ class StagedInputs:
         self._links.let_children_inherit()
         self.folder = self._links.path
 
-    def _add(self, name: str, held: Held) -> None:
+    def _add(self, name: str, held: HeldEntry) -> None:
         self._entries.append(held.lock)
         held.lock.let_children_inherit()
         held.lock.touch()
@@ -81,7 +80,7 @@ def stage_inputs(
     inputs: Sequence[Input],
     cache: CacheSpec,
     cancellation: Cancellation | None = None,
-    report: Report | None = None,
+    report: ProgressCallback | None = None,
     on_failure: Callable[[list[Staged]], object] = lambda records: None,
 ) -> StagedInputs:
     """Blocks until every input is staged. Any number of threads may be in here at once.
@@ -93,9 +92,9 @@ def stage_inputs(
     staged = StagedInputs(Cache(cache))
     if not inputs:
         return staged
-    threads = _Threads(staged, inputs, report)
+    threads = _StagingThreads(staged, inputs, report)
     try:
-        with (cancellation or Cancellation()).waking(threads.cancellation.cancel):
+        with (cancellation or Cancellation()).on_cancel(threads.cancellation.cancel):
             try:
                 staged._cache.with_room(staged._open)
             except OSError as error:
@@ -108,10 +107,10 @@ def stage_inputs(
     return staged
 
 
-class _Threads:
-    """The threads of one call. The caller's own only waits, so an interrupt cannot land inside a step."""
+class _StagingThreads:
+    """The threads of one `stage_inputs`. The caller's thread only waits, so Ctrl-C cannot land inside a step."""
 
-    def __init__(self, staged: StagedInputs, inputs: Sequence[Input], report: Report | None) -> None:
+    def __init__(self, staged: StagedInputs, inputs: Sequence[Input], report: ProgressCallback | None) -> None:
         self.cancellation = Cancellation()
         self._staged = staged
         self._report = report
@@ -123,7 +122,7 @@ class _Threads:
         self._busy = 0
 
     def run(self) -> None:
-        threads = [threading.Thread(target=self._work, daemon=True) for _ in range(min(self._count, _SIDE_BY_SIDE))]
+        threads = [threading.Thread(target=self._work, daemon=True) for _ in range(min(self._count, _MAX_THREADS))]
         try:
             for thread in threads:
                 thread.start()
@@ -155,12 +154,12 @@ class _Threads:
                 self._changed.notify()
 
     def _stage(self, wanted: Input) -> Staged:
-        began, meter = time.monotonic(), Meter(wanted.name, self._report, self.cancellation)
+        began, meter = time.monotonic(), ProgressMeter(wanted.name, self._report, self.cancellation)
         try:
             self.cancellation.check()
             wanted = wanted.filled(str)  # Braces that are left are part of the name.
             cache = self._staged._cache
-            held = cache.with_room(Obtainer(cache, wanted, meter).obtain)
+            held = cache.with_room(InputFetcher(cache, wanted, meter).obtain)
             self._staged._add(wanted.name, held)
             how, size = held.how, held.label.bytes
         except BaseException as error:

@@ -1,17 +1,29 @@
-"""An HTTP or HTTPS URL as a source."""
+"""An HTTP or HTTPS URL as a source, with its redirects, resuming, proxies and guard against metadata addresses."""
 
 import contextlib
+import contextvars
 import email.utils
+import functools
+import ipaddress
+import logging
+import os
 import re
+import socket
+import ssl
+import urllib.request
 from collections.abc import Generator, Iterator
-from http.client import HTTPResponse, responses
-from urllib.parse import SplitResult, quote, urljoin, urlsplit
+from http.client import responses
+from typing import Any
+from urllib.parse import SplitResult, quote, unquote_to_bytes, urljoin, urlsplit
 
+import urllib3
+from urllib3 import BaseHTTPResponse
+
+from jobtape._base.errors import describe
 from jobtape._base.units import KIB
-from jobtape._inputs.cancel import Cancellation
-from jobtape._inputs.connection import Client, basic_login
 from jobtape._inputs.errors import MISSING_INPUT, NETWORK, PERMISSION_DENIED, StagingFailed, StartOver, TransientError
-from jobtape._inputs.source import CHUNK_BYTES, FILE, Item
+from jobtape._inputs.progress import Cancellation
+from jobtape._inputs.sources import CHUNK_BYTES, FILE, SourceItem
 from jobtape._inputs.spec import WEB_SCHEMES, Input
 
 _TLS_RECORD_BYTES = 16 * KIB  # A read gives one record at most, and asking for more costs an mmap each time.
@@ -19,13 +31,22 @@ _MAX_REDIRECTS = 10
 _REDIRECTS = (301, 302, 303, 307, 308)
 _SIGNING_FIELDS = r"(?i)(x-amz-[\w-]+|x-goog-[\w-]+|awsaccesskeyid|signature|expires|policy|key-pair-id|sig|s[et])="
 
+_CONNECT_S = 10.0
+_SILENCE_S = 30.0
+_METADATA_NETWORKS = tuple(map(ipaddress.ip_network, ("169.254.0.0/16", "fd00:ec2::/32", "100.100.100.200/32")))
+
+# urllib3 logs each URL with its query, which may be a secret, so it is silenced on the threads that stage inputs.
+_is_staging = contextvars.ContextVar("is_staging", default=False)
+for _logger in ("urllib3.connection", "urllib3.connectionpool"):
+    logging.getLogger(_logger).addFilter(lambda _: not _is_staging.get())
+
 
 class WebSource:
     def __init__(self, wanted: Input, credentials: str, cancellation: Cancellation) -> None:
         self._url = url = urlsplit(wanted.source)
         self._is_pinned = wanted.sha256 is not None
         self._cancellation = cancellation
-        self._client = Client(cancellation, may_ask_metadata=credentials == "instance")
+        self._client = _HttpClient(cancellation, may_ask_metadata=credentials == "instance")
         self._answers_head = True
         self._versions: list[str | None] = []
         self._reading: str | None = None
@@ -34,22 +55,22 @@ class WebSource:
         is_signed = re.search(r"(?i)(^|&)(x-amz-|x-goog-)?sig(nature)?=", url.query)
         self.identity = repr((_origin(url), url.username, url.path, query if is_signed else url.query))
 
-    def look(self) -> list[Item]:
+    def list_items(self) -> list[SourceItem]:
         item, is_racy = self._ask()
         if is_racy and not self._is_pinned:
             self._cancellation.sleep(1)
             item, is_racy = self._ask()
         if item.version not in self._versions[-1:]:
             self._versions.append(item.version)
-        is_fickle = len(self._versions) > 2  # Some servers make up a tag for each answer.
-        return [item._replace(version=None) if is_racy or is_fickle else item]
+        has_random_tags = len(self._versions) > 2  # Some servers make up a tag for each answer.
+        return [item._replace(version=None) if is_racy or has_random_tags else item]
 
-    def read(self, item: Item, offset: int) -> Generator[bytes, None, None]:
+    def read(self, item: SourceItem, offset: int) -> Generator[bytes, None, None]:
         if offset and not self._reading:
             raise StartOver("the connection kept breaking, and the server gives no way to resume", NETWORK)
         resume = {"Range": f"bytes={offset}-", "If-Range": str(self._reading)} if offset else {}
         with self._open("GET", resume) as response:
-            is_rest = response.getheader("Content-Range", "").startswith(f"bytes {offset}-")
+            is_rest = response.headers.get("Content-Range", "").startswith(f"bytes {offset}-")
             if not offset or response.status != 416:
                 _check(response)
             if offset and not (response.status == 206 and is_rest and _validator(response) in (None, self._reading)):
@@ -58,14 +79,14 @@ class WebSource:
                 self._reading = _validator(response)
             size = _whole_size(response)
             chunk_bytes = _TLS_RECORD_BYTES if self._url.scheme == "https" else CHUNK_BYTES
-            while chunk := response.read1(chunk_bytes):
+            while chunk := response.read1(chunk_bytes, decode_content=False):
                 offset += len(chunk)
                 yield chunk
             self._cancellation.check()  # Cutting the connection looks like its end.
             if offset < (size if size is not None else item.size or 0):
                 raise TransientError("the connection was closed before the end")
 
-    def _ask(self) -> tuple[Item, bool]:
+    def _ask(self) -> tuple[SourceItem, bool]:
         if self._answers_head:
             with self._open("HEAD", {}) as response:
                 if response.status == 200:
@@ -73,17 +94,17 @@ class WebSource:
             self._answers_head = False  # A signed URL is good for GET alone, and some servers know no HEAD.
         with self._open("GET", {"Range": "bytes=0-0"}) as response:
             if response.status == 416:
-                return Item("", version="empty"), False
+                return SourceItem("", version="empty"), False
             _check(response)
             return _describe(response)
 
     @contextlib.contextmanager
-    def _open(self, method: str, headers: dict[str, str]) -> Iterator[HTTPResponse]:
+    def _open(self, method: str, headers: dict[str, str]) -> Iterator[BaseHTTPResponse]:
         url = self._url
         for _ in range(_MAX_REDIRECTS + 1):
-            login = basic_login(self._url if _origin(url) == _origin(self._url) else url, "Authorization")
+            login = urllib3.make_headers(basic_auth=_login_in(self._url if _origin(url) == _origin(self._url) else url))
             with self._client.request(method, url, headers | login) as response:
-                if response.status not in _REDIRECTS or not (location := response.getheader("Location")):
+                if response.status not in _REDIRECTS or not (location := response.headers.get("Location")):
                     yield response
                     return
             url = self._follow(url, location)
@@ -104,35 +125,151 @@ def _origin(url: SplitResult) -> tuple[str, str | None, int | None]:
     return url.scheme, url.hostname, url.port
 
 
-def _check(response: HTTPResponse) -> None:
+def _check(response: BaseHTTPResponse) -> None:
     if (status := response.status) in (200, 203, 206):
         return
     message = f"the server answered {status} {responses.get(status, '')}".rstrip()
     if status in (408, 429) or status >= 500:
-        wait = response.getheader("Retry-After", "")
+        wait = response.headers.get("Retry-After", "")
         raise TransientError(message, float(wait) if wait.isdecimal() else 0)
     raise StagingFailed(message, PERMISSION_DENIED if status in (401, 403, 407) else MISSING_INPUT)
 
 
-def _describe(response: HTTPResponse) -> tuple[Item, bool]:
-    """Also says whether the version is a time of this very second, which a further change would leave as it is."""
-    tag, modified, size = response.getheader("ETag"), response.getheader("Last-Modified"), _whole_size(response)
+def _describe(response: BaseHTTPResponse) -> tuple[SourceItem, bool]:
+    """Describes the file, and says whether its version is the current second, which could hide another change."""
+    tag, modified, size = response.headers.get("ETag"), response.headers.get("Last-Modified"), _whole_size(response)
     version = tag or (f"{modified} {size}" if modified else None)
     try:
         modified_ns = int(email.utils.parsedate_to_datetime(modified or "").timestamp()) * 10**9
     except (ValueError, OverflowError):
         modified_ns = None
-    is_racy = not tag and modified is not None and modified == response.getheader("Date")
-    return Item("", FILE, size, version, modified_ns), is_racy
+    is_racy = not tag and modified is not None and modified == response.headers.get("Date")
+    return SourceItem("", FILE, size, version, modified_ns), is_racy
 
 
-def _validator(response: HTTPResponse) -> str | None:
-    """What If-Range may be given. A weak tag will not do."""
-    tag = response.getheader("ETag")
-    return tag if tag and not tag.startswith("W/") else response.getheader("Last-Modified")
+def _validator(response: BaseHTTPResponse) -> str | None:
+    """Returns the value for If-Range, which must not be a weak tag."""
+    tag = response.headers.get("ETag")
+    return tag if tag and not tag.startswith("W/") else response.headers.get("Last-Modified")
 
 
-def _whole_size(response: HTTPResponse) -> int | None:
+def _whole_size(response: BaseHTTPResponse) -> int | None:
     header = "Content-Range" if response.status == 206 else "Content-Length"
-    size = response.getheader(header, "").rpartition("/")[2]
+    size = response.headers.get(header, "").rpartition("/")[2]
     return int(size) if size.isdecimal() else None
+
+
+class _HttpClient:
+    """Sends requests with urllib3, over sockets that a cancellation cuts and that avoid cloud metadata services."""
+
+    def __init__(self, cancellation: Cancellation, may_ask_metadata: bool) -> None:
+        self._cancellation = cancellation
+        self._may_ask_metadata = may_ask_metadata
+
+    @contextlib.contextmanager
+    def request(self, method: str, url: SplitResult, headers: dict[str, str]) -> Iterator[BaseHTTPResponse]:
+        """Sends one request, and follows no redirect. A network error in the block becomes a StagingFailed."""
+        _is_staging.set(True)
+        self._refuse_metadata(str(url.hostname))
+        proxy, address = _proxy_for(url), _without_login(url)
+        try:
+            with _pool_manager(url, proxy) as manager, contextlib.ExitStack() as stack:
+                # A connection gets its socket from `_new_conn`, which urllib3's own SOCKS support overrides too.
+                hook = {"_new_conn": lambda one: self._connect((one.host, one.port), stack, is_proxy=bool(proxy))}
+                pool = manager.connection_from_url(address)
+                pool.ConnectionCls = type("Connection", (pool.ConnectionCls,), hook)
+                headers = headers | {"User-Agent": "jobtape", "Accept": "*/*", "Connection": "close"}
+                response = manager.urlopen(method, address, redirect=False, headers=headers, preload_content=False)
+                yield stack.enter_context(response)
+        except (urllib3.exceptions.HTTPError, OSError, ValueError) as error:
+            self._cancellation.check()
+            raise _failure(f"the proxy {proxy.hostname}" if proxy else str(url.hostname), error) from None
+
+    def _connect(self, address: tuple[str, int], stack: contextlib.ExitStack, is_proxy: bool) -> socket.socket:
+        failure = OSError("it has no address")
+        for family, kind, protocol, _, place in socket.getaddrinfo(*address, type=socket.SOCK_STREAM):
+            if not is_proxy:
+                self._refuse_metadata(str(place[0]))
+            try:
+                # TLS takes over the socket that it is given, so it gets a duplicate.
+                ours = stack.enter_context(socket.socket(family, kind, protocol))
+                stack.enter_context(self._cancellation.on_cancel(functools.partial(ours.shutdown, socket.SHUT_RDWR)))
+                self._cancellation.check()
+                ours.settimeout(_CONNECT_S)
+                ours.connect(place)
+                self._cancellation.check()
+                ours.settimeout(_SILENCE_S)
+                return ours.dup()
+            except OSError as error:
+                failure = error
+        raise failure
+
+    def _refuse_metadata(self, address: str) -> None:
+        if is_metadata_address(address) and not self._may_ask_metadata:
+            message = f"{address} is a cloud's metadata address, which only --credentials instance may ask"
+            raise StagingFailed(message, PERMISSION_DENIED)
+
+
+def is_metadata_address(text: str) -> bool:
+    try:
+        address = ipaddress.ip_address(text)
+    except ValueError:
+        return False
+    return any((getattr(address, "ipv4_mapped", None) or address) in network for network in _METADATA_NETWORKS)
+
+
+def _login_in(url: SplitResult) -> str | None:
+    """Returns `USER:PASSWORD` as Latin-1, since urllib3 encodes it so and the server should get the bytes as typed."""
+    return None if url.username is None else unquote_to_bytes(f"{url.username}:{url.password or ''}").decode("latin-1")
+
+
+def _without_login(url: SplitResult) -> str:
+    return url._replace(netloc=url.netloc.rpartition("@")[2]).geturl()
+
+
+def _pool_manager(url: SplitResult, proxy: SplitResult | None) -> urllib3.PoolManager:
+    options: dict[str, Any] = {"retries": False, "timeout": _SILENCE_S}
+    if url.scheme == "https":
+        options["ssl_context"] = _tls_context(*map(os.getenv, ("SSL_CERT_FILE", "SSL_CERT_DIR")))
+    if proxy is None:
+        return urllib3.PoolManager(**options)
+    login = urllib3.make_headers(proxy_basic_auth=_login_in(proxy))
+    return urllib3.ProxyManager(_without_login(proxy), proxy_headers=login, **options)
+
+
+def _proxy_for(url: SplitResult) -> SplitResult | None:
+    proxies = urllib.request.getproxies()
+    named = proxies.get(url.scheme) or proxies.get("all")
+    if not named or urllib.request.proxy_bypass(url.netloc.rpartition("@")[2]):
+        return None
+    with contextlib.suppress(ValueError):
+        proxy = urlsplit(named if "://" in named else f"http://{named}")
+        if proxy.scheme == "http" and proxy.hostname and proxy.port != 0:
+            return proxy
+    raise StagingFailed(f"the proxy for {url.scheme} must be given as http://[USER:PASSWORD@]HOST:PORT", NETWORK)
+
+
+@functools.cache
+def _tls_context(*_trusted: str | None) -> ssl.SSLContext:
+    """Returns a cached context, since loading the certificates takes longer than a cache hit."""
+    return ssl.create_default_context()
+
+
+def _failure(peer: str, error: Exception) -> StagingFailed:
+    """Explains a network error. Neither urllib3 nor the server is quoted, since both may repeat the URL."""
+    while isinstance(error, urllib3.exceptions.HTTPError) and error.args and isinstance(error.args[-1], Exception):
+        error = error.args[-1]
+    if isinstance(error, ssl.SSLCertVerificationError):
+        return StagingFailed(f"its certificate is not trusted: {error.verify_message}; see SSL_CERT_FILE", NETWORK)
+    if isinstance(error, socket.gaierror) and error.errno != socket.EAI_AGAIN:
+        return StagingFailed(f"{peer}: {describe(error)}", NETWORK)
+    if (text := str(error)).startswith("Tunnel connection failed: "):
+        status = text.split()[3]
+        if status.startswith("4"):
+            return StagingFailed(f"{peer} answered {status}", PERMISSION_DENIED)
+        return TransientError(f"{peer} answered {status}")
+    if isinstance(error, TimeoutError | urllib3.exceptions.TimeoutError):
+        return TransientError(f"{peer}: no answer in time")
+    return TransientError(
+        f"{peer}: {describe(error) if isinstance(error, OSError) else 'its answer was garbled or cut short'}"
+    )

@@ -8,9 +8,8 @@ from msgspec.structs import replace
 
 from jobtape._base.units import now_us
 from jobtape._format.records import CACHE_NEED, CANCELLED, FAILED, NOT_STAGED, STAGING, Outcome, Staged
-from jobtape._inputs.cancel import Cancellation
-from jobtape._inputs.display import progress_display
 from jobtape._inputs.errors import StagingCancelled, StagingFailed
+from jobtape._inputs.progress import Cancellation, progress_display
 from jobtape._inputs.spec import CacheSpec, Input
 from jobtape._inputs.staging import StagedInputs, stage_inputs
 from jobtape._runner.outcomes import Intervention

@@ -10,7 +10,7 @@ import pytest
 from support import sh, wait_for
 
 import jobtape
-from jobtape._inputs import upkeep
+from jobtape._inputs import cache as input_cache
 
 WAYS = {"run": ["run"], "a worker": ["run", "--on", "local"]}
 
@@ -86,9 +86,9 @@ def test_inputs_stay_for_a_process_that_outlives_its_supervisor(jt, node, is_kil
         process.kill()
     process.wait()
     node.max_bytes = 0
-    assert upkeep.tidy(node.spec).kept_bytes == 4
+    assert input_cache.clean_up(node.spec).kept_bytes == 4
     (jt.folder / "go").write_text("")
-    wait_for(lambda: upkeep.tidy(node.spec).kept_bytes == 0 and not node.leftovers())
+    wait_for(lambda: input_cache.clean_up(node.spec).kept_bytes == 0 and not node.leftovers())
     assert (jt.folder / "read").read_text() == "ACGTACGT"
 
 

@@ -3,6 +3,7 @@
 import base64
 import contextlib
 import email.utils
+import gzip
 import itertools
 import os
 import select
@@ -20,7 +21,7 @@ from support import needs, python, wait_for
 
 import jobtape
 from jobtape._base.settings import Location
-from jobtape._inputs import connection
+from jobtape._inputs import web
 from jobtape._inputs.errors import StagingCancelled
 from jobtape._inputs.spec import Input, parse_inputs
 from jobtape._secrets.detection import mask_command, mask_source
@@ -270,10 +271,42 @@ def test_bad_redirects(node, origin, place, said):
 
 
 def test_a_metadata_address_is_not_asked(node, origin, monkeypatch):
-    assert [connection.is_metadata_address(one) for one in ("169.254.0.9", "10.0.0.1", "host")] == [True, False, False]
-    monkeypatch.setattr(connection, "is_metadata_address", lambda address: address == "127.0.0.1")  # Ours stands in.
+    assert [web.is_metadata_address(one) for one in ("169.254.0.9", "10.0.0.1", "host")] == [True, False, False]
+    monkeypatch.setattr(web, "is_metadata_address", lambda address: address == "127.0.0.1")  # Ours stands in.
     url = origin.add("ref", DATA).replace("127.0.0.1", "localhost")
     assert ("--credentials instance" in str(node.failure(url)), origin.requests) == (True, [])
+
+
+def test_a_metadata_address_is_not_asked_after_a_redirect_or_through_a_proxy(node, origin, monkeypatch):
+    monkeypatch.setattr(web, "is_metadata_address", lambda address: address == "127.0.0.2")  # This one stands in.
+    guarded = origin.url.replace("127.0.0.1", "127.0.0.2") + "/ref"
+    origin.hook = lambda request: request.answer(302, {"Location": guarded})
+    assert "--credentials instance" in str(node.failure(origin.url + "/moved"))
+    monkeypatch.setenv("http_proxy", origin.url)
+    assert "--credentials instance" in str(node.failure(guarded))
+    assert [one.path for one in origin.requests] == ["/moved"]
+
+
+def test_a_callers_debug_log_gets_no_signed_url(node, origin, caplog):
+    caplog.set_level("DEBUG")
+    assert node.get(origin.add("ref", DATA) + "?sig=hunter2") == ("fetched", DATA)
+    assert "hunter2" not in caplog.text
+
+
+def test_a_compressed_answer_is_kept_as_it_was_sent(node, origin):
+    origin.headers_of = lambda data: {"Content-Encoding": "gzip"}
+    assert node.get(origin.add("ref.gz", packed := gzip.compress(DATA))) == ("fetched", packed)
+
+
+def test_a_silent_server_and_a_refusing_proxy_are_named(node, origin, monkeypatch):
+    monkeypatch.setattr(web, "_SILENCE_S", 0.02)
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        url = f"http://127.0.0.1:{silent.getsockname()[1]}/ref"
+        assert "127.0.0.1: no answer in time" in str(node.failure(url))
+    monkeypatch.setattr(web, "_SILENCE_S", 30)
+    monkeypatch.setenv("https_proxy", origin.url)
+    origin.hook = lambda request: request.answer(407)
+    assert "the proxy 127.0.0.1 answered 407" in str(node.failure(url.replace("http", "https")))
 
 
 @needs("openssl")

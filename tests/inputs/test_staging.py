@@ -24,10 +24,11 @@ from support import is_running, needs, needs_linux, needs_root, python, wait_for
 
 import jobtape
 from jobtape._base.settings import Settings
-from jobtape._inputs import entry, locks, obtain, upkeep
+from jobtape._inputs import cache as input_cache
+from jobtape._inputs import entry, fetching, locks
 from jobtape._inputs.cache import Cache
-from jobtape._inputs.cancel import Cancellation
 from jobtape._inputs.errors import StagingCancelled
+from jobtape._inputs.progress import Cancellation
 from jobtape._inputs.spec import CacheSpec, parse_inputs
 from jobtape._inputs.staging import stage_inputs
 
@@ -124,7 +125,7 @@ def test_a_killed_fetcher_strands_no_waiter_and_spoils_no_later_copy(node, origi
     assert fetcher.wait() == -number
     assert waiter.result() == ("fetched", DATA)
     for _ in range(2):
-        tidied = upkeep.tidy(node.spec)
+        tidied = input_cache.clean_up(node.spec)
         assert (tidied.entries, tidied.kept_bytes, node.leftovers()) == (0, len(DATA), [])
     assert (node.get(url), len(origin.downloads)) == (("cached", DATA), 2)
 
@@ -148,7 +149,7 @@ if os.fork() == 0:
 
 
 def test_a_suspended_fetcher_is_overtaken_and_its_late_end_does_no_harm(node, origin, monkeypatch):
-    monkeypatch.setattr(obtain, "STALL_S", 0.05)
+    monkeypatch.setattr(fetching, "STALL_S", 0.05)
     fetcher = node.spawn(url := stalled(origin))
     wait_for(lambda: origin.stalls)
     fetcher.send_signal(signal.SIGSTOP)
@@ -267,7 +268,7 @@ def test_a_report_that_cancels_and_raises_skips_no_cleanup(node, origin, phase):
     with pytest.raises(StagingCancelled):
         stage_inputs(inputs, node.spec, cancellation, report)
     assert bool(node.entries()) == (phase == "done")
-    assert not any(one.is_in_use for one in upkeep.list_entries(node.spec))
+    assert not any(one.is_in_use for one in input_cache.list_entries(node.spec))
     assert node.leftovers() == []
 
 
@@ -276,7 +277,7 @@ def test_releasing_twice_frees_nothing_of_anothers(node, origin):
     first.release()
     with node.stage(url) as second:  # It has the same descriptor numbers.
         first.release()
-        assert upkeep.tidy(CacheSpec(str(node.path), 0)).entries == 0
+        assert input_cache.clean_up(CacheSpec(str(node.path), 0)).entries == 0
         assert Path(second.folder, "x").read_bytes() == DATA
 
 
@@ -325,7 +326,7 @@ def test_a_damaged_entry_is_fetched_again_even_while_in_use(node, origin, harm, 
             "reboot": lambda: monkeypatch.setattr(entry, "this_boot", lambda: "another"),
         }[harm]()
         assert node.get(url) == ("fetched", DATA)
-    assert upkeep.tidy(node.spec).entries == 1
+    assert input_cache.clean_up(node.spec).entries == 1
     assert node.get(url) == ("cached", DATA)
 
 
@@ -354,8 +355,8 @@ def test_as_a_user_what_cannot_be_deleted_is_set_aside_and_others_cannot_look_in
         assert node.get(url)[1] == DATA
 
     def is_reported():
-        assert len(upkeep.tidy(CacheSpec(str(node.path), 0)).stuck) == 1
-        assert ("warning", True) in [(verdict, "deleted" in text) for verdict, text in upkeep.try_cache(node.spec)]
+        assert len(input_cache.clean_up(CacheSpec(str(node.path), 0)).stuck) == 1
+        assert ("warning", True) in [(verdict, "deleted" in text) for verdict, text in input_cache.try_cache(node.spec)]
 
     def is_refused():
         with pytest.raises(PermissionError):
@@ -424,7 +425,7 @@ def test_without_flock_each_task_gets_a_copy_of_its_own(node, origin, monkeypatc
         assert len(node.leftovers()) == 4
         assert node.get(url) == ("fetched", DATA)
         assert (len(node.leftovers()), first.fds, Path(first.folder, "x").read_bytes()) == (2, [], DATA)
-    assert [verdict for verdict, _ in upkeep.try_cache(node.spec)] == ["ok", "warning"]
+    assert [verdict for verdict, _ in input_cache.try_cache(node.spec)] == ["ok", "warning"]
     assert (node.leftovers(), node.entries()) == ([], [])
 
 
@@ -438,10 +439,10 @@ def test_the_cache_is_beside_the_spool_unless_set(tmp_path, monkeypatch):
 
 
 def test_trying_the_cache(node):
-    assert [verdict for verdict, _ in upkeep.try_cache(node.spec)] == ["ok"]
+    assert [verdict for verdict, _ in input_cache.try_cache(node.spec)] == ["ok"]
     assert node.leftovers() == []
     with pytest.raises(jobtape.StagingFailed, match="Not a directory; choose another with --cache"):
-        list(upkeep.try_cache(CacheSpec("/dev/null/cache")))
+        list(input_cache.try_cache(CacheSpec("/dev/null/cache")))
 
 
 def test_cache_ls_and_gc(jt, node, origin):
