@@ -6,7 +6,7 @@ import time
 from support import wait_for
 
 from jobtape._format.launches import Resources
-from jobtape._schedulers.engine import Request, Ticket
+from jobtape._schedulers.interface import Request, Ticket
 
 
 class Launcher:

@@ -14,9 +14,9 @@ from stores import kill_all
 from support import JOBTAPE, wait_for
 
 import jobtape
-from jobtape._jobs import scheduler_verdicts
 from jobtape._runner.admission import admit
 from jobtape._runner.plan import make_plan
+from jobtape._schedulers.slurm import Slurm
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 HANG = "sh -c 'echo up; touch up.$$; exec sleep 600'"
@@ -131,7 +131,7 @@ class TestArrays:
         job = run(slurm, f"[ {INDEX} = 3 ] && exec jobtape run -- true", "--array=1-5:2")
         fake_command("squeue", "true")
         assert indices(jt, f"slurm-{job}") == ""  # So soon after, it must be another cluster that answers.
-        monkeypatch.setattr(scheduler_verdicts, "_SLURM_REMEMBERS_US", 0)
+        monkeypatch.setattr(Slurm, "remembers_s", 0)
         (found,) = jobtape.why(f"slurm-{job}")
         assert "no record" in found.summary and indices(jt, f"slurm-{job}") == "1,5"
 

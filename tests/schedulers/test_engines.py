@@ -10,7 +10,7 @@ from support import wait_for
 
 from jobtape._base.errors import InvalidArgument, Refused
 from jobtape._schedulers import engine_named
-from jobtape._schedulers.engine import Rejected, Ticket
+from jobtape._schedulers.interface import Rejected, Ticket
 
 SCHEDULERS = ["slurm", "slurm-accounting", "lsf" if shutil.which("bsub") else "lsf-10.1"]
 CLUSTERS = [*SCHEDULERS, pytest.param("ray", marks=pytest.mark.slow)]

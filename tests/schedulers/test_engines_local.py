@@ -11,7 +11,7 @@ from support import is_running, needs_linux, python, wait_for
 
 from jobtape._format.launches import Resources
 from jobtape._schedulers import engine_named
-from jobtape._schedulers.engine import Rejected, Request, Ticket, Unanswered
+from jobtape._schedulers.interface import Rejected, Request, Ticket, Unanswered
 
 
 @pytest.fixture
@@ -41,9 +41,10 @@ def edit_roster(folder, host=None, **keeper):
 def test_a_launch_outlives_its_submitter(engine, tmp_path):
     os.mkfifo("gate")
     submitter = f"""
-from jobtape._schedulers import engine_named, engine
+from jobtape._schedulers import engine_named
+from jobtape._schedulers.interface import Request
 from jobtape._format.launches import Resources
-engine_named("local").submit(engine.Request("one", "read code <gate; exit $code", 1, 1, Resources(), {str(tmp_path)!r}))
+engine_named("local").submit(Request("one", "read code <gate; exit $code", 1, 1, Resources(), {str(tmp_path)!r}))
 """
     subprocess.run(python(submitter), check=True, capture_output=True)
     ticket = Ticket(engine.find("one", str(tmp_path)), "one", 1, str(tmp_path))

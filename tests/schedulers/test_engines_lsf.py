@@ -8,9 +8,9 @@ from support import wait_for
 
 from jobtape._base.errors import InvalidArgument
 from jobtape._format.launches import Resources
-from jobtape._schedulers.engine import Rejected, Ticket, Unanswered
+from jobtape._schedulers.interface import Rejected, Ticket, Unanswered
 from jobtape._schedulers.lsf import options
-from jobtape._schedulers.lsf.engine import Lsf
+from jobtape._schedulers.lsf.engine import LsfEngine
 
 SLEEPER = "echo up; exec sleep 300"
 
@@ -18,7 +18,7 @@ SLEEPER = "echo up; exec sleep 300"
 @pytest.fixture
 def launcher(lsf, tmp_path):
     lsf.configure(interval_s=60)  # So that the first signal is the one that ends a job.
-    return Launcher(Lsf(), tmp_path / "out")
+    return Launcher(LsfEngine(), tmp_path / "out")
 
 
 def started(launcher, ticket, count=1):
@@ -44,12 +44,12 @@ def test_verdicts_come_from_bjobs_or_the_report_or_bhist(lsf, launcher, flavour,
     assert launcher.output(ticket, 2) == "42\n"
 
     lsf.forget(ticket.id)
-    assert summary(Lsf().poll([ticket]).values()) == expected
-    assert summary(one.report for one in Lsf().inquire([ticket.id])) == expected
+    assert summary(LsfEngine().poll([ticket]).values()) == expected
+    assert summary(one.report for one in LsfEngine().inquire([ticket.id])) == expected
     lsf.forget(ticket.id, in_history_too=True)
-    reports = Lsf().poll([ticket])
+    reports = LsfEngine().poll([ticket])
     assert summary(reports.values())[1:] == expected[1:3] and reports[ticket.id, 2].host in lsf.nodes
-    assert Lsf().find(ticket.name, ticket.folder) == ticket.id
+    assert LsfEngine().find(ticket.name, ticket.folder) == ticket.id
 
 
 def test_a_kill_goes_on_to_sigkill_and_its_reason_decides(lsf, launcher):
@@ -111,7 +111,7 @@ def test_a_submission_whose_answer_was_lost_is_found(lsf, launcher):
 @pytest.mark.parametrize("trouble", ["down", "slow", "garbled"])
 def test_trouble_is_unanswered(lsf, launcher, trouble):
     lsf.configure(trouble=trouble)
-    engine, ticket = Lsf(deadline_s=0.05 if trouble == "slow" else 60), Ticket("1", "name", 1, "/nowhere")
+    engine, ticket = LsfEngine(deadline_s=0.05 if trouble == "slow" else 60), Ticket("1", "name", 1, "/nowhere")
     for call, *arguments in [
         *[(engine.max_size,), (engine.hosts, Resources()), (engine.submit, launcher.request("true"))],
         *[(engine.find, "name", "/"), (engine.poll, [ticket]), (engine.cancel, ticket, [0]), (engine.inquire, ["1"])],

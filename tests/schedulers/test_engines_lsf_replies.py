@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jobtape._schedulers.engine import Unanswered
+from jobtape._schedulers.interface import Unanswered
 from jobtape._schedulers.lsf.replies import parse_delimited, parse_history, parse_job_report, parse_json, report_of
 
 RULE = "-" * 60

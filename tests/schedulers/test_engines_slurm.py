@@ -5,13 +5,13 @@ from launching import Launcher
 from support import wait_for
 
 from jobtape._format.launches import Resources
-from jobtape._schedulers.engine import Rejected, Ticket, Unanswered
-from jobtape._schedulers.slurm.engine import Slurm
+from jobtape._schedulers.interface import Rejected, Ticket, Unanswered
+from jobtape._schedulers.slurm.engine import SlurmEngine
 
 
 @pytest.fixture
 def launcher(tmp_path):
-    return Launcher(Slurm(), tmp_path / "out")
+    return Launcher(SlurmEngine(), tmp_path / "out")
 
 
 def settings_of(cluster, job):
@@ -61,8 +61,8 @@ def test_a_program_can_be_on_some_nodes_only(slurm, launcher):
 def test_without_accounting_a_forgotten_job_is_left_out_but_can_be_found(slurm, launcher, fake_command):
     launcher.endings(ticket := launcher.submit("true"))
     fake_command("squeue", "true")
-    assert Slurm().poll([ticket]) == {}
-    assert Slurm().find(ticket.name, ticket.folder) == ticket.id
+    assert SlurmEngine().poll([ticket]) == {}
+    assert SlurmEngine().find(ticket.name, ticket.folder) == ticket.id
     assert launcher.engine.poll([ticket])[ticket.id, 0].verdict == "completed"
 
 
@@ -76,7 +76,7 @@ def test_a_submission_whose_answer_was_lost_is_found(slurm, launcher, fake_comma
 
 
 def test_hosts_are_those_that_could_take_the_request(slurm):
-    hosts = Slurm().hosts
+    hosts = SlurmEngine().hosts
     assert hosts(Resources(cpus=4, exclude=("n1",))) == ["n1", "n2", "n3"]
     assert hosts(Resources(arguments=("--exclude=n[1,3]",))) == ["n2"]
     assert hosts(Resources(gpus=1)) == hosts(Resources(memory_bytes=1 << 40)) == hosts(Resources(queue="other")) == []
@@ -89,7 +89,7 @@ def test_hosts_are_those_that_could_take_the_request(slurm):
 )
 def test_the_largest_array(fake_command, config, size):
     fake_command("scontrol", f"echo 'MaxArraySize {config}'")
-    assert Slurm().max_size() == size
+    assert SlurmEngine().max_size() == size
 
 
 @pytest.mark.parametrize(
@@ -119,7 +119,7 @@ def test_arguments_that_would_lose_the_job_are_rejected(launcher, argument):
 def test_a_slow_or_garbled_command_is_unanswered(launcher, fake_command, script, jt):
     for command in ("sbatch", "squeue", "scontrol", "sinfo"):
         fake_command(command, script)
-    engine, ticket = Slurm(deadline_s=0.05 if "sleep" in script else 60), Ticket("1", "name", 1, "/nowhere")
+    engine, ticket = SlurmEngine(deadline_s=0.05 if "sleep" in script else 60), Ticket("1", "name", 1, "/nowhere")
     for call, *arguments in [
         *[(engine.max_size,), (engine.hosts, Resources()), (engine.submit, launcher.request("true"))],
         *[(engine.find, "name", "/"), (engine.poll, [ticket]), (engine.cancel, ticket, [0]), (engine.inquire, ["1"])],

@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jobtape._schedulers.engine import Unanswered
 from jobtape._schedulers.hostlists import expand_hosts
+from jobtape._schedulers.interface import Unanswered
 from jobtape._schedulers.slurm import replies
 from jobtape._schedulers.slurm.replies import SACCT_FIELDS, SEPARATOR, output_paths, report_of
 

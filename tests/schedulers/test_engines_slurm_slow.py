@@ -7,14 +7,14 @@ from launching import Launcher
 from support import python, wait_for
 
 from jobtape._format.launches import Resources
-from jobtape._schedulers.slurm.engine import Slurm
+from jobtape._schedulers.slurm.engine import SlurmEngine
 
 HOG = f"exec {python('')[0]} -c 'import time; held = b\"x\" * (200 << 20); time.sleep(300)'"
 
 
 @pytest.fixture
 def launcher(tmp_path):
-    return Launcher(Slurm(), tmp_path / "out")
+    return Launcher(SlurmEngine(), tmp_path / "out")
 
 
 @pytest.mark.parametrize("cluster", ["slurm", "full_slurm"])
@@ -32,7 +32,7 @@ def test_sacct_speaks_for_what_squeue_has_forgotten(full_slurm, launcher, fake_c
     assert live.output_paths == (os.path.abspath(f"slurm-{plain}_3.out"),) and os.path.exists(live.output_paths[0])
 
     fake_command("squeue", "true")
-    launcher.engine = Slurm()
+    launcher.engine = SlurmEngine()
     for before, after in zip(reports, launcher.endings(ticket), strict=True):
         assert (after.verdict, after.exit_code, after.host) == (before.verdict, before.exit_code, before.host)
     (past,) = wait_for(lambda: launcher.engine.inquire([f"{plain}_3"]))
@@ -49,7 +49,7 @@ def test_a_requeue_is_queued_and_keeps_the_first_runs_output(full_slurm, launche
     assert (report.verdict, report.restarts) == ("completed", 1)
     assert launcher.output(ticket).startswith("run 0\n") and launcher.output(ticket).endswith("run 1\n")
     fake_command("squeue", "true")
-    launcher.engine = Slurm()
+    launcher.engine = SlurmEngine()
     assert launcher.endings(ticket)[0].restarts == 1
 
 

@@ -14,9 +14,9 @@ from test_engines_slurm_replies import line
 
 from jobtape._format.launches import Report, Resources
 from jobtape._schedulers import commands
-from jobtape._schedulers.engine import Request, Ticket
-from jobtape._schedulers.lsf.engine import Lsf
-from jobtape._schedulers.slurm.engine import Slurm
+from jobtape._schedulers.interface import Request, Ticket
+from jobtape._schedulers.lsf.engine import LsfEngine
+from jobtape._schedulers.slurm.engine import SlurmEngine
 
 ATOMS = [*'019-:,%[]<>{}"*|_ \n\x1f\0\x1b²٣', "9" * 12, "9" * 5000, "\\ud800", "null", "-1", "[0-99999]", "N/A"]
 STAMP = "Tue Mar  4 10:00:00"
@@ -62,7 +62,9 @@ VOLCLAVA = LSF | {
     "bjobs -p": "JOBID USER STAT\n70 ann PEND normal login fit[4] Jan  2 03:04\n No slots: 2 hosts;\n",
 }
 SITES = pytest.mark.parametrize(
-    ("engine", "replies"), [(Slurm, SLURM), (Lsf, LSF), (Lsf, VOLCLAVA)], ids=["slurm", "lsf", "volclava"]
+    ("engine", "replies"),
+    [(SlurmEngine, SLURM), (LsfEngine, LSF), (LsfEngine, VOLCLAVA)],
+    ids=["slurm", "lsf", "volclava"],
 )
 
 
@@ -123,15 +125,15 @@ def test_any_one_reply_garbled(ask, engine, replies):
 @pytest.mark.slow
 def test_a_short_reply_that_stands_for_too_much(ask, fields):
     with memory_under(64 * MIB):
-        ask(Slurm, SLURM | {"squeue": queued(**fields)})
+        ask(SlurmEngine, SLURM | {"squeue": queued(**fields)})
 
 
 @pytest.mark.parametrize("filler", ["<", "[1]", " ", " at ", "CWD <", "Subject: Job 70[2]: <"])
 def test_a_job_cannot_slow_the_reading_of_its_history_by_its_command_or_its_output(ask, filler):
     history = LSF["bhist"].replace("User <ann>", f"Command <{filler * (2 * MIB // len(filler))}")
-    assert len(ask(Lsf, LSF | {"bhist": history, "report": LSF["report"] + filler * MIB})) == 6
+    assert len(ask(LsfEngine, LSF | {"bhist": history, "report": LSF["report"] + filler * MIB})) == 6
 
 
 def test_a_number_too_long_for_python_to_read(ask):
     endless = {name: LSF[name].replace(number, "9" * 5000) for name, number in (("bparams", "1000"), ("bhosts", "4"))}
-    assert len(ask(Lsf, LSF | endless)) == 6
+    assert len(ask(LsfEngine, LSF | endless)) == 6

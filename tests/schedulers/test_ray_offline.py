@@ -11,9 +11,9 @@ from jobtape._base.settings import Settings
 from jobtape._base.units import GIB, MIB
 from jobtape._format.launches import Resources
 from jobtape._schedulers import engine_named
-from jobtape._schedulers.engine import Rejected
-from jobtape._schedulers.ray import nodes
-from jobtape._system import host
+from jobtape._schedulers.interface import Rejected
+from jobtape._schedulers.placement import host_name
+from jobtape._schedulers.ray import NODE_VARIABLE, nodes
 
 IN_A_JOB = {"RAY_JOB_CONFIG_JSON_ENV_VAR": '{"metadata": {"job_submission_id": "x"}}'}
 
@@ -66,10 +66,10 @@ def test_what_ray_cannot_do_is_rejected(wanted, words):
 
 def test_a_nodes_name_holds_only_on_its_machine(monkeypatch):
     monkeypatch.setenv("SLURMD_NODENAME", "n1")
-    monkeypatch.setenv(host.NODE_VARIABLE, f"twin-cccccc@{os.uname().nodename}")
-    assert host.host_name() == "twin-cccccc"
-    monkeypatch.setenv(host.NODE_VARIABLE, "twin-cccccc@elsewhere")
-    assert host.host_name() == "n1"
+    monkeypatch.setenv(NODE_VARIABLE, f"twin-cccccc@{os.uname().nodename}")
+    assert host_name() == "twin-cccccc"
+    monkeypatch.setenv(NODE_VARIABLE, "twin-cccccc@elsewhere")
+    assert host_name() == "n1"
 
 
 def test_a_missing_extra_is_named(monkeypatch):

@@ -68,7 +68,7 @@ def test_only_listed_variables_are_kept_and_secrets_among_them_are_masked():
         "ANYTHING": "else",
         "AWS_SECRET_ACCESS_KEY": "k",
     }
-    assert useful_environment(environment) == {"PATH": "/bin", "SLURM_JOB_ID": "7", "SLURM_JWT": "***"}
+    assert useful_environment(environment, ("SLURM_",)) == {"PATH": "/bin", "SLURM_JOB_ID": "7", "SLURM_JWT": "***"}
 
 
 def test_no_secret_reaches_the_store_and_the_job_still_gets_it(jt, monkeypatch):

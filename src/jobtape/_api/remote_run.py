@@ -26,6 +26,7 @@ from jobtape._jobs.refs import Ref, Selection
 from jobtape._reading.waiting import Waiter
 from jobtape._runner.destination import destination_of
 from jobtape._runner.plan import Options, Plan, make_plan
+from jobtape._schedulers import runs_locally
 from jobtape._store.outage import Outage
 from jobtape._store.tape import StoredTape
 from jobtape._system import descriptors, host
@@ -85,7 +86,7 @@ def see_through(plan: Plan, driver: Driver) -> bool:
     engine, is_over = driver.terms(1).engine, threading.Event()
     descriptors.flush_output()
     driver.attach(Caller(host.identify(os.getpid()), destination_of(1, 2), plan.echo_bytes))
-    receiver = OutputReceiver(Catalog(plan.config.location), driver.private, engine == "local", plan.echo_bytes)
+    receiver = OutputReceiver(Catalog(plan.config.location), driver.private, runs_locally(engine), plan.echo_bytes)
     driving = _on_a_thread(driver.run)
     receiving = _on_a_thread(lambda: plan.echo_bytes == 0 or receiver.run(is_over))
     try:
@@ -98,7 +99,7 @@ def see_through(plan: Plan, driver: Driver) -> bool:
         is_over.set()
     driving.result()
     is_whole = receiving.result()
-    has_had_input = engine == "local" and len(driver.census.of(0)) == 1
+    has_had_input = runs_locally(engine) and len(driver.census.of(0)) == 1
     if driver.manifest.input_file == InputFile() and not has_had_input and not driver.standings.counts[SUCCEEDED]:
         say("a pipe reaches only the first attempt, and only on this host; if the command reads input, use < FILE")
     return is_whole

@@ -16,10 +16,11 @@ from jobtape._diagnosis.findings import Finding, explain
 from jobtape._diagnosis.rules import load_rules
 from jobtape._format.names import LAST
 from jobtape._format.records import RUNNING
-from jobtape._format.verdicts import plain_placement
 from jobtape._jobs.catalog import Catalog
 from jobtape._jobs.job import StoredJob
 from jobtape._jobs.refs import Selection, parse_ref
+from jobtape._jobs.verdicts import plain_placement
+from jobtape._schedulers import schedulers_with_history
 from jobtape._store.tape import StoredTape
 
 if TYPE_CHECKING:
@@ -30,8 +31,9 @@ Target = str | os.PathLike[str]
 
 MAX_BYTES_PER_LOG = 16 * GIB
 
-_SCHEDULER_ID = re.compile(r"(slurm|lsf):(\d[^/@]*)")
-_DEFAULT_NAME = re.compile(r"(slurm|lsf)-(\d+)")
+_SCHEDULER_NAMES = "|".join(scheduler.name for scheduler in schedulers_with_history())
+_SCHEDULER_ID = re.compile(rf"({_SCHEDULER_NAMES}):(\d[^/@]*)")
+_DEFAULT_NAME = re.compile(rf"({_SCHEDULER_NAMES})-(\d+)")
 _LIKE_A_PATH = re.compile(r"^[./~]|\.(?:out|err|log|txt|gz|zst|[oe]\d+)$")
 
 
@@ -50,8 +52,8 @@ def why(
 ) -> list[Finding]:
     """Why attempts failed, root cause first. The list is empty if none did.
 
-    A target is a REF, `slurm:ID`, `lsf:ID`, a log file or a folder of them. `exit_code` is that of the job
-    that wrote the files.
+    A target is a REF, a scheduler's job such as `slurm:4711`, a log file or a folder of them. `exit_code` is that
+    of the job that wrote the files.
     """
     return answer(targets, exit_code, store, credentials, tell=lambda _: None).findings
 

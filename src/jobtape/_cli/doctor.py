@@ -21,7 +21,7 @@ from jobtape._spool.root import Spool
 
 
 @click.command()
-@click.option("--on", metavar="ENGINE", help="Also run probe jobs: local, slurm or lsf.")
+@click.option("--on", metavar="ENGINE", help="Also run probe jobs there, as in --on slurm.")
 @queue_option()
 @account_option()
 @engine_arg_option()

@@ -23,7 +23,7 @@ from jobtape._format import keys
 from jobtape._format.names import STDERR, STDOUT
 from jobtape._format.records import RUNNING, Start
 from jobtape._jobs.catalog import Catalog
-from jobtape._schedulers.placement import is_rays_log
+from jobtape._schedulers.placement import is_served_log
 from jobtape._store.listing import Listing
 from jobtape._store.tape import StoredTape
 
@@ -72,7 +72,7 @@ def compose(tape: StoredTape, options: str, quiet: bool) -> bytes:
         return b""
     if finding.cause == "missing-executable" and tape.outcome and not tape.outcome.started and tape.start.command:
         finding = replace(finding, advice=about_missing_program(tape.start.command[0]) or finding.advice)
-    for log in attempt.logs() if quiet or _is_cut_from_rays_log(tape) else ():
+    for log in attempt.logs() if quiet or _is_cut_from_served_log(tape) else ():
         if lines := last_lines(log, _LAST_LINES):
             text += message_line(f"the last lines of {log.source}:")
             text += "".join(f"  {printable(line.text.expandtabs())}\n" for line in lines).encode()
@@ -81,11 +81,11 @@ def compose(tape: StoredTape, options: str, quiet: bool) -> bytes:
     return text + b"".join(map(message_line, messages))
 
 
-def _is_cut_from_rays_log(tape: StoredTape) -> bool:
-    """Ray reports its log's last lines, which past --echo are not the job's."""
+def _is_cut_from_served_log(tape: StoredTape) -> bool:
+    """A scheduler quotes the last lines of a log that it serves, and past --echo those are not the job's."""
     streams = tape.status.streams
     sizes = (streams[name].size for name in (STDOUT, STDERR) if name in streams)
-    return is_rays_log(1) and sum(sizes) > os.fstat(1).st_size
+    return is_served_log(1) and sum(sizes) > os.fstat(1).st_size
 
 
 def _within(limit_s: float, work: Callable[[], T]) -> T | None:

@@ -15,7 +15,6 @@ from jobtape._batch.commands.values import Values
 from jobtape._batch.driver.creation import create, make_manifest
 from jobtape._batch.options import EngineOptions, make_terms
 from jobtape._batch.private.manifest import Terms
-from jobtape._batch.worker.environment import ArrayShape
 from jobtape._cli.driving import drive
 from jobtape._cli.mistakes import doubts_about_map
 from jobtape._cli.options import (
@@ -30,6 +29,7 @@ from jobtape._cli.options import (
 )
 from jobtape._jobs.catalog import Catalog
 from jobtape._runner.plan import make_plan
+from jobtape._schedulers.interface import ArrayShape
 
 _SEPARATOR = ":::"
 _PARALLELS_SEPARATORS = {

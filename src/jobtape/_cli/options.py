@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import click
 
 from jobtape._format.records import STATES
+from jobtape._schedulers import SCHEDULERS
 
 if TYPE_CHECKING:
     from click.shell_completion import CompletionItem
@@ -154,7 +155,7 @@ input_options = _under(
 
 engine_options = _under(
     "Engine options",
-    _option("--on", metavar="ENGINE", help="Where to run: local, slurm, lsf or ray."),
+    _option("--on", metavar="ENGINE", help=f"Where to run: {', '.join(SCHEDULERS)}."),
     _count("--retries", help="Try a task that fails N more times.  [default: 0]"),
     _count("--max-fails", help="Start no more tasks once N have failed for good."),
     _count("--cpus", help="CPUs for each task."),
@@ -169,6 +170,6 @@ engine_options = _under(
 
 batch_options = _under(
     "Engine options",
-    _count("-j", "--jobs", help="Tasks that run at once.  [default: the CPUs; 1000 on Slurm and LSF]"),
+    _count("-j", "--jobs", help="Tasks that run at once.  [default: the CPUs; 1000 on a cluster]"),
     _count("--chunk", help="Tasks in each launch (a scheduler's job).  [default: the tasks divided by -j]"),
 )

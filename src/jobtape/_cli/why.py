@@ -14,7 +14,7 @@ _FINDINGS_IN_FULL = 10
 
 
 @click.command()
-@click.argument("targets", nargs=-1, type=click.Path(readable=False), metavar="REF...|FILE...|slurm:ID|lsf:ID")
+@click.argument("targets", nargs=-1, type=click.Path(readable=False), metavar="REF...|FILE...|SCHEDULER:ID")
 @click.option("--exit-code", metavar="N", type=int, help="How the job that wrote the files ended, if you know.")
 @json_option()
 @store_options
@@ -24,7 +24,7 @@ def why(
     """Say why a job failed, and quote the evidence.
 
     It also reads logs that jobtape never recorded: files (.gz and .zst too), folders, or - for standard input.
-    Of a job that ran under Slurm or LSF it asks the scheduler too, and stores the answer.
+    If a scheduler ran the job, it asks the scheduler too, and stores the answer.
 
     \b
       jobtape why last

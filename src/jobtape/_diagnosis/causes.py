@@ -1,6 +1,7 @@
 """The causes, each with the advice that is given when a rule has none of its own."""
 
 from jobtape._diagnosis.evidence import Ending
+from jobtape._schedulers import scheduler_named, schedulers_with_history
 
 EXCEPTION, UNKNOWN = "exception", "unknown"
 
@@ -25,10 +26,6 @@ ADVICE = {
 }
 
 _LOOK_AT_HOST = "See whether its host was restarted or ran out of memory. `jobtape ship` there sends what is left."
-_ASK_SCHEDULER = {
-    "slurm": "Ask Slurm how it ended (sacct -j ID), or make the program say more.",
-    "lsf": "Ask LSF how it ended (bhist -l ID), or make the program say more.",
-}
 
 
 def advice_for(cause: str, ending: Ending, is_recorded: bool) -> str:
@@ -36,5 +33,8 @@ def advice_for(cause: str, ending: Ending, is_recorded: bool) -> str:
     if cause != UNKNOWN:
         return ADVICE[cause]
     if not is_recorded:
-        return "If a scheduler ran it, ask how it ended (sacct -j ID, bhist -l ID). Or make the program say more."
-    return _ASK_SCHEDULER.get(ending.scheduler or "", _LOOK_AT_HOST if ending.is_lost else ADVICE[cause])
+        commands = ", ".join(scheduler.history_command for scheduler in schedulers_with_history())
+        return f"If a scheduler ran it, ask how it ended ({commands}). Or make the program say more."
+    if (scheduler := scheduler_named(ending.scheduler)).has_history:
+        return f"Ask {scheduler.title} how it ended ({scheduler.history_command}), or make the program say more."
+    return _LOOK_AT_HOST if ending.is_lost else ADVICE[cause]

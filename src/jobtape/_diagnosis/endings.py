@@ -6,6 +6,7 @@ from signal import Signals
 from jobtape._base.units import count_of, format_size
 from jobtape._diagnosis.causes import UNKNOWN
 from jobtape._diagnosis.evidence import Ending, Explanation
+from jobtape._schedulers import scheduler_named
 
 _NEAR_THE_LIMIT = 0.95
 _LAST_SAMPLES = 3
@@ -58,10 +59,11 @@ def by_signals_received(ending: Ending) -> Explanation | None:
     received = {one.signal for one in ending.vitals.signals}
     if signal.SIGXCPU in received:
         return _BY_SIGNAL[signal.SIGXCPU]
-    if signal.SIGUSR2 in received and ending.scheduler == "lsf":
-        return Explanation("time-limit", "it was sent SIGUSR2, as LSF does at the run limit")
+    scheduler = scheduler_named(ending.scheduler)
+    if (number := scheduler.time_limit_signal) and number in received:
+        return Explanation("time-limit", f"it was sent {number.name}, as {scheduler.title} does at the run limit")
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        if number in received and ending.scheduler not in (None, "", "ray"):
+        if number in received and scheduler.has_history:
             # A time limit, a preemption and a cancel all look alike from inside.
             return Explanation(UNKNOWN, f"it was sent {number.name}, and only the scheduler's own output says why")
         if number in received and (number is not signal.SIGHUP or fatal_signal(ending) is number):

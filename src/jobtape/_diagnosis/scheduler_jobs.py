@@ -1,4 +1,4 @@
-"""`why slurm:ID` and `why lsf:ID`: a job's tapes if it has any, and else the scheduler's word and its output files."""
+"""The evidence for `why SCHEDULER:ID`: the job's tapes, or else the scheduler's word and the job's output files."""
 
 import contextlib
 import functools
@@ -18,19 +18,19 @@ from jobtape._diagnosis.rules import Rulebook
 from jobtape._format import keys
 from jobtape._format.launches import COMPLETED, ENDED, Report
 from jobtape._format.records import SUCCEEDED
-from jobtape._format.verdicts import SCHEDULERS, element_of, label_of
 from jobtape._jobs import placeholder_tapes
 from jobtape._jobs.catalog import Catalog
 from jobtape._jobs.job import StoredJob
 from jobtape._jobs.scheduler_queries import SchedulerQueries
 from jobtape._jobs.scheduler_verdicts import is_same_job, verdict_of
-from jobtape._schedulers.engine import Inquiry
+from jobtape._jobs.verdicts import element_of, label_of
+from jobtape._schedulers import scheduler_named
+from jobtape._schedulers.interface import Inquiry
 from jobtape._store.tape import StoredTape
 from jobtape._system import host
 
 _PATIENCE_S = 10.0  # It may be the only witness, and accounting can be slow.
 _CLOCK_SLACK_US = 300 * SECOND_US
-_OUTPUT_FILE = {"slurm": "slurm-{}.out", "lsf": "FILE (what bsub -o named)"}
 
 
 class SchedulerJob:
@@ -50,10 +50,11 @@ class SchedulerJob:
                 job = queries.update(catalog, job)
                 if own := list(filter(self._ran, job.tapes)):
                     self.jobs.append((job, own))
-        trouble, name = queries.trouble.get(scheduler), SCHEDULERS[scheduler]
+        trouble, name = queries.trouble.get(scheduler), scheduler_named(scheduler).title
         if not self._inquiries and not self.jobs:
             problem = f"cannot ask {name} about job {typed} ({trouble})" if trouble else f"{name} knows no job {typed}"
-            raise NotFound(f"{problem}; pass its output file: jobtape why {_OUTPUT_FILE[scheduler].format(typed)}")
+            file = scheduler_named(scheduler).output_file_hint.format(typed)
+            raise NotFound(f"{problem}; pass its output file: jobtape why {file}")
         if trouble:
             tell(f"cannot ask {name}, so this is from the store alone: {trouble}")
 
@@ -84,7 +85,7 @@ class SchedulerJob:
         label = label_of((self._scheduler, inquiry.id, inquiry.array_index))
         outcome = placeholder_tapes.outcome_of(report, False, bool(logs))
         explanation = Explanation(outcome.cause, report.text) if outcome.cause else tapes.explanation_in(report)
-        said = f"{SCHEDULERS[self._scheduler]} says: {report.text}"
+        said = f"{scheduler_named(self._scheduler).title} says: {report.text}"
         remark = said if logs else f"{said}; {next(iter(inquiry.output_paths), 'its output')} cannot be read here"
         return Attempt(
             source=label,

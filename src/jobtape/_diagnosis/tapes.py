@@ -37,6 +37,7 @@ from jobtape._format.records import (
 )
 from jobtape._format.verdicts import REQUEUED, UNRECORDED
 from jobtape._jobs.job import StoredJob
+from jobtape._schedulers import scheduler_named
 from jobtape._store.stream import StreamReader
 from jobtape._store.tape import STALE_AFTER_US, StoredTape
 
@@ -45,8 +46,6 @@ if TYPE_CHECKING:
 
 _STAGING_ADVICE = "Check the input's source and its digest, and that the nodes can reach it."
 _CAUSE_OF_REASON = {OUT_OF_TIME: "time-limit", STOPPED: "cancelled"}
-# Slurm dates an end by its first signal, and LSF by the last process to go.
-_KILL_LEAD_US = {"slurm": 5 * SECOND_US, "lsf": 60 * SECOND_US}
 _ENGINES_VERDICTS = {
     TIME_LIMIT: "the scheduler ended it at its time limit",
     OUT_OF_MEMORY: "the scheduler says that it ran out of memory",
@@ -175,8 +174,8 @@ def _ended_with_its_job(tape: StoredTape, end: "LaunchEnd") -> bool:
         return False
     if report.verdict == OUT_OF_MEMORY and (vitals.oom_kills or endings.fatal_signal(ending) is signal.SIGKILL):
         return True  # The script may have gone on for long after.
-    scheduler = tape.start.placement.scheduler if tape.start.placement else ""
-    return outcome.time_us >= (report.end_us or 0) - _KILL_LEAD_US.get(scheduler, 0)
+    scheduler = scheduler_named(tape.start.placement.scheduler if tape.start.placement else None)
+    return outcome.time_us >= (report.end_us or 0) - scheduler.kill_lead_s * SECOND_US
 
 
 def is_bystander(tape: StoredTape) -> bool:

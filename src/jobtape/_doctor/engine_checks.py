@@ -21,7 +21,7 @@ from jobtape._doctor.node_checks import LINE_START, Errand
 from jobtape._format import keys, records
 from jobtape._format.launches import COMPLETED, ENDED, LAUNCH_FAILURE, Report, Resources
 from jobtape._schedulers import commands, engine_named
-from jobtape._schedulers.engine import Engine, Request, Ticket, Unanswered
+from jobtape._schedulers.interface import Engine, Request, Ticket, Unanswered
 from jobtape._store.backends.connect import backend_for_writing
 from jobtape._store.backends.interface import NEW_FILE_LAG_S
 from jobtape._system.own_processes import python_command
@@ -30,7 +30,6 @@ _JOB_TIME_S = 120
 _OUTPUT_BYTES = 64 * KIB
 _TELL_AFTER_S = 5.0
 _SLOWEST_POLL_S = 5.0
-_ON_HOST = {"slurm": "--nodelist", "lsf": "-m"}
 
 
 class _Result(NamedTuple):
@@ -82,8 +81,7 @@ class EngineDoctor:
             return
         yield Check(OK, f"a job ran on {node}, which sees the launch folder {launches}")
         yield from first.checks
-        is_pinned = self._name in _ON_HOST and first.report.host
-        arguments = (*self._resources.arguments, *((_ON_HOST[self._name], node) if is_pinned else ()))
+        arguments = (*self._resources.arguments, *(engine.arguments_for_host(node) if first.report.host else ()))
         try:
             second = self._run(engine, replace(errand, is_second=True), replace(self._resources, arguments=arguments))
             problem = second.report.text if second.report.host == first.report.host else "it ran on another host"

@@ -10,9 +10,9 @@ import msgspec
 from jobtape._base.settings import Location, Settings
 from jobtape._doctor.host_checks import FAILED, OK, WARNING, Check, check_cache, check_spool, within_deadline
 from jobtape._inputs.spec import CacheSpec
+from jobtape._schedulers.placement import host_name
 from jobtape._spool.root import Spool
 from jobtape._store.backends.connect import backend_for
-from jobtape._system import host
 
 LINE_START = "jobtape-probe: "
 
@@ -49,7 +49,7 @@ def _try_node(errand: Errand) -> Iterator[Check]:
 
 
 def _try_store(errand: Errand) -> Iterator[Check]:
-    backend, url, node = backend_for(errand.location), errand.location.url, host.host_name()
+    backend, url, node = backend_for(errand.location), errand.location.url, host_name()
     if (not errand.location.is_remote and not os.path.isdir(url)) or backend.get(errand.key) is None:
         yield Check(FAILED, f"{node} does not see the store {url}; choose one that all nodes share, with --store")
         return

@@ -50,4 +50,6 @@ class Report(Record, frozen=True):
         return self.verdict == EXITED and self.signal == SIGKILL
 
 
-NEVER_STARTED_ON_SLURM = Report(ENDED, "CANCELLED before it started, of which Slurm keeps no record", verdict=CANCELLED)
+def cancelled_unstarted(scheduler_title: str) -> Report:
+    """Returns the report on an array's element that was cancelled while it waited, and so left no record."""
+    return Report(ENDED, f"CANCELLED before it started, of which {scheduler_title} keeps no record", verdict=CANCELLED)

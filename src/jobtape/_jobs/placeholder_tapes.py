@@ -13,10 +13,10 @@ from jobtape._base.units import KIB, SECOND_US, now_us
 from jobtape._format import keys, launches, names
 from jobtape._format.launches import Report
 from jobtape._format.records import CANCELLED, FAILED, LOST, SUCCEEDED, Gap, Outcome, Placement, Start
-from jobtape._format.verdicts import UNRECORDED, Element, Verdict, element_of, label_of
+from jobtape._format.verdicts import UNRECORDED, Element, Verdict
 from jobtape._jobs.catalog import Catalog
 from jobtape._jobs.job import StoredJob
-from jobtape._jobs.verdicts import Verdicts
+from jobtape._jobs.verdicts import Verdicts, element_of, is_about, label_of
 from jobtape._schedulers import launch_output
 from jobtape._secrets import detection
 from jobtape._secrets.masking import Masker
@@ -74,7 +74,7 @@ def owed(job: StoredJob, verdicts: Verdicts, outputs: Mapping[Element, Sequence[
     parcels = []
     for element, paths in outputs.items():
         verdict, sibling = verdicts.runs_of(element)[0], siblings.get(element[:2])
-        tapes = [tape for tape in by_element[element] if verdict.is_about(tape.start)]
+        tapes = [tape for tape in by_element[element] if is_about(verdict, tape.start)]
         if sibling is None or verdict.report.phase != launches.ENDED:
             continue
         script = _SCRIPT if element[2] is None else f"{_SCRIPT}.a{element[2]}"

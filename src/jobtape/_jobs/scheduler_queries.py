@@ -1,21 +1,21 @@
-"""Asking Slurm or LSF how jobs ended that jobtape did not submit, and keeping the answer, which they soon forget."""
+"""Asks schedulers how jobs ended that jobtape did not submit, and stores the answers, which they soon forget."""
 
 import collections
 import contextlib
-import importlib
 import re
 from collections.abc import Callable, Collection, Iterable
 
 from jobtape._base.errors import Error, InvalidArgument, Refused, StoreUnavailable
 from jobtape._format.launches import ENDED
 from jobtape._format.records import SUCCEEDED
-from jobtape._format.verdicts import SCHEDULERS, Element, element_of, plain_placement
+from jobtape._format.verdicts import Element
 from jobtape._jobs import placeholder_tapes
 from jobtape._jobs.catalog import Catalog
 from jobtape._jobs.job import StoredJob, assemble
 from jobtape._jobs.scheduler_verdicts import verdicts_from
-from jobtape._jobs.verdicts import Verdicts
-from jobtape._schedulers.engine import Engine, Inquiry
+from jobtape._jobs.verdicts import Verdicts, element_of, plain_placement
+from jobtape._schedulers import engine_named, schedulers_with_history
+from jobtape._schedulers.interface import Engine, Inquiry
 from jobtape._store.tape import StoredTape
 from jobtape._system import host
 
@@ -39,8 +39,7 @@ class SchedulerQueries:
             return []
         try:
             if scheduler not in self._engines:
-                module = importlib.import_module(f"jobtape._schedulers.{scheduler}.engine")
-                self._engines[scheduler] = module.connect(self._patience_s)
+                self._engines[scheduler] = engine_named(scheduler, self._patience_s)
             found = self._engines[scheduler].inquire(list(ids))
         except InvalidArgument:
             raise
@@ -71,10 +70,10 @@ class SchedulerQueries:
 
     def _ask_all(self, job_ids: Collection[_JobId]) -> None:
         unasked = [job_id for job_id in job_ids if job_id not in self._answers]
-        for scheduler in [one for one in SCHEDULERS if one not in self.trouble]:
-            self.ask(scheduler, sorted(job_id for whose, job_id in unasked if whose == scheduler))
-            if (error := self.trouble.get(scheduler)) and not isinstance(error, Refused):
-                self._tell(f"{SCHEDULERS[scheduler]} does not answer, so its verdicts may be missing: {error}")
+        for scheduler in [one for one in schedulers_with_history() if one.name not in self.trouble]:
+            self.ask(scheduler.name, sorted(job_id for whose, job_id in unasked if whose == scheduler.name))
+            if (error := self.trouble.get(scheduler.name)) and not isinstance(error, Refused):
+                self._tell(f"{scheduler.title} does not answer, so its verdicts may be missing: {error}")
 
     def _take_in(
         self, catalog: Catalog, job: StoredJob, verdicts: Verdicts, answers: dict[_JobId, list[Inquiry]]

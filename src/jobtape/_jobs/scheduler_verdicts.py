@@ -7,33 +7,31 @@ from collections.abc import Iterator, Mapping
 from msgspec.structs import replace
 
 from jobtape._base.units import SECOND_US, now_us
-from jobtape._format.launches import COMPLETED, ENDED, NEVER_STARTED_ON_SLURM, NODE_FAILURE, Report
-from jobtape._format.records import RUNNING, Start
-from jobtape._format.verdicts import REQUEUED, Verdict, element_of
+from jobtape._format.launches import COMPLETED, ENDED, NODE_FAILURE, Report, cancelled_unstarted
+from jobtape._format.records import MAX_TASKS, RUNNING, Start
+from jobtape._format.verdicts import REQUEUED, Verdict
 from jobtape._jobs.summaries import last_seen_us
-from jobtape._jobs.verdicts import Verdicts
-from jobtape._schedulers import launch_output
-from jobtape._schedulers.engine import Inquiry
+from jobtape._jobs.verdicts import Verdicts, element_of, spans
+from jobtape._schedulers import launch_output, scheduler_named
+from jobtape._schedulers.interface import Inquiry, Scheduler
 from jobtape._store.tape import LISTING_LAG_US, StoredTape
 
-_OWN_LINE = re.compile(r"^(?:slurmstepd\S*:|srun:|\[[\d:.T-]+\]:? error:|TERM_[A-Z_]+:).{0,300}", re.M)
 _LINES_KEPT = 10
-_MOST_ELEMENTS = 1_000_000
-_FORGOTTEN = Report(ENDED, "Slurm has no record of it any more")
-_SLURM_REMEMBERS_US = 300 * SECOND_US  # MinJobAge, by default.
 
 
 def verdict_of(scheduler: str, inquiry: Inquiry) -> Verdict:
     report = inquiry.report
     has_failed = report.phase == ENDED and report.verdict != COMPLETED
-    lines = _OWN_LINE.findall(launch_output.last_words(inquiry.output_paths)) if has_failed else []
+    pattern = scheduler_named(scheduler).own_line_pattern
+    output = launch_output.last_words(inquiry.output_paths) if has_failed and pattern else ""
+    lines = [found[0] for found in re.finditer(rf"(?m)^(?:{pattern}).{{0,300}}", output)] if output else []
     return Verdict(scheduler, inquiry.id, inquiry.array_index, now_us(), report, tuple(lines[-_LINES_KEPT:]))
 
 
 def is_same_job(verdict: Verdict, start: Start) -> bool:
     """Of a tape with the verdict's id. A requeue resets the time of submission, so earlier runs are not held to it."""
     was_requeued = verdict.report.restarts > 0 and start.time_us < (verdict.report.submit_us or 0)
-    return was_requeued or verdict.spans(start.time_us)
+    return was_requeued or spans(verdict, start.time_us)
 
 
 def verdicts_from(
@@ -48,14 +46,13 @@ def verdicts_from(
         return []
     found = []
     for inquiry, verdict in zip(inquiries, latest, strict=True):
-        runs = range(verdict.report.restarts if scheduler == "slurm" else 0)
+        runs = range(verdict.report.restarts if scheduler_named(scheduler).counts_restarts else 0)
         earlier = {run: Report(ENDED, "REQUEUED", verdict=REQUEUED, restarts=run) for run in runs}
         earlier |= {report.restarts: report for report in inquiry.earlier_runs}
         own = by_index.get(inquiry.array_index, [])
         found += [replace(verdict, report=_with_dead_node(report, own), lines=()) for report in earlier.values()]
         found.append(replace(verdict, report=_with_dead_node(verdict.report, own)))
-    if scheduler == "slurm":
-        found += _unlisted(job_id, latest, tapes, known)
+    found += _unlisted(scheduler_named(scheduler), job_id, latest, tapes, known)
     return [replace(verdict, is_final=_is_final(verdict, known)) for verdict in found]
 
 
@@ -77,33 +74,27 @@ def _with_dead_node(report: Report, tapes: list[StoredTape]) -> Report:
     return replace(report, host=silent.pop()) if len(silent) == 1 and has_witness else report
 
 
-def _unlisted(job_id: str, latest: list[Verdict], tapes: list[StoredTape], known: Verdicts) -> Iterator[Verdict]:
-    """Slurm drops an element that is cancelled while it waits, and forgets each of the others soon after its end."""
-    forgotten_before_us = now_us() - _SLURM_REMEMBERS_US
+def _unlisted(
+    scheduler: Scheduler, job_id: str, latest: list[Verdict], tapes: list[StoredTape], known: Verdicts
+) -> Iterator[Verdict]:
+    """Yields a verdict for each element that the scheduler has dropped: cancelled while it waited, or forgotten."""
+    if scheduler.remembers_s is None:
+        return
+    forgotten_before_us = now_us() - scheduler.remembers_s * SECOND_US
     if not latest and any(tape.state == RUNNING or last_seen_us(tape) > forgotten_before_us for tape in tapes):
         return  # It cannot have been forgotten yet, so this is not its cluster.
     is_young = min((one.report.submit_us or 0 for one in latest), default=0) > forgotten_before_us
-    stored = {one.element for one in known if one.job_id == job_id}
-    expected = stored | {("slurm", job_id, index) for index in _indices_of(tapes[0].start)}
+    forgotten = Report(ENDED, f"{scheduler.title} has no record of it any more")
+    indices = scheduler.array_indices(tapes[0].start.environment)
+    expected = {one.element for one in known if one.job_id == job_id}
+    expected |= {(scheduler.name, job_id, index) for index in (indices if len(indices) <= MAX_TASKS else ())}
     for element in expected - {one.element for one in latest} - {element_of(tape.start) for tape in tapes}:
         last = next(iter(known.runs_of(element)), None)
         if last and last.report.phase == ENDED:
             yield last
         else:
-            report = replace(
-                NEVER_STARTED_ON_SLURM if is_young else _FORGOTTEN, restarts=last.report.restarts if last else 0
-            )
-            yield Verdict("slurm", job_id, element[2], now_us(), report)
-
-
-def _indices_of(start: Start) -> range:
-    """An array's indices, if they are a plain range."""
-    said = [start.environment.get(f"SLURM_ARRAY_TASK_{name}", "") for name in ("MIN", "MAX", "STEP", "COUNT")]
-    if not all(re.fullmatch(r"[0-9]{1,7}", text) for text in said):
-        return range(0)
-    least, most, step, count = map(int, said)
-    indices = range(least, most + 1, step or 1)
-    return indices if len(indices) == count <= _MOST_ELEMENTS else range(0)
+            report = cancelled_unstarted(scheduler.title) if is_young else forgotten
+            yield Verdict(*element, now_us(), replace(report, restarts=last.report.restarts if last else 0))
 
 
 def _is_final(verdict: Verdict, known: Verdicts) -> bool:

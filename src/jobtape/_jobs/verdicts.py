@@ -8,12 +8,13 @@ from collections.abc import Iterable, Iterator
 
 from msgspec.structs import replace
 
-from jobtape._base.units import now_us
+from jobtape._base.units import SECOND_US, now_us
 from jobtape._format import keys, names, records
 from jobtape._format.batches import LaunchEnd
 from jobtape._format.launches import COMPLETED, ENDED, EXITED
-from jobtape._format.records import Record, Start
-from jobtape._format.verdicts import REQUEUED, Element, Verdict, element_of
+from jobtape._format.records import Placement, Record, Start
+from jobtape._format.verdicts import REQUEUED, Element, Verdict
+from jobtape._schedulers import scheduler_named
 from jobtape._store.backends.interface import Backend
 
 _NO_LAUNCH = (0, 0)
@@ -41,7 +42,7 @@ class Verdicts:
         return [runs[number] for number in sorted(runs, reverse=True)]
 
     def on(self, start: Start) -> Verdict | None:
-        return next((verdict for verdict in self.runs_of(element_of(start)) if verdict.is_about(start)), None)
+        return next((verdict for verdict in self.runs_of(element_of(start)) if is_about(verdict, start)), None)
 
     def end_of(self, start: Start) -> LaunchEnd | None:
         if (verdict := self.on(start)) is None or verdict.report.phase != ENDED:
@@ -78,6 +79,41 @@ class Verdicts:
             if None not in pages.values():
                 break
         return runs
+
+
+def plain_placement(start: Start) -> Placement | None:
+    """Returns a tape's place in a job that jobtape did not submit, if its scheduler can be asked about that job."""
+    placement = start.placement
+    return placement if placement and not start.launch and scheduler_named(placement.scheduler).has_history else None
+
+
+def element_of(start: Start) -> Element | None:
+    placement = plain_placement(start)
+    return (placement.scheduler, placement.job_id, placement.array_index) if placement else None
+
+
+def label_of(element: Element) -> str:
+    """Returns the element's name as `why` takes it."""
+    scheduler, job_id, index = element
+    return f"{scheduler}:{job_id if index is None else scheduler_named(scheduler).element_id(job_id, index)}"
+
+
+def is_about(verdict: Verdict, start: Start) -> bool:
+    """Tells whether a tape of the verdict's element is of that run. Ids come round again, and clusters share them."""
+    report, placement = verdict.report, start.placement
+    if placement is None:
+        return False
+    if scheduler_named(verdict.scheduler).counts_restarts:
+        is_same_run = placement.restarts == report.restarts
+    else:
+        is_same_run = not (report.host and placement.nodes) or report.host in placement.nodes.split(",")
+    return is_same_run and spans(verdict, start.time_us)
+
+
+def spans(verdict: Verdict, time_us: int) -> bool:
+    """Tells whether a time lies between the submission and the end of the verdict's job."""
+    report, slack_us = verdict.report, scheduler_named(verdict.scheduler).clock_slack_s * SECOND_US
+    return (report.submit_us or time_us) - slack_us <= time_us <= (report.end_us or time_us) + slack_us
 
 
 def _add(runs: dict[Element, dict[int, Verdict]], new: Verdict) -> None:

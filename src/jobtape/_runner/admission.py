@@ -2,7 +2,6 @@
 
 import itertools
 import os
-import re
 import threading
 
 import msgspec
@@ -12,6 +11,7 @@ from jobtape._base.text import storable
 from jobtape._format import keys, names, records
 from jobtape._format.records import Placement, Start
 from jobtape._runner.plan import Plan
+from jobtape._schedulers import scheduler_named
 from jobtape._store.backends.connect import backend_for_writing, create_if_absent
 from jobtape._store.backends.interface import Backend
 
@@ -81,14 +81,7 @@ def _claim_job(backend: Backend, start: Start) -> str:
 
 
 def _owner(placement: Placement) -> _Owner:
-    """Only what all of a job's elements, ranks and runs are sure to agree on."""
-    if placement.scheduler == "lsf":  # The job's file is named SUBMIT_TIME.ID[.INDEX].
-        submitted = re.search(r"(?:^|/)(\d{9,11})\.\d[^/]*$", os.environ.get("LSB_JOBFILENAME", ""))
-        is_restarted = placement.restarts > 0
-        return _Owner(None, submitted[1] if submitted and not is_restarted else None)
-    # Slurm does not tell a job when it was submitted, and each element and each run has a start of its own.
-    has_one_start = placement.scheduler == "slurm" and placement.array_index is None and not placement.restarts
-    began = os.environ.get("SLURM_JOB_START_TIME") if has_one_start else None
+    began = scheduler_named(placement.scheduler).job_stamp(placement, os.environ)
     return _Owner(placement.cluster and storable(placement.cluster), storable(began) if began else None)
 
 

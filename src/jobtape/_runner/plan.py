@@ -15,7 +15,8 @@ from jobtape._base.units import now_us, parse_size
 from jobtape._format import names
 from jobtape._format.records import Placement, Start
 from jobtape._inputs.spec import CacheSpec, Input, parse_inputs
-from jobtape._schedulers.placement import find_placement, is_rays_log, launcher_rank
+from jobtape._schedulers import scheduler_named
+from jobtape._schedulers.placement import JOB_VARIABLE_PREFIXES, find_placement, host_name, is_served_log, launcher_rank
 from jobtape._secrets import detection
 from jobtape._spool.folder import RecordingConfig, Watch
 from jobtape._system import host
@@ -101,20 +102,20 @@ def make_plan(
         task=default_task if task is None else names.check_name("task", task),
         kind=kind,
         user=host.user_name(),
-        host=host.host_name(),
+        host=host_name(),
         time_us=began_us,
         command=detection.mask_command(command, os.environ),
         cwd=storable(_working_folder()),
         streams=streams,
         spool=os.path.join(settings.spool(), attempt_id),
         placement=placement,
-        environment=detection.useful_environment(os.environ),
+        environment=detection.useful_environment(os.environ, JOB_VARIABLE_PREFIXES),
         awaits_ready=ready is not None,
     )
     inputs = parse_inputs(as_pairs(options.get("input")), as_pairs(options.get("archive")))
     limits, echo = settings.limits(), options.get("echo")
-    if echo is None and not options.get("quiet") and is_rays_log(2 if options.get("no_stdout") else 1):
-        echo = limits.segment_bytes  # Ray never rotates it.
+    if echo is None and not options.get("quiet") and is_served_log(2 if options.get("no_stdout") else 1):
+        echo = limits.segment_bytes
     to_mask = None if options.get("mask") is False else detection.values_to_mask(command, os.environ)
     return Plan(
         RecordingConfig(start, settings.location(), limits, ready_pattern=ready, watch=watch, secrets=to_mask),
@@ -137,8 +138,7 @@ def as_pairs(sources: Sources | None) -> list[str]:
 
 def _allocation(placement: Placement) -> str:
     """A requeue is another allocation, and so is an id that comes round again: they make attempts, not tasks."""
-    began = os.environ.get("SLURM_JOB_START_TIME") or os.environ.get("LSB_JOBFILENAME")
-    cluster = placement.cluster or os.environ.get("LSB_EXEC_CLUSTER")
+    cluster, began = scheduler_named(placement.scheduler).run_stamp(placement, os.environ)
     return storable(f"{placement.scheduler}-{cluster}-{placement.job_id}-{placement.restarts}-{began}")
 
 

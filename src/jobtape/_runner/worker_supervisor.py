@@ -24,6 +24,7 @@ from jobtape._runner.recorder_link import RecorderLink
 from jobtape._runner.recording import Recording, ship_leftovers
 from jobtape._runner.signals import WAIT_FOR_OTHERS_S, Witness
 from jobtape._runner.worker_task import BRIEF_S, Shared, Work, WorkerTask
+from jobtape._schedulers import scheduler_named
 from jobtape._spool.folder import TapeFolder
 from jobtape._spool.root import Spool
 from jobtape._system import host, linux, own_processes
@@ -206,7 +207,7 @@ class WorkerSupervisor:
 
     def _after_signal(self, number: int) -> None:
         placement = self._shared.plan.config.start.placement
-        is_run_limit = number == signal.SIGUSR2 and placement is not None and placement.scheduler == "lsf"
+        is_run_limit = placement is not None and number == scheduler_named(placement.scheduler).time_limit_signal
         if number in own_processes.ENDING_SIGNALS or is_run_limit:
             self._before_cut_off()
             self._cut_off = Intervention(FAILED, CUT_OFF, f"its launch was ended, by {host.signal_name(number)}")

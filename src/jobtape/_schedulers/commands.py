@@ -10,11 +10,9 @@ from typing import NamedTuple, TypeVar
 
 from jobtape._base.errors import Refused, describe
 from jobtape._base.text import printable
-from jobtape._schedulers.engine import Unanswered
+from jobtape._schedulers.interface import Unanswered
 
 T = TypeVar("T")
-
-DEADLINE_S = 60.0
 
 _MAX_QUOTE = 400
 _MAX_LISTED = 500  # Linux limits one argument to 128 KiB.

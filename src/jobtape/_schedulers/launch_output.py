@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 from jobtape._base.errors import describe
 from jobtape._base.units import KIB
-from jobtape._schedulers.engine import Unanswered
+from jobtape._schedulers.interface import Unanswered
 
 _SHELL_SIGNAL_BASE = 128
 _VERDICT_BYTES = 16 * KIB

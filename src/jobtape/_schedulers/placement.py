@@ -1,94 +1,84 @@
-"""What a scheduler's environment says about where this process was placed."""
+"""Where this process runs: in which scheduler's job, on which host, and whether its output goes to the scheduler."""
 
 import codecs
 import os
 import stat
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 
-import msgspec
-
+from jobtape._base.text import storable
 from jobtape._format.records import Placement
-from jobtape._system import linux
+from jobtape._schedulers import SCHEDULERS
+from jobtape._schedulers.interface import RANK_VARIABLES, Environment, leads_to, number_in
+from jobtape._system import host
 
-# torchrun's RANK comes first: under `srun torchrun`, all of a node's workers share one SLURM_PROCID.
-_LAUNCHER_RANKS = ("RANK", "OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK")
-_SLURM_SPECIAL_STEPS = 0xFFFFFFF0  # The batch, extern and interactive steps are numbered from here.
+# Where one scheduler runs inside another's job, the inner one has placed this process.
+_INNERMOST_FIRST = sorted(SCHEDULERS.values(), key=lambda scheduler: not scheduler.runs_inside_jobs)
 
-
-def find_placement(environment: Mapping[str, str]) -> Placement | None:
-    """The innermost scheduler wins: a Ray cluster may itself run inside Slurm or LSF."""
-    return _in_ray(environment) or _in_slurm(environment) or _in_lsf(environment)
+JOB_VARIABLE_PREFIXES = tuple(prefix for scheduler in _INNERMOST_FIRST for prefix in scheduler.variable_prefixes)
 
 
-def launcher_rank(environment: Mapping[str, str]) -> int | None:
-    return _number(environment, *_LAUNCHER_RANKS)
+def find_placement(environment: Environment) -> Placement | None:
+    return next(filter(None, (scheduler.placement(environment) for scheduler in _INNERMOST_FIRST)), None)
 
 
-def is_rays_log(fd: int) -> bool:
-    """Whether it leads to a Ray job's driver log, and not to a pipe or a file that the entrypoint chose for data."""
-    if _in_ray(os.environ) is None:
+def launcher_rank(environment: Environment) -> int | None:
+    """Returns the rank that torchrun or mpirun gave this process."""
+    return number_in(environment, *RANK_VARIABLES)
+
+
+def host_name() -> str:
+    """Returns the name by which the scheduler knows this host, since that is the name to give back to it."""
+    names = (scheduler.host_name(os.environ) for scheduler in _INNERMOST_FIRST)
+    return storable(next(filter(None, names), os.uname().nodename))
+
+
+def host_name_in_sh() -> str:
+    """Returns sh code that sets $jobtape_host as `host_name` would, for a host that may have no Python."""
+    names = (*filter(None, (scheduler.host_name_in_sh for scheduler in _INNERMOST_FIRST)), "$(uname -n)")
+    return "jobtape_host=\n" + "".join(f'[ "$jobtape_host" ] || jobtape_host={name}\n' for name in names)
+
+
+def is_this_host(name: str) -> bool:
+    """A scheduler may know the host by its name without the domain."""
+    own = os.uname().nodename
+    return name in (own, own.partition(".")[0]) or name == host_name()
+
+
+def is_job_output(fd: int) -> bool:
+    """Tells whether `fd` leads where the scheduler sends a job's output, and not where the job's script has chosen."""
+    if find_placement(os.environ) is None:
         return False
-    try:
-        if linux.is_available():
-            return os.path.basename(os.readlink(f"/proc/self/fd/{fd}")).startswith("job-driver-")
-        return stat.S_ISREG(os.fstat(fd).st_mode) and os.path.sameopenfile(fd, 2)
-    except OSError:
-        return False
+
+    def is_inherited() -> bool:
+        return leads_to(fd, f"/proc/{_first_process_of_job()}/fd/1")
+
+    if not stat.S_ISREG(os.fstat(fd).st_mode):
+        return is_inherited()
+    return any(one.placement(os.environ) and one.is_job_output(fd, is_inherited) for one in _INNERMOST_FIRST)
+
+
+def is_served_log(fd: int) -> bool:
+    """Tells whether `fd` leads to a log that a scheduler serves as UTF-8 text, and never rotates."""
+    return any(scheduler.is_served_log(fd) for scheduler in _INNERMOST_FIRST)
 
 
 def mender_for(fd: int) -> Callable[[bytes], bytes]:
-    """Ray cannot serve a log with one byte that is not UTF-8, so there they become U+FFFD. No bytes mark the end."""
-    if not is_rays_log(fd):
+    """Returns a filter for what is written to `fd`. Call it with no bytes at the end.
+
+    One byte that is not UTF-8 would keep a served log from being read, so there such bytes become U+FFFD.
+    """
+    if not is_served_log(fd):
         return bytes
     decoder = codecs.getincrementaldecoder("utf-8")("replace")
     return lambda data: decoder.decode(data, final=not data).encode()
 
 
-def _in_slurm(environment: Mapping[str, str]) -> Placement | None:
-    job_id = environment.get("SLURM_JOB_ID") or environment.get("SLURM_JOBID")
-    if not job_id:
-        return None
-    array_id = environment.get("SLURM_ARRAY_JOB_ID")
-    step = _number(environment, "SLURM_STEP_ID", "SLURM_STEPID")
-    if step is not None and step >= _SLURM_SPECIAL_STEPS:
-        step = None
-    # A batch script has SLURM_PROCID=0 too, and is no rank.
-    ranks = _LAUNCHER_RANKS if step is None else (*_LAUNCHER_RANKS, "SLURM_PROCID")
-    return Placement(
-        "slurm",
-        array_id or job_id,
-        element_id=job_id if array_id else None,
-        array_index=_number(environment, "SLURM_ARRAY_TASK_ID"),
-        step=step,
-        rank=_number(environment, *ranks),
-        restarts=_number(environment, "SLURM_RESTART_COUNT") or 0,
-        nodes=environment.get("SLURM_JOB_NODELIST") or environment.get("SLURM_NODELIST"),
-        cluster=environment.get("SLURM_CLUSTER_NAME"),
-    )
-
-
-def _in_lsf(environment: Mapping[str, str]) -> Placement | None:
-    if not (job_id := environment.get("LSB_JOBID")):
-        return None
-    hosts = environment.get("LSB_MCPU_HOSTS", "").split()[::2] or environment.get("LSB_HOSTS", "").split()
-    return Placement(
-        "lsf",
-        job_id,
-        array_index=_number(environment, "LSB_JOBINDEX") or None,  # It is 0 outside arrays.
-        rank=launcher_rank(environment),
-        restarts=int(environment.get("LSB_RESTART") == "Y"),
-        nodes=",".join(dict.fromkeys(hosts)) or None,
-    )
-
-
-def _in_ray(environment: Mapping[str, str]) -> Placement | None:
-    try:
-        config = msgspec.json.decode(environment["RAY_JOB_CONFIG_JSON_ENV_VAR"])
-        return Placement("ray", str(config["metadata"]["job_submission_id"]), rank=launcher_rank(environment))
-    except (KeyError, TypeError, ValueError, msgspec.DecodeError):
-        return None
-
-
-def _number(environment: Mapping[str, str], *names: str) -> int | None:
-    values = (environment.get(name, "") for name in names)
-    return next((int(value) for value in values if value.isdecimal() and len(value) < 12), None)
+def _first_process_of_job() -> int:
+    """Returns our oldest ancestor that has a scheduler's job id in its environment. It may be this process."""
+    marks = tuple(f"{scheduler.job_id_variable}=" for scheduler in _INNERMOST_FIRST if scheduler.job_id_variable)
+    pid = os.getpid()
+    while found := host.look_up(pid):
+        if not any(entry.startswith(marks) for entry in host.read_text(f"/proc/{found.parent}/environ").split("\0")):
+            break
+        pid = found.parent
+    return pid

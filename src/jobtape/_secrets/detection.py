@@ -16,7 +16,7 @@ _USEFUL_NAMES = (
     "ROCR_VISIBLE_DEVICES HIP_VISIBLE_DEVICES OPENBLAS_NUM_THREADS MKL_NUM_THREADS PMI_RANK PMIX_RANK "
     "JOB_ID SGE_TASK_ID APPTAINER_CONTAINER SINGULARITY_CONTAINER"
 )
-_USEFUL_PREFIXES = ("SLURM_", "LSB_", "PBS_", "CUDA_", "NCCL_", "OMP_", "OMPI_COMM_", "TORCHELASTIC_")
+_USEFUL_PREFIXES = ("PBS_", "CUDA_", "NCCL_", "OMP_", "OMPI_COMM_", "TORCHELASTIC_")
 _MAX_VALUE_CHARS = 4096
 _MIN_SECRET_CHARS = 8  # A shorter value, such as "1" or "true", would be masked all over the command and its output.
 _COMMON_VALUES = (
@@ -54,14 +54,14 @@ _NAMED_URL = r"""[\w.-]+=["']?\w+://"""
 _VALUE = r"""("[^"]*"|'[^']*'|[^\s"'&;,|)]+)"""
 
 
-def useful_environment(environment: Mapping[str, str]) -> dict[str, str]:
+def useful_environment(environment: Mapping[str, str], scheduler_prefixes: tuple[str, ...] = ()) -> dict[str, str]:
     """The variables that help to explain a failure. Everything else stays off the tape."""
     names = _USEFUL_NAMES.split()
     secrets = _secret_values(environment)
     return {
         storable(name): MASK if _is_secret(name) else _mask(value, secrets)[:_MAX_VALUE_CHARS]
         for name, value in sorted(environment.items())
-        if name in names or name.startswith(_USEFUL_PREFIXES)
+        if name in names or name.startswith(_USEFUL_PREFIXES + scheduler_prefixes)
     }
 
 

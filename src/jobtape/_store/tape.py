@@ -15,6 +15,7 @@ from jobtape._format import gaps, keys, records
 from jobtape._format.keys import Span
 from jobtape._format.names import STDERR, STDOUT, time_of_id
 from jobtape._format.records import LOST, RUNNING, End, Exit, Extent, Gap, Outcome, Start, Status
+from jobtape._schedulers.placement import is_this_host
 from jobtape._secrets import detection
 from jobtape._secrets.masking import Masker
 from jobtape._spool.folder import TapeFolder
@@ -138,14 +139,14 @@ class StoredTape:
         start = self.start
         is_open = keys.END not in self.listing.objects and not self.listing.is_final
         is_its_own = is_open and start.spool and os.path.basename(start.spool) == start.id
-        return TapeFolder(start.spool) if start.spool and is_its_own and host.is_this_host(start.host) else None
+        return TapeFolder(start.spool) if start.spool and is_its_own and is_this_host(start.host) else None
 
     @property
     def may_lag(self) -> bool:
         """Whether a shared file system may still be hiding some of what another host wrote."""
         return (
             not self.listing.is_final
-            and not host.is_this_host(self.start.host)
+            and not is_this_host(self.start.host)
             and now_us() - self.modified_us < LISTING_LAG_US
         )
 

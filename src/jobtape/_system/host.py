@@ -1,4 +1,4 @@
-"""This host: its name, our user, its processes, and how much of it we may use."""
+"""This host: our user, its processes, and how much of it we may use."""
 
 import contextlib
 import functools
@@ -11,9 +11,6 @@ import msgspec
 from jobtape._base.text import storable
 from jobtape._base.units import MIB
 from jobtape._system import linux
-
-NODE_VARIABLE = "JOBTAPE_NODE"
-"""NAME@MACHINE, from an engine whose nodes may share a machine. It means nothing on a machine that inherits it."""
 
 REF_VARIABLE = "JOBTAPE_REF"
 """Tells a job which attempt it is, and marks each of its processes as that attempt's."""
@@ -35,20 +32,6 @@ class Sighting(msgspec.Struct, frozen=True):
     born: int
     has_exited: bool
     is_stopped: bool
-
-
-def host_name() -> str:
-    """The name that the scheduler knows this node by, since that is the one to give it back."""
-    name, _, machine = os.environ.get(NODE_VARIABLE, "").partition("@")
-    if name and machine == os.uname().nodename:
-        return storable(name)
-    return storable(os.environ.get("SLURMD_NODENAME") or _name_in_lsf() or os.uname().nodename)
-
-
-def is_this_host(name: str) -> bool:
-    """A scheduler may know the node by its name without the domain."""
-    own = os.uname().nodename
-    return name in (host_name(), own, own.partition(".")[0])
 
 
 def user_name() -> str:
@@ -129,13 +112,6 @@ def read_text(path: str) -> str:
             return os.fsdecode(file.read())
     except OSError:
         return ""
-
-
-def _name_in_lsf() -> str | None:
-    """LSF lists a job's hosts. Its script runs on the first, and only what `blaunch` starts on any other."""
-    hosts, own = os.environ.get("LSB_MCPU_HOSTS", "").split()[::2], os.uname().nodename.partition(".")[0]
-    first = hosts[0] if hosts and "LSF_PM_TASKID" not in os.environ else None
-    return next((name for name in hosts if name.partition(".")[0] == own), first)
 
 
 @functools.cache

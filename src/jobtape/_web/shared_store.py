@@ -20,6 +20,7 @@ from jobtape._jobs import summaries
 from jobtape._jobs.catalog import Catalog
 from jobtape._jobs.job import StoredJob, natural_order
 from jobtape._jobs.refs import Ref, Selection, parse_ref
+from jobtape._schedulers.ray import submission_id
 from jobtape._store.listing import Lister
 from jobtape._store.tape import StoredTape
 from jobtape._web import limits
@@ -46,8 +47,9 @@ class Snapshot:
         end_us = max(map(summaries.last_seen_us, job.newest), default=job.origin.time_us) if has_ended else None
         self.summary["end_time"] = end_us and summaries.rfc3339(end_us)
         self.summary["command"] = shlex.join(job.origin.command)
-        placement = job.origin.placement if isinstance(job.origin, Start) else None
-        self.summary["ray_submission_id"] = placement.job_id if placement and placement.scheduler == "ray" else None
+        self.summary["ray_submission_id"] = submission_id(
+            job.origin.placement if isinstance(job.origin, Start) else None
+        )
 
     @functools.cached_property
     def version(self) -> str:

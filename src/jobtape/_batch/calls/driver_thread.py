@@ -26,6 +26,7 @@ from jobtape._format import keys, ranges, records
 from jobtape._format.batches import Halt, Roster
 from jobtape._format.packs import TapeSummary
 from jobtape._format.records import CANCELLED, FAILED, PENDING, RUNNING, SUCCEEDED, Stop
+from jobtape._schedulers import runs_locally
 from jobtape._store.outage import Outage
 from jobtape._store.tape import LISTING_LAG_US, StoredTape
 from jobtape._system import host
@@ -153,7 +154,7 @@ class DriverThread:
 
     def _fail(self, call: PendingCall, state: str, gist: TapeSummary | None) -> None:
         task = call.task
-        if state == SUCCEEDED and self._driver.terms(self._round).engine != "local":
+        if state == SUCCEEDED and not runs_locally(self._driver.terms(self._round).engine):
             missing_s = time.monotonic() - self._missing_since.setdefault(task, time.monotonic())
             if missing_s < LISTING_LAG_US / SECOND_US:
                 return  # A shared file system may show the tape before the reply.

@@ -28,6 +28,7 @@ from jobtape._format.launches import Report
 from jobtape._format.names import STDERR
 from jobtape._format.records import CANCELLED, FAILED, LOST, NOT_LAUNCHED, RUNNING, Launched, Outcome
 from jobtape._jobs.ledger import Ledger
+from jobtape._schedulers import runs_locally
 from jobtape._secrets.detection import values_to_mask
 from jobtape._secrets.masking import Masker
 from jobtape._store.tape import LISTING_LAG_US
@@ -75,7 +76,7 @@ class Closer:
         if not closing:
             return set()
         if any(
-            ended.submission.engine == "local" and (ended.progress.receipt or not ended.receipt) for ended in closing
+            runs_locally(ended.submission.engine) and (ended.progress.receipt or not ended.receipt) for ended in closing
         ):
             self._salvage()
         news = self._census.look()
@@ -114,7 +115,7 @@ class Closer:
     def _can_close(self, ended: _Ended) -> bool:
         """A shared file system may hide for a while what a worker wrote, and an engine may forget what still runs."""
         census = self._census
-        if ended.submission.engine == "local":
+        if runs_locally(ended.submission.engine):
             return True
         if ended.receipt is None and ended.report.verdict is None:
             gists = (census.of_launch(task, ended.launch) for task in self._schedule.tasks_of(ended.launch))

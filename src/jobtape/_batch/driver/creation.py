@@ -21,7 +21,8 @@ from jobtape._format.batches import Batch, Roster
 from jobtape._jobs.catalog import Catalog
 from jobtape._runner.capacity import check_room_for_one
 from jobtape._runner.plan import as_pairs
-from jobtape._schedulers import engine_named
+from jobtape._schedulers import engine_named, runs_locally
+from jobtape._schedulers.placement import host_name, is_this_host
 from jobtape._secrets import detection
 from jobtape._store.backends.connect import backend_for_writing, create_if_absent
 from jobtape._system import host
@@ -48,7 +49,7 @@ def create(
     except HasDriver:
         advice = f"to run what has not succeeded: jobtape redo {shlex.quote(job)}"
         raise JobExists(f"the job {job} exists; {advice}") from None
-    began_us, user, here = now_us(), host.user_name(), host.host_name()
+    began_us, user, here = now_us(), host.user_name(), host_name()
     batch = Batch(names.new_id(began_us), job, kind, user, here, began_us, manifest.shown_words, len(values.rows))
     private = PrivateFolder(backend, job_key, key_file.ciphers(job_key, batch.id)[0])
     backend.delete([entry.key for entry in backend.walk(private.clear_key_of(""))])  # A killed creator's.
@@ -87,7 +88,7 @@ def take_over(
         raise has_driver(ledger, job)
     for submission in ledger.schedule.live_submissions():
         engine_named(submission.engine)
-        if submission.engine == "local" and not host.is_this_host(submission.host):
+        if runs_locally(submission.engine) and not is_this_host(submission.host):
             raise Refused(f"{job} has tasks on {submission.host} itself; carry on there")
     private = open_private_folder(ledger, catalog.location, is_asked, tell)
     private.terms(ledger.schedule.last_round)  # If they need another key, the job is refused before it is claimed.

@@ -11,7 +11,7 @@ from jobtape._batch.driver.retry import Demand
 from jobtape._batch.private.manifest import Terms
 from jobtape._format.launches import Resources
 from jobtape._format.ranges import Ranges, gather
-from jobtape._system import host
+from jobtape._schedulers import runs_locally
 
 _AT_ONCE_ON_A_CLUSTER = 1000
 _LAUNCH_S = 3600.0
@@ -31,9 +31,7 @@ class Draft(NamedTuple):
 
 
 def most_at_once(terms: Terms, engines_capacity: int | None) -> int:
-    if terms.at_once or terms.engine != "local":
-        return terms.at_once or engines_capacity or _AT_ONCE_ON_A_CLUSTER
-    return max(1, host.usable_cores() // (terms.resources.cpus or 1))
+    return terms.at_once or engines_capacity or _AT_ONCE_ON_A_CLUSTER
 
 
 def fair_share(due: Mapping[int, Demand], queued: int, free: int, most: int) -> dict[int, Demand]:
@@ -62,7 +60,7 @@ def drafts(
             terms.resources, memory_bytes=demand.memory_bytes, exclude=_to_exclude(demand, terms, hosts, excluded)
         )
         free -= share
-        if terms.engine == "local":  # One worker, so that a slot which comes free takes whichever task is next.
+        if runs_locally(terms.engine):  # One worker, so that a slot which comes free takes whichever task is next.
             yield Draft([gather(tasks)], share, 1, resources, demand.time_s)
         else:
             yield from _arrays(sorted(tasks), terms.chunk, share, max_size, resources, demand.time_s)

@@ -26,6 +26,7 @@ from jobtape._format.records import PENDING, RUNNING, SUCCEEDED, Stop
 from jobtape._jobs.catalog import Catalog
 from jobtape._jobs.ledger import Ledger
 from jobtape._runner.outcomes import GRACE_S
+from jobtape._schedulers import runs_locally
 from jobtape._store.outage import Outage
 from jobtape._system import host
 
@@ -178,7 +179,7 @@ class Driver:
             self.tell(halt.message)
             self.halt(halt)
         self._canceller.step()
-        if self.standings.trials and (terms := self.terms(self._schedule.last_round)).engine != "local":
+        if self.standings.trials and not runs_locally((terms := self.terms(self._schedule.last_round)).engine):
             hosts = self._hosts(self._schedule.last_round)
             self._host_watch.look(self.census, self.standings.trials, terms, hosts, is_last=self.is_done)
         self._submitter.step()

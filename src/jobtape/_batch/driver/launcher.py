@@ -27,8 +27,8 @@ from jobtape._format import keys, packs, ranges
 from jobtape._format.batches import LaunchEnd, LaunchId, LedgerEntry, Submission, Waiting
 from jobtape._format.launches import CANCELLED, ENDED, LAUNCH_FAILURE, QUEUED, WITHDRAWN, Report
 from jobtape._jobs.ledger import Ledger
-from jobtape._schedulers import engine_named
-from jobtape._schedulers.engine import Rejected, Request, Ticket, Unanswered
+from jobtape._schedulers import engine_named, runs_locally
+from jobtape._schedulers.interface import Rejected, Request, Ticket, Unanswered
 from jobtape._store.outage import Outage
 from jobtape._store.tape import LISTING_LAG_US
 from jobtape._store.zip_appender import ZipAppender
@@ -153,7 +153,7 @@ class Launcher:
         spent = {end.launch[0] for end in ends} - {number for number, _ in self.reports}
         for submission in (self._schedule.submissions[number] for number in spent):
             with contextlib.suppress(Unanswered, OSError):
-                if not keeps_output or submission.engine == "local":
+                if not keeps_output or runs_locally(submission.engine):
                     self.engine(submission.engine).discard(_ticket(submission))
                     os.rmdir(submission.folder)
         self.private.discard([end.launch for end in ends], spent)
@@ -246,7 +246,7 @@ class Launcher:
                 self.reports[launch] = report
             elif self.reports[launch].phase != ENDED:
                 missing_s = time.monotonic() - self._missing_since.setdefault(launch, time.monotonic())
-                is_local = self._schedule.submissions[launch[0]].engine == "local"  # Its listing cannot lag.
+                is_local = runs_locally(self._schedule.submissions[launch[0]].engine)  # Its listing cannot lag.
                 if is_local or missing_s > LISTING_LAG_US / SECOND_US or self.private.receipt(launch):
                     self.reports[launch] = replace(_FORGOTTEN, host=self.reports[launch].host)
 

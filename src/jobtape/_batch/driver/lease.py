@@ -11,6 +11,7 @@ from jobtape._format import keys, names, records
 from jobtape._format.batches import DriverRecord, Waiting
 from jobtape._format.ranges import Ranges
 from jobtape._jobs.ledger import Ledger
+from jobtape._schedulers.placement import host_name
 from jobtape._system import host
 
 _HEARTBEAT_S = 30.0
@@ -30,9 +31,7 @@ class Lease:
     def __init__(self, ledger: Ledger, job: str) -> None:
         """Raises HasDriver if another has the job."""
         self._backend, self._job_key, self._job = ledger.backend, ledger.job_key, job
-        self._record = DriverRecord(
-            names.new_id(now_us()), host.user_name(), host.host_name(), host.identify(os.getpid())
-        )
+        self._record = DriverRecord(names.new_id(now_us()), host.user_name(), host_name(), host.identify(os.getpid()))
         self._key = keys.driver(self._job_key, ledger.claim.number + 1)
         if ledger.claim.is_alive or not self._backend.create(self._key, records.encode(self._record)):
             raise has_driver(ledger, job)

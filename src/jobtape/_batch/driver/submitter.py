@@ -21,8 +21,10 @@ from jobtape._format.batches import Submission
 from jobtape._format.records import RUNNING
 from jobtape._jobs.ledger import Ledger
 from jobtape._runner import capacity
-from jobtape._schedulers.engine import Unanswered
-from jobtape._system import descriptors, host
+from jobtape._schedulers import runs_locally
+from jobtape._schedulers.interface import Unanswered
+from jobtape._schedulers.placement import host_name
+from jobtape._system import descriptors
 
 _SETTLE_BEFORE_RETRY_S = 1.0  # Failures come in bursts, and each submission costs the scheduler.
 
@@ -60,7 +62,7 @@ class Submitter:
             try:
                 engine = self._launcher.engine(terms.engine)
                 most = dispatch.most_at_once(terms, engine.capacity(terms.resources))
-                most = self._within_own_limits(most, len(due)) if terms.engine == "local" else most
+                most = self._within_own_limits(most, len(due)) if runs_locally(terms.engine) else most
                 most, (busy, unfinished) = min(most, self._launcher.most_launches), self._load()
                 if (free := most - busy) <= 0:
                     continue
@@ -69,7 +71,7 @@ class Submitter:
                 self._launcher.outage.note(error)
                 continue
             due = dispatch.fair_share(due, unfinished - busy, free, most)
-            is_local, hosts = terms.engine == "local", self._hosts(round_number)
+            is_local, hosts = runs_locally(terms.engine), self._hosts(round_number)
             excluded = [] if is_local else self._excluded(terms, hosts)
             for draft in dispatch.drafts(due, terms, free, max_size, hosts, excluded):
                 self._submit(draft, round_number, has_choice_of_host=hosts is None or len(hosts) > 1)
@@ -89,7 +91,7 @@ class Submitter:
             round=round_number,
             engine=terms.engine,
             name=name,
-            host=host.host_name(),
+            host=host_name(),
             folder=folder,
             time_us=now_us(),
             launches=draft.launches,
@@ -99,7 +101,7 @@ class Submitter:
         )
         tasks = [task for launch in draft.launches for task in ranges.spread(launch)]
         is_patient = not has_choice_of_host or any(map(self._schedule.launch_of, tasks))
-        fds = self._lend_fds(is_first=number == 1) if terms.engine == "local" else {}
+        fds = self._lend_fds(is_first=number == 1) if runs_locally(terms.engine) else {}
         self._launcher.submit(
             Assignment(self._manifest, terms, submission, draft.resources, draft.time_s, is_patient, self.caller, fds)
         )

@@ -26,6 +26,7 @@ from jobtape._format.records import (
     SUCCEEDED,
 )
 from jobtape._jobs.schedule import Schedule
+from jobtape._schedulers import runs_locally
 
 if TYPE_CHECKING:
     from jobtape._batch.hosts.blame import Trial
@@ -140,7 +141,7 @@ class Standings:
     def _first_demand(self, task: int, terms: Terms) -> Demand:
         """It keeps away from where it failed in earlier rounds, and from a worker that has just handed it back."""
         demand = Demand(terms.resources.memory_bytes, terms.resources.time_s)
-        if terms.engine == "local":
+        if runs_locally(terms.engine):
             return demand
         earlier = (self._failures_of(task, number) for number in range(1, self._schedule.round_of(task)))
         avoid = {one.host for failures in earlier for one in failures if not one.is_a_limit}

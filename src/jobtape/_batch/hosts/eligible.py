@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from jobtape._base.errors import Refused
 from jobtape._batch.private.manifest import Terms
-from jobtape._schedulers.engine import Engine, Unanswered
+from jobtape._schedulers.interface import Engine, Unanswered
 
 _HOLDS_S = 300.0
 

@@ -9,7 +9,9 @@ from jobtape._base.errors import describe
 from jobtape._base.text import say
 from jobtape._batch.private.manifest import Assignment, Caller, InputFile
 from jobtape._batch.worker.caller_output import OutputSender
-from jobtape._system import descriptors, host
+from jobtape._schedulers import runs_locally
+from jobtape._schedulers.placement import host_name
+from jobtape._system import descriptors
 
 
 def own_input() -> InputFile | None:
@@ -39,7 +41,7 @@ def fds_to_lend(caller: Caller | None, is_first: bool, leaves_stdout_alone: bool
 def callers_streams(given: Assignment, sender: OutputSender | None) -> Iterator[None]:
     """In the worker: within the block, its own descriptors 0, 1 and 2 lead where its tasks' should."""
     caller, fds = given.caller, dict(given.fds)
-    if caller and sender and given.submission.engine != "local":
+    if caller and sender and not runs_locally(given.submission.engine):
         if not given.manifest.options.get("no_stdout"):
             fds[1] = sender.open_pipe(1)
         fds[2] = descriptors.copy_of(fds[1]) if 1 in fds and caller.destination.is_shared else sender.open_pipe(2)
@@ -48,7 +50,7 @@ def callers_streams(given: Assignment, sender: OutputSender | None) -> Iterator[
         os.dup2(source, fd)
         os.close(source)
     if sender and (given.submission.number > 1 or sender.is_requeued):
-        say(f"this is a new attempt, on {host.host_name()}; any output so far is from one that failed")
+        say(f"this is a new attempt, on {host_name()}; any output so far is from one that failed")
     if 0 not in fds and given.manifest.input_file:
         _open_input(given.manifest.input_file)
     try:
@@ -73,5 +75,5 @@ def _open_input(wanted: InputFile) -> None:
             file.seek(wanted.offset)
             os.dup2(file.fileno(), 0)
     except OSError as error:
-        where = f"{os.fsdecode(wanted.path)} on {host.host_name()}"
+        where = f"{os.fsdecode(wanted.path)} on {host_name()}"
         say(f"the command cannot read its input, {where}: {describe(error)}")

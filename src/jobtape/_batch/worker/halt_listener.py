@@ -10,6 +10,7 @@ from jobtape._format import keys, records
 from jobtape._format.batches import Eviction, Halt, Submission
 from jobtape._jobs.ledger import Ledger
 from jobtape._jobs.schedule import Schedule
+from jobtape._schedulers import runs_locally
 
 _EVERY_S = 5.0
 _LOCALLY_EVERY_S = 0.25
@@ -44,7 +45,7 @@ class HaltListener:
 
     def _run(self) -> None:
         while True:
-            self._nudged.wait(_LOCALLY_EVERY_S if self._submission.engine == "local" else _EVERY_S)
+            self._nudged.wait(_LOCALLY_EVERY_S if runs_locally(self._submission.engine) else _EVERY_S)
             self._nudged.clear()
             with contextlib.suppress(Error):
                 if self._listen():
@@ -52,7 +53,7 @@ class HaltListener:
 
     def _listen(self) -> bool:
         began_at, ledger = time.monotonic(), self._ledger
-        if self._submission.engine != "local":
+        if not runs_locally(self._submission.engine):
             eviction = records.decode(ledger.backend.get(keys.eviction(ledger.job_key, self._host)), Eviction)
             self.is_evicted = eviction is not None and eviction.submission >= self._submission.number
         for halt in (halts := ledger.new_halts()):

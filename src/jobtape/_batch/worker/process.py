@@ -25,7 +25,7 @@ from jobtape._batch.private.manifest import Assignment
 from jobtape._batch.worker import script
 from jobtape._batch.worker.caller import callers_streams
 from jobtape._batch.worker.caller_output import OutputSender
-from jobtape._batch.worker.environment import tasks_environment
+from jobtape._batch.worker.environment import array_variables, tasks_environment
 from jobtape._batch.worker.halt_listener import HaltListener
 from jobtape._batch.worker.start_records import Starts, packing_interval_s, plan_of
 from jobtape._format import keys, ranges, records
@@ -37,11 +37,12 @@ from jobtape._runner.outcomes import EXIT_OWN_FAILURE
 from jobtape._runner.recorder_link import RecorderLink
 from jobtape._runner.worker_supervisor import WorkerSupervisor
 from jobtape._runner.worker_task import Work
-from jobtape._schedulers.engine import INDEX_VARIABLE
+from jobtape._schedulers import runs_locally
+from jobtape._schedulers.interface import INDEX_VARIABLE
+from jobtape._schedulers.placement import host_name
 from jobtape._secrets import detection
 from jobtape._store.backends.connect import backend_for_writing
 from jobtape._store.backends.interface import NEW_FILE_LAG_S
-from jobtape._system import host
 from jobtape._system.loop import Loop
 from jobtape._system.own_processes import prepare_own_process
 
@@ -64,7 +65,7 @@ class Worker:
     ) -> None:
         self._loop, self._ledger, self._given, self._submission = loop, ledger, given, given.submission
         self._private = private
-        self._is_local = given.submission.engine == "local"
+        self._is_local = runs_locally(given.submission.engine)
         plan = plan_of(given.manifest, location, given.time_s)
         plan = replace(plan, config=plan.config.with_secrets(given.terms.secrets))
         plan = replace(plan, echo_bytes=given.caller.echo_bytes) if given.caller else plan
@@ -179,7 +180,7 @@ class Worker:
         def command(paths: dict[str, str]) -> list[str]:
             return self._command.fill(Filling(task + 1, row, paths))
 
-        variables = array.variables(row[0]) if (array := self._given.manifest.array) else {}
+        variables = array_variables(array, row[0]) if (array := self._given.manifest.array) else {}
         self._supervisor.start(
             start, Work(command, fill, variables, detection.hidden_values(row, start.values.values()))
         )
@@ -245,7 +246,7 @@ def main() -> NoReturn:
             os.environ[KEY_VARIABLE] = private.cipher.key.hex()
         worker = Worker(loop, link, Ledger(backend, job_key), location, private, given)
     except (Error, OSError) as error:
-        say(script.failure_line(script.STORE, f"from {host.host_name()}: {describe(error)}"))
+        say(script.failure_line(script.STORE, f"from {host_name()}: {describe(error)}"))
         os._exit(EXIT_OWN_FAILURE)
     try:
         worker.run()

@@ -13,6 +13,8 @@ from jobtape._batch.private.manifest import Assignment
 from jobtape._batch.worker.environment import CARRIER_PREFIX, carrier_variables
 from jobtape._format import records
 from jobtape._format.batches import Receipt
+from jobtape._schedulers import runs_locally
+from jobtape._schedulers.placement import host_name_in_sh
 from jobtape._system.own_processes import python_command
 
 WORKER_IS_READY = "the worker is ready"
@@ -20,11 +22,7 @@ WORKER_IS_READY = "the worker is ready"
 _SETUP_VARIABLE = "JOBTAPE_SETUP"
 _FAILED = "the launch failed"
 _RECEIPT = "the store would not take the receipt "
-_BEGAN = """\
-jobtape_host=${SLURMD_NODENAME:-${LSB_MCPU_HOSTS%% *}}
-[ "$JOBTAPE_NODE" ] && [ "${JOBTAPE_NODE#*@}" = "$(uname -n)" ] && jobtape_host=${JOBTAPE_NODE%%@*}
-echo "jobtape: the launch began on ${jobtape_host:-$(uname -n)} at $(date +%s)" >&2
-"""
+_BEGAN = host_name_in_sh() + 'echo "jobtape: the launch began on $jobtape_host at $(date +%s)" >&2\n'
 _FAIL = f"""\
 fail() {{ printf 'jobtape: {_FAILED} (%s): %s\\n' "$1" "$2" >&2; exit 125; }}
 """
@@ -64,7 +62,7 @@ def launch_script(assignment: Assignment, location: Location, job_key: str) -> s
     worker.insert(1, "-E")  # What --setup exports is for the tasks, and may be for another Python.
     if assignment.terms.setup:
         worker = ["bash", "-c", _SET_UP, "setup", *worker]
-    began = "" if assignment.terms.engine == "local" else _BEGAN  # Its driver knows both.
+    began = "" if runs_locally(assignment.terms.engine) else _BEGAN  # Its driver knows both.
     return (
         f"#!/bin/sh\n{began}{_FAIL}"
         f"cd {quote(folder)} || fail {FOLDER} {quote(f'cannot enter the working folder {folder}')}\n"

@@ -19,7 +19,8 @@ from jobtape._base.errors import describe
 from jobtape._base.units import now_us
 from jobtape._format.launches import ACTIVE, CANCELLED, COMPLETED, ENDED, EXITED, NODE_FAILURE, Report, Resources
 from jobtape._schedulers import launch_output
-from jobtape._schedulers.engine import INDEX_VARIABLE, Engine, Inquiry, Rejected, Request, Ticket, Unanswered
+from jobtape._schedulers.interface import INDEX_VARIABLE, Engine, Rejected, Request, Ticket, Unanswered
+from jobtape._schedulers.placement import host_name, is_this_host
 from jobtape._system import host
 from jobtape._system.host import Process
 from jobtape._system.own_processes import spawn_apart
@@ -44,11 +45,11 @@ class _Accepted(msgspec.Struct, frozen=True):
     keepers: list[Process]
 
 
-def connect() -> Engine:
-    return Local()
+def connect(deadline_s: float) -> Engine:
+    return LocalEngine()
 
 
-class Local:
+class LocalEngine(Engine):
     name = "local"
     least_poll_s = 0.01
 
@@ -59,10 +60,10 @@ class Local:
         return 1000
 
     def capacity(self, resources: Resources) -> int | None:
-        return None
+        return max(1, host.usable_cores() // (resources.cpus or 1))
 
     def hosts(self, resources: Resources) -> list[str] | None:
-        return [host.host_name()]
+        return [host_name()]
 
     def submit(self, request: Request) -> str:
         ticket = Ticket(request.name, request.name, request.size, request.folder)
@@ -72,7 +73,7 @@ class Local:
             gate, opener = os.pipe()
             try:
                 keepers.extend(_start_keeper(ticket, index, gate, request) for index in range(ticket.size))
-                _write(_path(ticket, "new"), msgspec.json.encode(_Accepted(host.host_name(), now_us(), keepers)))
+                _write(_path(ticket, "new"), msgspec.json.encode(_Accepted(host_name(), now_us(), keepers)))
                 os.replace(_path(ticket, "new"), _path(ticket, "json"))
                 os.write(opener, b"\n" * ticket.size)
             finally:
@@ -111,9 +112,6 @@ class Local:
     def discard(self, ticket: Ticket) -> None:
         endings = [f"{index}.{kind}" for index in range(ticket.size) for kind in ("out", "exit", "cancel")]
         launch_output.delete(_path(ticket, ending) for ending in ("json", "new", "sh", *endings))
-
-    def inquire(self, ids: Sequence[str]) -> list[Inquiry]:
-        return []
 
     def _reap(self, keeper: Process) -> None:
         if keeper in self._children:
@@ -188,7 +186,7 @@ def _read_exit(path: str) -> tuple[int | None, int | None]:
 
 def _has_rebooted(accepted: _Accepted, keeper: Process) -> bool:
     (then, _, was_linux), (now, _, is_linux) = (one.space.partition("/") for one in (keeper, host.identify(1)))
-    return host.is_this_host(accepted.host) and bool(was_linux and is_linux) and then != now
+    return is_this_host(accepted.host) and bool(was_linux and is_linux) and then != now
 
 
 def _kill_unkept(keeper: Process, stem: str) -> None:

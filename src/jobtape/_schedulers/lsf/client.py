@@ -9,7 +9,7 @@ from jobtape._base.errors import Refused
 from jobtape._format.launches import Resources
 from jobtape._schedulers import commands
 from jobtape._schedulers.commands import Reply
-from jobtape._schedulers.engine import Unanswered
+from jobtape._schedulers.interface import Unanswered
 from jobtape._schedulers.lsf import options, replies
 from jobtape._schedulers.lsf.options import UNIT_BYTES, MemoryRules
 from jobtape._schedulers.lsf.replies import NOT_FOUND, Row

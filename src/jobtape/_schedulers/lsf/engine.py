@@ -14,7 +14,7 @@ from jobtape._base.errors import InvalidArgument
 from jobtape._base.units import KIB
 from jobtape._format.launches import ENDED, LAUNCH_FAILURE, Report, Resources
 from jobtape._schedulers import commands, launch_output
-from jobtape._schedulers.engine import Engine, Inquiry, Rejected, Request, Ticket, Unanswered
+from jobtape._schedulers.interface import DEADLINE_S, Engine, Inquiry, Rejected, Request, Ticket, Unanswered
 from jobtape._schedulers.lsf import options, replies
 from jobtape._schedulers.lsf.client import PASSING, Client
 from jobtape._schedulers.lsf.replies import Row
@@ -25,16 +25,15 @@ _USUAL_MAX_SIZE = 1000
 _REPORT_BYTES = 64 * KIB
 
 
-def connect(deadline_s: float = commands.DEADLINE_S) -> Engine:
+def connect(deadline_s: float) -> Engine:
     commands.require("LSF", "bsub", "bjobs", "bkill", "bparams")
-    return Lsf(deadline_s)
+    return LsfEngine(deadline_s)
 
 
-class Lsf:
+class LsfEngine(Engine):
     name = "lsf"
-    least_poll_s = 0.5
 
-    def __init__(self, deadline_s: float = commands.DEADLINE_S) -> None:
+    def __init__(self, deadline_s: float = DEADLINE_S) -> None:
         self._client = Client(deadline_s)
         self._endings: dict[Ticket, dict[int, Report]] = {}
 
@@ -42,8 +41,8 @@ class Lsf:
         size = self._client.parameters.get("MAX_JOB_ARRAY_SIZE", "")
         return max(int(size), 1) if size.isdecimal() and len(size) < 12 else _USUAL_MAX_SIZE
 
-    def capacity(self, resources: Resources) -> int | None:
-        return None
+    def arguments_for_host(self, host: str) -> tuple[str, ...]:
+        return "-m", host
 
     def hosts(self, resources: Resources) -> list[str] | None:
         return self._client.hosts(resources)

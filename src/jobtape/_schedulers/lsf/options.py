@@ -10,7 +10,7 @@ from jobtape._base.errors import InvalidArgument
 from jobtape._base.units import KIB, MIB
 from jobtape._format.launches import Resources
 from jobtape._schedulers import commands
-from jobtape._schedulers.engine import INDEX_VARIABLE, Rejected, Request
+from jobtape._schedulers.interface import INDEX_VARIABLE, Rejected, Request
 from jobtape._system import host
 
 NO_OUTPUT_STATUS = 53  # What Slurm says of the same fault.

@@ -15,14 +15,14 @@ from typing import Any
 
 from jobtape._base.errors import Error
 from jobtape._base.units import format_duration
-from jobtape._schedulers.engine import Unanswered
+from jobtape._schedulers.interface import Unanswered
 from jobtape._system import own_processes
 
 DEADLINE_S = 30.0
 
 
 class Bridge:
-    """Its methods are those of ray_client.Client. After a failure, the next call joins afresh."""
+    """Its methods are those of client.Client. After a failure, the next call joins afresh."""
 
     def __init__(self, address: str) -> None:
         self._address = address

@@ -1,4 +1,4 @@
-"""The process that joins a Ray cluster for the engine, and answers its calls. See ray_bridge.py."""
+"""The process that joins a Ray cluster for the engine, and answers its calls. See bridge.py."""
 
 import contextlib
 import logging
@@ -15,7 +15,7 @@ from ray.exceptions import ActorDiedError
 
 from jobtape._base.escapes import without_colours
 from jobtape._schedulers import launch_output
-from jobtape._schedulers.engine import Rejected, Unanswered
+from jobtape._schedulers.interface import Rejected, Unanswered
 from jobtape._schedulers.ray import keeper, nodes, task
 from jobtape._system import descriptors
 from jobtape._system.own_processes import prepare_own_process

@@ -1,9 +1,4 @@
-"""Launches as tasks on a Ray cluster that is already running.
-
-ray_nodes                nodes as hosts, and resources as a task's options
-ray_bridge, ray_client   the two ends of the pipe to the process that joins the cluster
-ray_keeper, ray_task     what runs in the cluster: an actor for each request, and a task for each launch
-"""
+"""Launches as tasks on a Ray cluster that is already running."""
 
 import importlib.util
 import os
@@ -14,20 +9,20 @@ from collections.abc import Collection, Sequence
 from jobtape._base.errors import Refused, describe, install_hint
 from jobtape._format.launches import Report, Resources
 from jobtape._schedulers import launch_output
-from jobtape._schedulers.engine import Engine, Inquiry, Rejected, Request, Ticket, Unanswered
+from jobtape._schedulers.interface import Engine, Rejected, Request, Ticket, Unanswered
+from jobtape._schedulers.placement import JOB_VARIABLE_PREFIXES
 from jobtape._schedulers.ray import nodes
 from jobtape._schedulers.ray.bridge import Bridge, bridge_to
 
 _ADVICE = "set RAY_ADDRESS to the head node's HOST:PORT, or start a cluster with: ray start --head"
 _WAIT_FOR_PORT_S = 5.0
-# What tells of the caller's own place, and would hide the node's.
+# These variables describe the caller's own place, and would hide the node's.
 _OF_THE_CALLER = re.compile(
-    r"(SLURMD?|LSB)_.*|RAY_(ADDRESS|JOB_.*|RAYLET_.*)|HOSTNAME"
-    r"|\w+_VISIBLE_(DEVICES|CORES|CHIPS|MODULES)|ONEAPI_DEVICE_SELECTOR"
+    r"RAY_(ADDRESS|JOB_.*|RAYLET_.*)|HOSTNAME|\w+_VISIBLE_(DEVICES|CORES|CHIPS|MODULES)|ONEAPI_DEVICE_SELECTOR"
 )
 
 
-def connect() -> Engine:
+def connect(deadline_s: float) -> Engine:
     address = os.environ.get("RAY_ADDRESS") or "auto"
     endpoint = None if address == "auto" else _endpoint(address)
     if importlib.util.find_spec("ray") is None:
@@ -44,7 +39,7 @@ def connect() -> Engine:
             raise Refused(f"no Ray cluster runs on this host; {_ADVICE}") from None
         advice = "set RAY_AUTH_TOKEN_PATH to a file with its token" if "token" in str(error).lower() else _ADVICE
         raise Refused(f"cannot join the Ray cluster ({address}): {error}; {advice}") from None
-    return Ray(bridge_to(address))
+    return RayEngine(bridge_to(address))
 
 
 def _endpoint(address: str) -> tuple[str, int]:
@@ -55,7 +50,7 @@ def _endpoint(address: str) -> tuple[str, int]:
     return match[1], int(match[2])
 
 
-class Ray:
+class RayEngine(Engine):
     name = "ray"
     least_poll_s = 0.1
 
@@ -79,7 +74,7 @@ class Ray:
 
     def submit(self, request: Request) -> str:
         options = nodes.task_options(self._call("nodes"), request.resources)
-        callers = {name: value for name, value in os.environ.items() if not _OF_THE_CALLER.fullmatch(name)}
+        callers = {name: value for name, value in os.environ.items() if not _describes_caller(name)}
         order = {
             "script": request.script,
             "stem": f"{request.folder}/{request.name}",
@@ -107,8 +102,9 @@ class Ray:
         self._call("discard", ticket.name)
         launch_output.delete(_output_path(ticket, index) for index in range(ticket.size))
 
-    def inquire(self, ids: Sequence[str]) -> list[Inquiry]:
-        return []
+
+def _describes_caller(name: str) -> bool:
+    return name.startswith(JOB_VARIABLE_PREFIXES) or bool(_OF_THE_CALLER.fullmatch(name))
 
 
 def _output_path(ticket: Ticket, index: int) -> str:

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from jobtape._format.launches import Resources
-from jobtape._schedulers.engine import Rejected
+from jobtape._schedulers.interface import Rejected
 
 Node = Mapping[str, Any]
 """As `ray.nodes()` lists it."""

@@ -17,8 +17,8 @@ from typing import IO, Any
 
 import ray
 
-from jobtape._schedulers.engine import INDEX_VARIABLE
-from jobtape._system.host import NODE_VARIABLE
+from jobtape._schedulers.interface import INDEX_VARIABLE
+from jobtape._schedulers.ray import NODE_VARIABLE
 
 _MAX_OUTPUT_BYTES = 1 << 16
 _MARK_VARIABLE = "JOBTAPE_RAY_LAUNCH"

@@ -1,1 +1,96 @@
-"""Slurm."""
+"""Slurm.
+
+engine    submits job arrays, and asks squeue and sacct about them
+options   what to say to sbatch
+replies   what Slurm's answers mean
+"""
+
+import fcntl
+import os
+from collections.abc import Callable
+
+from jobtape._format.records import Placement
+from jobtape._schedulers.interface import RANK_VARIABLES, ArrayShape, Environment, Scheduler, number_in
+
+_FIRST_SPECIAL_STEP = 0xFFFFFFF0  # The batch, extern and interactive steps are numbered from here.
+_SHAPE_VARIABLES = tuple(f"SLURM_ARRAY_TASK_{name}" for name in ("MIN", "MAX", "COUNT", "STEP"))
+
+
+class Slurm(Scheduler):
+    name = "slurm"
+    title = "Slurm"
+
+    job_id_variable = "SLURM_JOB_ID"
+    variable_prefixes = ("SLURM_", "SLURMD_")
+    host_name_in_sh = "$SLURMD_NODENAME"
+
+    altered_variables = ("SLURM_ARRAY_JOB_ID", "SLURM_ARRAY_TASK_ID", *_SHAPE_VARIABLES, "SLURM_CLUSTERS")
+    hidden_variables = r"S(QUEUE|ACCT|CANCEL|INFO|CONTROL)_.*"
+
+    has_history = True
+    history_command = "sacct -j ID"
+    output_file_hint = "slurm-{}.out"
+    own_line_pattern = r"slurmstepd\S*:|srun:|\[[\d:.T-]+\]:? error:"
+    counts_restarts = True
+    clock_slack_s = 300  # Munge refuses clocks that are further apart.
+    kill_lead_s = 5  # Slurm dates a job's end by its first signal.
+    remembers_s = 300  # This is the default of MinJobAge.
+
+    def placement(self, environment: Environment) -> Placement | None:
+        job_id = environment.get("SLURM_JOB_ID") or environment.get("SLURM_JOBID")
+        if not job_id:
+            return None
+        array_id = environment.get("SLURM_ARRAY_JOB_ID")
+        step = number_in(environment, "SLURM_STEP_ID", "SLURM_STEPID")
+        if step is not None and step >= _FIRST_SPECIAL_STEP:
+            step = None
+        # A batch script has SLURM_PROCID=0 too, and is no rank.
+        ranks = RANK_VARIABLES if step is None else (*RANK_VARIABLES, "SLURM_PROCID")
+        return Placement(
+            self.name,
+            array_id or job_id,
+            element_id=job_id if array_id else None,
+            array_index=number_in(environment, "SLURM_ARRAY_TASK_ID"),
+            step=step,
+            rank=number_in(environment, *ranks),
+            restarts=number_in(environment, "SLURM_RESTART_COUNT") or 0,
+            nodes=environment.get("SLURM_JOB_NODELIST") or environment.get("SLURM_NODELIST"),
+            cluster=environment.get("SLURM_CLUSTER_NAME"),
+        )
+
+    def host_name(self, environment: Environment) -> str | None:
+        return environment.get("SLURMD_NODENAME")
+
+    def job_stamp(self, placement: Placement, environment: Environment) -> str | None:
+        """Slurm does not tell a job when it was submitted, and each element and each run has a start of its own."""
+        has_one_start = placement.array_index is None and not placement.restarts
+        return environment.get("SLURM_JOB_START_TIME") if has_one_start else None
+
+    def run_stamp(self, placement: Placement, environment: Environment) -> tuple[str | None, str | None]:
+        return placement.cluster, environment.get("SLURM_JOB_START_TIME")
+
+    def is_job_output(self, fd: int, is_inherited: Callable[[], bool]) -> bool:
+        """Slurm appends to its file, and a shell's `>` does not."""
+        return bool(fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_APPEND) and is_inherited()
+
+    def array_variables(self, shape: ArrayShape, index: str) -> dict[str, str]:
+        numbers = map(str, (shape.least, shape.most, shape.count, shape.step))
+        return dict(zip(_SHAPE_VARIABLES, numbers, strict=True), SLURM_ARRAY_TASK_ID=index)
+
+    def task_variables(self, task: Environment, launch: Environment, is_array: bool) -> dict[str, str]:
+        """Without SLURM_SUBMIT_DIR, a script's `cd $SLURM_SUBMIT_DIR` would go to the home folder."""
+        if not is_array:
+            return {}
+        job_id = launch.get("SLURM_ARRAY_JOB_ID") or launch.get("SLURM_JOB_ID")
+        folder = {"SLURM_SUBMIT_DIR": task.get("SLURM_SUBMIT_DIR", os.getcwd())}
+        return folder | ({"SLURM_ARRAY_JOB_ID": job_id} if job_id else {})
+
+    def element_id(self, job_id: str, index: int) -> str:
+        return f"{job_id}_{index}"
+
+    def array_indices(self, environment: Environment) -> range:
+        least, most, count, step = (number_in(environment, name) for name in _SHAPE_VARIABLES)
+        if least is None or most is None or step is None:
+            return range(0)
+        indices = range(least, most + 1, step or 1)
+        return indices if len(indices) == count else range(0)

@@ -12,11 +12,11 @@ from collections.abc import Collection, Sequence
 from msgspec.structs import replace
 
 from jobtape._base.errors import InvalidArgument, Refused
-from jobtape._format.launches import ENDED, EXITED, NEVER_STARTED_ON_SLURM, NODE_FAILURE, Report, Resources
+from jobtape._format.launches import ENDED, EXITED, NODE_FAILURE, Report, Resources, cancelled_unstarted
 from jobtape._schedulers import commands, launch_output
 from jobtape._schedulers.commands import Reply
-from jobtape._schedulers.engine import Engine, Inquiry, Rejected, Request, Ticket, Unanswered
 from jobtape._schedulers.hostlists import expand_hosts
+from jobtape._schedulers.interface import DEADLINE_S, Engine, Inquiry, Rejected, Request, Ticket, Unanswered
 from jobtape._schedulers.slurm import options, replies
 from jobtape._schedulers.slurm.replies import SACCT_FIELDS, SACCT_PATH_FIELDS, SEPARATOR, SQUEUE_FIELDS, Row
 
@@ -30,16 +30,15 @@ _ALREADY_OVER = re.compile(r"already (completing|finished)|invalid job id", re.I
 _SACCT_REST_S = 60.0
 
 
-def connect(deadline_s: float = commands.DEADLINE_S) -> Engine:
+def connect(deadline_s: float) -> Engine:
     commands.require("Slurm", "sbatch", "squeue", "scancel", "scontrol", "sinfo")
-    return Slurm(deadline_s)
+    return SlurmEngine(deadline_s)
 
 
-class Slurm:
+class SlurmEngine(Engine):
     name = "slurm"
-    least_poll_s = 0.5
 
-    def __init__(self, deadline_s: float = commands.DEADLINE_S) -> None:
+    def __init__(self, deadline_s: float = DEADLINE_S) -> None:
         self._deadline_s = deadline_s
         self._endings: dict[Ticket, dict[int, Report]] = {}
         self._sacct_rests_until = 0.0
@@ -54,8 +53,8 @@ class Slurm:
         tasks = re.findall(r"(?i)\bmax_array_tasks=(\d{1,9})", reply.out)
         return max(min(map(int, [size[1], *tasks])), 1)
 
-    def capacity(self, resources: Resources) -> int | None:
-        return None
+    def arguments_for_host(self, host: str) -> tuple[str, ...]:
+        return "--nodelist", host
 
     def hosts(self, resources: Resources) -> list[str] | None:
         return options.fit_hosts(self._sinfo(), resources)
@@ -154,11 +153,11 @@ class Slurm:
             if index not in found[ticket]:
                 found[ticket][index] = self._qualified(_report(ticket, index, row))
         # An element that is cancelled while it waits just drops out of its array's record.
-        known = {(row.id, row.name) for row in listed + ended}
+        known, never_started = {(row.id, row.name) for row in listed + ended}, cancelled_unstarted("Slurm")
         for ticket, reports in found.items():
             if (ticket.id, ticket.name) in known:
                 missing = [index for index in range(ticket.size) if index not in reports]
-                reports |= {index: NEVER_STARTED_ON_SLURM for index in missing if self.output(ticket, index, 0) is None}
+                reports |= {index: never_started for index in missing if self.output(ticket, index, 0) is None}
 
     def _run(self, *command: str) -> Reply:
         # Times as plain seconds, and lists of indices that are never cut short.

@@ -8,8 +8,8 @@ from collections.abc import Collection
 from jobtape._base.units import MIB
 from jobtape._format.launches import Resources
 from jobtape._schedulers import commands
-from jobtape._schedulers.engine import INDEX_VARIABLE, Rejected, Request
 from jobtape._schedulers.hostlists import expand_hosts
+from jobtape._schedulers.interface import INDEX_VARIABLE, Rejected, Request
 
 SINFO_FORMAT = "%N|%P|%T|%c|%m|%G"
 

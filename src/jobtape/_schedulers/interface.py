@@ -1,0 +1,245 @@
+"""What each scheduler's folder provides.
+
+Its `__init__.py` has a Scheduler, which says what the scheduler's jobs look like. Every jobtape process loads those,
+so they import little and compile no pattern. Its `engine.py` has `connect(deadline_s)`, which returns the Engine that
+submits to the scheduler and asks it about jobs. An engine deals in scripts, and knows nothing of tapes.
+"""
+
+import abc
+import contextlib
+import os
+from collections.abc import Callable, Collection, Mapping, Sequence
+from signal import Signals
+from typing import NamedTuple
+
+import msgspec
+
+from jobtape._base.errors import Error
+from jobtape._format.launches import Report, Resources
+from jobtape._format.records import Placement
+
+INDEX_VARIABLE = "JOBTAPE_LAUNCH_INDEX"
+DEADLINE_S = 60.0
+
+# torchrun's RANK comes first: under `srun torchrun`, all of a node's workers share one SLURM_PROCID.
+RANK_VARIABLES = ("RANK", "OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK")
+
+Environment = Mapping[str, str]
+
+
+class ArrayShape(msgspec.Struct, frozen=True):
+    """The indices of `--array`, as a scheduler describes them to each element."""
+
+    least: int
+    most: int
+    count: int
+    step: int
+
+    @classmethod
+    def of(cls, indices: list[int]) -> "ArrayShape":
+        least, most = min(indices), max(indices)
+        step = (most - least) // (len(indices) - 1 or 1) or 1
+        return cls(least, most, len(indices), step if sorted(indices) == list(range(least, most + 1, step)) else 1)
+
+
+class Scheduler:
+    """What jobtape knows of a scheduler without asking it. Each default means that it has no such quirk."""
+
+    name = ""
+    """The name that `--on` takes, that records hold, and that its folder has."""
+    title = "the scheduler"
+    """The name that messages use."""
+    is_local = False
+    """Whether its launches are children of their driver, with its descriptors, its host and no listing that lags."""
+
+    # Inside one of its jobs.
+
+    job_id_variable = ""
+    variable_prefixes: tuple[str, ...] = ()
+    """The prefixes of the variables that describe a job. They go on its tapes, and never to another scheduler's job."""
+    runs_inside_jobs = False
+    """Whether its clusters are often started inside another scheduler's job, whose variables they inherit."""
+    host_name_in_sh = ""
+    """An sh expression for what `host_name` returns, which is empty outside its jobs."""
+    time_limit_signal: Signals | None = None
+    """A signal that it sends only when a job's time is up."""
+
+    def placement(self, environment: Environment) -> Placement | None:
+        """Returns the process's place in a job, or None outside this scheduler's jobs."""
+        return None
+
+    def host_name(self, environment: Environment) -> str | None:
+        """Returns the name by which the scheduler knows this host, if the environment tells."""
+        return None
+
+    def job_stamp(self, placement: Placement, environment: Environment) -> str | None:
+        """Returns what tells a job from an older one of the same id, if all its elements and runs agree on it."""
+        return None
+
+    def run_stamp(self, placement: Placement, environment: Environment) -> tuple[str | None, str | None]:
+        """Returns the cluster, and what tells this run of a job from any other with the same id and restart count."""
+        return placement.cluster, None
+
+    def is_job_output(self, fd: int, is_inherited: Callable[[], bool]) -> bool:
+        """Tells whether a regular file is where the scheduler sends a job's output, and not one that the job chose.
+
+        `is_inherited` tells whether it is also the stdout of the job's first process.
+        """
+        return False
+
+    def is_served_log(self, fd: int) -> bool:
+        """Tells whether `fd` leads to a log that the scheduler serves as UTF-8 text, and never rotates."""
+        return False
+
+    # In a batch that jobtape submits to it.
+
+    altered_variables: tuple[str, ...] = ()
+    """The variables that it or its engine sets in a launch, and that a task should have as its caller did."""
+    hidden_variables = ""
+    """A pattern for the variables that its engine keeps from the scheduler's commands, and so from a launch."""
+
+    def array_variables(self, shape: ArrayShape, index: str) -> dict[str, str]:
+        """Returns what it tells an array's element. A task gets every scheduler's, so that any script runs anywhere."""
+        return {}
+
+    def task_variables(self, task: Environment, launch: Environment, is_array: bool) -> dict[str, str]:
+        """Returns what else a script written for it expects, given a task's environment and its launch's."""
+        return {}
+
+    # Of a job that somebody else submitted.
+
+    has_history = False
+    """Whether `Engine.inquire` can tell how a job ended. The rest of this class matters only if so."""
+    history_command = ""
+    """What a user would type to ask, with ID for the job's id."""
+    output_file_hint = "FILE"
+    """The name that a job's output file is likely to have, with {} for the job's id."""
+    own_line_pattern = ""
+    """A pattern for the start of each line that it writes in a job's output file."""
+    counts_restarts = False
+    """Whether a placement has the true number of restarts. If not, a job's runs are told apart by their hosts."""
+    clock_slack_s = 300
+    """How far the times in its reports may be from a node's clock."""
+    kill_lead_s = 0
+    """How long before the time that it gives for a job's end it may have begun to kill the job."""
+    remembers_s: int | None = None
+    """How long it is sure to list an ended job. Set this if an array's element can vanish without a record."""
+
+    def element_id(self, job_id: str, index: int) -> str:
+        """Returns the id of an array's element, as users type it."""
+        return f"{job_id}.{index}"
+
+    def array_indices(self, environment: Environment) -> range:
+        """Returns the indices of the array that an element's environment describes, if they are a plain range."""
+        return range(0)
+
+
+class Rejected(Error):
+    """The engine will not take this request, now or later. The message is in its own words."""
+
+
+class Unanswered(Error):
+    """The engine is down, slow or garbled. What was asked of it may still have been done."""
+
+
+class Request(NamedTuple):
+    """`size` launches of one POSIX sh script, each told its place, from 0, in INDEX_VARIABLE.
+
+    `name` is unique, and holds only letters, digits and dashes. `folder` exists, and is for the launches'
+    own output. The script gets the caller's environment with `variables` added, and no working folder that it
+    can count on. Schedulers store and show a script, so anything secret belongs in `variables`. A local
+    launch also inherits the caller's descriptors `fds`.
+    """
+
+    name: str
+    script: str
+    size: int
+    at_once: int
+    resources: Resources
+    folder: str
+    variables: Mapping[str, str] = {}
+    fds: Collection[int] = ()
+
+
+class Ticket(NamedTuple):
+    """A request that was accepted. It is plain data, so any later process can ask about it."""
+
+    id: str
+    name: str
+    size: int
+    folder: str
+
+
+class Inquiry(NamedTuple):
+    """One job or array element that anyone submitted, and the files that it wrote its output to."""
+
+    id: str
+    array_index: int | None
+    report: Report
+    output_paths: tuple[str, ...]
+    earlier_runs: tuple[Report, ...] = ()
+    """Those before a requeue whose cause is on record."""
+
+
+class Engine(abc.ABC):
+    """Any call may raise Unanswered, and each has a deadline. None retries."""
+
+    name: str
+    least_poll_s = 0.5
+    """The shortest pause between two polls."""
+
+    @abc.abstractmethod
+    def max_size(self) -> int:
+        """Returns the most launches that one request may have."""
+
+    @abc.abstractmethod
+    def submit(self, request: Request) -> str:
+        """Returns the ticket's id, or raises Rejected. Hosts in `exclude` that it does not know are left out."""
+
+    @abc.abstractmethod
+    def find(self, name: str, folder: str) -> str | None:
+        """Returns the id that a request of this name was given, if it was accepted."""
+
+    @abc.abstractmethod
+    def poll(self, tickets: Sequence[Ticket]) -> dict[tuple[str, int], Report]:
+        """Asks about all launches in one go, and answers by ticket id and index. Forgotten launches are left out."""
+
+    @abc.abstractmethod
+    def cancel(self, ticket: Ticket, indices: Collection[int]) -> None:
+        """Signals those launches and all their processes, and does not wait. One that has ended is no error."""
+
+    @abc.abstractmethod
+    def output(self, ticket: Ticket, index: int, max_bytes: int) -> bytes | None:
+        """Returns the end of a launch's stdout and stderr, over all its restarts, or None if it left none."""
+
+    @abc.abstractmethod
+    def discard(self, ticket: Ticket) -> None:
+        """Deletes what the engine keeps in the ticket's folder."""
+
+    def capacity(self, resources: Resources) -> int | None:
+        """Returns how many such tasks to run at once unless the user says. None leaves that to the driver."""
+        return None
+
+    def hosts(self, resources: Resources) -> list[str] | None:
+        """Returns the hosts that are up and could meet such a request, its `exclude` aside. None means unknown."""
+        return None
+
+    def arguments_for_host(self, host: str) -> tuple[str, ...]:
+        """Returns the engine arguments that send a launch to one host, if there are any."""
+        return ()
+
+    def inquire(self, ids: Sequence[str]) -> list[Inquiry]:
+        """Returns what it remembers of jobs, by their ids as users type them. Each element of an array is apart."""
+        return []
+
+
+def number_in(environment: Environment, *names: str) -> int | None:
+    """Returns the value of the first of these variables that holds a whole number."""
+    values = (environment.get(name, "") for name in names)
+    return next((int(value) for value in values if value.isdecimal() and len(value) < 12), None)
+
+
+def leads_to(fd: int, path: str) -> bool:
+    with contextlib.suppress(OSError):
+        return os.path.samestat(os.fstat(fd), os.stat(path))
+    return False
