@@ -11,7 +11,7 @@ import jobtape
 from jobtape._base.settings import Location
 from jobtape._jobs.catalog import Catalog
 from jobtape._jobs.gc import Collector
-from jobtape._reading.merged_reader import Playback, Window
+from jobtape._reading.merged_reader import MergedReader, Window
 
 STREAMS = st.sampled_from(["stdout", "stderr"])
 TEXT = st.lists(st.sampled_from([b"\n", b"\n", b"a", b"\xff", b"line\n", b"x" * 70, b"y\n" * 900])).map(b"".join)
@@ -107,7 +107,7 @@ def test_playback_gives_whole_lines_in_the_order_they_began_within_any_window(wr
     taping.finish()
     wanted = [text for second, text in lines if since <= second < until]
     tape = Catalog(taping.config.location).job("j").tapes[0]
-    playback = Playback(tape, Window(since=since * 10**6, until=until * 10**6, last_lines=last), needs_times=False)
-    played = b"".join(run.content for run in playback.runs())
+    playback = MergedReader(tape, Window(since=since * 10**6, until=until * 10**6, last_lines=last), needs_times=False)
+    played = b"".join(run.content for run in playback.read())
     assert played == b"".join(wanted if last is None else wanted[max(0, len(wanted) - last) :])
     assert playback.is_done

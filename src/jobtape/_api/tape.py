@@ -1,4 +1,4 @@
-"""The public face of a tape."""
+"""`jobtape.Tape`, through which Python code reads one attempt."""
 
 import contextlib
 import functools
@@ -12,7 +12,8 @@ from jobtape._base.units import MIB, to_datetime
 from jobtape._format.names import FILE_PREFIX
 from jobtape._format.records import RUNNING, Gap, Outcome, Start
 from jobtape._jobs.catalog import Catalog
-from jobtape._reading.poll_timer import Pace
+from jobtape._reading.following import Follower, PollTimer
+from jobtape._store.outage import Outage
 from jobtape._store.stream import StreamReader
 from jobtape._store.tape import StoredTape
 
@@ -69,7 +70,7 @@ class Tape:
 
     @property
     def command(self) -> list[str]:
-        """With secrets masked."""
+        """The command line, with secrets masked."""
         return list(self._stored.start.command)
 
     @property
@@ -91,7 +92,7 @@ class Tape:
 
     @property
     def exit_code(self) -> int | None:
-        """None while it runs, if a signal ended it, and if its end is unknown."""
+        """The exit code is None while the attempt runs, if a signal ended it, and if its end is unknown."""
         return outcome.exit_code if (outcome := self._outcome()) else None
 
     @property
@@ -108,7 +109,7 @@ class Tape:
         return self._current().stream_names()
 
     def read(self, stream: str = "stdout", cursor: int = 0, max_bytes: int = MIB) -> Chunk:
-        """Up to `max_bytes` from `cursor`, without waiting. The data is empty if there is nothing new."""
+        """Returns up to `max_bytes` from `cursor`, without waiting. The data is empty if there is nothing new."""
         check_at_least(0, cursor=cursor)
         check_at_least(1, max_bytes=max_bytes)
         self._current().check_stream(stream)
@@ -117,7 +118,7 @@ class Tape:
         return _read(self._readers[stream], cursor, max_bytes)
 
     def tail(self, stream: str = "stdout", lines: int = 10) -> bytes:
-        """The last lines that are held. The last of them need not end in a newline."""
+        """Returns the last lines that are held. The last of them need not end in a newline."""
         check_at_least(0, lines=lines)
         self._current().check_stream(stream)
         reader = StreamReader(self._stored, stream)
@@ -126,36 +127,21 @@ class Tape:
         return b"".join(frame.data for frame in frames if not isinstance(frame, Gap))
 
     def follow(self, stream: str = "stdout", cursor: int = 0) -> Iterator[Chunk]:
-        """Chunks as they come, until one is `done`. It waits out a store that is away."""
-        with contextlib.closing(self._follower(stream, cursor)) as follower:
-            while not follower.is_done:
-                if chunk := follower.poll():
-                    yield chunk
-                else:
-                    follower.pace.wait()
+        """Yields chunks as they come, until one is `done`. It waits out a store that is away."""
+        yield from self._follower(stream, cursor)
 
     async def afollow(self, stream: str = "stdout", cursor: int = 0) -> AsyncIterator[Chunk]:
         """`follow` for asyncio. Reads happen in threads, and waiting takes none."""
         import asyncio
 
-        loop, changed = asyncio.get_running_loop(), asyncio.Event()
-        with contextlib.closing(await asyncio.to_thread(self._follower, stream, cursor)) as follower:
-            changes = follower.pace.changes
+        follower = await asyncio.to_thread(self._follower, stream, cursor)
+        with contextlib.closing(PollTimer()) as timer:
             while not follower.is_done:
-                if chunk := await asyncio.to_thread(follower.poll):
+                chunks = follower.poll(timer)
+                while chunk := await asyncio.to_thread(next, chunks, None):
                     yield chunk
-                    continue
-                timer = loop.call_later(follower.pace.next_pause_s(), changed.set)
-                if changes.fd is not None:
-                    loop.add_reader(changes.fd, changed.set)
-                try:
-                    await changed.wait()
-                finally:
-                    timer.cancel()
-                    if changes.fd is not None:
-                        loop.remove_reader(changes.fd)
-                changed.clear()
-                changes.wait(0)
+                if not follower.is_done:
+                    await timer.wait_async()
 
     @functools.cached_property
     def _stored(self) -> StoredTape:
@@ -169,46 +155,37 @@ class Tape:
     def _outcome(self) -> Outcome | None:
         return self._current().outcome
 
-    def _follower(self, stream: str, cursor: int) -> "_Follower":
+    def _follower(self, stream: str, cursor: int) -> "_ChunkFollower":
         check_at_least(0, cursor=cursor)
         stored = self._stored
         with contextlib.suppress(StoreUnavailable):
             self._current()
-        return _Follower(stored.copy(), stream, cursor)
+        return _ChunkFollower(stored.copy(), stream, cursor)
 
 
 def own_tape(location: Location, start: Start) -> Tape:
-    """One that this process recorded. The store is not touched until it is used."""
+    """Returns a tape that this process recorded. The store is not touched until it is used."""
     return Tape(lambda: Catalog(location).own_tape(start))
 
 
-class _Follower:
-    """The part of following that does not wait, so that both kinds of waiting can share it."""
-
+class _ChunkFollower(Follower[Chunk]):
     def __init__(self, tape: StoredTape, stream: str, cursor: int) -> None:
         if tape.state != RUNNING or not stream.startswith(FILE_PREFIX):  # A watched file may appear later.
             tape.check_stream(stream)
-        self.pace = Pace()
-        self.is_done = False
+        super().__init__(Outage(lambda _: None))
         self._reader = StreamReader(tape, stream, is_patient=True)
         self._cursor = cursor
 
-    def poll(self) -> Chunk | None:
-        tape = self._reader.tape
-        self.pace.attend([tape])
-        with contextlib.suppress(StoreUnavailable):
-            if self.pace.is_refresh_due():
-                tape.refresh()
-        with contextlib.suppress(StoreUnavailable):
-            chunk = _read(self._reader, self._cursor, MIB)
-            if chunk.done or chunk.cursor > self._cursor:
-                self._cursor, self.is_done = chunk.cursor, chunk.done
-                self.pace.note_progress()
-                return chunk
-        return None
+    def live_tapes(self) -> list[StoredTape]:
+        return [self._reader.tape]
 
-    def close(self) -> None:
-        self.pace.close()
+    def read(self, timer: PollTimer) -> Iterator[Chunk]:
+        while not self.is_done:
+            chunk = _read(self._reader, self._cursor, MIB)
+            if not chunk.done and chunk.cursor <= self._cursor:
+                return
+            self._cursor, self.is_done = chunk.cursor, chunk.done
+            yield chunk
 
 
 def _read(reader: StreamReader, cursor: int, max_bytes: int) -> Chunk:

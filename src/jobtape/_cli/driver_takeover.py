@@ -5,7 +5,7 @@ import threading
 from jobtape._base.errors import Error
 from jobtape._base.text import say
 from jobtape._jobs.catalog import Catalog
-from jobtape._reading.waiting import Waiter
+from jobtape._reading.following import Waiter
 
 _WAIT_FOR_BOOKKEEPING_S = 30.0
 
@@ -48,4 +48,4 @@ class Attendant:
         except Error as error:
             say(f"{job} has no driver, so nothing is retried: {error}")
         self._threads[job] = thread
-        self._waiter.look()
+        self._waiter.refresh()

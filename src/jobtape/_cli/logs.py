@@ -9,10 +9,10 @@ from jobtape._cli.refs import check_was_ready, complete_ref, open_catalog, selec
 from jobtape._format.names import FILE_PREFIX, STDOUT
 from jobtape._format.records import RUNNING
 from jobtape._jobs.refs import Selection
+from jobtape._reading.following import Waiter
 from jobtape._reading.marks import find_moment, find_time
-from jobtape._reading.merged_reader import READY, Playback, Window
+from jobtape._reading.merged_reader import READY, MergedReader, Window
 from jobtape._reading.printer import Printer, print_so_far, print_to_the_end
-from jobtape._reading.waiting import Waiter
 from jobtape._store.outage import Outage
 from jobtape._store.stream import StreamReader
 from jobtape._store.tape import StoredTape
@@ -114,7 +114,7 @@ def _mention_earlier_attempts(selection: Selection) -> None:
 
 def _wait_for_shipping(selection: Selection, window: Window) -> None:
     def has_passed() -> bool:
-        return all(Playback(tape, window, False).has_reached_until() for tape in selection.newest)
+        return all(MergedReader(tape, window, False).has_reached_until() for tape in selection.newest)
 
     if not has_passed():
         waiter = Waiter.of(selection, Outage(say))

@@ -16,7 +16,7 @@ from jobtape._format.batches import EXECUTOR, Halt
 from jobtape._format.records import RUNNING, Stop
 from jobtape._jobs.refs import Selection
 from jobtape._jobs.stopping import request_stop
-from jobtape._reading.waiting import Waiter
+from jobtape._reading.following import Waiter
 from jobtape._store.outage import Outage
 from jobtape._system import host
 

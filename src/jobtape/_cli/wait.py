@@ -11,7 +11,7 @@ from jobtape._format.records import RUNNING, SUCCEEDED
 from jobtape._jobs.job import StoredTask
 from jobtape._jobs.refs import parse_ref
 from jobtape._jobs.summaries import ending
-from jobtape._reading.waiting import Waiter
+from jobtape._reading.following import Waiter
 from jobtape._runner.outcomes import EXIT_TIME_LIMIT
 from jobtape._store.outage import Outage
 

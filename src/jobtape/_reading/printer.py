@@ -1,29 +1,26 @@
-"""Printing what is played back."""
+"""Printing a job's output as `logs` does."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
+from jobtape._base.escapes import PlainText
 from jobtape._base.text import printable
 from jobtape._base.units import KIB, format_time, to_datetime
 from jobtape._format import gaps
 from jobtape._format.names import STDERR, STDOUT
 from jobtape._format.records import LOST, Gap
 from jobtape._jobs.refs import Selection
-from jobtape._reading import following
-from jobtape._reading.merged_reader import Playback, Run, Window
+from jobtape._reading.following import JobFollower
+from jobtape._reading.merged_reader import MergedReader, Passage, Window
 from jobtape._store.outage import Outage
 from jobtape._store.tape import StoredTape
 
-if TYPE_CHECKING:
-    from jobtape._base.escapes import PlainText
-
 _BUFFER_BYTES = 64 * KIB
 
-_Source = tuple[str, str]
+_Source = tuple[str, str]  # It holds a tape's prefix and a stream's name.
 
 
 class Printer:
-    """With no prefix and not `plain`, it prints the bytes exactly and adds none."""
+    """Writes passages, each line after its time and task if those are wanted. With no option, the bytes are exact."""
 
     def __init__(
         self,
@@ -39,30 +36,28 @@ class Printer:
         self._plain = plain
         self._output = write
         self._tell = tell
-        self._resolvers: dict[_Source, tuple[PlainText, Run]] = {}
+        self._plain_texts: dict[_Source, tuple[PlainText, Passage]] = {}
         self._open_line: _Source | None = None
         self._buffer = bytearray()
 
-    def print(self, tape: StoredTape, run: Run) -> None:
-        if isinstance(run.content, Gap):
-            self._flush_resolver(tape, run.stream)
-            self.tell(f"{tape.ref} {run.stream}: {gaps.explain(run.content)}")
+    def print(self, tape: StoredTape, passage: Passage) -> None:
+        if isinstance(passage.content, Gap):
+            self._flush_plain_text(tape, passage.stream)
+            self.tell(f"{tape.ref} {passage.stream}: {gaps.explain(passage.content)}")
             if self._open_line and (self.with_tasks or self.with_times or self._plain):
                 self._write(b"\n")
             self._open_line = None
         elif self._plain:
-            from jobtape._base.escapes import PlainText
-
-            source = (tape.prefix, run.stream)
-            resolver = self._resolvers[source][0] if source in self._resolvers else PlainText()
-            self._resolvers[source] = (resolver, run)
-            self._print_lines(tape, run, resolver.feed(run.content).encode())
+            source = (tape.prefix, passage.stream)
+            plain_text = self._plain_texts[source][0] if source in self._plain_texts else PlainText()
+            self._plain_texts[source] = (plain_text, passage)
+            self._print_lines(tape, passage, plain_text.feed(passage.content).encode())
         else:
-            self._print_lines(tape, run, run.content)
+            self._print_lines(tape, passage, passage.content)
 
     def end_tape(self, tape: StoredTape) -> None:
         for stream in tape.stream_names():
-            self._flush_resolver(tape, stream)
+            self._flush_plain_text(tape, stream)
         if self.with_tasks and self._open_line and self._open_line[0] == tape.prefix:
             self._write(b"\n")
             self._open_line = None
@@ -75,15 +70,15 @@ class Printer:
         data, self._buffer = self._buffer, bytearray()
         self._output(data)
 
-    def _flush_resolver(self, tape: StoredTape, stream: str) -> None:
-        if pending := self._resolvers.pop((tape.prefix, stream), None):
+    def _flush_plain_text(self, tape: StoredTape, stream: str) -> None:
+        if pending := self._plain_texts.pop((tape.prefix, stream), None):
             self._print_lines(tape, pending[1], pending[0].flush().encode())
 
-    def _print_lines(self, tape: StoredTape, run: Run, data: bytes) -> None:
+    def _print_lines(self, tape: StoredTape, passage: Passage, data: bytes) -> None:
         if not data:
             return
-        source = (tape.prefix, run.stream)
-        if prefix := self._prefix(tape, run):
+        source = (tape.prefix, passage.stream)
+        if prefix := self._prefix(tape, passage):
             if self._open_line != source:
                 self._write(prefix if self._open_line is None else b"\n" + prefix)
             for offset in range(0, len(data) - 1, _BUFFER_BYTES):  # Prefixes can swell short lines many times.
@@ -92,8 +87,8 @@ class Printer:
         self._write(data)
         self._open_line = None if data.endswith(b"\n") else source
 
-    def _prefix(self, tape: StoredTape, run: Run) -> bytes:
-        time = f"{format_time(to_datetime(run.time_us))} " if self.with_times else ""
+    def _prefix(self, tape: StoredTape, passage: Passage) -> bytes:
+        time = f"{format_time(to_datetime(passage.time_us))} " if self.with_times else ""
         return (f"{time}[{printable(tape.start.task)}] " if self.with_tasks else time).encode()
 
     def _write(self, data: bytes) -> None:
@@ -107,32 +102,30 @@ class Printer:
 
 def print_so_far(selection: Selection, window: Window, printer: Printer) -> None:
     for tape in selection.newest:
-        for run in Playback(tape, window, printer.with_times).runs():
-            printer.print(tape, run)
-        _end(tape, window, printer)
+        for passage in MergedReader(tape, window, printer.with_times).read():
+            printer.print(tape, passage)
+        _finish_tape(tape, window, printer)
 
 
 def print_to_the_end(selection: Selection, window: Window, printer: Printer) -> None:
     seen = {tape.prefix for tape in selection.newest}
-    for tape, run in following.follow(
-        selection, window, printer.with_times, Outage(printer.tell), before_waiting=printer.flush
-    ):
+    for tape, passage in JobFollower(selection, window, printer.with_times, Outage(printer.tell), printer.flush):
         if tape.prefix not in seen:
             seen.add(tape.prefix)
             printer.with_tasks = len(selection.job.tasks) > 1
             if tape.number > 1:
                 printer.tell(f"{tape.ref} is a new attempt, on {tape.start.host}")
-        if run:
-            printer.print(tape, run)
+        if passage:
+            printer.print(tape, passage)
         else:
-            _end(tape, window, printer)
+            _finish_tape(tape, window, printer)
 
 
 def loss_notice(tape: StoredTape) -> str:
     return f"{tape.ref} was lost on {tape.start.host}, so the end of its output may be missing"
 
 
-def _end(tape: StoredTape, window: Window, printer: Printer) -> None:
+def _finish_tape(tape: StoredTape, window: Window, printer: Printer) -> None:
     printer.end_tape(tape)
     if masked := [name for name in tape.masked_streams() if name in (window.streams or [name])]:
         printer.tell(f"{tape.ref} {' and '.join(masked)}: secrets were overwritten with asterisks")

@@ -1,9 +1,9 @@
-"""Handing a log to an observer as it grows."""
+"""Delivering a log to Dagster's observer as it grows."""
 
 import asyncio
 import contextlib
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Self
 
 from dagster._core.storage.compute_log_manager import (
@@ -16,21 +16,50 @@ from dagster._core.storage.compute_log_manager import (
 from jobtape._base.errors import NotFound
 from jobtape._base.text import say
 from jobtape._format.names import STDERR, STDOUT
-from jobtape._reading.poll_timer import Pace
+from jobtape._reading.following import Follower, PollTimer
 from jobtape._store.outage import Outage
+from jobtape._store.tape import StoredTape
 from jobtape.dagster._log import Log, for_display
 
 
+class _LogFollower(Follower[tuple[bytes | None, bytes | None]]):
+    """Yields what is new in stdout and stderr. The follower's thread and Dagster's share it under `lock`."""
+
+    def __init__(self, log: Log, offsets: tuple[int, int]) -> None:
+        super().__init__(Outage(say))
+        self.offsets = offsets
+        self.lock = threading.RLock()
+        self._log = log
+
+    def live_tapes(self) -> list[StoredTape]:
+        return self._log.live_tapes
+
+    def refresh(self) -> None:
+        self._log.refresh()
+
+    def poll(self, timer: PollTimer) -> Iterator[tuple[bytes | None, bytes | None]]:
+        with self.lock:
+            yield from super().poll(timer)
+
+    def read(self, timer: PollTimer | None = None) -> Iterator[tuple[bytes | None, bytes | None]]:
+        while not self.is_done:
+            stdout, stdout_end = self._log.read(STDOUT, self.offsets[0], MAX_BYTES_CHUNK_READ)
+            stderr, stderr_end = self._log.read(STDERR, self.offsets[1], MAX_BYTES_CHUNK_READ)
+            if (stdout_end, stderr_end) == self.offsets:
+                if self._log.ends_at(STDOUT, stdout_end) and self._log.ends_at(STDERR, stderr_end):
+                    self.is_done = True
+                return
+            self.offsets = stdout_end, stderr_end
+            yield for_display(stdout), for_display(stderr)
+
+
 class Subscription(CapturedLogSubscription):
-    """Calling it delivers all there is. A thread then delivers the rest, and outlasts a store that is away."""
+    """Calling it delivers all there is. A thread then delivers the rest, and waits out a store that is away."""
 
     def __init__(self, manager: ComputeLogManager[Any], log: Log, cursor: str | None) -> None:
         super().__init__(manager, log.key, cursor)
-        self._log = log
-        self._offsets = manager.parse_cursor(cursor)
+        self._follower = _LogFollower(log, manager.parse_cursor(cursor))
         self._loop = _running_loop()
-        self._outage = Outage(say)
-        self._lock = threading.RLock()
         self._thread: threading.Thread | None = None
         self._is_stopped = self._has_delivered = False
 
@@ -38,10 +67,10 @@ class Subscription(CapturedLogSubscription):
         self._observer = observer
         if observer is None:
             return self
-        has_ended = self._catch_up(must_refresh=True)
+        self.fetch()
         if not self._has_delivered:
             self._deliver(None, None)
-        if has_ended:
+        if self._follower.is_done:
             self.complete()
         elif self._thread is None:
             self._thread = threading.Thread(target=self._follow, name="jobtape-subscription", daemon=True)
@@ -49,18 +78,23 @@ class Subscription(CapturedLogSubscription):
         return self
 
     def fetch(self) -> None:
-        self._catch_up(must_refresh=True)
+        follower = self._follower
+        with follower.lock, follower.outage.endured():
+            with follower.outage.endured():
+                follower.refresh()
+            for chunks in follower.read() if self._observer else ():
+                self._deliver(*chunks)
 
     def complete(self) -> None:
-        """The webserver's observer queues through its loop, and it would drop what the flag overtook."""
+        """Sets the flag through the webserver's loop, since updates that the flag overtook would be lost."""
         if self._loop is None or self._loop is _running_loop() or self._loop.is_closed():
             super().complete()
         else:
             self._loop.call_soon_threadsafe(super().complete)
 
     def stop(self) -> None:
-        """Never waits, since the webserver calls it on its loop."""
-        self._is_stopped = True
+        """Ends the subscription without waiting, since the webserver calls it on its loop."""
+        self._is_stopped = self._follower.is_done = True
         self.complete()
 
     def join(self) -> None:
@@ -69,41 +103,18 @@ class Subscription(CapturedLogSubscription):
 
     def _follow(self) -> None:
         try:
-            with contextlib.closing(Pace()) as pace, contextlib.suppress(NotFound):  # It has been deleted.
-                while not self._is_stopped:
-                    before = self._offsets
-                    with self._lock, self._outage.endured():
-                        pace.attend(self._log.live_tapes)
-                    if self._catch_up(pace.is_refresh_due()):
-                        break
-                    if self._offsets != before:
-                        pace.note_progress()
-                    else:
-                        pace.wait()
+            with contextlib.suppress(NotFound):  # The log has been deleted.
+                for chunks in self._follower:
+                    self._deliver(*chunks)
         finally:
             self.complete()
             self._deliver(None, None)  # The webserver looks at the flag only after an update.
 
-    def _catch_up(self, must_refresh: bool) -> bool:
-        """Returns whether the observer has had the whole log."""
-        with self._lock:
-            if must_refresh:
-                with self._outage.endured():  # The spool can still be read while the store cannot.
-                    self._log.refresh()
-            with self._outage.endured():
-                while self._observer and not self._is_stopped:
-                    stdout, stdout_end = self._log.read(STDOUT, self._offsets[0], MAX_BYTES_CHUNK_READ)
-                    stderr, stderr_end = self._log.read(STDERR, self._offsets[1], MAX_BYTES_CHUNK_READ)
-                    if (stdout_end, stderr_end) == self._offsets:
-                        return self._log.ends_at(STDOUT, stdout_end) and self._log.ends_at(STDERR, stderr_end)
-                    self._offsets = stdout_end, stderr_end
-                    self._deliver(for_display(stdout), for_display(stderr))
-        return False
-
     def _deliver(self, stdout: bytes | None, stderr: bytes | None) -> None:
         if (observer := self._observer) and not self._is_stopped:
             self._has_delivered = True
-            observer(CapturedLogData(self.log_key, stdout, stderr, self._manager.build_cursor(*self._offsets)))
+            cursor = self._manager.build_cursor(*self._follower.offsets)
+            observer(CapturedLogData(self.log_key, stdout, stderr, cursor))
 
 
 def _running_loop() -> asyncio.AbstractEventLoop | None:
