@@ -20,9 +20,9 @@ from support import needs_root
 
 from jobtape._base.errors import Refused, StoreUnavailable
 from jobtape._base.settings import Location, Settings
+from jobtape._format.packs import add_member
 from jobtape._store.backends.connect import backend_for, create_if_absent
 from jobtape._store.backends.interface import StoreMissing
-from jobtape._store.backends.zip_file import add_member
 
 REAL_STORE = os.environ.get("TEST_STORE")
 REAL_VARIABLES = {name: value for name, value in os.environ.items() if name.startswith(("AWS_", "AZURE_", "GOOGLE_"))}

@@ -13,12 +13,12 @@ from jobtape._base.units import now_us
 from jobtape._format import gaps, keys, pieces, records
 from jobtape._format.batches import DriverRecord
 from jobtape._format.keys import Span
+from jobtape._format.packs import add_member
 from jobtape._format.pieces import Frame
 from jobtape._format.records import FORMAT_VERSION, End, Format, Gap
 from jobtape._jobs.catalog import Catalog
 from jobtape._jobs.job import StoredJob
 from jobtape._store.backends.folder import open_private, sync_folder
-from jobtape._store.backends.zip_file import add_member
 from jobtape._store.sealing import piece_limit, seal
 from jobtape._store.stream import StreamReader
 from jobtape._store.tape import StoredTape

@@ -52,7 +52,7 @@ class PackingThread:
 
     def add(self, parcel: InMemoryTape) -> None:
         with self._lock:
-            self._journal.append([(member.name.decode(), member.data) for member in parcel.members])
+            self._journal.append([(member.key, member.data) for member in parcel.members])
             self._parcels.append(parcel)
             self._held_bytes += sum(len(member.data) for member in parcel.members)
         if parcel.gist.state == FAILED or not self.has_room:

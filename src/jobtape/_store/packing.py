@@ -63,7 +63,7 @@ class Packer:
 def parcel_of(prefix: str, objects: dict[str, bytes], modified_us: int) -> InMemoryTape:
     """`objects` are by their keys within the tape."""
     start, end = records.decode(objects.get(keys.START), Start), records.decode(objects.get(keys.END), End)
-    members = [packs.member(prefix + name, data, modified_us) for name, data in objects.items()]
+    members = [packs.Member(prefix + name, data, modified_us) for name, data in objects.items()]
     return InMemoryTape(packs.summarize(prefix, start, end.outcome if end else None), members)
 
 

@@ -16,16 +16,16 @@ def make_short_tape(
 ) -> InMemoryTape:
     """`output` has each stream that is not empty, whole and raw."""
     prefix, time_us = keys.tape(start.job, start.task, start.id), outcome.time_us
-    members = [packs.member(prefix + keys.START, records.encode(start), time_us)]
+    members = [packs.Member(prefix + keys.START, records.encode(start), time_us)]
     extents = {}
     for stream, frame in output.items():
         masked = list(masker.find(frame.data)) if masker else []
         extents[stream] = Extent(frame.end, (), gaps.add_masked((), masked))
         piece = Piece(0, 0)
         piece.add(pieces.compress(frame._replace(data=overwrite(frame.data, masked)) if masked else frame))
-        members.append(packs.member(prefix + keys.piece(stream, piece.span), b"".join(piece.parts()), time_us))
+        members.append(packs.Member(prefix + keys.piece(stream, piece.span), b"".join(piece.parts()), time_us))
     end = End(outcome, Status(time_us, time_us, extents, None, vitals))
-    members.append(packs.member(prefix + keys.END, records.encode(end), time_us))
+    members.append(packs.Member(prefix + keys.END, records.encode(end), time_us))
     return InMemoryTape(packs.summarize(prefix, start, outcome), members)
 
 

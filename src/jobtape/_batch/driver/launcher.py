@@ -78,7 +78,7 @@ class Launcher:
         return any(launch in self._missing_since and one.phase != ENDED for launch, one in self.reports.items())
 
     def record(self, entries: Sequence[LedgerEntry], outputs: dict[LaunchId, bytes] | None = None) -> None:
-        members = [packs.member(keys.launch_output(one), data, now_us()) for one, data in (outputs or {}).items()]
+        members = [packs.Member(keys.launch_output(one), data, now_us()) for one, data in (outputs or {}).items()]
         self._pages.push(entries, members)
         for entry in entries:
             self._schedule.apply(entry)

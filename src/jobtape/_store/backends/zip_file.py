@@ -14,7 +14,6 @@ from typing import TYPE_CHECKING, NoReturn
 
 from jobtape._base.errors import Refused, StoreUnavailable, describe
 from jobtape._base.units import KIB, MIB, SECOND_US
-from jobtape._format.packs import zip_date
 from jobtape._store.backends.folder import read_range
 from jobtape._store.backends.interface import Backend, Entry, StoreMissing
 
@@ -119,13 +118,6 @@ def open_export(path: str) -> ArchiveBackend:
     except OSError as error:
         raise StoreUnavailable(f"cannot read the store {path}: {describe(error)}") from None
     return ArchiveBackend(path, size, read)
-
-
-def add_member(archive: zipfile.ZipFile, key: str, data: bytes, modified_us: int) -> None:
-    """Stored as it is, since pieces are compressed already."""
-    member = zipfile.ZipInfo(key, zip_date(modified_us // SECOND_US))
-    member.external_attr = 0o100644 << 16
-    archive.writestr(member, data)
 
 
 def _time_of(member: zipfile.ZipInfo) -> int:
