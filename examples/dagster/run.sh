@@ -1,5 +1,5 @@
 #!/bin/sh
-# Runs a Dagster job that fails, and asks jobtape about it. Needs jobtape with its extra, [dagster].
+# Runs a Dagster job that fails, and asks jobtape about it. It needs jobtape's extra `dagster`.
 set -eu
 here=$(cd "$(dirname "$0")" && pwd)
 DAGSTER_HOME=$(mktemp -d)

@@ -158,6 +158,13 @@ def test_the_readme_lists_every_page():
     assert {f"docs/{path.name}" for path in ROOT.glob("docs/*.md")} <= set(re.findall(r"\((.*?)\)", prose_of("readme")))
 
 
+def test_guides_open_with_commands_and_end_with_their_limits():
+    tables = prose_of("readme").partition("## Docs")[2].partition("### Reference")[0]
+    for name in re.findall(r"\(docs/(\w+)\.md\)", tables):
+        assert "```" in "".join(PAGES[name].read_text().splitlines()[:12]), name
+        assert re.findall(r"(?m)^#+ (.*)", prose_of(name))[-1] == "Limits", name
+
+
 def test_the_reference_is_what_the_commands_offer():
     assert cli_reference.PAGE.read_text() == cli_reference.page(), "run: python tests/helpers/cli_reference.py"
 
@@ -169,6 +176,30 @@ def test_the_python_page_has_every_public_name():
 
 
 # Page by page
+
+
+@follows_its_page
+def test_tutorial(jt, page):
+    """The lesson runs from top to bottom, and prints every line that the page says it will."""
+    Path(os.environ["HOME"]).mkdir()
+    # jobtape is installed already, so the lesson's new environment can stay empty.
+    no_venv = 'python3() { [ "$1 $2" = "-m venv" ] && mkdir -p "$3/bin" && touch "$3/bin/activate"; }'
+    shown = page.run_in_one_shell(before=no_venv, fails=["1 jobtape map"])
+
+    def lines_of(text):
+        return {" ".join(line.split()) for line in re.sub(r"\b[\d.]+s\b", "0s", text).splitlines()}
+
+    promised = "".join(text for language, text in blocks_of("tutorial") if language == "text")
+    assert lines_of(promised.replace("laptop", jobtape.run(["true"]).host)) <= lines_of(shown)
+    assert "step 3\nhttp://127.0.0.1:" in shown and not Path("home/jobtape-lesson").exists()
+
+
+@follows_its_page
+def test_tables(jt, page):
+    Path("samples.csv").write_text(page.block("Sample ID,bam"))
+    program("call.sh", 'echo "$@"')
+    assert "./call.sh data/liver.bam liver.vcf\n" in page.run("--dry-run")
+    assert jt("logs", "last/lung").stdout == b"data/lung.bam lung.vcf\n"
 
 
 @follows_its_page
@@ -191,14 +222,13 @@ def test_reading(jt, page):
     for number in range(3):
         options = ("--job", "bench", "--task", f"server-{number}", "--ready", "up")
         jt("run", "-d", *options, "--", *sh("echo up; exec sleep 600"))
-    jobtape.run(["false"], job="slurm-4711", task="3", quiet=True)
     sweep(jt)
     jt("wait", "bench", "--ready", "--count", 3)
     assert page.run("mark bench warmup-end").count("] up\n") == 3
     page.run("jobtape wait", fails=["1 jobtape wait sweep"])
     assert "[7] loss is nan" in page.run("logs last -f")
     assert Path("exact-copy").read_text() == "step 1200\n--rank 7\nloss is nan\n"
-    assert "\n3\n" in page.run("jobtape ls")
+    assert page.run("jobtape ls").endswith("sweep/7:loss is nan\n")
 
 
 @follows_its_page
@@ -261,7 +291,7 @@ def test_settings(jt, page, monkeypatch):
 
 @follows_its_page
 def test_stores(jt, page):
-    page.means |= {"/lab": jt.folder, "chgrp lab": f"chgrp {os.getgid()}"}
+    page.means |= {"/lab": jt.folder, "/shared/me": jt.folder, "chgrp lab": f"chgrp {os.getgid()}"}
     page.run("chgrp")
     jt("run", "--store", "tapes", "--", "true")
     assert Path("tapes/jobs").stat().st_mode & 0o7777 == 0o2770
@@ -316,6 +346,19 @@ def test_batches_with_servers(jt, page, slurm):
     samples(slurm)
     assert "all on n2" in page.run("jobtape map", fails=["1 jobtape map"])
     assert {task["host"] for task in jt.json("ls", "last")} <= {"n1", "n3"}
+
+
+@slow
+@follows_its_page
+def test_clusters_with_servers(jt, page, slurm):
+    page.means["/shared/me/jobtape"] = jt.store
+    assert "can read and write the store" in page.run("doctor")
+
+    submit(page, slurm, '[ "$SLURM_ARRAY_TASK_ID" != 3 ] || no-such-program', "--array=1-3")
+    assert page.run("why slurm:4711").count("missing-executable: ") == 2
+
+    samples(slurm)
+    jt("map", "--on", "slurm", "--", "./align.sh", ":::", *Path("data").iterdir(), status=1)
     program("job.sbatch", "hostname")
     assert jt("nodes", "--bad").stdout == b"n2\n"
     page.run("--forgive")
@@ -325,20 +368,34 @@ def test_batches_with_servers(jt, page, slurm):
 @slow
 @follows_its_page
 def test_slurm_with_servers(jt, page, slurm):
+    program("bin/samtools", 'echo "$1 of $2 on $SLURM_CPUS_PER_TASK CPUs"; [ "$SLURM_ARRAY_TASK_ID" != 2 ] || exit 3')
+    Path("align.sbatch").write_text(page.take("env -S") + "echo done\n")
+    # A reader sees the id, and waits for the job to start.
+    submit_and_wait = 'sbatch() { id=$(command sbatch --parsable "$@"); jobtape wait slurm-$id --timeout 90; }'
+    page.means["4711"] = "$id"
+    shown = page.run("sbatch align.sbatch", before=submit_and_wait)
+    assert "aligning liver.bam\nindex of liver.bam on 2 CPUs\ndone\n" in shown
+    assert [task["task"] for task in jt.json("ls", "last")] == ["bash"]
+
+    job = submit(page, slurm, Path("align.sbatch").read_text(), "--array=1-2", "/dev/stdin", "a b.bam")
+    assert {task["task"]: task["state"] for task in jt.json("ls", f"slurm-{job}")} == {
+        "bash.a1": "succeeded",
+        "bash.a2": "failed",
+    }
+    assert "ExitCode=3:0" in slurm.run("scontrol", "show", "job", f"{job}_2")
+    assert Path(f"slurm-{job}_1.out").read_text() == "aligning a b.bam\nindex of a b.bam on 2 CPUs\ndone\n"
+
+    program("sweep.sbatch", "exec jobtape run -- true")
+    page.run("--indices")
+    wait_for(lambda: not slurm.run("squeue", "-h"), 90)
+    assert [task["task"] for task in jt.json("ls", "last")] == ["true.a2"]
+
     program("bin/apptainer", 'shift 2; exec "$@"')
     program("bin/torchrun", 'until [ "$1" = --no-python ]; do shift; done; shift; RANK=$SLURM_PROCID exec "$@"')
     for part, nodes in {"torchrun": 2, "apptainer": 1, "#SBATCH": 3}.items():
         job = submit(page, slurm, page.take(part), f"--nodes={nodes}")
         assert [task["state"] for task in jt.json("ls", f"slurm-{job}")] == ["succeeded"] * nodes
-    assert page.run("logs slurm-4711").count("] step 1 loss 0.5\n") == 3
-
-    program("sweep.sbatch", 'exec jobtape run --job sweep -- test -e mended -o "$SLURM_ARRAY_TASK_ID" != 3')
-    submit(page, slurm, Path("sweep.sbatch").read_text(), "--array=1-3")
-    assert page.run("why slurm:4711").count("exit 1") >= 2
-    Path("mended").touch()
-    page.run("--indices")
-    wait_for(lambda: jt.json("show", "sweep")["state"] == "succeeded")
-    assert [len(task["attempts"]) for task in jt.json("show", "sweep")["tasks"]] == [1, 1, 2]
+    assert jt("logs", f"slurm-{job}").stdout.count(b"] step 1 loss 0.5\n") == 3
 
 
 @slow

@@ -61,6 +61,11 @@ class Reader:
         """
         return self._run(self._take(part), before, fails)
 
+    def run_in_one_shell(self, before="", fails=()):
+        """Runs all the examples that are left in order, as if they were typed into one terminal."""
+        whole, self._left = Block("sh", "".join(block.text for block in self._left)), []
+        return self._run(whole, before, fails)
+
     def run_the_rest(self):
         while self._left:
             self._run(self._left.pop(0))
