@@ -191,7 +191,7 @@ def test_tutorial(jt, page):
 
     promised = "".join(text for language, text in blocks_of("tutorial") if language == "text")
     assert lines_of(promised.replace("laptop", jobtape.run(["true"]).host)) <= lines_of(shown)
-    assert "step 3\nhttp://127.0.0.1:" in shown and not Path("home/jobtape-lesson").exists()
+    assert "step 3\n" in shown and "/?token=" in shown and not Path("home/jobtape-lesson").exists()
 
 
 @follows_its_page

@@ -1,11 +1,13 @@
-"""What programs may rely on. A line of released/surface.txt may be added, and never changed or taken away.
+"""What the user docs show, and programs may therefore rely on.
 
+A line of released/surface.txt may be added, and never changed or taken away.
 `python tests/released/test_surface.py > tests/released/surface.txt` writes it.
 """
 
 import dis
 import inspect
 import itertools
+import re
 import typing
 from pathlib import Path
 
@@ -20,6 +22,9 @@ from jobtape._diagnosis.findings import Evidence
 from jobtape._format.records import STATES
 from jobtape._web.answers import Answers
 
+# The Executor shares its type of keywords with `run`, but refuses these.
+REFUSED = {f"jobtape.Executor(*, {keyword}=)" for keyword in ("task", "quiet", "echo")}
+
 
 def test_the_surface_is_as_released():
     released, present = (set(Path(__file__).parent.joinpath("surface.txt").read_text().splitlines()), surface())
@@ -27,12 +32,20 @@ def test_the_surface_is_as_released():
     assert not present - released, "these are new; if they are meant to stay for good, add them"
 
 
+def test_the_user_docs_show_every_name_of_the_surface():
+    docs = Path(__file__).parents[2] / "docs"
+    pages = [path for path in docs.glob("*.md") if path.stem not in ("architecture", "format", "benchmarks")]
+    shown = set(re.findall(r"\w+", "".join(path.read_text() for path in pages)))
+    names = {re.findall(r"[a-zA-Z]\w*", re.sub(r" VALUE.*|=.*", "", line))[-1] for line in surface()}
+    assert names - shown == {"fn", "args", "cancel_futures"}  # Python's own docs show these, for every Executor.
+
+
 def surface():
     names = (line for name in jobtape.__all__ for line in of_python(f"jobtape.{name}", getattr(jobtape, name)))
     lists = {"state": STATES, "cause": ADVICE, "variable": _FROM_ENVIRONMENT, "setting": _FROM_CONFIG}
     words = (f"{kind} {word}" for kind, found in lists.items() for word in found)
     evidence = of_python("jobtape.Finding.evidence[0]", Evidence)
-    return set(itertools.chain(names, evidence, words, of_command("jobtape", commands), of_routes()))
+    return set(itertools.chain(names, evidence, words, of_command("jobtape", commands), of_routes())) - REFUSED
 
 
 def of_python(name, thing):
@@ -55,7 +68,7 @@ def set_by_init(kind):
 
 
 def is_public(base):
-    return base.__name__ in jobtape.__all__ or base.__module__.partition(".")[0] in ("builtins", "concurrent")
+    return base.__name__ in jobtape.__all__ or base in (ValueError, LookupError)
 
 
 def of_parameters(name, function):
@@ -73,7 +86,7 @@ def of_command(name, command):
     yield name
     for one in command.params:
         value = "" if getattr(one, "is_flag", False) else " VALUE" + "…" * (one.multiple or one.nargs < 0)
-        if isinstance(one, click.Option):
+        if isinstance(one, click.Option) and not one.hidden:
             yield from (f"{name} {flag}{value}" for flag in (*one.opts, *one.secondary_opts))
         yield from (f"{name} {one.opts[-1]} {choice}" for choice in getattr(one.type, "choices", ()))
     if isinstance(command, click.Group):
