@@ -7,5 +7,5 @@ feeds, download, ray    those that stream, by way of `streaming`
 shared_store, memo      the store as threads share it; answers that are kept for a while
 pager, lines, screen    pages of a tape; its lines; their colours
 search, pattern         searching a tape, in linear time
-page/                   the viewer itself
+page/                   the viewer itself: plain ES modules, which the server reads once and serves as they are
 """
