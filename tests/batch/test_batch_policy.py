@@ -13,7 +13,7 @@ from jobtape._batch.private.manifest import Terms
 from jobtape._format import ranges
 from jobtape._format.batches import Halt, Round, Submission
 from jobtape._format.launches import Resources
-from jobtape._jobs.schedule import Schedule
+from jobtape._format.schedule import Schedule
 
 HOSTS = ("n1", "n2", "n3", "n4")
 FIRST = Demand(100, 60.0)

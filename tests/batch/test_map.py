@@ -338,8 +338,8 @@ def test_a_large_batch_is_listed_and_found_without_reading_the_tapes_that_succee
     def check(counts):
         catalog = Catalog(Location(str(jt.store)))
         (skimmed,), whole = catalog.skimmed_jobs(), catalog.job("j")
-        assert (skimmed.counts, skimmed.state) == (whole.counts, whole.state) and whole.counts == counts
-        assert len(skimmed.tapes) < 10 and elapsed(skimmed.newest, skimmed.unread) == elapsed(whole.newest)
+        assert skimmed.status == whole.status and whole.status.counts == counts
+        assert len(skimmed.tapes) < 10 and elapsed(skimmed.newest, skimmed.counted) == elapsed(whole.newest)
 
     run_map(jt, "--array", "1-500", "--", "test", "{}", "-gt", "2", status=1)
     check({"succeeded": 498, "failed": 2})
@@ -364,3 +364,10 @@ def test_redo_after_everything_was_killed_runs_the_tasks_that_died(jt, is_forgot
     assert attempt_counts(jt) == [2, 2, 1]
     found = jt.json("why", "j")["findings"][0]
     assert "jobtape ship" in found["advice"] and re.search("with value=[ab]", found["evidence"][-1]["text"])
+
+
+def test_the_driver_and_a_later_reader_agree_on_a_task_whose_worker_was_terminated(jt):
+    script = 'kill -TERM "$PPID"; exec sleep 60'
+    result = run_map(jt, "--", *sh(script + " # {}"), ":::", "a", status=1)
+    (task,) = jt.json("ls", "j")
+    assert task["state"] == "failed" and b"1 task: 1 failed" in result.stderr

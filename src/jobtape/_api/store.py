@@ -42,7 +42,7 @@ class Job:
         self.user = stored.origin.user
         self.state = stored.state
         self.start_time: datetime = to_datetime(stored.origin.time_us)
-        self.counts = stored.counts
+        self.counts = stored.status.counts
         self._stored = stored
 
     def __repr__(self) -> str:

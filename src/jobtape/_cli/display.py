@@ -10,7 +10,7 @@ import msgspec
 
 from jobtape._base.text import printable
 from jobtape._base.units import SECOND_US, format_duration, to_datetime
-from jobtape._jobs.job import Unread
+from jobtape._jobs.job import CountedTasks
 from jobtape._jobs.summaries import last_seen_us
 from jobtape._store.tape import StoredTape
 
@@ -56,11 +56,11 @@ def spell_values(values: dict[str, str]) -> str:
     return " ".join(value if len(values) == 1 else f"{name}={value}" for name, value in values.items())
 
 
-def elapsed(tapes: Sequence[StoredTape], unread: Unread | None = None) -> str:
+def elapsed(tapes: Sequence[StoredTape], counted: CountedTasks | None = None) -> str:
     """From the first start to the last end, or to the last sign of life."""
     spans = [(tape.start.time_us, last_seen_us(tape)) for tape in tapes]
-    if unread:
-        spans.append((unread.began_us, unread.ended_us))
+    if counted:
+        spans.append((counted.began_us, counted.ended_us))
     if not spans:
         return ""
     span_us = max(end for _, end in spans) - min(start for start, _ in spans)

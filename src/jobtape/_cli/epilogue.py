@@ -13,18 +13,16 @@ from msgspec.structs import replace
 from jobtape._base.errors import Error, InvalidArgument
 from jobtape._base.settings import Location, store_flag
 from jobtape._base.text import message_line, printable
-from jobtape._base.units import MIB, now_us
+from jobtape._base.units import MIB
 from jobtape._cli.findings import details
 from jobtape._cli.mistakes import about_missing_program
 from jobtape._diagnosis import rules, tapes
 from jobtape._diagnosis.findings import explain
 from jobtape._diagnosis.page import last_lines
-from jobtape._format import keys
 from jobtape._format.names import STDERR, STDOUT
 from jobtape._format.records import RUNNING, Start
 from jobtape._jobs.catalog import Catalog
 from jobtape._schedulers.placement import is_served_log
-from jobtape._store.listing import Listing
 from jobtape._store.tape import StoredTape
 
 T = TypeVar("T")
@@ -50,10 +48,7 @@ def tell_why(status: int, start: Start, location: Location, store: str | os.Path
 
 def _spooled_tape(catalog: Catalog, start: Start) -> StoredTape:
     """Asks the store nothing, for when it does not answer."""
-    nothing = Listing(catalog.backend, {})
-    tape = StoredTape(keys.tape(start.job, start.task, start.id), nothing, lambda: nothing, now_us)
-    tape.start = start
-    return tape
+    return StoredTape.unshipped(catalog.backend, start)
 
 
 def compose(tape: StoredTape, options: str, quiet: bool) -> bytes:

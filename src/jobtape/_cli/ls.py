@@ -42,7 +42,7 @@ def ls(
             found = SchedulerQueries(say).update(
                 catalog, found
             )  # Elements that never reached jobtape must run again too.
-        if found.lacks_driver:
+        if found.status.lacks_driver:
             say(f"{found.name} has no driver; to carry on: jobtape wait {shlex.quote(found.name)}")
         tasks = [task for task in found.tasks if not states or task.state in states][:limit]
         if indices:
@@ -68,10 +68,10 @@ def _list_jobs(jobs: list[StoredJob], as_json: bool) -> None:
 
 
 def _job_row(job: StoredJob) -> list[str]:
-    origin = job.origin
-    counts = ", ".join(f"{count} {state}" for state, count in job.counts.items()) + "; no driver" * job.lacks_driver
-    elapsed = display.elapsed(job.newest, job.unread)
-    return [job.name, job.state, display.local_time(origin.time_us), elapsed, origin.user, counts]
+    origin, status = job.origin, job.status
+    counts = ", ".join(f"{n} {state}" for state, n in status.counts.items()) + "; no driver" * status.lacks_driver
+    elapsed = display.elapsed(job.newest, job.counted)
+    return [job.name, status.state, display.local_time(origin.time_us), elapsed, origin.user, counts]
 
 
 def _list_tasks(tasks: list[StoredTask], as_json: bool) -> None:

@@ -36,7 +36,7 @@ def show(ref: str, as_json: bool, store: str | None, credentials: str | None) ->
     display.echo(f"{printable(job.name)}: {display.coloured(job.state)}, {tasks}, by {printable(job.origin.user)}")
     for mark in marks:
         display.echo(f"  {'mark':<9}{printable(mark.name)} at {display.local_time(mark.time_us)}")
-    if job.lacks_driver:
+    if job.status.lacks_driver:
         display.echo(f"  {'driver':<9}none; to carry on: jobtape wait {printable(shlex.quote(job.name))}")
     unattempted = collections.Counter(
         (task.state, task.reason) for task in job.tasks if task.state == PENDING or not task.attempts
@@ -80,7 +80,7 @@ def _facts(tape: StoredTape) -> Iterator[tuple[str, str]]:
     yield "host", start.host
     if start.placement:
         yield start.placement.scheduler, _describe_placement(start.placement)
-    if (end := tape.launch_end) and end.was_killed and tape.state != SUCCEEDED:
+    if (end := tape.scheduler_end) and end.report.was_killed and tape.state != SUCCEEDED:
         yield "launch", end.report.text
     yield "time", f"{display.local_time(start.time_us)}, for {display.elapsed([tape])}"
     if status.ready:

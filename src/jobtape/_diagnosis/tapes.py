@@ -3,7 +3,6 @@
 import functools
 import shlex
 import signal
-from typing import TYPE_CHECKING
 
 from jobtape._base.units import SECOND_US
 from jobtape._diagnosis import endings
@@ -35,14 +34,12 @@ from jobtape._format.records import (
     STOPPED,
     SUCCEEDED,
 )
+from jobtape._format.states import STALE_AFTER_US, SchedulerEnd
 from jobtape._format.verdicts import REQUEUED, UNRECORDED
 from jobtape._jobs.job import StoredJob
 from jobtape._schedulers import scheduler_named
 from jobtape._store.stream import StreamReader
-from jobtape._store.tape import STALE_AFTER_US, StoredTape
-
-if TYPE_CHECKING:
-    from jobtape._format.batches import LaunchEnd
+from jobtape._store.tape import StoredTape
 
 _STAGING_ADVICE = "Check the input's source and its digest, and that the nodes can reach it."
 _CAUSE_OF_REASON = {OUT_OF_TIME: "time-limit", STOPPED: "cancelled"}
@@ -146,21 +143,21 @@ def _logs_of(tape: StoredTape, store_flag: str) -> list[Log]:
     has_it_already = outcome and (not outcome.started or outcome.reason == UNRECORDED)
     # The scheduler's lines name the dead node, which would pass for a bystander's own.
     end = None if has_it_already or tape.state == SUCCEEDED or is_bystander(tape) else _engines_word(tape)
-    if end and tape.engine_records and (output := tape.engine_records.output_of(tape.start)):
+    if end and tape.scheduler_records and (output := tape.scheduler_records.output_of(tape.start)):
         logs.append(_Text(f"{ref_of(tape)} {'launch' if tape.start.launch else 'scheduler'}", output, end.time_us))
     return logs
 
 
-def _engines_word(tape: StoredTape) -> "LaunchEnd | None":
+def _engines_word(tape: StoredTape) -> SchedulerEnd | None:
     """How its launch ended, if that is what ended it. A launch's other tasks had ends of their own."""
     if not tape.start.launch:
-        return end if (end := tape.launch_end) and _ended_with_its_job(tape, end) else None
+        return end if (end := tape.scheduler_end) and _ended_with_its_job(tape, end) else None
     outcome = tape.outcome
     shares_its_end = not outcome or outcome.state == LOST or outcome.reason in (CUT_OFF, NOT_LAUNCHED, KILLED)
-    return tape.launch_end if not tape.was_requeued and shares_its_end else None
+    return tape.scheduler_end if not tape.was_requeued and shares_its_end else None
 
 
-def _ended_with_its_job(tape: StoredTape, end: "LaunchEnd") -> bool:
+def _ended_with_its_job(tape: StoredTape, end: SchedulerEnd) -> bool:
     """A verdict on a whole job does not explain a step that failed by itself, or long before."""
     outcome, report, vitals = tape.outcome, end.report, tape.status.vitals
     if outcome and outcome.reason == UNRECORDED:
@@ -180,7 +177,7 @@ def _ended_with_its_job(tape: StoredTape, end: "LaunchEnd") -> bool:
 
 def is_bystander(tape: StoredTape) -> bool:
     """Whether it went down with a job of several nodes, and its own is not known to be the one that failed."""
-    start, end = tape.start, tape.launch_end
+    start, end = tape.start, tape.scheduler_end
     if start.launch or not start.placement or tape.state == SUCCEEDED:
         return False
     if end and end.report.verdict in (NODE_FAILURE, REQUEUED) and _ended_with_its_job(tape, end):
@@ -214,7 +211,7 @@ def _ending_of(tape: StoredTape) -> Ending:
     return known._replace(exit_code=outcome.exit_code, signal=outcome.signal, explanation=explanation, remark=message)
 
 
-def _explanation_of(tape: StoredTape, end: "LaunchEnd | None") -> Explanation | None:
+def _explanation_of(tape: StoredTape, end: SchedulerEnd | None) -> Explanation | None:
     outcome = tape.outcome
     if outcome and outcome.reason == NOT_STARTED:
         cause = {126: "permission-denied", 127: "missing-executable"}.get(outcome.exit_code or 0, UNKNOWN)

@@ -3,7 +3,7 @@
 A task is known here by its place in the batch, from 0.
 """
 
-from jobtape._format.launches import COMPLETED, Report, Resources
+from jobtape._format.launches import Report, Resources
 from jobtape._format.ranges import Ranges
 from jobtape._format.records import Place, Record, Stop, Time
 from jobtape._system.host import Process
@@ -69,10 +69,6 @@ class LaunchEnd(Record, frozen=True, tag="end"):
     time_us: Time
     report: Report
     has_output: bool = False
-
-    @property
-    def was_killed(self) -> bool:
-        return self.report.verdict not in (COMPLETED, None)
 
 
 LedgerEntry = Round | Submission | LaunchEnd

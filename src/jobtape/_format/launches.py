@@ -45,6 +45,10 @@ class Report(Record, frozen=True):
     end_us: Time | None = None
 
     @property
+    def was_killed(self) -> bool:
+        return self.verdict not in (COMPLETED, None)
+
+    @property
     def is_unexplained_kill(self) -> bool:
         """An engine may learn only a little later that it was for memory."""
         return self.verdict == EXITED and self.signal == SIGKILL

@@ -18,6 +18,8 @@ from jobtape._format.keys import Recent
 from jobtape._format.names import LAST, time_of_id
 from jobtape._format.records import Start
 from jobtape._jobs.job import StoredJob, assemble
+from jobtape._jobs.skimming import skim
+from jobtape._jobs.verdicts import Verdicts
 from jobtape._spool.folder import TapeFolder
 from jobtape._store.backends.connect import backend_for, check_format
 from jobtape._store.backends.interface import StoreMissing
@@ -59,11 +61,9 @@ class Catalog:
 
     def skimmed_jobs(self) -> Iterator[StoredJob]:
         """The same jobs with the same counts, for a list of them. Most of a large batch's tapes go unread."""
-        from jobtape._jobs.skimming import skim
-
         for entry in _first_of_each_job(self.recent()):
             with contextlib.suppress(NotFound):  # It is being removed.
-                if job := skim(self, entry.job_key) if entry.kind == "map" else self.load(entry.job_key):
+                if job := self._skim(entry.job_key) if entry.kind == "map" else self.load(entry.job_key):
                     yield job
 
     def recent_names(self) -> Iterator[str]:
@@ -122,13 +122,16 @@ class Catalog:
         ledger = ledger or (self.ledger(job_key) if may_be_batch else None)
         if not found and not (ledger and ledger.batch):
             return None
-        if plain := [tape for tape in found if tape.start.placement and not tape.start.launch]:
-            from jobtape._jobs.verdicts import Verdicts
+        return assemble(job_key, found, ledger, Verdicts(self.backend, job_key), is_whole=task_key is None)
 
-            verdicts = Verdicts(self.backend, job_key)
-            for tape in plain:
-                tape.engine_records = verdicts
-        return assemble(job_key, found, ledger, is_whole=task_key is None)
+    def _skim(self, job_key: str) -> StoredJob | None:
+        """Loads a batch, and only counts most of the tasks that succeeded if it is large."""
+        ledger = self.ledger(job_key)
+        if skimmed := skim(self.lister, ledger):
+            job = assemble(job_key, self.tapes(skimmed.listings), ledger, None, True, skimmed.counted)
+            if not any(task.has_vanished for task in job.tasks):
+                return job
+        return self.load(job_key)
 
     def tape(self, prefix: str, listing: Listing) -> StoredTape:
         return StoredTape(prefix, listing, functools.partial(self.lister.tape, prefix), self.store_time_us)
@@ -162,8 +165,7 @@ class Catalog:
             if tape := next((tape for tape in job.tapes if tape.prefix == prefix), None) if job else None:
                 return tape
         failed_at = time.monotonic()
-        tape = StoredTape(prefix, unshipped, list_again, now_us)
-        tape.start = start
+        tape = StoredTape.unshipped(self.backend, start, list_again)
         if not (tape.spool and tape.spool.is_whole()):
             self.backend.get(keys.FORMAT)
             raise NotFound(f"{start.ref} is neither in the store nor in the spool")

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from jobtape._base.errors import NotFound
 from jobtape._base.units import SECOND_US, now_us
-from jobtape._format import keys
+from jobtape._format import keys, states
 from jobtape._format.names import time_of_id
 from jobtape._format.records import CANCELLED, LOST, SUCCEEDED
 from jobtape._jobs import removal
@@ -142,7 +142,7 @@ def _holding_of(job: StoredJob) -> Holding:
     tapes = job.tapes
     ends = (tape.outcome.time_us if tape.outcome else tape.modified_us for tape in tapes)
     is_driven = job.ledger is not None and job.ledger.claim.is_alive
-    is_over = all(tape.is_over for tape in tapes) and job.is_settled and not is_driven
+    is_over = all(states.is_over(tape.facts) for tape in tapes) and job.is_settled and not is_driven
     size = sum(packing.stored_bytes(tape.listing) for tape in tapes)
     return Holding(job.key, job.state, is_over, max(ends, default=job.origin.time_us), size)
 

@@ -1,19 +1,19 @@
-"""A job as a reader sees it: its tasks, their attempts, and the states that follow from them."""
+"""A job as a reader sees it: its tasks and their attempts. They gather the facts, and `states` draws conclusions."""
 
 import collections
 import re
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, NamedTuple
 
-from jobtape._format import keys
-from jobtape._format.records import CANCELLED, CUT_OFF, FAILED, LOST, PENDING, RUNNING, STATES, SUCCEEDED, Start
+from jobtape._format import keys, states
+from jobtape._format.records import LOST, Start
+from jobtape._format.states import JobStatus, TaskFacts
+from jobtape._jobs.verdicts import Verdicts
 from jobtape._store.tape import StoredTape
 
 if TYPE_CHECKING:
     from jobtape._format.batches import Batch
     from jobtape._jobs.ledger import Ledger
-
-_PRECEDENCE = (RUNNING, PENDING, FAILED, LOST, CANCELLED, SUCCEEDED)
 
 
 class StoredTask(NamedTuple):
@@ -29,16 +29,12 @@ class StoredTask(NamedTuple):
         return self.attempts[-1] if self.attempts else None
 
     @property
+    def facts(self) -> TaskFacts:
+        return TaskFacts([tape.facts for tape in self.attempts], self.ledger.facts if self.ledger else None, self.place)
+
+    @property
     def state(self) -> str:
-        """An attempt that still runs counts, even if a later one of the same name has ended."""
-        if any(tape.state == RUNNING for tape in self.attempts):
-            return RUNNING
-        if self.ledger and self._is_due(self.ledger):
-            if self.ledger.schedule.halt_of(self.place):
-                return CANCELLED
-            if not self.ledger.is_finished:
-                return PENDING
-        return self.newest.state if self.newest else LOST
+        return states.task_state(self.facts)
 
     @property
     def has_vanished(self) -> bool:
@@ -47,12 +43,8 @@ class StoredTask(NamedTuple):
 
     @property
     def is_settled(self) -> bool:
-        """Whether nothing more will come of it. A failure is not settled until its driver has judged it."""
-        if (state := self.state) in (RUNNING, PENDING):
-            return False
-        if state in (SUCCEEDED, CANCELLED) or self.ledger is None:
-            return True
-        return not self.ledger.claim.is_alive or self.place in self.ledger.given_up
+        facts = self.facts
+        return states.task_is_settled(facts, states.task_state(facts))
 
     @property
     def values(self) -> dict[str, str]:
@@ -65,26 +57,15 @@ class StoredTask(NamedTuple):
         """Why it is pending, or why it has no attempt."""
         if self.has_vanished:
             return "its tapes are missing from the store"
-        if self.ledger is None or not self._is_due(self.ledger):
+        if self.ledger is None or not states.is_owed_attempt(self.facts):
             return None
         if halt := self.ledger.schedule.halt_of(self.place):
             return halt.message
         launch = self.ledger.schedule.launch_of(self.place)
         return self.ledger.waiting.get(launch) if launch else None
 
-    def _is_due(self, ledger: "Ledger") -> bool:
-        """Whether it is owed an attempt: its launch has made none, or may yet be requeued to make another."""
-        launch, newest = ledger.schedule.launch_of(self.place), self.newest
-        if newest and ledger.schedule.was_removed(self.place):
-            return False
-        if launch is None or newest is None or (newest.start.launch and newest.start.launch.id != launch):
-            return True
-        was_interrupted = newest.outcome.reason == CUT_OFF if newest.outcome else True
-        end = ledger.schedule.ends.get(launch)
-        return was_interrupted and (end is None or end.report.verdict == CANCELLED)
 
-
-class Unread(NamedTuple):
+class CountedTasks(NamedTuple):
     """A batch's tasks that are known to have succeeded, and were counted without reading their tapes."""
 
     places: frozenset[int]
@@ -93,13 +74,13 @@ class Unread(NamedTuple):
 
 
 class StoredJob(NamedTuple):
-    """One that was skimmed has `unread` tasks, which are in its `counts` and not in its `tasks`."""
+    """One that was skimmed has `counted` tasks, which are in its `status` and not in its `tasks`."""
 
     key: str
     name: str
     tasks: list[StoredTask]
     ledger: "Ledger | None" = None
-    unread: Unread | None = None
+    counted: CountedTasks | None = None
 
     @property
     def tapes(self) -> list[StoredTape]:
@@ -118,43 +99,37 @@ class StoredJob(NamedTuple):
         return min((tape.start for tape in self.tapes), key=lambda start: start.id)
 
     @property
-    def counts(self) -> dict[str, int]:
-        counts = collections.Counter(dict.fromkeys(STATES, 0))
-        counts.update(task.state for task in self.tasks)
-        counts[SUCCEEDED] += len(self.unread.places) if self.unread else 0
-        return dict(+counts)
+    def status(self) -> JobStatus:
+        counted = len(self.counted.places) if self.counted else 0
+        return states.job_status(
+            (task.facts for task in self.tasks), self.ledger.facts if self.ledger else None, counted
+        )
 
     @property
     def state(self) -> str:
-        counts = self.counts
-        state = next((state for state in _PRECEDENCE if state in counts), next(iter(counts), SUCCEEDED))
-        if state == PENDING and len(counts) > 1:
-            return RUNNING
-        return RUNNING if state in (FAILED, LOST) and not self.is_settled else state
+        return self.status.state
 
     @property
     def is_settled(self) -> bool:
+        """Whether no more will come of it. Unlike `status`, this stops at the first task that is not."""
         return all(task.is_settled for task in self.tasks)
-
-    @property
-    def lacks_driver(self) -> bool:
-        """Whether it is a batch with work left, and nobody to see to retries."""
-        ledger = self.ledger
-        if ledger is None or ledger.is_finished or ledger.claim.is_alive:
-            return False
-        return any(task.state not in (SUCCEEDED, CANCELLED) for task in self.tasks)
 
 
 def assemble(
-    job_key: str, tapes: list[StoredTape], ledger: "Ledger | None", is_whole: bool, unread: Unread | None = None
+    job_key: str,
+    tapes: list[StoredTape],
+    ledger: "Ledger | None",
+    verdicts: Verdicts | None,
+    is_whole: bool,
+    counted: CountedTasks | None = None,
 ) -> StoredJob:
-    """Groups tapes into tasks, and numbers each task's attempts. A whole batch also has its tasks that have none."""
+    """Groups tapes into tasks, and numbers each task's attempts. A whole batch also gets the tasks that have none."""
     by_task = collections.defaultdict(list)
     for tape in tapes:
         by_task[keys.task_key_in(tape.prefix)].append(tape)
-    tasks = [_task_of(task_key, attempts, ledger) for task_key, attempts in by_task.items()]
+    tasks = [_task_of(task_key, attempts, ledger, verdicts) for task_key, attempts in by_task.items()]
     if ledger and is_whole:
-        tried = {tape.start.launch.task for tape in tapes if tape.start.launch} | (unread.places if unread else set())
+        tried = {tape.start.launch.task for tape in tapes if tape.start.launch} | (counted.places if counted else set())
         untried = (place for place in range(ledger.schedule.size) if place not in tried)
         kept = (place for place in untried if not ledger.schedule.was_removed(place))
         tasks += [StoredTask(ledger.name_of(place), [], ledger, place) for place in kept]
@@ -162,36 +137,16 @@ def assemble(
     name = _true_name(job_key, (tape.start.job for tape in tapes))
     if name == job_key and ledger and ledger.batch:
         name = ledger.batch.job
-    return StoredJob(job_key, name, tasks, ledger, unread)
+    return StoredJob(job_key, name, tasks, ledger, counted)
 
 
-def _task_of(task_key: str, attempts: list[StoredTape], ledger: "Ledger | None") -> StoredTask:
-    _number(attempts)
-    name, launch = _true_name(task_key, (tape.start.task for tape in attempts)), attempts[-1].start.launch
-    if ledger is None or launch is None:
-        return StoredTask(name, attempts)
-    for tape in attempts:
-        tape.engine_records = ledger
-    return StoredTask(name, attempts, ledger, launch.task)
-
-
-def _number(attempts: list[StoredTape]) -> None:
-    """A driver's count and a scheduler's restart count beat time, since two nodes' clocks may differ."""
-    if len(attempts) == 1:
-        return
-    attempts.sort(key=lambda tape: tape.start.id)
-    first_seen: dict[object, int] = {}
-
-    def order(tape: StoredTape) -> tuple[int, int, int]:
-        placement, launch = tape.start.placement, tape.start.launch
-        allocation = "batch" if launch else (placement.scheduler, placement.job_id) if placement else tape.start.id
-        group = first_seen.setdefault(allocation, len(first_seen))
-        return (group, launch.submission, launch.run) if launch else (group, 0, placement.restarts if placement else 0)
-
-    attempts.sort(key=order)
-    last_runs = {order(tape)[:2]: order(tape)[2] for tape in attempts}
-    for number, tape in enumerate(attempts, 1):
-        tape.number, tape.was_requeued = number, 0 <= order(tape)[2] < last_runs[order(tape)[:2]]
+def _task_of(key: str, attempts: list[StoredTape], ledger: "Ledger | None", verdicts: Verdicts | None) -> StoredTask:
+    positions = states.positions([(tape.start.id, tape.start.launch, tape.start.placement) for tape in attempts])
+    for tape, position in zip(attempts, positions, strict=True):
+        tape.join_task(position, ledger if tape.start.launch else verdicts if tape.start.placement else None)
+    attempts.sort(key=lambda tape: tape.number)
+    name, launch = _true_name(key, (tape.start.task for tape in attempts)), attempts[-1].start.launch
+    return StoredTask(name, attempts, ledger, launch.task) if ledger and launch else StoredTask(name, attempts)
 
 
 def _true_name(key: str, names: Iterable[str]) -> str:

@@ -11,10 +11,11 @@ import msgspec
 
 from jobtape._base.units import SECOND_US, now_us
 from jobtape._format import keys, records
-from jobtape._format.batches import Batch, DriverRecord, Halt, LaunchEnd, LaunchId, LedgerEntry, Roster, Round
+from jobtape._format.batches import Batch, DriverRecord, Halt, LaunchId, LedgerEntry, Roster, Round
 from jobtape._format.ranges import spread
 from jobtape._format.records import Start
-from jobtape._jobs.schedule import Schedule
+from jobtape._format.schedule import Schedule
+from jobtape._format.states import BatchFacts, SchedulerEnd
 from jobtape._store.backends.interface import Backend
 from jobtape._store.zip_appender import fetch_index
 from jobtape._system import host
@@ -74,8 +75,9 @@ class Ledger:
         return bool(self.claim.driver and self.claim.driver.is_finished)
 
     @functools.cached_property
-    def given_up(self) -> set[int]:
-        return set(spread(self.claim.driver.given_up if self.claim.driver else ()))
+    def facts(self) -> BatchFacts:
+        given_up = set(spread(self.claim.driver.given_up if self.claim.driver else ()))
+        return BatchFacts(self.schedule, self.claim.is_alive, self.is_finished, given_up)
 
     @functools.cached_property
     def waiting(self) -> dict[LaunchId, str]:
@@ -101,13 +103,14 @@ class Ledger:
         for first, roster in changed.items():
             self.backend.put(keys.roster(self.job_key, first), [records.encode(roster)])
 
-    def end_of(self, start: Start) -> LaunchEnd | None:
-        return self.schedule.ends.get(start.launch.id) if start.launch else None
+    def end_of(self, start: Start) -> SchedulerEnd | None:
+        end = self.schedule.ends.get(start.launch.id) if start.launch else None
+        return SchedulerEnd(end.time_us, end.report) if end else None
 
     def output_of(self, start: Start) -> bytes:
         from jobtape._store.backends.zip_file import ArchiveGone, BadArchive, open_stored
 
-        if (end := self.end_of(start)) and end.has_output:
+        if start.launch and (end := self.schedule.ends.get(start.launch.id)) and end.has_output:
             for page in self.backend.walk(keys.ledger(self.job_key)):
                 with contextlib.suppress(ArchiveGone, BadArchive):
                     if (output := open_stored(self.backend, page).get(keys.launch_output(end.launch))) is not None:

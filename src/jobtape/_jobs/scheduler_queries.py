@@ -13,7 +13,7 @@ from jobtape._jobs import placeholder_tapes
 from jobtape._jobs.catalog import Catalog
 from jobtape._jobs.job import StoredJob, assemble
 from jobtape._jobs.scheduler_verdicts import verdicts_from
-from jobtape._jobs.verdicts import Verdicts, element_of, plain_placement
+from jobtape._jobs.verdicts import Verdicts, element_of
 from jobtape._schedulers import engine_named, schedulers_with_history
 from jobtape._schedulers.interface import Engine, Inquiry
 from jobtape._store.tape import StoredTape
@@ -100,10 +100,7 @@ class SchedulerQueries:
         if going := sum(verdict.report.phase != ENDED for verdict in heard if verdict.array_index is not None):
             self._tell(f"{job.name} has array elements that have not ended: {going:,}")
         tapes = [*job.tapes, *placeholder_tapes.as_tapes(parcels)]
-        for tape in tapes:
-            if plain_placement(tape.start):
-                tape.engine_records = verdicts
-        return assemble(job.key, tapes, job.ledger, is_whole=True)
+        return assemble(job.key, tapes, job.ledger, verdicts, is_whole=True)
 
 
 def _by_job_id(job: StoredJob) -> dict[_JobId, list[StoredTape]]:

@@ -9,12 +9,13 @@ from msgspec.structs import replace
 from jobtape._base.units import SECOND_US, now_us
 from jobtape._format.launches import COMPLETED, ENDED, NODE_FAILURE, Report, cancelled_unstarted
 from jobtape._format.records import MAX_TASKS, RUNNING, Start
+from jobtape._format.states import LISTING_LAG_US
 from jobtape._format.verdicts import REQUEUED, Verdict
 from jobtape._jobs.summaries import last_seen_us
 from jobtape._jobs.verdicts import Verdicts, element_of, spans
 from jobtape._schedulers import launch_output, scheduler_named
 from jobtape._schedulers.interface import Inquiry, Scheduler
-from jobtape._store.tape import LISTING_LAG_US, StoredTape
+from jobtape._store.tape import StoredTape
 
 _LINES_KEPT = 10
 

@@ -1,44 +1,49 @@
-"""Counting a batch's tasks from its packs' indexes, so that one large batch does not slow every list of jobs."""
+"""Counts a batch's tasks from its packs' indexes, so that one large batch does not slow every list of jobs."""
 
 import collections
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from jobtape._format import keys
 from jobtape._format.names import time_of_id
 from jobtape._format.records import SUCCEEDED
-from jobtape._jobs.job import StoredJob, Unread, assemble
+from jobtape._format.states import AttemptFacts, TaskFacts, task_state
+from jobtape._jobs.job import CountedTasks
+from jobtape._store.listing import Lister, Listing
 
 if TYPE_CHECKING:
-    from jobtape._jobs.catalog import Catalog
+    from jobtape._jobs.ledger import Ledger
 
 _FEWEST_TASKS = 500
 
 
-def skim(catalog: "Catalog", job_key: str) -> StoredJob | None:
-    """A task goes unread if its only attempt succeeded, in the launch that it was last given to."""
-    lister, ledger = catalog.lister, catalog.ledger(job_key)
+class Skimmed(NamedTuple):
+    """The tapes that must still be read, and the tasks that need not be."""
+
+    listings: dict[str, Listing]
+    counted: CountedTasks
+
+
+def skim(lister: Lister, ledger: "Ledger") -> Skimmed | None:
+    """A task is only counted if it succeeded at its first attempt. None means that the whole batch should be read."""
     if ledger.batch is None or ledger.batch.size < _FEWEST_TASKS:
-        return catalog.load(job_key)
-    listings = lister.loose_tapes(job_key)
-    indexes = {pack: lister.gists_in(pack) or [] for pack in lister.packs(job_key)}
-    gists = [gist for index in indexes.values() for gist in index]
-    attempts = collections.Counter([*map(keys.task_key_in, listings), *(gist.task_key for gist in gists)])
+        return None
+    listings = lister.loose_tapes(ledger.job_key)
+    indexes = {pack: lister.summaries_in(pack) or [] for pack in lister.packs(ledger.job_key)}
+    summaries, batch = [summary for index in indexes.values() for summary in index], ledger.facts
+    attempts = collections.Counter([*map(keys.task_key_in, listings), *(summary.task_key for summary in summaries)])
     done = {
-        gist.task_key: (gist.launch.task, time_of_id(gist.id), gist.end_us)
-        for gist in gists
-        if gist.state == SUCCEEDED
-        and attempts[gist.task_key] == 1
-        and gist.launch
-        and gist.launch.id == ledger.schedule.launch_of(gist.launch.task)
+        one.task_key: (one.launch.task, time_of_id(one.id), one.end_us)
+        for one in summaries
+        if one.launch
+        and attempts[one.task_key] == 1
+        and task_state(TaskFacts([AttemptFacts(one.launch, one.state)], batch, one.launch.task)) == SUCCEEDED
     }
     if not done or not all(indexes.values()):
-        return catalog.load(job_key)
+        return None
     for pack, index in indexes.items():
-        if any(gist.task_key not in done for gist in index):
+        if any(summary.task_key not in done for summary in index):
             if (packed := lister.in_pack(pack)) is None:  # It has been joined to another meanwhile.
-                return catalog.load(job_key)
+                return None
             listings |= {prefix: one for prefix, one in packed.items() if keys.task_key_in(prefix) not in done}
     places, starts_us, ends_us = zip(*done.values(), strict=True)
-    unread = Unread(frozenset(places), min(starts_us), max(ends_us))
-    job = assemble(job_key, catalog.tapes(listings), ledger, is_whole=True, unread=unread)
-    return catalog.load(job_key) if any(task.has_vanished for task in job.tasks) else job
+    return Skimmed(listings, CountedTasks(frozenset(places), min(starts_us), max(ends_us)))

@@ -10,13 +10,14 @@ from jobtape._system.host import signal_name
 
 
 def job_json(job: StoredJob) -> dict[str, object]:
+    status = job.status
     return {
         "job": job.name,
         "user": job.origin.user,
-        "state": job.state,
+        "state": status.state,
         "start_time": rfc3339(job.origin.time_us),
-        "counts": job.counts,
-        "no_driver": job.lacks_driver,
+        "counts": status.counts,
+        "no_driver": status.lacks_driver,
     }
 
 

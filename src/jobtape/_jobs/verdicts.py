@@ -10,14 +10,13 @@ from msgspec.structs import replace
 
 from jobtape._base.units import SECOND_US, now_us
 from jobtape._format import keys, names, records
-from jobtape._format.batches import LaunchEnd
 from jobtape._format.launches import COMPLETED, ENDED, EXITED
 from jobtape._format.records import Placement, Record, Start
+from jobtape._format.states import SchedulerEnd
 from jobtape._format.verdicts import REQUEUED, Element, Verdict
 from jobtape._schedulers import scheduler_named
 from jobtape._store.backends.interface import Backend
 
-_NO_LAUNCH = (0, 0)
 _TRIES_WHILE_REPLACED = 5
 
 
@@ -44,10 +43,10 @@ class Verdicts:
     def on(self, start: Start) -> Verdict | None:
         return next((verdict for verdict in self.runs_of(element_of(start)) if is_about(verdict, start)), None)
 
-    def end_of(self, start: Start) -> LaunchEnd | None:
+    def end_of(self, start: Start) -> SchedulerEnd | None:
         if (verdict := self.on(start)) is None or verdict.report.phase != ENDED:
             return None
-        return LaunchEnd(_NO_LAUNCH, verdict.report.end_us or verdict.time_us, verdict.report, bool(verdict.lines))
+        return SchedulerEnd(verdict.report.end_us or verdict.time_us, verdict.report)
 
     def output_of(self, start: Start) -> bytes:
         verdict = self.on(start)

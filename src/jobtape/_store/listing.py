@@ -63,7 +63,7 @@ class Lister:
             listings = self._read_packs[pack] = self._read_pack(pack)
         return listings
 
-    def gists_in(self, pack: Entry) -> "list[TapeSummary] | None":
+    def summaries_in(self, pack: Entry) -> "list[TapeSummary] | None":
         """What its index says. None if it is gone or has no sound index."""
         from jobtape._format.packs import TapeSummary
         from jobtape._store.zip_appender import fetch_index
@@ -84,7 +84,7 @@ class Lister:
         first, last = keys.parse_pack(pack.key) or ("", "")
         if task_key is None or not first <= task_key <= last:
             return task_key is None
-        gists = None if pack in self._read_packs else self.gists_in(pack)
+        gists = None if pack in self._read_packs else self.summaries_in(pack)
         return gists is None or any(gist.task_key == task_key for gist in gists)
 
     def _read_pack(self, pack: Entry) -> dict[str, Listing] | None:

@@ -4,40 +4,39 @@ Bytes and records only ever move from the spool to the store. So a reader on the
 in the spool first and lists the store second, and nothing can slip between the two.
 """
 
+import copy
 import functools
 import os
 from collections.abc import Callable
-from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeVar
+from typing import NamedTuple, Protocol, TypeVar
+
+from msgspec.structs import replace
 
 from jobtape._base.errors import NotFound, did_you_mean
 from jobtape._base.units import SECOND_US, now_us
-from jobtape._format import gaps, keys, records
+from jobtape._format import gaps, keys, records, states
 from jobtape._format.keys import Span
 from jobtape._format.names import STDERR, STDOUT, time_of_id
-from jobtape._format.records import LOST, RUNNING, End, Exit, Extent, Gap, Outcome, Start, Status
+from jobtape._format.records import RUNNING, End, Exit, Extent, Gap, Outcome, Start, Status
+from jobtape._format.states import LISTING_LAG_US, STALE_AFTER_US, AttemptFacts, Position, SchedulerEnd
 from jobtape._schedulers.placement import is_this_host
 from jobtape._secrets import detection
 from jobtape._secrets.masking import Masker
 from jobtape._spool.folder import TapeFolder
 from jobtape._spool.stream import SpooledStream
-from jobtape._store.backends.interface import Entry
+from jobtape._store.backends.interface import Backend, Entry
 from jobtape._store.listing import Listing
 from jobtape._system import host
 
-if TYPE_CHECKING:
-    from jobtape._format.batches import LaunchEnd
-
 T = TypeVar("T")
 
-STALE_AFTER_US = 300 * SECOND_US
-LISTING_LAG_US = 90 * SECOND_US
 _RECORDING_LAG_US = SECOND_US // 2
 
 
-class EngineRecords(Protocol):
+class SchedulerRecords(Protocol):
     """What an engine has said of the launches that tapes ran in."""
 
-    def end_of(self, start: Start) -> "LaunchEnd | None": ...
+    def end_of(self, start: Start) -> SchedulerEnd | None: ...
 
     def output_of(self, start: Start) -> bytes:
         """What the engine, and whatever came before the recorder, printed."""
@@ -57,19 +56,36 @@ class StoredTape:
     """A snapshot, until `refresh`. Records are fetched when first needed."""
 
     def __init__(
-        self, prefix: str, listing: Listing, list_again: Callable[[], Listing], store_time_us: Callable[[], int]
+        self,
+        prefix: str,
+        listing: Listing,
+        list_again: Callable[[], Listing],
+        store_time_us: Callable[[], int],
+        start: Start | None = None,
     ) -> None:
         self.prefix = prefix
         self.listing = listing
-        self.number = 1
-        self.was_requeued = False
+        if start:
+            self.start = start
+        self.number, self.was_requeued = Position()
         self.masked_in_spool: set[str] = set()  # The streams in which a reader has masked what is not shipped yet.
-        self.engine_records: EngineRecords | None = None
+        self.scheduler_records: SchedulerRecords | None = None
         self._list_again = list_again
         self._store_time_us = store_time_us
         self._sight: _SpoolSight | None = None
         self._fetched: dict[str, object] = {}
         self._pieces: dict[str, dict[Span, Entry]] | None = None
+
+    @classmethod
+    def unshipped(cls, backend: Backend, start: Start, list_again: Callable[[], Listing] | None = None) -> "StoredTape":
+        """Returns a tape that is read from this host's spool. Without `list_again`, it never asks the store."""
+        nothing = Listing(backend, {})
+        return cls(keys.tape(start.job, start.task, start.id), nothing, list_again or (lambda: nothing), now_us, start)
+
+    def join_task(self, position: Position, scheduler_records: SchedulerRecords | None) -> None:
+        """Gives the tape what only the rest of its job can tell. Its position may change as other attempts appear."""
+        self.number, self.was_requeued = position
+        self.scheduler_records = scheduler_records
 
     @functools.cached_property
     def start(self) -> Start:
@@ -102,28 +118,29 @@ class StoredTape:
         return self._record(keys.EXIT, Exit) or (None if sight.is_alive else sight.exit)
 
     @property
-    def state(self) -> str:
+    def facts(self) -> AttemptFacts:
+        """What the tape's state follows from. A question that costs a request is asked only if its answer matters."""
+        launch = self.start.launch
         if outcome := self.outcome:
-            return outcome.state
-        is_alive = self._look().is_alive
+            return AttemptFacts(launch, outcome.state, outcome.reason)
         if keys.END in self.listing.objects or self.listing.is_final:
-            return LOST  # Its end record is damaged, or it was exported without one.
-        if is_alive is None:
-            is_alive = not self._is_over_by_engine() and self._has_pulse()
-        return RUNNING if is_alive else LOST
+            return AttemptFacts(launch, is_alive=False)  # Its end record is damaged, or it was exported without one.
+        if (is_alive := self._look().is_alive) is not None:
+            return AttemptFacts(launch, is_alive=is_alive)
+        facts = AttemptFacts(launch, was_requeued=self.was_requeued, scheduler_end=self.scheduler_end, now_us=now_us())
+        silent_us = facts.now_us - self.modified_us
+        if silent_us >= STALE_AFTER_US and not states.is_over(facts):
+            silent_us = self._store_time_us() - self.modified_us  # Our own clock may be ahead.
+        return replace(facts, silent_us=silent_us)
 
     @property
-    def launch_end(self) -> "LaunchEnd | None":
+    def state(self) -> str:
+        return states.attempt_state(self.facts)
+
+    @property
+    def scheduler_end(self) -> SchedulerEnd | None:
         """What the engine said when the launch that it ran in ended for good."""
-        return self.engine_records.end_of(self.start) if self.engine_records else None
-
-    @property
-    def is_over(self) -> bool:
-        """Whether it is known to have ended. A stale heartbeat alone may be a host that is cut off."""
-        if self.outcome is not None or keys.END in self.listing.objects:
-            return True
-        is_alive = self._look().is_alive
-        return self._is_over_by_engine() if is_alive is None else not is_alive
+        return self.scheduler_records.end_of(self.start) if self.scheduler_records else None
 
     @property
     def status(self) -> Status:
@@ -222,10 +239,8 @@ class StoredTape:
 
     def copy(self) -> "StoredTape":
         """A snapshot that can be refreshed apart from this one, as by another thread."""
-        twin = StoredTape(self.prefix, self.listing, self._list_again, self._store_time_us)
-        twin.start, twin.number, twin._fetched = self.start, self.number, dict(self._fetched)
-        twin._sight = self._sight
-        twin.was_requeued, twin.engine_records = self.was_requeued, self.engine_records
+        twin = copy.copy(self)
+        twin._fetched, twin.masked_in_spool = dict(self._fetched), set()
         return twin
 
     def refresh(self) -> None:
@@ -270,16 +285,6 @@ class StoredTape:
         # A folder that we cannot see may be another user's, or in another container's /var/tmp.
         is_dead = spool.is_whole() or (supervisor_lives is False and not spool.is_hidden())
         return _SpoolSight(False if is_dead else None, end, status, exit=spool.read_exit())
-
-    def _is_over_by_engine(self) -> bool:
-        """A launch that ended by itself may have written an end record that we cannot see yet."""
-        end = self.launch_end
-        return self.was_requeued or bool(end and (end.was_killed or now_us() > end.time_us + LISTING_LAG_US))
-
-    def _has_pulse(self) -> bool:
-        """The store is asked for its time only when our own clock says no, since asking is a write."""
-        deadline_us = self.modified_us + STALE_AFTER_US
-        return now_us() < deadline_us or self._store_time_us() < deadline_us
 
     def _record(self, name: str, kind: type[T]) -> T | None:
         if name not in self._fetched and name in self.listing.objects:

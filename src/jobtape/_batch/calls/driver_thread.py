@@ -26,9 +26,10 @@ from jobtape._format import keys, ranges, records
 from jobtape._format.batches import Halt, Roster
 from jobtape._format.packs import TapeSummary
 from jobtape._format.records import CANCELLED, FAILED, PENDING, RUNNING, SUCCEEDED, Stop
+from jobtape._format.states import LISTING_LAG_US
 from jobtape._schedulers import runs_locally
 from jobtape._store.outage import Outage
-from jobtape._store.tape import LISTING_LAG_US, StoredTape
+from jobtape._store.tape import StoredTape
 from jobtape._system import host
 
 _BUNDLE_UP_TO_BYTES = 64 * KIB

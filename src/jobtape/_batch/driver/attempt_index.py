@@ -3,10 +3,13 @@
 import collections
 from collections.abc import Iterator
 
-from jobtape._format import keys, packs
+from msgspec.structs import replace
+
+from jobtape._format import keys, packs, states
 from jobtape._format.batches import LaunchId
 from jobtape._format.packs import TapeSummary
-from jobtape._format.records import RUNNING, Launched
+from jobtape._format.records import FAILED, LOST, RUNNING, Launched
+from jobtape._format.states import AttemptFacts, Position
 from jobtape._jobs.catalog import Catalog
 from jobtape._jobs.ledger import Ledger
 from jobtape._store.backends.interface import Entry
@@ -58,15 +61,31 @@ class Census:
         pack = self._pack_of.get(gist.id)
         listing = (lister.in_pack(pack) or {}).get(prefix) if pack else None
         tape = self._catalog.tape(prefix, listing or lister.tape(prefix))
-        launch, attempts = launched(gist), self.of(launched(gist).task)
-        tape.number = [one.id for one in attempts].index(gist.id) + 1
-        tape.was_requeued = 0 <= launch.run < launched(self.of_launch(launch.task, launch.id) or gist).run
-        tape.engine_records = self._ledger
+        tape.join_task(self._position(gist), self._ledger)
         return tape
+
+    def facts(self, task: int) -> list[AttemptFacts]:
+        """Returns the facts of a task's attempts. A tape is read only if its summary leaves something open.
+
+        A driver never acts on silence, so it waits for an attempt's record or for the end of its launch.
+        """
+        attempts, facts = self.of(task), []
+        for one in attempts:
+            if one.state == RUNNING and launched(one).id not in self._ledger.schedule.ends:
+                facts.append(AttemptFacts(one.launch, was_requeued=self._position(one).was_requeued))
+            elif one.state == RUNNING or (one is attempts[-1] and one.state in (FAILED, LOST)):
+                facts.append(replace(self.tape(one).facts, silent_us=0))
+            else:
+                facts.append(AttemptFacts(one.launch, one.state))
+        return facts
+
+    def _position(self, gist: TapeSummary) -> Position:
+        attempts = self.of(launched(gist).task)
+        return _positions(attempts)[[one.id for one in attempts].index(gist.id)]
 
     def _gists_in(self, pack: Entry) -> list[TapeSummary]:
         lister = self._catalog.lister
-        if (gists := lister.gists_in(pack)) is not None:
+        if (gists := lister.summaries_in(pack)) is not None:
             return gists
         return [self._gist_of(self._catalog.tape(*one)) for one in (lister.in_pack(pack) or {}).items()]
 
@@ -80,8 +99,12 @@ class Census:
                 return  # It is being moved into a pack.
             known[:] = [*(one for one in known if one.id != gist.id), gist]
             if len(known) > 1:
-                known.sort(key=lambda one: (launched(one).submission, launched(one).run, one.id))
+                known[:] = [one for _, one in sorted(zip(_positions(known), known, strict=True))]
             self._changed.add(gist.launch.task)
+
+
+def _positions(attempts: list[TapeSummary]) -> list[Position]:
+    return states.positions([(one.id, one.launch, None) for one in attempts])
 
 
 def launched(gist: TapeSummary) -> Launched:

@@ -8,7 +8,7 @@ import time
 from jobtape._batch.driver.launcher import Launcher
 from jobtape._format.batches import LaunchId
 from jobtape._format.launches import QUEUED
-from jobtape._jobs.schedule import Schedule
+from jobtape._format.schedule import Schedule
 
 _CANCEL_AFTER_GRACE_S = 3.0
 

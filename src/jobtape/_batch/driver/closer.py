@@ -27,11 +27,11 @@ from jobtape._format.batches import Halt, LaunchEnd, LaunchId, Receipt, Submissi
 from jobtape._format.launches import Report
 from jobtape._format.names import STDERR
 from jobtape._format.records import CANCELLED, FAILED, LOST, NOT_LAUNCHED, RUNNING, Launched, Outcome
+from jobtape._format.states import LISTING_LAG_US
 from jobtape._jobs.ledger import Ledger
 from jobtape._schedulers import runs_locally
 from jobtape._secrets.detection import values_to_mask
 from jobtape._secrets.masking import Masker
-from jobtape._store.tape import LISTING_LAG_US
 
 if TYPE_CHECKING:
     from jobtape._store.packing import InMemoryTape

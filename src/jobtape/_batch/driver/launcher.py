@@ -26,11 +26,11 @@ from jobtape._batch.worker.script import launch_script, launch_variables
 from jobtape._format import keys, packs, ranges
 from jobtape._format.batches import LaunchEnd, LaunchId, LedgerEntry, Submission, Waiting
 from jobtape._format.launches import CANCELLED, ENDED, LAUNCH_FAILURE, QUEUED, WITHDRAWN, Report
+from jobtape._format.states import LISTING_LAG_US
 from jobtape._jobs.ledger import Ledger
 from jobtape._schedulers import engine_named, runs_locally
 from jobtape._schedulers.interface import Rejected, Request, Ticket, Unanswered
 from jobtape._store.outage import Outage
-from jobtape._store.tape import LISTING_LAG_US
 from jobtape._store.zip_appender import ZipAppender
 
 _MAX_OUTPUT_BYTES = 16 * KIB

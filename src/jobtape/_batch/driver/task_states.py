@@ -1,4 +1,7 @@
-"""Where each task stands, as its driver judges it: running, waiting, due for a launch, or done with."""
+"""A driver's view of its tasks: the state that any reader would see, and then what the driver will do about it.
+
+The only difference is that a failed task counts as pending here if it may yet run again.
+"""
 
 import collections
 import functools
@@ -15,7 +18,6 @@ from jobtape._format.packs import TapeSummary
 from jobtape._format.records import (
     CANCELLED,
     CUT_OFF,
-    FAILED,
     KILLED,
     LOST,
     NOT_LAUNCHED,
@@ -25,7 +27,8 @@ from jobtape._format.records import (
     RUNNING,
     SUCCEEDED,
 )
-from jobtape._jobs.schedule import Schedule
+from jobtape._format.schedule import Schedule
+from jobtape._format.states import AttemptFacts, BatchFacts, TaskFacts, task_state
 from jobtape._schedulers import runs_locally
 
 if TYPE_CHECKING:
@@ -55,6 +58,7 @@ class Standings:
         }
         self._due: dict[int, Demand] = {}
         self._given_up: dict[int, Failure] = {}
+        self._batch = BatchFacts(schedule, has_driver=True, is_finished=False, given_up=self._given_up)
         self._unjudged = set(range(schedule.size))
 
     @property
@@ -86,8 +90,8 @@ class Standings:
             self._due.pop(task, None)
             self._given_up.pop(task, None)
             before, state = self.states.get(task), self._judge(task)
-            if state != RUNNING or self._schedule.launch_of(task) not in self._schedule.ends:
-                self._unjudged.remove(task)  # Or else it is only a matter of time.
+            if state != RUNNING or not self._awaits_late_record(task):
+                self._unjudged.remove(task)
             if state != before:
                 self.states[task] = state
                 self.counts[state] += 1
@@ -115,28 +119,27 @@ class Standings:
         return None
 
     def _judge(self, task: int) -> str:
-        schedule = self._schedule
-        launch = schedule.launch_of(task)
-        gist, has_ended = self._census.of_launch(task, launch) if launch else None, launch in schedule.ends
-        if gist and gist.state in (SUCCEEDED, CANCELLED):
-            return gist.state
-        if gist and gist.state == RUNNING and not (has_ended and self._census.tape(gist).is_over):
-            return RUNNING
-        if launch and not has_ended and (gist is None or self._may_be_requeued(gist)):
-            return CANCELLED if schedule.halt_of(task) else PENDING
+        """Returns the task's state, and notes whether it is due for a launch or given up."""
+        schedule, facts = self._schedule, TaskFacts(self._census.facts(task), self._batch, task)
+        state, launch = task_state(facts), schedule.launch_of(task)
+        if state in (RUNNING, SUCCEEDED, CANCELLED):
+            return state
+        is_halted = schedule.halt_of(task) is not None
+        if launch and launch not in schedule.ends and (state == PENDING or _may_be_requeued(facts.attempts[-1])):
+            return state if is_halted else PENDING
         failures = list(self._failures_of(task, schedule.round_of(task)))
         terms = self._terms(schedule.round_of(task))
         hosts = self._hosts(schedule.round_of(task)) if failures else None
-        demand = next_demand(failures, self._first_demand(task, terms), terms.retries, hosts)
-        if demand and not schedule.halt_of(task):
+        if not is_halted and (demand := next_demand(failures, self._first_demand(task, terms), terms.retries, hosts)):
             self._due[task] = demand
             return PENDING
-        if gist is None and demand:
-            return CANCELLED
-        if failures[-1].cause == launches.CANCELLED and failures[-1].was_cut_off:
-            return CANCELLED
-        self._given_up[task] = failures[-1]
-        return FAILED if (gist or self._census.of(task)[-1]).state == FAILED else LOST
+        if failures:
+            self._given_up[task] = failures[-1]
+        return task_state(facts)
+
+    def _awaits_late_record(self, task: int) -> bool:
+        """Tells whether only time will show how an attempt went, since its launch has ended and its tape has not."""
+        return any(one.state == RUNNING and launched(one).id in self._schedule.ends for one in self._census.of(task))
 
     def _first_demand(self, task: int, terms: Terms) -> Demand:
         """It keeps away from where it failed in earlier rounds, and from a worker that has just handed it back."""
@@ -162,11 +165,6 @@ class Standings:
             self.trials[gist.id] = trial_of(self._census.tape(gist), self.rulebook)
         return self.trials[gist.id].failure or Failure(gist.host, "unknown")
 
-    def _may_be_requeued(self, gist: TapeSummary) -> bool:
-        """If so, only the end of its launch tells whether the engine will try again, and why it was cut off."""
-        outcome = self._census.tape(gist).outcome
-        return outcome is None or outcome.state == LOST or outcome.reason in (CUT_OFF, KILLED)
-
     def _has_started(self, gist: TapeSummary) -> bool:
         failure = self.trials[gist.id].failure if gist.id in self.trials else None
         return failure is None or failure.started
@@ -174,3 +172,8 @@ class Standings:
     def _round_of(self, gist: TapeSummary) -> int:
         submission = self._schedule.submissions.get(launched(gist).submission)
         return submission.round if submission else 0
+
+
+def _may_be_requeued(failed: AttemptFacts) -> bool:
+    """If so, only the end of its launch tells whether the scheduler will try again, and why it was killed."""
+    return failed.ended_as in (None, LOST) or failed.reason in (CUT_OFF, KILLED)

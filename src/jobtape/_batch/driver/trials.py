@@ -21,10 +21,10 @@ def trial_of(tape: StoredTape, rulebook: Rulebook) -> Trial:
     if tape.state == SUCCEEDED or not (diagnosis := diagnose(rulebook, tapes.attempt_of(tape), _MAX_BYTES_PER_LOG)):
         return trial
     cause = "cancelled" if tape.state == CANCELLED else diagnosis.explanation.cause
-    end = tape.launch_end
+    end = tape.scheduler_end
     is_bystander = cause == NODE_FAILURE and end is not None and end.report.host not in (None, start.host)
     was_interrupted = (
-        outcome.reason == CUT_OFF if outcome else cause != NODE_FAILURE and end is not None and end.was_killed
+        outcome.reason == CUT_OFF if outcome else cause != NODE_FAILURE and end is not None and end.report.was_killed
     )
     vitals = tape.status.vitals
     failure = Failure(

@@ -92,7 +92,7 @@ def _counts_for_its_host(tape: StoredTape) -> bool:
 def _dead_nodes(job: StoredJob) -> Iterator[Exclusion]:
     """The scheduler's word needs no success elsewhere to bear it out. A driver has seen to a batch's."""
     for tape in job.tapes:
-        end = None if tape.start.launch or tape.state == SUCCEEDED else tape.launch_end
+        end = None if tape.start.launch or tape.state == SUCCEEDED else tape.scheduler_end
         if end and end.report.verdict == NODE_FAILURE and end.report.host:
             reason = f"{NODE_FAILURE}: the scheduler lost it during {job.name}"
             yield Exclusion(end.report.host, None, reason, end.time_us, end.time_us + EXCLUDED_FOR_US)

@@ -8,8 +8,8 @@ from collections.abc import Callable
 from jobtape._base.errors import Error
 from jobtape._format import keys, records
 from jobtape._format.batches import Eviction, Halt, Submission
+from jobtape._format.schedule import Schedule
 from jobtape._jobs.ledger import Ledger
-from jobtape._jobs.schedule import Schedule
 from jobtape._schedulers import runs_locally
 
 _EVERY_S = 5.0

@@ -1,0 +1,191 @@
+"""From records to states: of an attempt, of a task, and of a job. Nothing here does I/O.
+
+Every command, the viewer, the Python API and a batch's driver get their states from `job_status` or its two parts,
+whoever submitted the job. Their only task is to gather the facts.
+
+- An attempt has succeeded only if its own record says so. With no record of an end, it is running or lost.
+- A task has the state of its newest attempt, unless one still runs, or its batch owes it another.
+- A job has the first state in `_PRECEDENCE` that any task has. It runs for as long as a retry may come.
+"""
+
+import collections
+from collections.abc import Container, Iterable, Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+import msgspec
+
+from jobtape._base.units import SECOND_US
+from jobtape._format import launches
+from jobtape._format.launches import Report
+from jobtape._format.records import (
+    CANCELLED,
+    CUT_OFF,
+    FAILED,
+    LOST,
+    PENDING,
+    RUNNING,
+    STATES,
+    SUCCEEDED,
+    Launched,
+    Placement,
+)
+
+if TYPE_CHECKING:
+    from jobtape._format.schedule import Schedule
+
+STALE_AFTER_US = 300 * SECOND_US
+"""An attempt that has sent no heartbeat for this long is taken for lost."""
+LISTING_LAG_US = 90 * SECOND_US
+"""A shared file system may hide what another host has written for this long."""
+
+_PRECEDENCE = (RUNNING, PENDING, FAILED, LOST, CANCELLED, SUCCEEDED)
+
+
+class SchedulerEnd(NamedTuple):
+    """What a scheduler said when the launch or the job that an attempt ran in had ended."""
+
+    time_us: int
+    report: Report
+
+
+class AttemptFacts(msgspec.Struct, frozen=True, gc=False):
+    """What is known of an attempt. If it has an `ended_as`, the fields after `reason` do not matter."""
+
+    launch: Launched | None
+    ended_as: str | None = None
+    """The state in its own record of its end."""
+    reason: str | None = None
+    is_alive: bool | None = None
+    """None unless its processes can be seen, or its tape can never change again."""
+    was_requeued: bool = False
+    scheduler_end: SchedulerEnd | None = None
+    now_us: int = 0
+    silent_us: int = 0
+    """How long ago it last wrote to the store."""
+
+
+class BatchFacts(NamedTuple):
+    """What a batch's ledger says. `given_up` has the failed tasks that its driver will not try again."""
+
+    schedule: "Schedule"
+    has_driver: bool
+    is_finished: bool
+    given_up: Container[int]
+
+
+class TaskFacts(msgspec.Struct, frozen=True, gc=False):
+    """A task's attempts, oldest first. A batch's task also has a `place` in the batch."""
+
+    attempts: Sequence[AttemptFacts]
+    batch: BatchFacts | None = None
+    place: int = -1
+
+
+class JobStatus(NamedTuple):
+    """A job `is_settled` if no more will come of it. It `lacks_driver` if it has work left and nobody to retry it."""
+
+    state: str
+    counts: dict[str, int]
+    is_settled: bool
+    lacks_driver: bool
+
+
+class Position(NamedTuple):
+    """An attempt's number in its task, and whether its scheduler went on to run the same job again."""
+
+    number: int = 1
+    was_requeued: bool = False
+
+
+def job_status(tasks: Iterable[TaskFacts], batch: BatchFacts | None, other_successes: int = 0) -> JobStatus:
+    """`other_successes` counts tasks that `task_state` has found to have succeeded, and that are not in `tasks`."""
+    tally, is_settled = collections.Counter(dict.fromkeys(STATES, 0)), True
+    tally[SUCCEEDED] = other_successes
+    for task in tasks:
+        tally[state := task_state(task)] += 1
+        is_settled = is_settled and task_is_settled(task, state)
+    counts = dict(+tally)
+    state = next((state for state in _PRECEDENCE if state in counts), next(iter(counts), SUCCEEDED))
+    if (state == PENDING and len(counts) > 1) or (state in (FAILED, LOST) and not is_settled):
+        state = RUNNING
+    is_abandoned = batch is not None and not batch.is_finished and not batch.has_driver
+    return JobStatus(state, counts, is_settled, is_abandoned and not counts.keys() <= {SUCCEEDED, CANCELLED})
+
+
+def task_state(task: TaskFacts) -> str:
+    state = LOST  # That is all that can be said of a task whose tapes are missing.
+    for attempt in task.attempts:
+        if (state := attempt_state(attempt)) == RUNNING:
+            return RUNNING
+    if task.batch and is_owed_attempt(task):
+        if task.batch.schedule.halt_of(task.place):
+            return CANCELLED
+        if not task.batch.is_finished:
+            return PENDING
+    return state
+
+
+def task_is_settled(task: TaskFacts, state: str) -> bool:
+    """Tells whether no more will come of a task. A failure is not settled until its driver has judged it."""
+    if state in (RUNNING, PENDING):
+        return False
+    if state in (SUCCEEDED, CANCELLED) or task.batch is None:
+        return True
+    return not task.batch.has_driver or task.place in task.batch.given_up
+
+
+def is_owed_attempt(task: TaskFacts) -> bool:
+    """Tells whether a batch's task waits for a launch, or for an attempt that its launch has yet to make."""
+    if task.batch is None:
+        return False
+    if not task.attempts:
+        return True
+    schedule, newest = task.batch.schedule, task.attempts[-1]
+    if schedule.was_removed(task.place):
+        return False
+    if (launch := schedule.launch_of(task.place)) is None:
+        return True
+    end = schedule.ends.get(launch)
+    if end and task.place in task.batch.given_up:
+        return False
+    if newest.launch and newest.launch.id != launch:
+        return True
+    # It may have gone down with its launch. The scheduler may yet requeue that, and a cancel is not its failure.
+    was_interrupted = newest.ended_as is None or newest.reason == CUT_OFF
+    return was_interrupted and (end is None or end.report.verdict == launches.CANCELLED)
+
+
+def attempt_state(attempt: AttemptFacts) -> str:
+    if attempt.ended_as:
+        return attempt.ended_as
+    is_stale = attempt.is_alive is None and attempt.silent_us >= STALE_AFTER_US
+    return LOST if is_stale or is_over(attempt) else RUNNING
+
+
+def is_over(attempt: AttemptFacts) -> bool:
+    """Tells whether an attempt is known to have ended. Silence does not prove that: its host may be cut off."""
+    if attempt.ended_as or attempt.is_alive is not None:
+        return bool(attempt.ended_as) or not attempt.is_alive
+    if attempt.was_requeued or (end := attempt.scheduler_end) is None:
+        return attempt.was_requeued
+    # A launch that ended by itself may have written an end record that we cannot see yet.
+    return end.report.was_killed or attempt.now_us > end.time_us + LISTING_LAG_US
+
+
+def positions(attempts: Sequence[tuple[str, Launched | None, Placement | None]]) -> list[Position]:
+    """Numbers a task's attempts, each given by its id, its launch and its placement, and answers in the same order.
+
+    A driver's count and a scheduler's count of restarts come before the time, since two nodes' clocks may differ.
+    """
+    if len(attempts) == 1:
+        return [Position()]
+    groups: dict[object, int] = {}
+    ranks: dict[str, tuple[int, int, int, str]] = {}
+    for attempt_id, launch, placement in sorted(attempts, key=lambda attempt: attempt[0]):
+        job = "batch" if launch else (placement.scheduler, placement.job_id) if placement else attempt_id
+        submission, run = (launch.submission, launch.run) if launch else (0, placement.restarts if placement else 0)
+        ranks[attempt_id] = groups.setdefault(job, len(groups)), submission, run, attempt_id
+    in_order = sorted(ranks.values())
+    last_runs = {rank[:2]: rank[2] for rank in in_order}
+    found = {rank[3]: Position(at, 0 <= rank[2] < last_runs[rank[:2]]) for at, rank in enumerate(in_order, 1)}
+    return [found[attempt[0]] for attempt in attempts]
