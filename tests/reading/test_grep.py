@@ -1,6 +1,7 @@
 import os
 import pty
 import random
+import re
 import signal
 import subprocess
 
@@ -9,10 +10,14 @@ import pytest
 from support import JOBTAPE, is_running, needs_linux, numbered_lines, python, sh, wait_for
 
 from jobtape._base.errors import InvalidArgument
+from jobtape._base.settings import Settings
 from jobtape._base.units import MIB
 from jobtape._cli.main import commands
-from jobtape._reading.search import automaton, scanning
-from jobtape._reading.search.pattern import Pattern
+from jobtape._jobs.catalog import Catalog
+from jobtape._reading import lines
+from jobtape._reading.search import matches
+from jobtape._reading.search.pattern import Pattern, ViewerPattern
+from jobtape._web.pager import Pager
 
 needs_gnu_grep = pytest.mark.skipif(
     b"GNU grep)" not in subprocess.run(["grep", "--version"], capture_output=True).stdout, reason="needs GNU grep"
@@ -28,9 +33,9 @@ REPEATS = ["*", "+", "?", "{2}", "{1,2}", "{,2}", "{2,}", "{0}"]
 ANCHORS = ["^", "$", r"\<", r"\>", r"\b", r"\B"]
 
 
-def random_text(chance, lines, has_bad_bytes):
+def random_text(chance, count, has_bad_bytes):
     units = [char.encode() for char in CHARACTERS] + BAD_BYTES * has_bad_bytes
-    return b"\n".join(b"".join(chance.choices(units, k=chance.randrange(12))) for _ in range(lines))
+    return b"\n".join(b"".join(chance.choices(units, k=chance.randrange(12))) for _ in range(count))
 
 
 def random_pattern(chance, anchors, depth=0):
@@ -77,10 +82,7 @@ def grep_here(capfdbinary):
 
 @needs_gnu_grep
 @pytest.mark.parametrize("seed", range(4))
-def test_patterns_match_the_lines_that_gnu_grep_matches(seed, monkeypatch):
-    if seed % 2:  # Then all goes to the automaton, and it must often forget.
-        monkeypatch.setattr("jobtape._reading.search.pattern._max_chars_to_backtrack", lambda _: -1)
-        monkeypatch.setattr(automaton, "_MAX_REMEMBERED", 500)
+def test_patterns_match_the_lines_that_gnu_grep_matches(seed):
     chance = random.Random(seed)
     for _ in range(100):
         has_bad_bytes, ignores_case = chance.random() < 0.4, chance.random() < 0.3
@@ -109,10 +111,47 @@ def test_what_would_backtrack_for_ever_is_answered(pattern):
     assert Pattern(pattern).matching_lines(b"\n".join([hit + b"c", b"a" * 300_000 + b"bc", hit])) == [hit]
 
 
+@pytest.mark.parametrize("letter", ["a", "é"])
+@pytest.mark.parametrize("pattern", [r"\<(\w+\s*)+(b|d)\>", r"\b(.+)+b\b", "(.+)+\udcff"])
+def test_word_edges_and_bad_bytes_do_not_backtrack_either(pattern, letter):
+    hit = letter.encode() * 60 + b"b b" + b"\xff" * pattern.endswith("\udcff")
+    assert Pattern(pattern).matching_lines(b"\n".join([letter.encode() * 100_000 + b"bc", hit])) == [hit]
+
+
+@pytest.mark.parametrize(
+    ("pattern", "lengths"),
+    [
+        ("^a{1001}$", [1001]),
+        ("^a{1000,2500}$", [1000, 1001, 2500]),
+        ("^a{2501,}$", [2501, 32767]),
+        ("^(a{50}){20,50}$", [1000, 2500]),
+        ("^(a{1001})*$", [0, 1001]),
+        ("^a{32767}$", [32767]),
+        ("^((a{500}){500}|a{999})$", [999]),
+    ],
+)
+def test_counts_may_be_larger_than_re2s(pattern, lengths):
+    text = b"".join(b"a" * length + b"\n" for length in (0, 999, 1000, 1001, 2500, 2501, 32767))
+    assert list(map(len, Pattern(pattern).matching_lines(text))) == lengths
+
+
+@needs_gnu_grep
+@pytest.mark.parametrize("seed", range(2))
+def test_a_line_that_comes_in_parts_matches_as_it_would_whole(seed, monkeypatch):
+    monkeypatch.setattr("jobtape._reading.search.pattern.WINDOW_OVERLAP_CHARS", 4)
+    monkeypatch.setattr("jobtape._reading.search.pattern._WINDOW_OVERLAP_BYTES", 32)
+    chance = random.Random(seed)
+    for _ in range(100):
+        line = random_text(chance, 20, has_bad_bytes=False).replace(b"\n", b"")
+        text = chance.choice(["", ".*"]).join(random_pattern(chance, ANCHORS, depth=1) for _ in range(2))
+        parts = [line[start : start + 7] for start in range(0, len(line), 7)]
+        assert Pattern(text).matches_long_line(parts.__iter__) == (gnu_grep("--", text, input=line)[0] == 0), text
+
+
 @needs_gnu_grep
 def test_ignoring_case_sees_letters_that_fold_into_ascii():
-    text = "Ma\u017ft\nMAST\nmost\nÉTÉ\n".encode()
-    for pattern in ("mast", "été"):
+    text = "Ma\u017ft\nMAST\nmost\nÉTÉ\nm\u0131st\n".encode()
+    for pattern in ("mast", "été", "MIST"):
         assert (
             Pattern(pattern, ignores_case=True).matching_lines(text) == gnu_grep("-i", pattern, input=text)[1].split()
         )
@@ -129,9 +168,9 @@ def test_output_equals_gnu_greps_across_frames_and_shares(jt, grep_here, monkeyp
         record(jt, text, "j", task, "--keep", "32K")  # Which makes frames of 4 KiB.
     assert len(list(jt.store.glob("jobs/*/tasks/*/*/stdout/*.zst"))) > 4
     for _ in range(20):
-        monkeypatch.setattr(scanning, "_MIN_SHARE_BYTES", size := chance.randrange(50, 5000))
-        monkeypatch.setattr(scanning, "_MAX_SHARE_BYTES", size)
-        monkeypatch.setattr(scanning, "MAX_LINE_BYTES", chance.choice([1, MIB]))
+        monkeypatch.setattr(matches, "_MIN_SHARE_BYTES", size := chance.randrange(50, 5000))
+        monkeypatch.setattr(matches, "_MAX_SHARE_BYTES", size)
+        monkeypatch.setattr(lines, "MAX_LINE_BYTES", chance.choice([1, MIB]))
         flags = chance.choice(["", "", "-c", "-l", "-i", "-F", "-A2", "-B3", "-C1", "-C0", "-C700 -A1", "-c -C1"])
         arguments = [*flags.split(), "--", "a.b" if flags == "-F" else random_pattern(chance, ANCHORS)]
         ref, files = chance.choice([("j", ["j/a", "j/b"]), ("j/b", ["j/b"])])
@@ -140,13 +179,42 @@ def test_output_equals_gnu_greps_across_frames_and_shares(jt, grep_here, monkeyp
 
 @needs_gnu_grep
 def test_lines_too_long_to_hold_are_matched_and_printed(jt, grep_here, monkeypatch):
-    monkeypatch.setattr(scanning, "MAX_LINE_BYTES", 1000)
+    monkeypatch.setattr(lines, "MAX_LINE_BYTES", 1000)
     text = b"first\nbegin " + "é€x".encode() * 20_000 + b" middle" + b"y" * 90_000 + b" end\nlast"
     (jt.folder / "text").write_bytes(text)
     record(jt, text, "j", "t", "--keep", "256K")  # Which makes frames of 32 KiB.
     for arguments in (["-C1", "middle"], ["-B1", "^last"], ["-c", "^begin.*middle.*end$"], ["-c", "end.*begin"]):
         assert grep_here(*arguments, "j") == gnu_grep(*arguments, "text"), arguments
     assert grep_here("-c", r"^y|y$|\<y|€\>x", "j") == (1, b"0\n")
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_the_viewer_finds_the_lines_that_grep_finds(jt, grep_here, seed):
+    chance = random.Random(seed)
+    record(jt, text := random_text(chance, 300, has_bad_bytes=True) + b"\n")
+    pager = Pager(Catalog(Settings().location()).job("j").newest[0], ["stdout"])
+    for _ in range(100):
+        pattern, is_regex = random_pattern(chance, ANCHORS), chance.random() < 0.9
+        if is_regex and (r"\1" in pattern or r"[\.]" in pattern):  # RE2 refuses the one, and reads the other its way.
+            continue
+        found, start = [], [0]
+        while start:
+            page = pager.search(ViewerPattern(pattern, is_regex), start, False, 1000)
+            found, start = found + page["matches"], page["next"]
+        letters = re.sub(r"\\.", "", pattern) if is_regex else pattern
+        flags = ["-i"] * (letters == letters.lower()) + ["-F"] * (not is_regex)
+        assert b"".join(text[one["start"] : one["end"]] for one in found) == grep_here(*flags, "--", pattern, "j")[1]
+
+
+@pytest.mark.parametrize("pattern", [r"(?i)N\pL+ ", r"[\d.]+x", r"\x41", "A.+?z", r"(?s)x.*\s"])
+def test_the_viewer_also_reads_re2s_own_syntax(pattern):
+    assert ViewerPattern(pattern, True).matching_lines(b"x\nnan 1.5x A z\nz\n") == [b"nan 1.5x A z"]
+
+
+@pytest.mark.parametrize("pattern", [r"(a+)+\1b", "((a+){500}){500}b", "a{1001}"])
+def test_the_viewer_refuses_what_grep_could_be_slow_with(pattern):
+    with pytest.raises(InvalidArgument, match="bad pattern"):
+        ViewerPattern(pattern, True)
 
 
 def test_a_match_that_may_have_been_missed_is_told(jt):
@@ -203,7 +271,7 @@ def test_a_gap_is_told_once_and_ends_lines_and_context(jt, capfdbinary, monkeypa
     record(jt, text, "j", "t", "--keep", "64K")
     (gap,) = jt.attempt("j")["streams"]["stdout"]["gaps"]
     head, tail = text[: gap["start"]], text[gap["end"] :]
-    monkeypatch.setattr(scanning, "_MIN_SHARE_BYTES", 10_000)
+    monkeypatch.setattr(matches, "_MIN_SHARE_BYTES", 10_000)
     for arguments in ([""], ["-C99999", "^(1|100000)$"]):
         commands.main(["grep", *arguments, "j"], standalone_mode=False)
         out, err = capfdbinary.readouterr()

@@ -12,10 +12,10 @@ from jobtape._base.escapes import Screen, resolve
 from jobtape._base.settings import Settings
 from jobtape._format.records import Gap
 from jobtape._jobs.catalog import Catalog
-from jobtape._web import limits, lines
+from jobtape._reading import lines
+from jobtape._reading.search.pattern import ViewerPattern
+from jobtape._web import limits
 from jobtape._web.pager import Pager
-from jobtape._web.pattern import Pattern
-from jobtape._web.search import search
 
 _names = map(str, itertools.count())
 
@@ -108,7 +108,7 @@ def test_pages_hold_each_line_once_in_either_direction(writes, count, keep):
         for is_backward in (False, True):
             found, start = [], None
             while start is not None or not found:
-                page = search(pager, Pattern("hit", False), start, is_backward, count)
+                page = pager.search(ViewerPattern("hit", False), start, is_backward, count)
                 found, start = [*found, page["matches"]], page["next"]
             assert sorted((one["stream"], one["start"]) for some in found for one in some) == sorted(hits)
 
@@ -149,7 +149,7 @@ def test_a_search_sees_through_colours_and_ignores_case_until_given_a_capital():
     pager = pager_of([("stdout", b"\x1b[32mok\x1b[0m\n\x1b[31mERROR\x1b[0m: a.c\nerror: abc\n", 1)])
 
     def found(text, is_regex=False):
-        return texts(search(pager, Pattern(text, is_regex), None, False, 10)["matches"])
+        return texts(pager.search(ViewerPattern(text, is_regex), None, False, 10)["matches"])
 
     assert found("error: a") == ["ERROR: a.c", "error: abc"]
     assert found("ERROR") == found("a.c") == found(r"^error\W+a\.c$", True) == ["ERROR: a.c"]
@@ -158,6 +158,6 @@ def test_a_search_sees_through_colours_and_ignores_case_until_given_a_capital():
 
 def test_a_search_that_runs_out_of_time_says_where_to_go_on(monkeypatch):
     monkeypatch.setattr(limits, "SECONDS_PER_SCAN", 0)
-    pager, pattern = pager_of([("stdout", b"a" * 99 + b"!\n", 1)] * 2000), Pattern("(a+)+$", True)
-    first = search(pager, pattern, None, False, 10)
-    assert first["matches"] == [] and 0 < first["next"][0] < search(pager, pattern, first["next"], False, 10)["next"][0]
+    pager, pattern = pager_of([("stdout", b"a" * 99 + b"!\n", 1)] * 2000), ViewerPattern("(a+)+$", True)
+    first = pager.search(pattern, None, False, 10)
+    assert first["matches"] == [] and 0 < first["next"][0] < pager.search(pattern, first["next"], False, 10)["next"][0]

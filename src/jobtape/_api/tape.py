@@ -13,6 +13,7 @@ from jobtape._format.names import FILE_PREFIX
 from jobtape._format.records import RUNNING, Gap, Outcome, Start
 from jobtape._jobs.catalog import Catalog
 from jobtape._reading.following import Follower, PollTimer
+from jobtape._reading.lines import LineReader
 from jobtape._store.outage import Outage
 from jobtape._store.stream import StreamReader
 from jobtape._store.tape import StoredTape
@@ -121,7 +122,7 @@ class Tape:
         """Returns the last lines that are held. The last of them need not end in a newline."""
         check_at_least(0, lines=lines)
         self._current().check_stream(stream)
-        reader = StreamReader(self._stored, stream)
+        reader = LineReader(self._stored, stream)
         end = reader.size
         frames = reader.frames(reader.start_of_last_lines(lines, 0, end), end)
         return b"".join(frame.data for frame in frames if not isinstance(frame, Gap))

@@ -1,22 +1,54 @@
-from collections.abc import Iterator
+import codecs
+import collections
+import itertools
+import os
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 import click
 
 from jobtape._base.errors import NotFound
+from jobtape._base.escapes import spell_out_controls
 from jobtape._base.text import printable, say
-from jobtape._cli.matches import MatchPrinter
+from jobtape._base.units import KIB, format_size
+from jobtape._cli.display import write_all
 from jobtape._cli.options import since_option, state_option, store_options, until_option, whole_number
 from jobtape._cli.refs import check_was_ready, complete_ref, open_catalog, select
-from jobtape._cli.searching import Period, Report
+from jobtape._format import gaps
+from jobtape._format.records import LOST, Gap
 from jobtape._jobs.catalog import Catalog
 from jobtape._jobs.job import StoredJob
+from jobtape._reading.lines import LineReader
 from jobtape._reading.marks import find_moment, find_time
-from jobtape._reading.merged_reader import READY
-from jobtape._reading.search.pattern import Pattern
-from jobtape._reading.search.search import Wanted
+from jobtape._reading.merged_reader import READY, Moment, cursor_of
+from jobtape._reading.printer import loss_notice
+from jobtape._reading.search.matches import (
+    ContextReader,
+    Detail,
+    Excerpt,
+    Matches,
+    SearchResult,
+    Section,
+    UnsureLine,
+    search,
+)
+from jobtape._reading.search.pattern import WINDOW_OVERLAP_CHARS, Pattern
 from jobtape._store.tape import StoredTape
 
 _LINES = whole_number()
+_BUFFER_BYTES = 64 * KIB
+
+
+class _TimeRange(NamedTuple):
+    since: Moment | None
+    until: Moment | None
+
+    def sections_of(self, tape: StoredTape) -> Iterator[Section]:
+        for reader in (LineReader(tape, name) for name in tape.stream_names()):
+            start = 0 if self.since is None else cursor_of(reader, self.since)
+            yield Section(
+                tape, reader.name, start, reader.size if self.until is None else cursor_of(reader, self.until)
+            )
 
 
 @click.command()
@@ -57,49 +89,157 @@ def grep(
     compiled = Pattern(pattern, fixed_strings, ignore_case)
     before, after = (context if lines is None else lines for lines in (before, after))
     has_context = (before, after) != (None, None)
-    wanted = Wanted.ANY if names_only else Wanted.COUNT if count else Wanted.SPANS if has_context else Wanted.TEXT
+    detail = Detail.ANY if names_only else Detail.COUNT if count else Detail.SPANS if has_context else Detail.TEXT
     catalog = open_catalog(store, credentials)
     named = [select(catalog, ref).job for ref in refs]
     with_labels = names_only or sum(len(job.tapes) for job in named) != 1
-    printer = MatchPrinter(with_separators=has_context)
-    report = Report(printer, wanted, before or 0, after or 0)
+    printer = _MatchPrinter(with_separators=has_context)
+    report = _GrepReport(printer, detail, before or 0, after or 0)
     try:
-        for job, period in _periods(catalog, named, since, until):
+        for job, time_range in _time_ranges(catalog, named, since, until):
             labels = {
                 tape: _label(tape, len(task.attempts)) if with_labels else ""
                 for task in job.tasks
                 for tape in task.attempts
                 if not states or tape.state in states
             }
-            report.search(compiled, labels, period)
+            report.search(compiled, labels, time_range)
     finally:
         printer.flush()
     return 0 if report.has_matches else 1
 
 
-def _periods(
+def _time_ranges(
     catalog: Catalog, named: list[StoredJob], since: str | None, until: str | None
-) -> Iterator[tuple[StoredJob, Period]]:
+) -> Iterator[tuple[StoredJob, _TimeRange]]:
     """A job that was named must have the marks. Of all jobs, those that lack them are passed over."""
-    lack, has_any = None, False
+    missing_mark, has_any = None, False
     tapes = [tape for job in named for tape in job.tapes] if named else None
     times = [find_time(text, tapes, say) for text in (since, until)]
     for job in named or catalog.recent_jobs():
         try:
-            period = Period(*(find_moment(catalog, job.name, when) for when in times))
-            if READY in period:
+            time_range = _TimeRange(*(find_moment(catalog, job.name, when) for when in times))
+            if READY in time_range:
                 check_was_ready(job.name, job.tapes)
         except NotFound as error:
             if named:
                 raise
-            lack = lack or error
+            missing_mark = missing_mark or error
         else:
             has_any = True
-            yield job, period
-    if lack and not has_any:
-        raise lack
+            yield job, time_range
+    if missing_mark and not has_any:
+        raise missing_mark
 
 
 def _label(tape: StoredTape, attempts: int) -> str:
-    """A REF that names just this attempt."""
+    """Returns a REF that names just this attempt."""
     return printable(tape.ref if attempts > 1 or tape.number > 1 else tape.ref.rpartition("@")[0])
+
+
+class _MatchPrinter:
+    """Prints in grep's layout. Bytes are exact, except on a terminal, where control characters are made safe."""
+
+    def __init__(self, with_separators: bool) -> None:
+        self._with_separators = with_separators
+        self._is_terminal = os.isatty(1)
+        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="backslashreplace")
+        self._buffer = bytearray()
+        self._has_printed = False
+
+    def print_excerpt(self, label: str, excerpt: Excerpt) -> None:
+        if excerpt.is_apart and self._with_separators and self._has_printed:
+            self._write(b"--\n")
+        self.print_lines(label, excerpt.parts, ":" if excerpt.is_match else "-")
+
+    def print_lines(self, label: str, parts: Iterable[bytes], mark: str = ":") -> None:
+        """Ends the last line, if it has no newline of its own."""
+        prefix = (label + mark).encode() if label else b""
+        is_mid_line = False
+        for part in parts:
+            for offset in range(0, len(part), _BUFFER_BYTES):  # Labels can swell short lines many times.
+                data = part[offset : offset + _BUFFER_BYTES]
+                self._write((b"" if is_mid_line else prefix) + data[:-1].replace(b"\n", b"\n" + prefix) + data[-1:])
+                is_mid_line = not data.endswith(b"\n")
+        self._write(b"\n" * is_mid_line)
+        self._has_printed = True
+
+    def tell(self, message: str) -> None:
+        self.flush()
+        say(message)
+
+    def flush_to_terminal(self) -> None:
+        """The next match may be long in coming, and a person should see this one now."""
+        if self._is_terminal:
+            self.flush()
+
+    def flush(self) -> None:
+        data, self._buffer = bytes(self._buffer), bytearray()
+        if self._is_terminal:
+            data = spell_out_controls(self._decoder.decode(data)).encode()
+        write_all(data)
+
+    def _write(self, data: bytes) -> None:
+        self._buffer += data
+        if len(self._buffer) >= _BUFFER_BYTES:
+            self.flush()
+
+
+class _GrepReport:
+    """Searches one job after another, and prints what it finds or misses in order."""
+
+    def __init__(self, printer: _MatchPrinter, detail: Detail, lines_before: int, lines_after: int) -> None:
+        self.has_matches = False
+        self._printer = printer
+        self._detail = detail
+        self._context = lines_before, lines_after
+
+    def search(self, pattern: Pattern, labels: dict[StoredTape, str], time_range: _TimeRange) -> None:
+        sections = [section for tape in labels for section in time_range.sections_of(tape)]
+        counts: collections.Counter[StoredTape] = collections.Counter()
+        for section, results in itertools.groupby(search(sections, pattern, self._detail), key=lambda pair: pair[0]):
+            counts[section.tape] += self._print_section(section, labels[section.tape], (found for _, found in results))
+        for tape, label in labels.items():
+            self._end_tape(tape, label, counts[tape], time_range)
+        self.has_matches |= counts.total() > 0
+        self._printer.flush_to_terminal()
+
+    def _print_section(self, section: Section, label: str, results: Iterable[SearchResult]) -> int:
+        """Returns how many lines matched."""
+        context, lines = ContextReader(section, *self._context), 0
+        for found in results:
+            if not isinstance(found, Matches):
+                self._printer.tell(f"{section.tape.ref} {section.stream}: {_explain(found)}")
+                continue
+            lines += found.lines
+            if found.text:
+                self._printer.print_lines(label, [found.text])
+            elif self._detail in (Detail.TEXT, Detail.SPANS):
+                for span in found.spans:
+                    self._print_excerpts(label, context.up_to(span))
+            self._printer.flush_to_terminal()
+        self._print_excerpts(label, context.rest(section.end))
+        return lines
+
+    def _print_excerpts(self, label: str, excerpts: Iterable[Excerpt]) -> None:
+        for excerpt in excerpts:
+            self._printer.print_excerpt(label, excerpt)
+
+    def _end_tape(self, tape: StoredTape, label: str, lines: int, time_range: _TimeRange) -> None:
+        if self._detail is Detail.COUNT:
+            self._printer.print_lines(label, [b"%d" % lines])
+        elif self._detail is Detail.ANY and lines:
+            self._printer.print_lines("", [label.encode()])
+        if tape.state == LOST:
+            self._printer.tell(loss_notice(tape))
+        elif isinstance(time_range.until, int) and not tape.is_readable_up_to(time_range.until):
+            self._printer.tell(f"{tape.ref} is running, and some of its output before --until may be yet to come")
+
+
+def _explain(found: UnsureLine | Gap) -> str:
+    if isinstance(found, Gap):
+        return gaps.explain(found)
+    return (
+        f"the line of {format_size(found.span.size)} at byte {found.span.start} was searched in parts, "
+        f"so a match of over {WINDOW_OVERLAP_CHARS} characters may have been missed"
+    )

@@ -13,7 +13,7 @@ from jobtape._cli.display import echo
 from jobtape._cli.options import store_options, whole_number
 from jobtape._cli.refs import open_catalog
 
-_NEEDED = ("starlette", "uvicorn", "websockets", "re2")
+_NEEDED = ("starlette", "uvicorn", "websockets")
 
 
 @click.command()

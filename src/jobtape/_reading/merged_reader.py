@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from jobtape._format.pieces import count_lines
 from jobtape._format.records import RUNNING, Gap
-from jobtape._store.stream import StreamReader
+from jobtape._reading.lines import LineReader
 from jobtape._store.tape import StoredTape
 
 READY = "ready"
@@ -42,7 +42,7 @@ class Passage(NamedTuple):
 class _StreamPlace:
     """How far one stream has been read."""
 
-    def __init__(self, reader: StreamReader, cursor: int) -> None:
+    def __init__(self, reader: LineReader, cursor: int) -> None:
         self.reader = reader
         self.cursor = cursor
         self.reported_gaps: set[Gap] = set()
@@ -100,12 +100,12 @@ class MergedReader:
             return False
         for name in tape.stream_names():
             if name not in self._places and (not self._window.streams or name in self._window.streams):
-                reader = StreamReader(tape, name, is_patient=self._is_following)
+                reader = LineReader(tape, name, is_patient=self._is_following)
                 start = 0 if since is None else cursor_of(reader, since)
                 self._places[name] = _StreamPlace(reader, max(self._window.cursor, start))
         return True
 
-    def _end_of(self, reader: StreamReader) -> int:
+    def _end_of(self, reader: LineReader) -> int:
         until, tape = self._window.until, self.tape
         if until == READY and tape.state == RUNNING and tape.start.awaits_ready and not tape.status.ready:
             return min(reader.size, tape.status.scanned.get(reader.name, 0))
@@ -171,7 +171,7 @@ def _merge(streams: list[Iterator[Passage]]) -> Iterator[Passage]:
     return heapq.merge(*streams, key=lambda passage: passage.time_us)
 
 
-def cursor_of(reader: StreamReader, moment: Moment) -> int:
+def cursor_of(reader: LineReader, moment: Moment) -> int:
     if isinstance(moment, int):
         return reader.cursor_at(moment)
     ready = reader.tape.status.ready

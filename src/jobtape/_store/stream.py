@@ -3,10 +3,9 @@
 import time
 from collections.abc import Iterator
 
-from jobtape._base.units import KIB
 from jobtape._format import gaps
 from jobtape._format.keys import Span
-from jobtape._format.pieces import FRAME_BYTES, Frame, count_lines
+from jobtape._format.pieces import Frame
 from jobtape._format.records import RUNNING, Extent, Gap
 from jobtape._store.piece import PieceGone, StoredPiece
 from jobtape._store.tape import StoredTape
@@ -74,61 +73,10 @@ class StreamReader:
             yield found.cut(start, stop) if isinstance(found, Frame) else Gap(start, stop, found.reason)
             start = stop
 
-    def start_of_last_lines(self, lines: int, start: int, end: int) -> int:
-        """Where the last `lines` lines between two cursors begin. Lines in gaps do not count."""
-        if lines == 0:
-            return end
-        is_last = True
-        for frame in self._frames_backwards(start, end):
-            data = frame.data.removesuffix(b"\n") if is_last else frame.data
-            is_last = False
-            if (found := count_lines(data)) < lines:
-                lines -= found
-                continue
-            position = len(data)
-            for _ in range(lines):
-                position = data.rindex(b"\n", 0, position)
-            return frame.start + position + 1
-        return start
-
-    def cursor_at(self, time_us: int) -> int:
-        """The start of the first line that began at or after a time."""
-        low, high = 0, self.size
-        while low < high:
-            middle = (low + high) // 2
-            frame = next((found for found in self.frames(middle, high) if isinstance(found, Frame)), None)
-            if frame is None or frame.stamps[0][1] >= time_us:
-                high = middle
-            elif later := next((cursor for cursor, stamped in frame.stamps if stamped >= time_us), None):
-                low = high = later
-            else:
-                low = frame.end
-        return self.line_start_from(low)
-
-    def line_start_from(self, cursor: int) -> int:
-        """`cursor` if a line starts there, or else the start of the next line."""
-        for found in self.frames(cursor - 1) if cursor else ():
-            if isinstance(found, Gap):
-                return max(cursor, found.start)
-            if (newline := found.data.find(b"\n")) >= 0:
-                return found.start + newline + 1
-            cursor = found.end
-        return cursor
-
     def release(self) -> None:
         """Drops what is cached, for a reader that is one of many and has caught up."""
         self._cached.clear()
         self._piece = None
-
-    def _frames_backwards(self, start: int, end: int) -> Iterator[Frame]:
-        step, known = 16 * KIB, self.known_gaps()
-        while end > start:
-            if gap := gaps.gap_at(known, end - 1):
-                end = gap.start
-                continue
-            earlier = max(start, end - step)
-            yield from reversed([found for found in self.frames(earlier, end) if isinstance(found, Frame)])
-            end, step = earlier, min(step * 4, FRAME_BYTES)
 
     def _declared(self) -> tuple[Gap, ...]:
         return self.tape.status.streams.get(self.name, Extent()).gaps

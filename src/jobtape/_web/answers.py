@@ -17,11 +17,10 @@ from jobtape._jobs import summaries
 from jobtape._jobs.job import StoredTask
 from jobtape._jobs.refs import parse_ref
 from jobtape._reading.marks import marks_of
-from jobtape._web import limits, search
+from jobtape._web import limits
 from jobtape._web.findings import findings_of
 from jobtape._web.memo import Memo
 from jobtape._web.pager import Pager
-from jobtape._web.pattern import Pattern
 from jobtape._web.query import Query
 from jobtape._web.shared_store import SharedStore, Snapshot
 
@@ -152,7 +151,7 @@ class Answers:
         if sum(query.text(name) is not None for name in ("after", "before", "cursor", "time_us")) > 1:
             raise InvalidArgument("give just one of after, before, cursor and time_us")
         tape, count = self._store.tape(query.required("ref")), query.limit(200, limits.LINES_PER_PAGE)
-        streams, pattern = query.streams(tape), query.pattern()
+        streams, pattern = query.streams(tape), query.pattern(text) if (text := query.text("q")) else None
         pager = Pager(tape, streams)
         if after := query.position("after", streams):
             return pager.page(pager.after(pager.clamp(after), count), pattern)
@@ -168,10 +167,10 @@ class Answers:
         return pager.page(pager.before(middle, count // 2).then(pager.after(middle, count - count // 2)), pattern)
 
     def _search(self, query: Query) -> object:
-        tape, pattern = self._store.tape(query.required("ref")), Pattern(query.required("q"), query.flag("regex"))
+        tape, pattern = self._store.tape(query.required("ref")), query.pattern(query.required("q"))
         streams, count = query.streams(tape), query.limit(100, limits.MATCHES_PER_PAGE)
         start = query.position("from", streams)
-        return search.search(Pager(tape, streams), pattern, start, query.flag("backward"), count)
+        return Pager(tape, streams).search(pattern, start, query.flag("backward"), count)
 
     def _snapshot(self, query: Query) -> Snapshot:
         return self._store.snapshot(query.required("job"))

@@ -5,21 +5,26 @@ once, in whichever direction they were read and whatever the clocks did.
 """
 
 import heapq
+import time
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from jobtape._base.escapes import Row, Screen, StyledText
 from jobtape._base.units import KIB
 from jobtape._format import gaps
+from jobtape._format.pieces import Frame
 from jobtape._format.records import Gap
+from jobtape._reading.lines import BoundedLineReader, Line, LineBlock, cut_lines
+from jobtape._reading.search.matches import matching_spans
+from jobtape._reading.search.pattern import Pattern
 from jobtape._store.tape import StoredTape
 from jobtape._web import limits
-from jobtape._web.lines import Line, LineReader
-from jobtape._web.pattern import Pattern
 
 Position = list[int]
 
 _WARM_UP_BYTES = 8 * KIB
+_EXCERPT_CHARS_BEFORE = 140
+_EXCERPT_CHARS = 400
 
 
 class Stretch(NamedTuple):
@@ -33,10 +38,19 @@ class Stretch(NamedTuple):
         return Stretch(self.start, later.end, self.lines + later.lines)
 
 
+class _SearchStep(NamedTuple):
+    """One stream has been searched as far as `cursor`."""
+
+    time_us: int
+    stream: int
+    cursor: int
+    match: Line | None = None
+
+
 class Pager:
     def __init__(self, tape: StoredTape, streams: Sequence[str]) -> None:
         self.tape = tape
-        self.readers = [LineReader(tape, name) for name in streams]
+        self.readers = [BoundedLineReader(tape, name) for name in streams]
         self.state = tape.state
         self.settled = [reader.settled_size() for reader in self.readers]
 
@@ -60,7 +74,7 @@ class Pager:
         return list(map(min, cursors, self.settled))
 
     def after(self, position: Position, count: int) -> Stretch:
-        tracks = map(LineReader.lines, self.readers, position, self.settled)
+        tracks = map(BoundedLineReader.lines, self.readers, position, self.settled)
         lines = list(_enough(heapq.merge(*tracks, key=_time_of), count))
         ends = {line.stream: line.end for line in lines}
         return Stretch(position, self._moved(position, ends), lines)
@@ -89,8 +103,26 @@ class Pager:
             "state": self.state,
         }
 
+    def search(self, pattern: Pattern, start: Position | None, is_backward: bool, count: int) -> dict[str, object]:
+        """Searches for a short while. It returns the matching lines in the order met, and where to go on from."""
+        deadline = time.monotonic() + limits.SECONDS_PER_SCAN
+        first, last = [0] * len(self.readers), [reader.size for reader in self.readers]
+        position = list(map(min, start or (last if is_backward else first), last))
+        ends = first if is_backward else last
+        tracks = [_search_steps(one, at, pattern, position[at], ends[at]) for at, one in enumerate(self.readers)]
+        matches = []
+        for step in heapq.merge(*tracks, reverse=is_backward):
+            position[step.stream] = step.cursor
+            if step.match:
+                matches.append(_match_json(step.match, pattern))
+            if len(matches) == count or time.monotonic() > deadline:
+                break
+        else:
+            position = ends
+        return {"matches": matches, "next": None if position == ends else position}
+
     def _open_lines(self, sizes: Position) -> list[Line]:
-        tracks = map(LineReader.lines, self.readers, self.settled, sizes)
+        tracks = map(BoundedLineReader.lines, self.readers, self.settled, sizes)
         return [line for track in tracks if (line := next(track, None))]
 
     def _moved(self, position: Position, cursors: dict[str, int]) -> Position:
@@ -100,7 +132,7 @@ class Pager:
 class _Drawing:
     """One stream's screen. The lines before the page are drawn first, for the colour and the cursor that they leave."""
 
-    def __init__(self, reader: LineReader, cursor: int, pattern: Pattern | None) -> None:
+    def __init__(self, reader: BoundedLineReader, cursor: int, pattern: Pattern | None) -> None:
         self._stream, self._pattern, self._screen = reader.name, pattern, Screen()
         self._unknown_gaps = reader.unknown_gaps()
         for line in reader.lines(reader.line_start(max(0, cursor - _WARM_UP_BYTES)), cursor) if cursor else ():
@@ -121,7 +153,7 @@ class _Drawing:
             told.append(self._gap(line, line.content))
         elif row:
             self._rows_added += 1
-            told.append(place_of(line) | {"spans": spans_of(row, self._pattern)})
+            told.append(_place_json(line) | {"spans": self._spans(row)})
         return told + [self._gap(line, gap) for gap in self._unknown_gaps if line.start < gap.start <= line.end]
 
     def redraws(self) -> Iterator[dict[str, object]]:
@@ -129,18 +161,52 @@ class _Drawing:
         earlier = self._screen.rows[: len(self._screen.rows) - self._rows_added]
         for back, row in enumerate(reversed(earlier), 1):
             if row.is_drawn:
-                yield {"stream": self._stream, "back": back, "spans": spans_of(row, self._pattern)}
+                yield {"stream": self._stream, "back": back, "spans": self._spans(row)}
+
+    def _spans(self, row: Row) -> list[StyledText]:
+        return row.spans(self._pattern.highlights(row.text) if self._pattern else ())
 
     def _gap(self, line: Line, gap: Gap) -> dict[str, Any]:
-        return place_of(line._replace(start=gap.start, end=gap.end)) | {"gap": gaps.explain(gap)}
+        return _place_json(line._replace(start=gap.start, end=gap.end)) | {"gap": gaps.explain(gap)}
 
 
-def place_of(line: Line) -> dict[str, Any]:
+def _search_steps(
+    reader: BoundedLineReader, index: int, pattern: Pattern, cursor: int, limit: int
+) -> Iterator[_SearchStep]:
+    is_backward = limit < cursor
+    for block in reader.blocks(cursor, limit):
+        if isinstance(block, Frame):
+            lines = _matching_lines(reader.name, block, pattern)
+            for line in reversed(list(lines)) if is_backward else lines:
+                yield _SearchStep(line.time_us, index, line.start if is_backward else line.end, line)
+            edge = block.start if is_backward else block.end
+            yield _SearchStep(block.time_at(edge), index, edge)
+
+
+def _matching_lines(stream: str, block: Frame, pattern: Pattern) -> Iterator[Line]:
+    """Colour codes are ignored, since whoever searches cannot see them. Of a long line, each part counts alone."""
+    for line in matching_spans(pattern, LineBlock(block.start, block.data), ignores_colours=True):
+        for part in cut_lines(block, *line):
+            data = block.data[part.start - block.start : part.end - block.start]
+            if part == line or any(matching_spans(pattern, LineBlock(0, data), ignores_colours=True)):
+                yield Line(block.time_at(part.start), stream, *part, data)
+
+
+def _match_json(line: Line, pattern: Pattern) -> dict[str, object]:
+    """The excerpt is the text around the first match. Of a progress bar, it is from the last state that matches."""
+    data = line.content
+    assert isinstance(data, bytes)
+    if b"\r" in (data := data.rstrip(b"\r\n")):
+        states = list(matching_spans(pattern, LineBlock(0, data.replace(b"\r", b"\n")), ignores_colours=True))
+        data = data[slice(*states[-1])] if states else data
+    row = Screen().feed(data.removesuffix(b"\n").decode(errors="replace")) or Row()
+    highlights = pattern.highlights(row.text)
+    first = max(0, highlights[0][0] - _EXCERPT_CHARS_BEFORE) if highlights else 0
+    return _place_json(line) | {"spans": row.spans(highlights, slice(first, first + _EXCERPT_CHARS))}
+
+
+def _place_json(line: Line) -> dict[str, Any]:
     return {"stream": line.stream, "start": line.start, "end": line.end, "time_us": line.time_us}
-
-
-def spans_of(row: Row, pattern: Pattern | None) -> list[StyledText]:
-    return row.spans(pattern.spans_in(row.text) if pattern else ())
 
 
 def _time_of(line: Line) -> int:

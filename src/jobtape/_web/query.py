@@ -7,8 +7,9 @@ from starlette.datastructures import QueryParams
 from jobtape._base.errors import InvalidArgument, did_you_mean
 from jobtape._format.names import STDOUT
 from jobtape._format.records import STATES
+from jobtape._reading.search.pattern import ViewerPattern
 from jobtape._store.tape import StoredTape
-from jobtape._web.pattern import Pattern
+from jobtape._web import limits
 
 _MAX_NUMBER = 1 << 62
 
@@ -70,8 +71,10 @@ class Query:
             raise InvalidArgument(f"{name} must have a cursor for each of {', '.join(streams)}, with commas between")
         return cursors
 
-    def pattern(self) -> Pattern | None:
-        return None if (text := self.text("q")) is None else Pattern(text, self.flag("regex"))
+    def pattern(self, text: str) -> ViewerPattern:
+        if len(text) > limits.PATTERN_CHARS:
+            raise InvalidArgument(f"a pattern can have {limits.PATTERN_CHARS} characters, not {len(text)}")
+        return ViewerPattern(text, self.flag("regex"))
 
 
 def whole_number(name: str, text: str) -> int:

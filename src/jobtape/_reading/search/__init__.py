@@ -1,7 +1,8 @@
-"""Searching tapes as grep does.
+"""The one search, which serves `grep` and the viewer.
 
-search, excerpts      the lines that match; the lines around them
-scanning, parallel    whole lines of many streams, on all cores
-pattern, automaton    matching quickly; matching without backtracking
-ere, terms, classes   grep's syntax, the parts of a pattern, and its classes of character
+matches     the matching lines of streams, and the lines around them
+pattern     the matching lines of a block, by the fastest engine that is right
+engines     RE2, RE2 with grep's word edges, and Python's `re`
+syntax      grep's syntax, translated for those engines
+parallel    spreading the work over the cores
 """

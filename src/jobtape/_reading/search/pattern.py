@@ -1,204 +1,207 @@
-"""Finding the lines that match a pattern.
+"""Finding the lines that match a pattern, for `grep` and for the viewer.
 
-`bytes.find` is many times as fast as `re`. So the lines that hold a clue, a string that any match must
-contain, are found first, and the regular expression sees only those. `re` backtracks, so a line that is
-long enough for that to take ages goes to an automaton instead.
+Each stage sees only what the one before let through. The first looks for a needle: text that any match must hold.
+RE2 does that itself only for a pattern that begins with such text, and is otherwise ten times slower than
+`bytes.find`. The second is RE2. A third is needed only where RE2 alone lets too much through.
 """
 
-import bisect
-import codecs
 import functools
-import itertools
-import math
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import re2
 
 from jobtape._base.errors import InvalidArgument
-from jobtape._base.units import KIB
-from jobtape._reading.search import ere
-from jobtape._reading.search.automaton import Automaton
-from jobtape._reading.search.classes import ASCII, UNICODE
-from jobtape._reading.search.terms import Clue, Form, Term
+from jobtape._base.text import is_utf8
+from jobtape._base.units import KIB, MIB
+from jobtape._reading.search import syntax
+from jobtape._reading.search.engines import BacktrackingEngine, Engine, Re2Engine, WordEdgeEngine
+from jobtape._reading.search.syntax import (
+    ASCII,
+    RE2_MAX_COUNT,
+    UNICODE,
+    WORD_EDGES,
+    Dialect,
+    Term,
+    TooManyRepeats,
+    Translation,
+)
 from jobtape._system import linux
 
 WINDOW_OVERLAP_CHARS = 1 << 16
 
-_BYTES_PER_CANDIDATE = 400  # Where a clue is commoner than this, trying every line is faster.
-_MAX_TRIES_PER_CHAR = 200
+_WINDOW_MARGIN_BYTES = 8  # No match may come this close to a cut, where an anchor would be misled.
+_WINDOW_OVERLAP_BYTES = 4 * WINDOW_OVERLAP_CHARS + 2 * _WINDOW_MARGIN_BYTES
+_BYTES_PER_NEEDLE = 400  # Where needles or matches are commoner than these, it is faster to try every line.
+_BYTES_PER_MATCH = 1000
+_MAX_NEEDLES = 5
 _LONG_TEXT_BYTES = 64 * KIB
-_FOLD_INTO_ASCII = tuple(char.encode() for char in "\u0130\u0131\u017f\u212a")  # Odd forms of i, s and k.
+_MAX_HIGHLIGHTS = 200
+_FOLD_INTO_ASCII = tuple(char.encode() for char in "\u0130\u0131\u017f\u212a")  # These are forms of i, s and k.
+_USUAL_MEMORY, _MOST_MEMORY = 8 * MIB, 256 * MIB
+
+_Finder = Callable[[int], int]
 
 
-class _Compiled:
-    def __init__(self, translation: ere.Translation, flags: int) -> None:
-        self.translation, self._flags = translation, flags
-        self.has_automaton = Automaton.can_match(translation.whole)
-        self._regex = re.compile(translation.whole.regex, flags)
-        self._max_chars_to_backtrack = _max_chars_to_backtrack(translation.whole) if self.has_automaton else math.inf
+class _Plan(NamedTuple):
+    """`fast` passes every line that matches. `exact` passes no other, and is often the same engine."""
 
-    @functools.cached_property
-    def automaton(self) -> Automaton:
-        return Automaton(self.translation.whole, self._flags)
-
-    def try_each(self, lines: list[str]) -> Iterator[object]:
-        """Something true for each line that matches."""
-        search, max_chars = self._regex.search, self._max_chars_to_backtrack
-        if max_chars == math.inf or max(map(len, lines)) <= max_chars:
-            return map(search, lines)
-        return (search(line) if len(line) <= max_chars else self.automaton.matches(line) for line in lines)
+    fast: Re2Engine
+    exact: Engine
+    steps: Callable[[], list[tuple[Engine, Term]]] = list
 
 
 class Pattern:
     """A pattern as `grep -a -E` or `grep -a -F` reads it in a UTF-8 locale."""
 
     def __init__(self, text: str, is_fixed: bool = False, ignores_case: bool = False) -> None:
-        self._text = text
-        self._is_fixed = is_fixed
-        self._ignores_case = ignores_case
-        self._for_ascii = self._compile(ASCII)
-        needles = (self._needles_of(clue) for clue in self._for_ascii.translation.whole.clues)
-        self._clues = [clue for clue in needles if all(clue)]
-
-    @property
-    def may_outreach_windows(self) -> bool:
-        """Whether a match may be too long for `long_line` to see."""
-        steps = self._for_ascii.translation.steps
-        return not self._for_ascii.has_automaton and any(step.longest >= WINDOW_OVERLAP_CHARS for step in steps)
+        self._text, self._is_fixed, self._ignores_case = text, is_fixed, ignores_case
+        self._needles: list[bytes] = []
+        self._is_only_needle = False
+        self._plan = functools.cache(self._make_plan)
+        self._plan(ASCII)  # Classes of all Unicode are slow to build, so they wait for a line that needs them.
 
     def matching_lines(self, data: bytes) -> list[bytes]:
-        """Those of some whole lines that match, without their newlines."""
-        candidates = self._candidates(data)
-        if candidates == []:
+        """Takes whole lines, and returns those that match without their newlines."""
+        lines = self._lines_with_needles(data)
+        if lines == [] or (lines and self._is_only_needle):
+            return lines
+        plan = self._plan(ASCII if (all(map(bytes.isascii, lines)) if lines else data.isascii()) else UNICODE)
+        if lines is None:
+            end = len(data) - data.endswith(b"\n")
+            lines = _rare_lines(data, [lambda start: plan.fast.find(data, start, end)], _BYTES_PER_MATCH)
+        lines = plan.fast.matching_lines(_split(data) if lines is None else lines)
+        if plan.exact is plan.fast or not lines:
+            return lines
+        if plan is self._plan(ASCII) or not (plain := list(filter(bytes.isascii, lines))):
+            return plan.exact.matching_lines(lines)
+        others = [line for line in lines if not line.isascii()]  # Only these need the slower engine.
+        found = {*self._plan(ASCII).exact.matching_lines(plain), *plan.exact.matching_lines(others)}
+        return [line for line in lines if line in found]
+
+    def highlights(self, line: str) -> list[tuple[int, int]]:
+        """Returns where a line matches. Beyond ASCII, a line that matches may get too many, as word edges are loose."""
+        if not self.matching_lines(line.encode() + b"\n"):
             return []
-        text = _decode(b"\n".join(candidates) if candidates else data.removesuffix(b"\n"))
-        compiled = self._for_ascii if text.isascii() else self._for_unicode
-        return list(itertools.compress(candidates or data.split(b"\n"), compiled.try_each(text.split("\n"))))
+        return self._plan(ASCII if line.isascii() else UNICODE).fast.spans_in(line, _MAX_HIGHLIGHTS)
 
-    def long_line(self) -> "WindowedLine | SteppedLine":
-        compiled = self._for_unicode
-        steps = compiled.translation.steps
-        if compiled.has_automaton and any(_tries(step, math.inf) > _MAX_TRIES_PER_CHAR for step in steps):
-            return SteppedLine(compiled.automaton)
-        return WindowedLine(steps, self._flags)
+    def matches_long_line(self, read_parts: Callable[[], Iterator[bytes]]) -> bool | None:
+        """Searches a line that is too long to hold, through a moving window. None means that it may yet match."""
+        plan = self._plan(UNICODE)
+        steps, window, start, has_needle = plan.steps(), b"", 0, False
+        may_outreach = any(term.longest >= WINDOW_OVERLAP_CHARS for _, term in steps)
+        parts = read_parts()
+        part = next(parts, None)
+        while part is not None:
+            window, part = window + part, next(parts, None)
+            end = len(window) - (0 if part is None else _WINDOW_MARGIN_BYTES)
+            while (found := steps[0][0].end_of_match(window, start, end) if start <= end else None) is not None:
+                steps, start = steps[1:], found
+                if not steps:
+                    return True
+            has_needle = has_needle or (may_outreach and self._lines_with_needles(window) != [])
+            if (dropped := len(window) - _WINDOW_OVERLAP_BYTES) > 0:
+                window, start = window[dropped:], max(start - dropped, _WINDOW_MARGIN_BYTES)
+        return plan.exact.matches_long_line(read_parts()) if has_needle else False
 
-    @functools.cached_property
-    def _for_unicode(self) -> _Compiled:
-        """Apart from the other, since classes of all Unicode are slow both to build and to match."""
-        return self._compile(UNICODE)
-
-    @property
-    def _flags(self) -> int:
-        return re.IGNORECASE if self._ignores_case else re.NOFLAG
-
-    def _compile(self, alphabet: int) -> _Compiled:
+    def _make_plan(self, alphabet: int) -> _Plan:
         try:
-            return _Compiled(ere.translate(self._text, self._is_fixed, self._ignores_case, alphabet), self._flags)
+            for max_memory in (_USUAL_MEMORY, _MOST_MEMORY):
+                try:
+                    return self._plan_with_re2(alphabet, max_memory)
+                except (re2.error, TooManyRepeats):
+                    continue
+            return self._plan_to_backtrack(Re2Engine("", False, _USUAL_MEMORY), alphabet)
         except (RecursionError, OverflowError):
             raise InvalidArgument("bad pattern: it is nested too deeply") from None
 
-    def _needles_of(self, clue: Clue) -> list[bytes]:
-        needles = [text.encode(errors="surrogateescape") for text in clue]
-        if self._ignores_case:  # Only ASCII can be folded without decoding.
-            return [max(re.split(b"[\x80-\xff]", needle), key=len).lower() for needle in needles]
-        return needles
+    def _plan_with_re2(self, alphabet: int, max_memory: int) -> _Plan:
+        dialect = Re2Engine.DIALECT if alphabet == ASCII else Re2Engine.DIALECT_WITHOUT_WORD_EDGES
+        translation, has_bad_bytes = self._translate(dialect, alphabet), not is_utf8(self._text)
+        self._note_needles(translation)
+        fast = Re2Engine("" if has_bad_bytes else translation.whole.regex, self._ignores_case, max_memory)
+        if translation.refers_back:
+            return self._plan_to_backtrack(fast, alphabet)
+        engine: type[Re2Engine | WordEdgeEngine] = Re2Engine
+        exact = fast
+        if has_bad_bytes or translation.tokens.intersection((r"\<", r"\>") if alphabet == ASCII else WORD_EDGES):
+            engine, translation = WordEdgeEngine, self._translate(WordEdgeEngine.DIALECT, alphabet)
+            exact = engine(translation.whole.regex, self._ignores_case, max_memory)
 
-    def _candidates(self, data: bytes) -> list[bytes] | None:
-        """The lines that hold a clue. None if no clue narrows them down."""
-        clues = self._clues
-        if not clues or (self._ignores_case and not data.isascii() and any(odd in data for odd in _FOLD_INTO_ASCII)):
+        def steps() -> list[tuple[Engine, Term]]:
+            return [(engine(term.regex, self._ignores_case, max_memory), term) for term in translation.steps()]
+
+        return _Plan(fast, exact, functools.cache(steps))
+
+    def _plan_to_backtrack(self, fast: Re2Engine, alphabet: int) -> _Plan:
+        whole = self._translate(BacktrackingEngine.dialect(alphabet), alphabet).whole
+        exact = BacktrackingEngine(whole.regex, self._ignores_case)
+        return _Plan(fast, exact, lambda: [(exact, whole)])
+
+    def _translate(self, dialect: Dialect, alphabet: int) -> Translation:
+        return Translation(self._text, self._is_fixed, self._ignores_case, dialect, alphabet)
+
+    def _note_needles(self, translation: Translation) -> None:
+        needles = [needle.encode(errors="surrogateescape") for needle in translation.whole.needles]
+        if self._ignores_case:  # Only ASCII can be folded without decoding.
+            needles = [max(re.split(b"[\x80-\xff]", needle), key=len).lower() for needle in needles]
+        self._needles = needles if all(needles) and len(needles) <= _MAX_NEEDLES else []
+        is_plain = translation.whole.text is not None and not translation.tokens
+        self._is_only_needle = is_plain and self._text.isascii()
+
+    def _lines_with_needles(self, data: bytes) -> list[bytes] | None:
+        """Returns None if needles do not narrow the lines down."""
+        has_odd_letters = self._ignores_case and not data.isascii() and any(odd in data for odd in _FOLD_INTO_ASCII)
+        if not (needles := self._needles) or has_odd_letters:
             return None
         folded = data.lower() if self._ignores_case else data
-        for index, needles in enumerate(clues):
-            if (spans := _lines_holding(needles, folded)) is not None:
-                self._clues = clues[index:] + clues[:index]  # What is rare here is likely to stay so.
-                return [data[start:end] for start, end in spans]
-        return None
+        if len(data) > _LONG_TEXT_BYTES and linux.is_available():
+            needles = [needle for needle in needles if linux.contains(folded, needle)]
+        lines = _rare_lines(data, [functools.partial(folded.find, needle) for needle in needles], _BYTES_PER_NEEDLE)
+        if lines is None and not self._ignores_case:
+            return list(filter(re.compile(b"|".join(map(re.escape, needles))).search, _split(data)))
+        return lines
 
 
-class SteppedLine:
-    """Searches one line that comes in parts, a character at a time. That is slower than `re`, and misses nothing."""
+class ViewerPattern(Pattern):
+    """A pattern from the network, which never backtracks. It ignores case unless it has a capital, as `less -i` does.
 
-    def __init__(self, automaton: Automaton) -> None:
-        self._state = automaton.start
-        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="surrogateescape")
+    It means what it means to `grep`, unless it needs RE2's own syntax. RE2 then reads it as it is, or refuses it.
+    """
 
-    @property
-    def has_matched(self) -> bool:
-        return self._state.has_matched
+    def __init__(self, text: str, is_regex: bool) -> None:
+        letters = re.sub(r"\\.", "", text) if is_regex else text
+        super().__init__(text, not is_regex, ignores_case=letters == letters.lower())
 
-    def feed(self, data: bytes, is_last: bool) -> None:
-        if not self.has_matched:
-            state = self._state.after(self._decoder.decode(data.removesuffix(b"\n"), final=is_last))
-            self._state = state.at_end_of_line() if is_last else state
-
-
-class WindowedLine:
-    """Searches one line that comes in parts, through a window that keeps the end of the part before."""
-
-    def __init__(self, steps: list[Term], flags: int) -> None:
-        self._steps = [step.regex for step in steps]
-        self._flags = flags
-        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="surrogateescape")
-        self._window = ""
-        self._position = 0
-
-    @property
-    def has_matched(self) -> bool:
-        return not self._steps
-
-    def feed(self, data: bytes, is_last: bool) -> None:
-        if self.has_matched:
-            return
-        window = self._window + self._decoder.decode(data.removesuffix(b"\n"), final=is_last)
-        not_at_edge = "" if is_last else r"(?!\Z)"  # There `$` and `\b` would be misled.
-        while self._steps:
-            found = re.compile(f"(?:{self._steps[0]}){not_at_edge}", self._flags).search(window, self._position)
-            if not found:
-                break
-            self._steps, self._position = self._steps[1:], found.end()
-        # One character is kept that no match may start at, so that `^` and `\b` are not misled either.
-        dropped = max(0, len(window) - WINDOW_OVERLAP_CHARS - 1)
-        self._window = window[dropped:]
-        self._position = max(1, self._position - dropped) if dropped else self._position
+    def _make_plan(self, alphabet: int) -> _Plan:
+        if self._is_fixed or not syntax.needs_re2_syntax(self._text):
+            try:
+                if self._translate(Re2Engine.DIALECT, ASCII).whole.copies <= RE2_MAX_COUNT:
+                    return self._plan_with_re2(alphabet, _USUAL_MEMORY)
+            except (re2.error, TooManyRepeats, RecursionError):
+                pass
+        try:
+            engine = Re2Engine(self._text, self._ignores_case, _USUAL_MEMORY, may_match_newline=True)
+        except re2.error as error:
+            reason = error.args[0] if isinstance(error.args[0], str) else error.args[0].decode(errors="replace")
+            raise InvalidArgument(f"bad pattern: {reason.replace('(?m)', '')}") from None
+        return _Plan(engine, engine)
 
 
-def _max_chars_to_backtrack(whole: Term) -> float:
-    if _tries(whole, math.inf) <= _MAX_TRIES_PER_CHAR:
-        return math.inf
-    lengths = range(1, _MAX_TRIES_PER_CHAR)
-    return bisect.bisect_left(lengths, True, key=lambda chars: _tries(whole, chars) > _MAX_TRIES_PER_CHAR)
-
-
-def _tries(term: Term, line_chars: float) -> float:
-    """In how many ways, at worst, backtracking may try to match it at one place in a line."""
-    tries = [_tries(part, line_chars) for part in term.parts]
-    if term.form is Form.EITHER:
-        return sum(tries)
-    if term.form is not Form.REPEAT:
-        return math.prod(tries)
-    least, most = term.counts[0], min(term.counts[1], max(term.counts[0], line_chars))
-    try:
-        return (most - least + 1) * math.pow(tries[0], most)
-    except OverflowError:
-        return math.inf
-
-
-def _lines_holding(needles: list[bytes], data: bytes) -> list[tuple[int, int]] | None:
-    """Where they start and end, in order. None if there are too many to be worth finding one by one."""
+def _rare_lines(data: bytes, finders: list[_Finder], bytes_per_line: int) -> list[bytes] | None:
+    """Returns the lines in which a finder finds something, or None if they are too many to find one by one."""
     spans = set()
-    for needle in needles:
-        if len(data) > _LONG_TEXT_BYTES and linux.is_available() and not linux.contains(data, needle):
-            continue
-        end = found = 0
-        while (position := data.find(needle, end)) >= 0:
-            found += 1
-            if found > 32 + position // _BYTES_PER_CANDIDATE:
+    for find in finders:
+        start = count = 0
+        while start < len(data) and (position := find(start)) >= 0:
+            count += 1
+            if count > 32 + position // bytes_per_line:
                 return None
-            if (end := data.find(b"\n", position)) < 0:
-                end = len(data)
-            spans.add((data.rfind(b"\n", 0, position) + 1, end))
-    return sorted(spans)
+            start = data.find(b"\n", position) + 1 or len(data) + 1
+            spans.add((data.rfind(b"\n", 0, position) + 1, start - 1))
+    return [data[start:end] for start, end in sorted(spans)]
 
 
-def _decode(data: bytes) -> str:
-    return data.decode(errors="surrogateescape")
+def _split(data: bytes) -> list[bytes]:
+    return data.removesuffix(b"\n").split(b"\n")

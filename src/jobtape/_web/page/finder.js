@@ -18,7 +18,7 @@ export class Finder {
     ariaLabel: "Search the whole log",
     spellcheck: false,
   });
-  #regex = button(".*", "Regular expression (RE2)", () => this.#switchRegex(), false);
+  #regex = button(".*", "Regular expression", () => this.#switchRegex(), false);
   #status = h("span", { className: "muted verdict", role: "status" });
   #list = h("div", "matches");
   #below = h("div", "below");
