@@ -55,7 +55,7 @@ class TaskFailed(Error):
 
     @functools.cached_property
     def tape(self) -> Tape | None:
-        """Its last attempt's. None if the job was stopped before the task had one."""
+        """The tape of the task's last attempt, or None if the job was stopped before the task had one."""
         return own_tape(*self._place) if self._place else None
 
 
@@ -93,7 +93,7 @@ class Executor(concurrent.futures.Executor):
         return f"<jobtape.Executor {self.job}>"
 
     def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> concurrent.futures.Future[T]:
-        """The call is pickled at once, so later changes to its arguments do not reach it."""
+        """Schedules a call. It is pickled at once, so later changes to its arguments do not reach it."""
         return self._thread.submit((fn, args, kwargs))
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
@@ -118,7 +118,7 @@ def _own_command() -> list[str]:
 
 
 def _begin(request: PlacedRequest, resume: bool) -> Driver:
-    """A driver whose last round is this executor's own."""
+    """Creates or resumes the job, and returns a driver whose last round is this executor's own."""
     start, catalog = request.plan.config.start, Catalog(request.plan.config.location)
     manifest = make_manifest(start.job, python_command(RUNNER), request.recorded)
     manifest = replace(manifest, shown_words=start.command, secrets=hidden_values(_own_command(), start.command))
@@ -157,7 +157,7 @@ def _blame(driver: Driver, location: Location, flag: str, task: int, tape: Store
 
 
 def _wait(thread: DriverThread) -> None:
-    """Ctrl-C cancels the launches, and another leaves at once."""
+    """Waits for the driver's thread. One Ctrl-C cancels the launches, and a second returns at once."""
     try:
         thread.wait()
     except KeyboardInterrupt:

@@ -25,7 +25,7 @@ class StoreUnavailable(Error):
 
 
 def did_you_mean(wrong: str, known: Iterable[str]) -> str:
-    """A clause that offers the nearest known names, or nothing if none is near."""
+    """Returns a clause that suggests the nearest known names, or an empty text if none is near."""
     import difflib
 
     wrong, names = wrong.casefold(), {name: name.casefold() for name in known}
@@ -56,7 +56,7 @@ def install_hint(extra: str) -> str:
 
 
 def describe(error: BaseException) -> str:
-    """The cause of an error in one line, without Python's `[Errno N]`."""
+    """Returns an error's cause in one line, without Python's `[Errno N]`."""
     if isinstance(error, OSError) and error.strerror:
         return error.strerror
     return str(error).strip().partition("\n")[0] or type(error).__name__

@@ -14,7 +14,7 @@ T = TypeVar("T")
 
 S3, GCS, AZURE = "S3", "GCS", "Azure"
 CLOUDS = {"s3": S3, "s3a": S3, "gs": GCS, "az": AZURE, "azure": AZURE, "abfs": AZURE, "abfss": AZURE}
-"""By the schemes of their URLs."""
+"""Maps a URL's scheme to its cloud."""
 
 S3_ENDPOINT_VARIABLES = ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT")
 
@@ -78,7 +78,7 @@ class Settings:
         return self._get("cache", _parse_path, None) or f"{self.spool()}-cache"
 
     def cache_size(self) -> int | None:
-        """None leaves it to the node, which takes a quarter of its free disk."""
+        """Returns the cache's limit, or None for a quarter of the node's free disk."""
         return self._get("cache_size", parse_size, None)
 
     def limits(self) -> Limits:
@@ -113,7 +113,7 @@ class Settings:
 
 
 def store_flag(store: str | os.PathLike[str] | None) -> str:
-    """What a command that we suggest needs, if it is to find the same store."""
+    """Returns the `--store` flag that a suggested command needs in order to find the same store."""
     import shlex
 
     return "" if store is None else f" --store {shlex.quote(Settings(store=store).location().url)}"
@@ -144,17 +144,17 @@ def config_folder() -> str:
 
 
 def default_store() -> str | None:
-    """None for a user with no home folder, as in many containers."""
+    """Returns None for a user with no home folder, as in many containers."""
     return _xdg_folder("XDG_DATA_HOME", "~/.local/share")
 
 
 def launch_folder(name: str) -> str:
-    """For an engine's own output. It is in the home folder, which nodes share more often than any other."""
+    """Returns the folder for a scheduler's own output. It is under the home folder, which nodes usually share."""
     return os.path.join(_xdg_folder("XDG_STATE_HOME", "~/.local/state") or default_spool(), "launches", name)
 
 
 def default_spool() -> str:
-    # Not $TMPDIR: schedulers point it at a folder that they erase when the job dies.
+    # This is not under $TMPDIR, since schedulers point that at a folder that they erase when the job dies.
     return f"/var/tmp/jobtape-{os.geteuid()}"
 
 
@@ -165,7 +165,7 @@ def _xdg_folder(variable: str, default: str) -> str | None:
 
 
 def _rays_number(variable: str) -> int | None:
-    """Read as Ray reads it: a plain integer, where less than zero counts as zero."""
+    """Reads a variable as Ray does: a plain integer, where less than zero counts as zero."""
     value = os.environ.get(variable)
     try:
         return max(int(value), 0) if value else None

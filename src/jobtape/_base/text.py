@@ -1,4 +1,4 @@
-"""Users' text, made safe to store and to show."""
+"""Reads users' text, and makes it safe to store and to show."""
 
 import contextlib
 import os
@@ -22,12 +22,12 @@ def is_wide(encoding: str) -> bool:
 
 
 def is_utf8(text: str) -> bool:
-    """False for text from the operating system that held bytes which are not UTF-8."""
+    """Whether text from the operating system was valid UTF-8."""
     return storable(text) == text
 
 
 def storable(text: str) -> str:
-    """`text` with any byte that is not UTF-8 spelled as `\\xNN`, so that JSON can hold it."""
+    """Returns `text` with any byte that is not UTF-8 spelled as `\\xNN`, so that JSON can hold it."""
     try:
         return text.encode(errors="surrogateescape").decode(errors="backslashreplace")
     except UnicodeEncodeError:
@@ -35,7 +35,7 @@ def storable(text: str) -> str:
 
 
 def printable(text: str) -> str:
-    """`text` on one line with its control characters spelled out, so that it cannot drive a terminal."""
+    """Returns `text` on one line with its control characters spelled out, so that it cannot drive a terminal."""
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
 
 
@@ -44,6 +44,6 @@ def message_line(message: str) -> bytes:
 
 
 def say(message: str) -> None:
-    """Tells the user on stderr. A closed stderr is no reason to fail."""
+    """Prints a message on stderr, and ignores a closed stderr."""
     with contextlib.suppress(OSError):
         os.write(2, message_line(message))

@@ -44,7 +44,7 @@ def now_us() -> int:
 
 
 def parse_size(value: str | int) -> int:
-    """Bytes from `64M`, `64MiB`, `1.5 gb` or a bare count. Every unit is a power of 1024."""
+    """Parses `64M`, `64MiB`, `1.5 gb` or a bare count into bytes. Every unit is a power of 1024."""
     match = re.fullmatch(rf"{_NUMBER}\s*(?:([kmgtp])i?)?b?", str(value).strip().lower())
     if not match:
         raise InvalidArgument(f"{value!r} is not a size; write one like 500K, 64MiB or 1.5G")
@@ -55,7 +55,7 @@ def parse_size(value: str | int) -> int:
 
 
 def parse_duration(value: str | float | timedelta) -> float:
-    """Seconds from `90s`, `1h30m`, `01:30:00`, `1-00:00:00` or a bare count."""
+    """Parses `90s`, `1h30m`, `01:30:00`, `1-00:00:00` or a bare count into seconds."""
     if isinstance(value, timedelta):
         seconds = value.total_seconds()
     else:
@@ -85,7 +85,7 @@ def _seconds_in(typed: str) -> float:
 
 
 def parse_time(text: str, intervals: Sequence[Interval] | None = ()) -> int | None:
-    """Microseconds since the epoch for a date, a time or a duration ago; None if `text` is none of them.
+    """Parses a date, a time or a duration ago into microseconds since the epoch. Returns None for any other text.
 
     A time may lack its day or its zone. It is then placed within `intervals`, which are when the job ran, or None if
     any job may be meant. Raises InvalidArgument if that leaves more than one reading.
@@ -106,13 +106,13 @@ def parse_time(text: str, intervals: Sequence[Interval] | None = ()) -> int | No
 
 
 def lacks_date(text: str) -> bool:
-    """Whether it is a time of day."""
+    """Whether the text is a time of day without a date."""
     match = _DATE_AND_TIME.fullmatch(text.strip().upper())
     return match is not None and not match["date"]
 
 
 def _place_time(match: re.Match[str], intervals: Sequence[Interval] | None) -> int:
-    """People mean local time, but a time with seconds may be a copy from `logs -t`, which prints UTC."""
+    """Picks the day and zone of a time. People mean local time, but `logs -t` prints UTC, with seconds."""
     hour, _, rest = match["clock"].partition(":")
     zone = (match["zone"] or "").replace("UTC", "Z")
     typed = datetime.fromisoformat(f"{match['date'] or '2000-01-01'}T{hour:0>2}:{rest}{zone}")
@@ -122,7 +122,7 @@ def _place_time(match: re.Match[str], intervals: Sequence[Interval] | None) -> i
     days = {typed.date()} if match["date"] else _days_around(intervals or [(now, now)])
 
     def on_each_day(zone: tzinfo | None) -> list[int]:
-        """Where clocks are set back, a local time comes twice."""
+        """Returns the typed time on each possible day. A local time comes twice when clocks are set back."""
         moments = (datetime.combine(day, typed.time(), zone) for day in days)
         return sorted({to_us(moment.replace(fold=fold)) for moment in moments for fold in (0, 1)})
 
@@ -153,7 +153,7 @@ def _place_time(match: re.Match[str], intervals: Sequence[Interval] | None) -> i
 
 
 def _days_around(intervals: Sequence[Interval]) -> set[date]:
-    """Every date that the intervals have in any zone, and the one before. A damaged record may claim centuries."""
+    """Returns each date that the intervals touch in any zone, and the day before, but 1,000 at most for each."""
     spans = {(to_datetime(start).date(), to_datetime(end).date()) for start, end in intervals}
     return {last + timedelta(1 - back) for first, last in spans for back in range(min((last - first).days, 1000) + 4)}
 
@@ -167,12 +167,12 @@ def to_us(moment: datetime) -> int:
 
 
 def to_datetime(time_us: int) -> datetime:
-    """A time that no calendar has, as in a damaged record, becomes the nearest that one does."""
+    """Converts a time. An impossible one, as in a damaged record, becomes the nearest possible one."""
     return _EPOCH + timedelta(microseconds=min(max(time_us, 0), 1 << 56))
 
 
 def format_time(moment: datetime) -> str:
-    """RFC 3339 in UTC, always to the microsecond, so that the text sorts as the time does."""
+    """Writes RFC 3339 in UTC, always to the microsecond, so that the text sorts as the time does."""
     return moment.strftime("%Y-%m-%dT%H:%M:%S.%fZ")
 
 

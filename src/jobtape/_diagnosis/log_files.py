@@ -60,7 +60,7 @@ class _Scratch:
 
 
 class FileLog:
-    """Plain text is read in place. What is compressed, piped or UTF-16 is first copied out as UTF-8."""
+    """A log file. Plain text is read in place, and compressed, piped or UTF-16 text is first copied as UTF-8."""
 
     def __init__(self, path: str, scratch: _Scratch) -> None:
         self.source = "standard input" if path == _STDIN else storable(path)
@@ -87,7 +87,7 @@ class FileLog:
         self.held = [Span(0, size)] if size and not self.is_binary else []
 
     def read(self, start: int, end: int) -> bytes:
-        """With secrets masked, since `why` quotes it."""
+        """Reads a range with secrets masked, since `why` quotes it."""
         first = max(0, start - REACH_BYTES)
         data = self._read_raw(first, min(end + REACH_BYTES, self.held[0].end))
         return self._masker.mask(data)[start - first : end - first]
@@ -113,7 +113,7 @@ class FileLog:
 
 @contextlib.contextmanager
 def attempts_in(paths: Iterable[str], exit_code: int | None) -> Iterator[list[Attempt]]:
-    """An attempt for each file, or pair of files. A folder stands for the text files in it, at any depth."""
+    """Gives an attempt for each file or pair of files. A folder stands for the text files in it, at any depth."""
     with contextlib.ExitStack() as stack:
         scratch = _Scratch(stack)
         by_attempt = collections.defaultdict(list)
@@ -157,7 +157,7 @@ def _logs_under(folder: str, scratch: _Scratch) -> list[FileLog]:
 
 
 def _chunks(file: io.BufferedIOBase, source: str) -> Iterator[bytes]:
-    """A killed job leaves its compressed log cut short, and what there is of it is still of use."""
+    """Yields a file's bytes. A killed job leaves its compressed log cut short, so damage only draws a warning."""
     try:
         yield file.read(_SNIFF_BYTES) if isinstance(file, io.BufferedReader) else file.read1(_SNIFF_BYTES)
         yield from iter(lambda: file.read1(MIB), b"")
@@ -166,7 +166,7 @@ def _chunks(file: io.BufferedIOBase, source: str) -> Iterator[bytes]:
 
 
 def _is_binary(head: bytes) -> bool:
-    """NULs alone prove nothing: a log that two writers shared has runs of them."""
+    """Whether a file's start is not text. NULs alone prove nothing: a log with two writers has runs of them."""
     solid = head.replace(b"\0", b"")
     return (len(solid) - len(solid.translate(None, _CONTROLS))) * 25 > len(solid) or (
         0 in head and not solid.count(b"\n")

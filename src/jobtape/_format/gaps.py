@@ -37,7 +37,7 @@ EXPLANATIONS = {
 
 
 def add_gap(gaps: Sequence[Gap], new: Gap) -> tuple[Gap, ...]:
-    """`gaps` with `new` laid over them, in order, and with neighbours of one reason joined."""
+    """Returns `gaps` with `new` laid over them, sorted, and with neighbours of one reason joined."""
     parts = {new}
     for gap in gaps:
         if gap.start < new.start:
@@ -57,7 +57,7 @@ def add_gap(gaps: Sequence[Gap], new: Gap) -> tuple[Gap, ...]:
 
 
 def add_masked(ranges: Sequence[tuple[int, int]], new: Iterable[tuple[int, int]]) -> tuple[tuple[int, int], ...]:
-    """Ranges that cover all of both, in order. To keep them few, the last may also cover what lies between some."""
+    """Returns sorted ranges that cover both sets. To keep them few, the last may also cover unmasked bytes."""
     joined: list[tuple[int, int]] = []
     for start, end in sorted([*ranges, *new]):
         if joined and (start <= joined[-1][1] or len(joined) == _MOST_MASKED_RANGES):
@@ -72,7 +72,7 @@ def gap_at(gaps: Iterable[Gap], cursor: int) -> Gap | None:
 
 
 def subtract(span: Span, covered: Iterable[Gap | Span]) -> list[Span]:
-    """The parts of `span` that nothing in `covered` covers, in order."""
+    """Returns the parts of `span` that lie outside all of `covered`, in order."""
     left, cursor = [], span.start
     for start, end in sorted((part.start, part.end) for part in covered if part.start < part.end):
         if cursor < start and cursor < span.end:
@@ -82,14 +82,14 @@ def subtract(span: Span, covered: Iterable[Gap | Span]) -> list[Span]:
 
 
 def head_size(keep_bytes: int, ready_cursor: int | None, awaits_ready: bool) -> int:
-    """How much of a stream's start `--keep` spares. Until the job is ready, all of it may be start-up."""
+    """Returns how much of a stream's start `--keep` spares. Until the job is ready, all output may be start-up."""
     if awaits_ready and ready_cursor is None:
         return keep_bytes // 2
     return min(keep_bytes // 2, max(_HEAD_BYTES, ready_cursor or 0))
 
 
 def keep_gap(size: int, keep_bytes: int, head_bytes: int) -> Gap | None:
-    """The middle that must go for a stream of `size` bytes to hold just `keep_bytes`."""
+    """Returns the middle part to drop so that a stream of `size` bytes holds only `keep_bytes`."""
     return Gap(head_bytes, size - (keep_bytes - head_bytes), KEEP) if size > keep_bytes else None
 
 

@@ -50,7 +50,7 @@ class Frame(NamedTuple):
         return self.stamps[bisect.bisect_left(self.stamps, (cursor + 1,)) - 1][1]
 
     def cut(self, start: int, end: int) -> "Frame":
-        """The part of this frame that lies between two cursors. There must be such a part."""
+        """Returns the part of this frame between two cursors, which must overlap it."""
         start, end = max(start, self.start), min(end, self.end)
         if (start, end) == (self.start, self.end):
             return self
@@ -65,7 +65,7 @@ class Frame(NamedTuple):
 
 
 class Compressed(NamedTuple):
-    """A frame that is compressed, and waits only for its line number to become a block."""
+    """A compressed frame, which becomes a block once its line number is known."""
 
     span: Span
     body: bytes
@@ -90,11 +90,11 @@ class _Header(msgspec.Struct, array_like=True):
 
 
 def count_lines(data: bytes) -> int:
-    return len(data) - len(data.replace(b"\n", b""))  # Three times as fast as bytes.count.
+    return len(data) - len(data.replace(b"\n", b""))  # This is three times as fast as bytes.count.
 
 
 def compress(frame: Frame) -> Compressed:
-    """The slow part of sealing. Frames can be compressed in any order, on any thread."""
+    """Compresses a frame. This is the slow part of sealing, and may run in any order and on any thread."""
     steps: list[int] = []
     for before, after in itertools.pairwise([(frame.start, 0), *frame.stamps]):
         steps += (after[0] - before[0], after[1] - before[1])
@@ -134,7 +134,7 @@ class Piece:
 
 
 def read_table(tail: bytes, span: Span) -> list[BlockPlace] | None:
-    """The blocks of a piece, from its last MAX_TABLE_BYTES. None if it has no sound table."""
+    """Lists a piece's blocks from its last MAX_TABLE_BYTES. Returns None if the table is missing or damaged."""
     count = int.from_bytes(tail[-_WORD.size :], "little")
     rows = _without_checksum(tail[-(count * _ROW.size + 2 * _WORD.size) : -_WORD.size])
     if rows is None or len(rows) != count * _ROW.size:
@@ -147,11 +147,11 @@ def read_table(tail: bytes, span: Span) -> list[BlockPlace] | None:
 
 
 def scan(piece: bytes, span: Span) -> Iterator[BlockPlace]:
-    """The blocks of a whole piece whose headers are sound, found without its table."""
+    """Yields the blocks that have undamaged headers, by searching a whole piece without its table."""
     offset, cursor, unsound = 0, span.start, 0
     while (offset := piece.find(_HEADER_MAGIC, offset)) >= 0 and unsound <= MAX_BLOCKS:
         header, body_offset = _read_header(piece, offset)
-        unsound += header is None  # Each may cost the checksum of a MiB.
+        unsound += header is None  # The count is bounded, since each may cost the checksum of a MiB.
         if header and cursor <= header.start <= span.end - header.size:
             cursor = header.start + header.size
             length = body_offset + header.body_size - offset
@@ -163,7 +163,7 @@ def scan(piece: bytes, span: Span) -> Iterator[BlockPlace]:
 
 
 def decompress(block: bytes, span: Span) -> Frame | None:
-    """The frame that a block holds. None if the block is damaged, or does not hold `span`."""
+    """Returns the frame in a block, or None if the block is damaged or does not hold `span`."""
     header, body_offset = _read_header(block, 0)
     if header is None or (header.start, header.size) != (span.start, span.size):
         return None
@@ -182,7 +182,7 @@ def decompress(block: bytes, span: Span) -> Frame | None:
 
 
 def join(frames: Sequence[Frame]) -> Frame:
-    """One frame from several that follow one another."""
+    """Joins consecutive frames into one."""
     stamps = [stamp for frame in frames for stamp in frame.stamps]
     return Frame(frames[0].start, b"".join(frame.data for frame in frames), stamps, frames[0].lines_before)
 
@@ -204,7 +204,7 @@ def regroup(frames: Iterator[Frame]) -> Iterator[Frame]:
 
 
 def _read_header(data: bytes, offset: int) -> tuple[_Header | None, int]:
-    """The header at `offset` if it is sound, and where the frame after it begins."""
+    """Returns the header at `offset`, or None if it is damaged, and the offset of the body after it."""
     start = offset + 2 * _WORD.size
     end = start + int.from_bytes(data[start - _WORD.size : start], "little")
     payload = _without_checksum(data[start:end]) if end <= min(len(data), start + FRAME_BYTES) else None
@@ -230,7 +230,7 @@ def _without_checksum(data: bytes) -> bytes | None:
 
 
 def _zstd_frame(data: bytes) -> bytes:
-    """Each thread keeps its compressor, which takes longer to make than a small frame takes to compress."""
+    """Compresses with this thread's own compressor, since making one takes longer than a small frame does."""
     if not hasattr(_per_thread, "compressor"):
         from jobtape._base.zstd import zstd
 

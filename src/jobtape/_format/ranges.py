@@ -6,10 +6,11 @@ from collections.abc import Iterable, Iterator
 from jobtape._format.records import Place
 
 Ranges = tuple[tuple[Place, Place], ...]
-"""Each from its first number up to, and not including, its second. They are in order."""
+"""The ranges are sorted, and each includes its first number but not its second."""
 
 
 def gather(numbers: Iterable[int]) -> Ranges:
+    """Turns numbers into ranges."""
     runs: list[list[int]] = []
     for number in sorted(set(numbers)):
         if runs and runs[-1][1] == number:
@@ -20,9 +21,10 @@ def gather(numbers: Iterable[int]) -> Ranges:
 
 
 def spread(ranges: Ranges) -> Iterator[int]:
+    """Yields every number in the ranges."""
     return itertools.chain.from_iterable(itertools.starmap(range, ranges))
 
 
 def spell(ranges: Ranges) -> str:
-    """As in `3,7-9`."""
+    """Writes ranges as text, such as `3,7-9`."""
     return ",".join(f"{first}-{end - 1}" if end - first > 1 else str(first) for first, end in ranges)

@@ -24,7 +24,7 @@ _COMMON_VALUES = (
     "automatic external internal localhost minioadmin administrator"
 )
 
-# Matched at a name's end, so that --max-tokens, --tokenizer and --password-file stay readable.
+# These are matched at a name's end, so that --max-tokens, --tokenizer and --password-file stay readable.
 _SECRET_ENDINGS = (
     *("token", "secret", "password", "passwd", "passphrase", "credential", "credentials", "jwt", "cookie"),
     *("apikey", "api_key", "access_key", "secret_key", "private_key", "account_key", "auth_key"),
@@ -55,7 +55,7 @@ _VALUE = r"""("[^"]*"|'[^']*'|[^\s"'&;,|)]+)"""
 
 
 def useful_environment(environment: Mapping[str, str], scheduler_prefixes: tuple[str, ...] = ()) -> dict[str, str]:
-    """The variables that help to explain a failure. Everything else stays off the tape."""
+    """Returns the variables that help to explain a failure, masked. All others stay off the tape."""
     names = _USEFUL_NAMES.split()
     secrets = _secret_values(environment)
     return {
@@ -70,7 +70,9 @@ def mask_command(command: Sequence[str], environment: Mapping[str, str]) -> list
     words = _mask_passwords("\0".join(command), r"\0", r"[^\0]*", r"[^\0]+").split("\0")
     for before, word in zip(["", *command], words[: len(command)], strict=False):
         name, has_value, _ = word.partition("=")
-        is_assignment = name.isidentifier() and not (before.startswith("-") and before.endswith("c"))  # Not a script.
+        is_assignment = name.isidentifier() and not (
+            before.startswith("-") and before.endswith("c")
+        )  # `-c` takes a script.
         if before.startswith("-") and "=" not in before and _is_secret(before) and not word.startswith("--"):
             masked.append(MASK)
         elif has_value and " " not in name and (name.startswith("-") or is_assignment) and _is_secret(name):
@@ -83,7 +85,7 @@ def mask_command(command: Sequence[str], environment: Mapping[str, str]) -> list
 
 
 def values_to_mask(command: Sequence[str], environment: Mapping[str, str]) -> tuple[bytes, ...]:
-    """The secrets that a command is given, in its variables and its arguments, as its output would hold them."""
+    """Returns the secrets in a command's variables and arguments, in each form that its output may hold."""
     # A value such as a URL, a connection string or Java's options may have a secret inside it.
     values = [value for name, value in environment.items() if "FUNC_" not in name and ("=" in value or ":" in value)]
     in_texts = hidden_values([*command, *values], [*mask_command(command, environment), *map(mask_url, values)])
@@ -91,30 +93,30 @@ def values_to_mask(command: Sequence[str], environment: Mapping[str, str]) -> tu
 
 
 def hidden_values(texts: Iterable[str], masked_texts: Iterable[str]) -> list[bytes]:
-    """What masking took out of some texts, as output would hold it."""
+    """Returns what masking took out of some texts, in each form that output may hold."""
     parts = (part for pair in zip(texts, masked_texts, strict=False) for part in _hidden_parts(*pair))
     return list(_as_printed(part for part in parts if _is_distinctive(part)))
 
 
 def random_words(script: str) -> list[bytes]:
-    """The words that a script assigns and that look like keys, whatever it calls them."""
+    """Returns the values that a script assigns and that look like keys, whatever their names."""
     return list(_as_printed(word for word in re.findall(r"""=["']?([\w+/=-]+)""", script) if _looks_random(word)))
 
 
 def own_masker() -> Masker:
-    """For text from a job that we did not start, which most likely had the secrets that we have."""
+    """Returns a masker of this process's secrets, for the log of a job that most likely had the same ones."""
     return Masker(values_to_mask([], os.environ))
 
 
 def mask_word(word: str, environment: Mapping[str, str]) -> str:
-    """Even a command's first word may be a secret, as when it starts `API_TOKEN=…` the way a shell's would."""
+    """Masks one word of a command. Even the first may be a secret, such as `API_TOKEN=…`."""
     return mask_command([word], environment)[0]
 
 
 def mask_table(
     columns: Sequence[str], rows: Sequence[list[str]], hidden: Collection[int], environment: Mapping[str, str]
 ) -> list[list[str]]:
-    """`hidden` are the places of columns that are secret whatever their names. Most tables need one look in all."""
+    """Masks the secrets in a table's rows. `hidden` lists columns that are secret whatever their names."""
     secrets, whole = _secret_values(environment), "\n".join(map("\n".join, rows))
     hidden = {place for place, column in enumerate(columns) if place in hidden or _is_secret(column.lower())}
     if not hidden and _mask(whole, secrets) == whole:
@@ -140,7 +142,7 @@ def mask_url(text: str) -> str:
 
 
 def mask_source(source: str) -> str:
-    """Of an input. Hides a URL's user, password and query values, since any of them may be what lets one in."""
+    """Hides the user, the password and the query values of an input's URL, since any of them may grant access."""
     scheme, is_url, rest = source.partition("://")
     if not is_url:
         return source
@@ -154,7 +156,7 @@ def mask_source(source: str) -> str:
 
 @functools.lru_cache(maxsize=1024)
 def _is_secret(name: str) -> bool:
-    """Of a flag, a variable or a field. A variable's name is in capitals, and is given less benefit of the doubt."""
+    """Whether a flag, a variable or a field has a secret's name. Names in capitals are judged more strictly."""
     if name.isupper() and (name.endswith("_KEY") or "SECRET" in name):
         return True
     folded = "_" + name.lower().replace("-", "_").replace(".", "_")
@@ -163,7 +165,7 @@ def _is_secret(name: str) -> bool:
 
 
 def _secret_values(environment: Mapping[str, str]) -> list[str]:
-    """Longest first. Under a name that only may be a secret's, such as SORT_KEY, a value must look like one."""
+    """Returns the secret values, longest first. Under a doubtful name, such as SORT_KEY, they must look random."""
     values = (
         value
         for name, value in environment.items()
@@ -182,7 +184,7 @@ def _looks_random(value: str) -> bool:
 
 
 def _may_hold_secret(command: str) -> bool:
-    """A quick look, which clears most commands."""
+    """Rules out most commands quickly, so that few need the full masking."""
     return "@" in command or bool(_hints().search(command.lower().replace("-", "_")))
 
 
@@ -193,21 +195,21 @@ def _hints() -> re.Pattern[str]:
 
 
 def _without(secret: str, value: str) -> str:
-    """A short text may be in another by chance."""
+    """Masks `secret` in `value`. A short secret must match more exactly, since it may occur by chance."""
     if value == secret or (len(value) >= _MIN_SECRET_CHARS and value in secret):
         return MASK
     return value.replace(secret, MASK) if len(secret) >= _MIN_SECRET_CHARS or value.endswith(f":{secret}") else value
 
 
 def _is_distinctive(value: str) -> bool:
-    """False for a value that ordinary output has too, such as a small number, a usual default or a file's path."""
+    """Whether a value is unlike ordinary output, which has small numbers, usual defaults and paths too."""
     is_short = len(value) < _MIN_SECRET_CHARS or len(set(value)) < 3 or (value.isdecimal() and len(value) < 12)
     is_path = value.startswith(("/", "./")) and "\0" not in value and os.path.lexists(value)
     return not (is_short or is_path or value.lower() in _COMMON_VALUES.split())
 
 
 def _hidden_parts(text: str, masked: str) -> Iterator[str]:
-    """What stands in `text` where `masked` has a MASK."""
+    """Yields the parts of `text` that `masked` has replaced by MASK."""
     if MASK in masked:
         first, *between, last = masked.split(MASK)
         rest = storable(text).removeprefix(first).removesuffix(last)
@@ -218,7 +220,7 @@ def _hidden_parts(text: str, masked: str) -> Iterator[str]:
 
 
 def _as_printed(values: Iterable[str]) -> Iterator[bytes]:
-    """Each line of each value, in each of its spellings, in parts that a Masker can take."""
+    """Yields each line of each value, in each of its spellings, in parts short enough for a Masker."""
     for line in (line.strip() for value in values for line in value.splitlines()):
         for data in map(os.fsencode, _spellings(line)) if len(line) >= _MIN_SECRET_CHARS else ():
             ends = [*range(REACH_BYTES, len(data), REACH_BYTES), len(data)]
@@ -226,7 +228,7 @@ def _as_printed(values: Iterable[str]) -> Iterator[bytes]:
 
 
 def _spellings(text: str) -> list[str]:
-    """As it is, and as JSON, a URL, Python and bash (`export -p`, `printf %q` and `set -x`) would quote it."""
+    """Returns the text as it is, and as JSON, a URL, Python and bash (`export -p`, `%q`, `set -x`) quote it."""
     if re.fullmatch(r"[\w.-]*", text, re.ASCII):
         return [text]
     import json
@@ -243,7 +245,7 @@ def _spellings(text: str) -> list[str]:
 
 
 def _mask_passwords(text: str, gap: str, word: str, value: str) -> str:
-    """The other arguments are patterns for how `text` is made up."""
+    """Masks the password options of known programs. `gap`, `word` and `value` are patterns for `text`'s parts."""
     for name, option in _PASSWORD_OPTIONS:
         if name in text:
             before = option.replace("...", f"(?: {word})*?").replace(" ", f"(?:{gap})")
@@ -256,7 +258,7 @@ def _mask(text: str, secrets: list[str]) -> str:
     for secret in secrets:
         text = text.replace(secret, MASK)
     if "://" in text:
-        if "--input" in text or "--archive" in text:  # Our own command, within another that is recorded.
+        if "--input" in text or "--archive" in text:  # A recorded script may call jobtape itself.
             option = rf"""--(?:input|archive)[=\s]+["']?{_NAMED_URL}[^\s"']+"""
             text = re.sub(option, lambda match: mask_source(match[0]), text)
         text = re.sub(r"(://[^/\s:@]*:)[^/\s]*@", rf"\1{MASK}@", text)

@@ -15,8 +15,8 @@ from jobtape._base.units import KIB
 REACH_BYTES = 4 * KIB
 
 _TOKEN_CHARACTER = rb"[\w.~+/=-]"
-_ALPHANUMERIC = rb"(?!(?:[A-Z][a-z]{2,})+\b)[A-Za-z0-9]{30,255}"  # But not WordsInCamelCase.
-_HAS_DIGIT = rb"(?=[\w.~+/=-]{0,255}?(?:[A-Za-z]\d|\d[A-Za-z]))"  # Beside a letter, so it is no word and no number.
+_ALPHANUMERIC = rb"(?!(?:[A-Z][a-z]{2,})+\b)[A-Za-z0-9]{30,255}"  # WordsInCamelCase do not count.
+_HAS_DIGIT = rb"(?=[\w.~+/=-]{0,255}?(?:[A-Za-z]\d|\d[A-Za-z]))"  # Words and numbers do not mix the two.
 _ASSIGNED = rb"(?![/.~])[\w.~+/=-]{12,2000}"
 # Each prefix, and the secret that follows it. The prefix stays readable, and no sequence or plain text fits the rest.
 _SHAPES = {
@@ -51,7 +51,7 @@ class Masker:
         self._value_groups = [self._values[first : first + _VALUES_PER_SEARCH] for first in starts]
 
     def find(self, data: bytes) -> Iterator[Range]:
-        """Where the secrets lie, in no order. They may overlap."""
+        """Yields the ranges of the secrets, in no order. They may overlap."""
         for prefix, at in (found for group in _PREFIX_GROUPS for found in _search(data, group)):
             if token := _pattern_of(prefix).match(data, at):
                 yield token.span(1)
@@ -88,7 +88,7 @@ def overwrite(data: bytes, ranges: Iterable[Range]) -> bytes:
 
 
 def replace_tokens(text: str, replacement: str) -> str:
-    """For a command or a variable, where the length need not hold. `text` must be valid UTF-8."""
+    """Replaces tokens in a command or a variable, where the length may change. `text` must be valid UTF-8."""
     data = text.encode()
     for prefix in [prefix for prefix in _SHAPES if prefix in data]:
         data = _pattern_of(prefix).sub(prefix + replacement.encode(), data)
@@ -106,7 +106,7 @@ def _unfinished_token() -> re.Pattern[bytes]:
 
 
 def _opening(prefix: bytes) -> bytes:
-    """A prefix must begin a word, unless it is the end of a name. A colour code may come just before it."""
+    """Returns the pattern of a prefix. It must begin a word or follow a colour code, unless it ends a name."""
     literal = re.escape(prefix)
     if prefix.endswith((b"=", b" ")):
         return literal
@@ -114,7 +114,7 @@ def _opening(prefix: bytes) -> bytes:
 
 
 def _search(data: bytes, needles: tuple[bytes, ...]) -> list[tuple[bytes, int]]:
-    """Each needle that is found, and where."""
+    """Returns each needle that is found, with its offset."""
     if len(data) >= _BULK_BYTES and (searcher := _searcher_for(needles)):
         return [(needles[index], at) for index, at, _ in searcher.find_matches_as_indexes(data) if index < len(needles)]
     return list(_search_for_each(data, needles))
@@ -129,7 +129,7 @@ def _search_for_each(data: bytes, needles: tuple[bytes, ...]) -> Iterator[tuple[
 
 @functools.lru_cache(maxsize=64)
 def _searcher_for(needles: tuple[bytes, ...]) -> Any:
-    """Looks for them all in one quick pass. It is None on the platforms that this library has no wheel for."""
+    """Returns a searcher that finds all the needles in one pass, or None where its library has no wheel."""
     with contextlib.suppress(ImportError):
         from ahocorasick_rs import BytesAhoCorasick, MatchKind
 

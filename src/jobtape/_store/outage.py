@@ -1,4 +1,4 @@
-"""Outlasting a store or an engine that fails."""
+"""Lets a polling loop outlast a store or a scheduler that is failing."""
 
 import contextlib
 import time
@@ -10,7 +10,7 @@ _TELL_AGAIN_AFTER_S = 60.0
 
 
 class Outage:
-    """Lets a loop go on, and tells of the trouble now and then."""
+    """Swallows temporary errors, and reports one a minute at most."""
 
     def __init__(self, tell: Callable[[str], None]) -> None:
         self._tell = tell

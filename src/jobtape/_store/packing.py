@@ -28,7 +28,7 @@ class SourceGone(Exception):
 
 
 class InMemoryTape(NamedTuple):
-    """A whole tape, in memory."""
+    """A finished tape that is ready to go into a pack."""
 
     gist: TapeSummary
     members: list[Member]
@@ -39,11 +39,11 @@ class Packer:
 
     def __init__(self, backend: Backend, job_key: str) -> None:
         self._backend = backend
-        self._stack: ZipAppender[TapeSummary] = ZipAppender(backend, functools.partial(_new_key, job_key))
+        self._appender: ZipAppender[TapeSummary] = ZipAppender(backend, functools.partial(_new_key, job_key))
         self._lister = Lister(backend, False, lambda _: None)
 
-    def add(self, parcels: Iterable[InMemoryTape], loose_prefixes: Iterable[str] = (), is_last: bool = False) -> None:
-        """Loose tapes are moved too, if they are small. If this raises it can be repeated."""
+    def add(self, tapes: Iterable[InMemoryTape], loose_prefixes: Iterable[str] = (), is_last: bool = False) -> None:
+        """Packs the tapes, and moves the small ones of `loose_prefixes` in too. If it raises it can be repeated."""
         moved: list[Entry] = []
 
         def from_loose() -> Iterator[InMemoryTape]:
@@ -53,22 +53,22 @@ class Packer:
                         yield _read(prefix, listing)
                         moved.extend(listing.objects.values())
 
-        for source in (parcels, from_loose()):
-            for gists, members in _by_pack(source):
-                self._stack.push(gists, members, is_last)
-        self._stack.push([], [], is_last)
+        for source in (tapes, from_loose()):
+            for summaries, members in _split_into_packs(source):
+                self._appender.push(summaries, members, is_last)
+        self._appender.push([], [], is_last)
         delete_loose(self._backend, moved)
 
 
-def parcel_of(prefix: str, objects: dict[str, bytes], modified_us: int) -> InMemoryTape:
-    """`objects` are by their keys within the tape."""
+def tape_of_objects(prefix: str, objects: dict[str, bytes], modified_us: int) -> InMemoryTape:
+    """Builds a tape from its objects, which are named by their keys within the tape."""
     start, end = records.decode(objects.get(keys.START), Start), records.decode(objects.get(keys.END), End)
     members = [packs.Member(prefix + name, data, modified_us) for name, data in objects.items()]
     return InMemoryTape(packs.summarize(prefix, start, end.outcome if end else None), members)
 
 
 def packable(tapes: dict[str, Listing]) -> dict[str, Listing]:
-    """The tapes that belong in new packs: small loose ones with an end, and those of packs with room to spare."""
+    """Picks the tapes that belong in new packs: small finished loose ones, and those in half-empty packs."""
     loose = {prefix: listing for prefix, listing in tapes.items() if listing.pack is None and _is_small(listing)}
     packed = {prefix: one for prefix, one in tapes.items() if one.pack and one.pack.size < MAX_PACK_BYTES // 2}
     return loose | packed if loose or len({listing.pack for listing in packed.values()}) > 1 else {}
@@ -78,7 +78,7 @@ def pack(backend: Backend, lister: Lister, job_key: str, tapes: dict[str, Listin
     """Moves `tapes` into new packs. Raises SourceGone, with nothing lost, if they change meanwhile."""
     tombstone = backend.get(keys.tombstone(job_key))
     written = write_packs(backend, job_key, tapes)
-    if backend.get(keys.tombstone(job_key)) != tombstone:  # Removed while we were at it.
+    if backend.get(keys.tombstone(job_key)) != tombstone:  # The job was removed meanwhile.
         backend.delete(written)
         raise SourceGone
     old_packs = {listing.pack for listing in tapes.values() if listing.pack}
@@ -88,16 +88,16 @@ def pack(backend: Backend, lister: Lister, job_key: str, tapes: dict[str, Listin
 
 
 def write_packs(backend: Backend, job_key: str, tapes: dict[str, Listing]) -> list[str]:
-    """Returns the packs' keys."""
+    """Copies the tapes into new packs, and returns the packs' keys."""
     written = []
-    for gists, members in _by_pack(_read(prefix, tapes[prefix]) for prefix in sorted(tapes)):
-        written.append(_new_key(job_key, gists))
-        backend.put(written[-1], packs.write(msgspec.json.encode(gists), members))
+    for summaries, members in _split_into_packs(_read(prefix, tapes[prefix]) for prefix in sorted(tapes)):
+        written.append(_new_key(job_key, summaries))
+        backend.put(written[-1], packs.write(msgspec.json.encode(summaries), members))
     return written
 
 
 def delete_loose(backend: Backend, entries: list[Entry]) -> None:
-    """Start records go first, so that each loose tape is either whole or not there."""
+    """Deletes loose objects. Start records go first, so that a tape is either whole or absent."""
     backend.delete([entry.key for entry in entries if entry.key.endswith("/" + keys.START)])
     backend.delete([entry.key for entry in entries if not entry.key.endswith("/" + keys.START)])
 
@@ -111,31 +111,31 @@ def _is_small(listing: Listing) -> bool:
 
 
 def _read(prefix: str, listing: Listing) -> InMemoryTape:
-    """Objects that this release does not know are carried along."""
+    """Reads all of a tape's objects, even those that this release does not know."""
     objects = {}
     for name, entry in listing.objects.items():
         if (data := listing.backend.get(entry.key)) is None:
             raise SourceGone
         objects[name] = data
-    return parcel_of(prefix, objects, max(entry.modified_us for entry in listing.objects.values()))
+    return tape_of_objects(prefix, objects, max(entry.modified_us for entry in listing.objects.values()))
 
 
-def _new_key(job_key: str, gists: list[TapeSummary]) -> str:
-    task_keys = [gist.task_key for gist in gists]
+def _new_key(job_key: str, summaries: list[TapeSummary]) -> str:
+    task_keys = [summary.task_key for summary in summaries]
     return keys.pack(job_key, min(task_keys), max(task_keys), os.urandom(6).hex())
 
 
-def _by_pack(parcels: Iterable[InMemoryTape]) -> Iterator[tuple[list[TapeSummary], list[Member]]]:
-    gists: list[TapeSummary] = []
+def _split_into_packs(tapes: Iterable[InMemoryTape]) -> Iterator[tuple[list[TapeSummary], list[Member]]]:
+    summaries: list[TapeSummary] = []
     members: list[Member] = []
     size = 0
-    for parcel in parcels:
-        parcel_bytes = sum(member.size for member in parcel.members)
-        if gists and size + parcel_bytes > MAX_PACK_BYTES:
-            yield gists, members
-            gists, members, size = [], [], 0
-        gists.append(parcel.gist)
-        members += parcel.members
-        size += parcel_bytes
-    if gists:
-        yield gists, members
+    for tape in tapes:
+        tape_bytes = sum(member.size for member in tape.members)
+        if summaries and size + tape_bytes > MAX_PACK_BYTES:
+            yield summaries, members
+            summaries, members, size = [], [], 0
+        summaries.append(tape.gist)
+        members += tape.members
+        size += tape_bytes
+    if summaries:
+        yield summaries, members

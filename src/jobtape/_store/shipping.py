@@ -26,9 +26,8 @@ from jobtape._spool.stream import SpooledStream
 from jobtape._spool.tape import SpooledTape
 from jobtape._store.backends.connect import check_still_there, create_if_absent
 from jobtape._store.backends.interface import Backend, Entry
-from jobtape._store.merging import choose_merge
 from jobtape._store.piece import PieceGone, StoredPiece
-from jobtape._store.sealing import piece_limit, seal
+from jobtape._store.sealing import choose_merge, piece_limit, seal
 
 HEARTBEAT_S = 40.0
 
@@ -36,9 +35,9 @@ _HARMLESS_PREFIX_BYTES = 4
 
 
 class Shipper:
-    """Does the work when called, on the caller's thread. Its owner must hold the tape's spool lock.
+    """Ships one tape, on the caller's thread. The caller must hold the tape's spool lock.
 
-    `after_write` is called after each write to the store, so a long round can be seen to move.
+    `after_write` is called after each write to the store, so that a watchdog can see a long round make progress.
     """
 
     def __init__(
@@ -52,7 +51,7 @@ class Shipper:
         self._after_write = after_write
         self._prefix = keys.tape(start.job, start.task, start.id)
         self._piece_bytes = piece_limit(tape.config.limits.keep_bytes)
-        self._is_in_step = False
+        self._knows_store = False
         self._was_announced = False
         self._is_complete = False
         self._pieces: dict[str, dict[Span, Entry]] = {}
@@ -64,11 +63,11 @@ class Shipper:
         self._shipped_us = self._awaited_us = 0
 
     def announce(self) -> None:
-        """Makes the tape known in the store, and learns what the store has of it. Safe to repeat.
+        """Stores the start record, and learns what the store already has of the tape. It is safe to repeat.
 
-        A tape that comes late, or comes back, gives way to an `rm` of its job.
+        A tape that is shipped late, or again, is dropped if its job has been removed since it began.
         """
-        if self._is_in_step:
+        if self._knows_store:
             return
         config, start = self._tape.config, self._tape.config.start
         if not config.store_was_seen:
@@ -83,18 +82,18 @@ class Shipper:
             if not self.was_removed:
                 self._put(self._prefix + keys.START, [records.encode(start)])
         if not self.was_removed and not self._is_complete:
-            if start.launch is None:  # A batch's driver has spoken for all its tasks.
+            if start.launch is None:  # A batch's driver writes one such key for all its tasks.
                 self._put(keys.recent(start.user, start.id, start.kind, start.job), [])
             self._resume(listed)
-        self._is_in_step = self._was_announced = True
+        self._knows_store = self._was_announced = True
 
     def ship(self, with_heartbeat: bool = False) -> bool:
-        """One round: sends all that was recorded before the call. Returns whether the tape is now complete."""
+        """Sends all that was recorded before the call, and returns whether the tape is now complete."""
         try:
             self.announce()
             return self._ship_round(with_heartbeat)
         except BaseException:
-            self._is_in_step = False
+            self._knows_store = False
             raise
 
     def _ship_round(self, with_heartbeat: bool) -> bool:
@@ -123,7 +122,7 @@ class Shipper:
             self._awaited_us = began_us
         self._publish_status(force=outcome is None and self._published.shipped_us < self._awaited_us)
         for stream, _ in sizes:
-            self._delete_spent_pieces(stream)
+            self._delete_dropped_pieces(stream)
             if outcome is None:
                 self._merge_small_pieces(stream)
         if outcome is not None:
@@ -149,8 +148,8 @@ class Shipper:
                 self._lines[stream.name] = piece.lines_after
                 stream.stored = piece.span.end
                 self._advance(stream, piece.span.end)
-                self._delete_spent_pieces(stream)
-                del piece  # Or it would stay in memory while the next is built.
+                self._delete_dropped_pieces(stream)
+                del piece  # This frees its memory before the next is built.
             if stream.shipped == cursor:
                 unreadable = Span(cursor, min(end, stream.next_segment_after(cursor)))
                 for span in gaps.subtract(unreadable, stream.gaps):
@@ -170,7 +169,7 @@ class Shipper:
                 self._delete(stream, spans)
 
     def _frames_of(self, held: dict[Span, Entry], spans: list[Span]) -> Iterator[Frame]:
-        """Stops at a piece that is damaged or gone, which is then left as it is for good."""
+        """Yields the pieces' frames. It stops at a damaged or missing piece, which is then never merged."""
         for span in spans:
             self._unmergeable.add(held[span].key)
             for found in StoredPiece(self._backend, held[span], span).frames():
@@ -195,7 +194,7 @@ class Shipper:
             self._put(self._prefix + keys.STATUS, [records.encode(status)])
             self._published, self._published_revision, self._published_at = status, revision, time.monotonic()
 
-    def _delete_spent_pieces(self, stream: SpooledStream) -> None:
+    def _delete_dropped_pieces(self, stream: SpooledStream) -> None:
         extent = self._published.streams.get(stream.name)
         if extent and extent.gaps:
             held = self._pieces.get(stream.name, {})
@@ -217,7 +216,7 @@ class Shipper:
         for stream in self._tape.streams.values():
             held = {span: entry for (folder, span), entry in found if folder == keys.stream_key(stream.name)}
             self._pieces[stream.name] = held
-            self._delete(stream, _inside_others(list(held)))
+            self._delete(stream, _covered_spans(list(held)))
             if held and (last := max(held)).end > stream.shipped:
                 self._lines[stream.name] = self._lines_after(StoredPiece(self._backend, held[last], last))
                 stream.adopt(Extent(last.end))
@@ -240,19 +239,23 @@ class Shipper:
 
 
 def _size_to_ship(stream: SpooledStream, is_exiting: bool) -> int:
-    """The command's last few bytes must not wait for its children, just because a secret happens to begin so."""
+    """Returns how far to ship a stream.
+
+    Bytes that may begin a secret are held back. But when the command exits, its last few must not wait for its
+    children.
+    """
     size, decided = stream.size, stream.decided_size()
     return size if is_exiting and 0 < size - decided <= _HARMLESS_PREFIX_BYTES else decided
 
 
 def removed_us(backend: Backend, job_key_or_id: str) -> int:
-    """The time on a job's or an attempt's tombstone, or 0 if it has none."""
+    """Returns when a job or an attempt was removed, or 0 if it has no tombstone."""
     tombstone = records.decode(backend.get(keys.tombstone(job_key_or_id)), Tombstone)
     return tombstone.time_us if tombstone else 0
 
 
-def _inside_others(spans: list[Span]) -> list[Span]:
-    """The spans that a larger one covers, as a retried put or a merge that was cut short leaves them."""
+def _covered_spans(spans: list[Span]) -> list[Span]:
+    """Returns the spans that a larger one covers. A retried put or an interrupted merge leaves such pieces."""
     inside, reach = [], 0
     for span in sorted(spans, key=lambda span: (span.start, -span.end)):
         if span.end <= reach:

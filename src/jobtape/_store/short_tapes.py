@@ -6,7 +6,7 @@ from jobtape._format import gaps, keys, packs, pieces, records
 from jobtape._format.pieces import Frame, Piece
 from jobtape._format.records import End, Extent, Outcome, Start, Status, Vitals
 from jobtape._secrets.masking import Masker, overwrite
-from jobtape._store.packing import InMemoryTape, parcel_of
+from jobtape._store.packing import InMemoryTape, tape_of_objects
 
 _NO_VITALS = Vitals()
 
@@ -14,7 +14,7 @@ _NO_VITALS = Vitals()
 def make_short_tape(
     start: Start, outcome: Outcome, output: Mapping[str, Frame], masker: Masker | None, vitals: Vitals = _NO_VITALS
 ) -> InMemoryTape:
-    """`output` has each stream that is not empty, whole and raw."""
+    """Builds a whole tape, with secrets masked. `output` has the raw bytes of each stream that is not empty."""
     prefix, time_us = keys.tape(start.job, start.task, start.id), outcome.time_us
     members = [packs.Member(prefix + keys.START, records.encode(start), time_us)]
     extents = {}
@@ -30,7 +30,7 @@ def make_short_tape(
 
 
 def tapes_in_journal(objects: Iterable[tuple[str, bytes | None]], died_us: int) -> Iterator[InMemoryTape]:
-    """The tapes in a dead worker's journal. None for a key takes back its whole tape."""
+    """Yields the tapes in a dead worker's journal. An object whose data is None cancels its whole tape."""
     tapes: dict[str, dict[str, bytes]] = {}
     for key, data in objects:
         if (split := keys.split_tape(key)) and data is None:
@@ -38,4 +38,6 @@ def tapes_in_journal(objects: Iterable[tuple[str, bytes | None]], died_us: int) 
         elif split and data is not None:
             tapes.setdefault(split[0], {})[split[1]] = data
     for prefix, found in tapes.items():
-        yield parcel_of(prefix, {keys.END: records.encode(End(records.abandoned(died_us), Status()))} | found, died_us)
+        yield tape_of_objects(
+            prefix, {keys.END: records.encode(End(records.abandoned(died_us), Status()))} | found, died_us
+        )

@@ -1,4 +1,4 @@
-"""One writer's zip files, which it joins as it adds to them, so that they stay few however often it writes."""
+"""Appends to a set of zip files, and joins them as it goes, so that they stay few however often it writes."""
 
 from collections.abc import Callable, Sequence
 from typing import Generic, NamedTuple, TypeVar
@@ -24,7 +24,10 @@ class _File(NamedTuple, Generic[T]):
 
 
 class ZipAppender(Generic[T]):
-    """A file is durable before those that it replaces are deleted. `name` gives a new key for a file's items."""
+    """Keeps one writer's zip files. A file is durable before those that it replaces are deleted.
+
+    `name` returns a new key for a file with the given items.
+    """
 
     def __init__(self, backend: Backend, name: Callable[[list[T]], str]) -> None:
         self._backend = backend
@@ -33,7 +36,7 @@ class ZipAppender(Generic[T]):
         self._replaced: list[str] = []
 
     def push(self, items: Sequence[T], members: Sequence[Member] = (), is_last: bool = False) -> None:
-        """The items go in the index. If this raises it can be repeated, and may then leave a second copy."""
+        """Stores `members`, with `items` in the index. If it raises it can be repeated, which may leave a copy."""
         size = sum(member.size for member in members)
         files, joined = list(self._files), _File("", list(items), list(members), size)
         replaced = []
@@ -54,7 +57,7 @@ class ZipAppender(Generic[T]):
 
 
 def fetch_index(backend: Backend, key: str) -> bytes | None:
-    """None if the file is gone, and empty if it has no sound index."""
+    """Reads a file's index. Returns None if the file is gone, and no bytes if its index is damaged."""
     data = backend.get(key, 0, _FIRST_READ_BYTES)
     if data is not None and (end := packs.index_end(data)) > len(data):
         data = backend.get(key, 0, end)

@@ -1,11 +1,9 @@
-"""The Executor's batch: Python calls as tasks.
+"""Runs the Executor's Python calls as the tasks of a batch.
 
-pending         one call and its future, until it is settled or withdrawn
-fingerprint     what tells one call from another, from run to run
-numbering       which task each call becomes
-intake          where callers leave calls for the driver's thread
-driver_thread   stores calls, wants their tasks, and settles their futures
-transport       calls, claims and replies in the job's private folder
-pickles         calls and replies as bytes
-runner          the process of one call
+call_queue      gives each submitted call a task and a future, and queues it for the driver's thread
+driver_thread   stores calls, launches their tasks, and settles their futures
+fingerprint     tells whether a call is one that an earlier run made
+transport       keeps calls, claims and replies in the job's private folder
+pickles         turns calls and replies into bytes
+runner          is the process that runs one call
 """

@@ -1,4 +1,4 @@
-"""An executor's driver, on a thread of the caller: it stores calls, wants their tasks, and settles their futures.
+"""An executor's driver, on a thread of the caller: it stores calls, launches their tasks, and settles their futures.
 
 - Each executor has a round of its own. A task of an earlier round is left alone until it has settled, and
   is then either answered from the store or wanted again. So no call runs twice at once.
@@ -17,9 +17,7 @@ from typing import Any
 from jobtape._base.errors import Error, describe
 from jobtape._base.units import KIB, SECOND_US, count_of
 from jobtape._batch.calls import pickles
-from jobtape._batch.calls.intake import Intake
-from jobtape._batch.calls.numbering import Numbering
-from jobtape._batch.calls.pending import PendingCall
+from jobtape._batch.calls.call_queue import CallQueue, PendingCall, TaskNumbering
 from jobtape._batch.calls.transport import TASKS_PER_BLOCK, Transport
 from jobtape._batch.driver.driver import Driver
 from jobtape._format import keys, ranges, records
@@ -36,16 +34,16 @@ _BUNDLE_UP_TO_BYTES = 64 * KIB
 
 
 class DriverThread:
-    """`blame` makes the error of a task that left no reply, from its last tape if it has one."""
+    """Drives an executor's batch. `blame` makes the error for a task that left no reply, from its last tape."""
 
     def __init__(self, driver: Driver, blame: Callable[[int, StoredTape | None], Error]) -> None:
         self._driver, self._blame = driver, blame
         self._schedule, self._round = driver.ledger.schedule, driver.ledger.schedule.last_round
         self._transport = Transport(driver.private)
-        self._numbering = Numbering(
+        self._numbering = TaskNumbering(
             driver.standings.states, self._transport.fingerprints() if self._schedule.size else {}
         )
-        self._intake = Intake(self._transport, self._numbering, driver.wake)
+        self._queue = CallQueue(self._transport, self._numbering, driver.wake)
         self._outage = Outage(driver.tell)
         self._open: dict[int, PendingCall] = {}
         self._to_halt: set[int] = set()
@@ -59,10 +57,10 @@ class DriverThread:
         self._thread.start()
 
     def submit(self, call: pickles.Call) -> Future[Any]:
-        return self._intake.submit(call)
+        return self._queue.submit(call)
 
     def close(self, cancel: bool = False) -> None:
-        calls = self._intake.close(self._open)
+        calls = self._queue.close(self._open)
         for call in calls if cancel else ():
             call.future.cancel()
 
@@ -72,31 +70,31 @@ class DriverThread:
         self.close()
 
     def wait(self) -> None:
-        """Not from a callback, nor in a forked child, where the thread is gone."""
+        """Waits for the thread to end. It returns at once in a callback, and in a forked child."""
         if self._thread.is_alive() and self._thread is not threading.current_thread():
             self._has_ended.wait()
 
     def _serve(self) -> None:
         try:
-            self._driver.run(self._goes_on)
+            self._driver.run(self._step)
         except BaseException as error:
             failure = Error(f"the driver of {self._driver.batch.job} has failed: {describe(error)}")
             failure.__cause__ = error
-            for call in self._intake.close(self._open, failure):
+            for call in self._queue.close(self._open, failure):
                 call.settle(None, failure)
             with contextlib.suppress(Error):
                 self._driver.leave()
         finally:
             self._has_ended.set()
 
-    def _goes_on(self) -> bool:
-        self._to_halt.update(self._intake.take(self._open))
+    def _step(self) -> bool:
+        self._to_halt.update(self._queue.take(self._open))
         with self._outage.endured():
             self._driver.standings.judge()
-            self._place([call for call in list(self._open.values()) if self._attend(call)])
-            if self._numbering.unasked and self._intake.is_exhausted:
-                self._leave_unasked()
-            is_over = self._intake.is_exhausted and not self._open and self._driver.is_done
+            self._place([call for call in list(self._open.values()) if self._advance(call)])
+            if self._numbering.unasked and self._queue.is_exhausted:
+                self._cancel_unasked()
+            is_over = self._queue.is_exhausted and not self._open and self._driver.is_done
             if is_over or len(self._unclaimed) >= TASKS_PER_BLOCK:
                 self._transport.keep_results(self._round, self._to_bundle)
                 self._transport.drop_claims([*self._unclaimed, *(self._withdrawn if is_over else ())])
@@ -104,7 +102,7 @@ class DriverThread:
             return not is_over
         return True
 
-    def _leave_unasked(self) -> None:
+    def _cancel_unasked(self) -> None:
         """Cancels the earlier tasks that no call asked for and that have yet to start."""
         driver, states = self._driver, self._driver.standings.states
         left = ranges.gather(task for task in self._numbering.unasked if states[task] not in (SUCCEEDED, RUNNING))
@@ -115,8 +113,8 @@ class DriverThread:
             driver.tell(f"{job} still has {tasks} that did not succeed earlier, and that this run did not ask for")
         self._numbering.unasked.clear()
 
-    def _attend(self, call: PendingCall) -> bool:
-        """Settles it if it can be, and says whether its task is to be wanted."""
+    def _advance(self, call: PendingCall) -> bool:
+        """Settles the call if its task has ended, and returns whether the task must be launched."""
         task = call.task
         if task >= self._schedule.size:
             return True
@@ -137,7 +135,10 @@ class DriverThread:
         return False
 
     def _deliver(self, call: PendingCall, gist: TapeSummary) -> bool:
-        """Only that attempt's own reply counts, and an exception only if nothing else ended the attempt."""
+        """Settles a call from this attempt's reply, and returns whether there was one to use.
+
+        An exception counts only if nothing else, such as a limit, ended the attempt.
+        """
         task, is_earlier = call.task, self._schedule.round_of(call.task) < self._round
         data = self._transport.result(task) if is_earlier else None
         if not (reply := _reply_of(call, gist, data)):
@@ -204,5 +205,5 @@ def _reply_of(call: PendingCall, gist: TapeSummary, data: bytes | None) -> pickl
 
 
 def _stop() -> Stop:
-    """A process that has lost the claim has nothing to clean up, and only waits to be ended."""
+    """Returns a stop with a short grace, since a process that has lost its claim has nothing to clean up."""
     return Stop(host.user_name(), 1.0)

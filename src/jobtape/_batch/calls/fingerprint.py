@@ -26,22 +26,37 @@ from jobtape._batch.calls.pickles import Call, reduce_cached
 from jobtape._batch.calls.transport import FINGERPRINT_BYTES
 
 _SCALARS = {type(None), bool, int, float, complex, str, bytes}
-_MARSHAL_VERSION = 2  # The last one that does not record which objects are shared or interned.
+_MARSHAL_VERSION = 2  # This is the last version that does not record which objects are shared or interned.
 _ITEMS_AT_ONCE = 4096
 _LONG = 256
 _HEAP_TYPE = 1 << 9
-_NOT_OF_A_CLASS = ("__dict__", "__weakref__", "__slotnames__", "__firstlineno__", "__static_attributes__", "_abc_impl")
+_IGNORED_CLASS_ATTRIBUTES = (
+    "__dict__",
+    "__weakref__",
+    "__slotnames__",
+    "__firstlineno__",
+    "__static_attributes__",
+    "_abc_impl",
+)
 # Pydantic derives these from a model's other attributes, and they hold addresses.
-_OF_PYDANTIC = ("__pydantic_core_schema__", "__pydantic_validator__", "__pydantic_serializer__")
-_OF_CODE = ("co_code", "co_consts", "co_names", "co_varnames", "co_freevars", "co_cellvars", "co_exceptiontable")
-_OF_SIGNATURE = ("co_argcount", "co_posonlyargcount", "co_kwonlyargcount", "co_flags")
+_PYDANTIC_ATTRIBUTES = ("__pydantic_core_schema__", "__pydantic_validator__", "__pydantic_serializer__")
+_CODE_ATTRIBUTES = (
+    "co_code",
+    "co_consts",
+    "co_names",
+    "co_varnames",
+    "co_freevars",
+    "co_cellvars",
+    "co_exceptiontable",
+)
+_SIGNATURE_ATTRIBUTES = ("co_argcount", "co_posonlyargcount", "co_kwonlyargcount", "co_flags")
 
 
 def fingerprint(call: Call) -> bytes:
-    """A call that cannot be described gets a random one, which matches nothing."""
+    """Returns a call's fingerprint. A call that cannot be described gets a random one, which matches nothing."""
     try:
         function, args, kwargs = call
-        return _Hasher().digest((function, args, _in_order(function, kwargs)))
+        return _Hasher().digest((function, args, _sorted_keywords(function, kwargs)))
     except Exception:
         return os.urandom(FINGERPRINT_BYTES)
 
@@ -50,7 +65,7 @@ class _Hasher:
     def __init__(self) -> None:
         self._done: dict[int, tuple[bytes, object]] = {}  # It holds each object, so that no other gets its id.
         self._open: set[int] = set()
-        self._labels: dict[int, int] = {}  # For the objects that contain themselves.
+        self._labels: dict[int, int] = {}  # These number the objects that contain themselves.
 
     def digest(self, value: Any) -> bytes:
         kind = type(value)
@@ -71,7 +86,7 @@ class _Hasher:
         return self._done[identity][0]
 
     def _parts(self, value: Any) -> Iterator[bytes | memoryview]:
-        """The first part names the kind of value. Large values come in slices, or as views, and are not copied."""
+        """Yields the name of a value's kind and then its bytes. Large values come in slices or views, uncopied."""
         kind = type(value)
         if kind in (bytes, bytearray, pickle.PickleBuffer):
             yield from (kind.__name__.encode(), pickle.PickleBuffer(value).raw())
@@ -106,14 +121,14 @@ def _is_small(value: Any) -> bool:
 
 
 def _describe(value: Any) -> Iterable[object]:
-    """The simpler values that make up an object."""
+    """Returns the simpler values that make up an object."""
     kind = type(value)
     if kind is FunctionType:
         return _describe_function(value)
     if issubclass(kind, type):
         return _describe_class(value)
     if kind is CodeType:
-        return "code", *(getattr(value, name) for name in (*_OF_CODE, *_OF_SIGNATURE))
+        return "code", *(getattr(value, name) for name in (*_CODE_ATTRIBUTES, *_SIGNATURE_ATTRIBUTES))
     if kind is ModuleType:
         if _is_plain_import(value.__name__, value):
             return "module", value.__name__
@@ -121,7 +136,7 @@ def _describe(value: Any) -> Iterable[object]:
     if kind is TypeVar:  # cloudpickle gives each a random id.
         return "type variable", value.__name__, value.__bound__, value.__constraints__
     if kind is functools.partial:
-        return "partial", value.func, value.args, _in_order(value.func, value.keywords), vars(value)
+        return "partial", value.func, value.args, _sorted_keywords(value.func, value.keywords), vars(value)
     reducer = cloudpickle.Pickler.dispatch_table.get(kind)
     reduced = reducer(value) if reducer else reduce_cached(value) or value.__reduce_ex__(5)
     if isinstance(reduced, str):
@@ -145,25 +160,29 @@ def _describe_class(kind: type) -> Iterable[object]:
     name = kind.__module__, kind.__qualname__
     if not kind.__flags__ & _HEAP_TYPE or _is_imported(kind):
         return "class", name
-    members = {key: one for key, one in sorted(vars(kind).items()) if key not in _NOT_OF_A_CLASS + _OF_PYDANTIC}
+    members = {
+        key: one
+        for key, one in sorted(vars(kind).items())
+        if key not in _IGNORED_CLASS_ATTRIBUTES + _PYDANTIC_ATTRIBUTES
+    }
     return "class", name, type(kind), kind.__bases__, members
 
 
 def _is_imported(value: FunctionType | type) -> bool:
-    """Whether a pickle holds only its name."""
+    """Whether a function or a class is pickled by its name alone."""
     found: object = sys.modules.get(value.__module__)
     for name in value.__qualname__.split("."):
         found = getattr(found, name, None)
     is_found = (found.__func__ if inspect.ismethod(found) else found) is value
-    return is_found and value.__module__ != "__main__" and not _is_sent_whole(value.__module__)
+    return is_found and value.__module__ != "__main__" and not _is_pickled_by_value(value.__module__)
 
 
-def _is_sent_whole(module: str) -> bool:
+def _is_pickled_by_value(module: str) -> bool:
     return any(f"{module}.".startswith(f"{one}.") for one in cloudpickle.list_registry_pickle_by_value())
 
 
 def _is_plain_import(name: str, value: object) -> bool:
-    return type(value) is ModuleType and value is sys.modules.get(name) and not _is_sent_whole(name)
+    return type(value) is ModuleType and value is sys.modules.get(name) and not _is_pickled_by_value(name)
 
 
 def _is_defined_once(function: FunctionType) -> bool:
@@ -192,7 +211,7 @@ def _global_names(code: CodeType) -> list[str]:
     return sorted({step.argval for step in steps if "GLOBAL" in step.opname or step.opname == "LOAD_NAME"})
 
 
-def _in_order(function: Callable[..., Any], keywords: dict[str, Any]) -> dict[str, Any]:
+def _sorted_keywords(function: Callable[..., Any], keywords: dict[str, Any]) -> dict[str, Any]:
     """Sorts the keywords that name parameters. Those that go to `**kwargs` keep their order, which it can see."""
     try:
         parameters = inspect.signature(function).parameters.values() if len(keywords) > 1 else ()

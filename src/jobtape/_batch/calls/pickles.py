@@ -27,14 +27,14 @@ class RemoteTraceback(Exception):
 
 
 class Reply(NamedTuple):
-    """`traceback` is None if the call returned."""
+    """What a call's process sent back. `traceback` is None if the call returned."""
 
     ref: str
     traceback: str | None
     body: memoryview
 
     def open(self) -> tuple[object, BaseException | None]:
-        """What the call returned, or what it raised."""
+        """Unpickles the body, and returns the call's result and its exception, of which one is None."""
         try:
             content = pickle.loads(self.body)
         except Exception as error:
@@ -50,7 +50,7 @@ class Reply(NamedTuple):
 
 
 def dump_call(call: Call) -> bytes:
-    """The driver adds the fingerprint."""
+    """Pickles a call with the caller's `sys.path`. The driver puts the fingerprint in front."""
     file = io.BytesIO()
     pickle.dump([os.path.abspath(entry) for entry in sys.path], file)
     _CallPickler(file).dump(call)
@@ -58,12 +58,12 @@ def dump_call(call: Call) -> bytes:
 
 
 def dump_refusal(error: Error) -> bytes:
-    """What stands in for a call that cannot be pickled, should `redo` run it."""
+    """Returns a call that raises `error`. It stands in for one that cannot be pickled, in case `redo` runs it."""
     return dump_call((_raise, (error,), {}))
 
 
 def load_call(data: bytes) -> Call:
-    """This process takes on the caller's `sys.path`."""
+    """Unpickles a call, and gives this process the caller's `sys.path`."""
     file = io.BytesIO(data)
     file.seek(FINGERPRINT_BYTES)
     sys.path[:] = pickle.load(file)
@@ -83,7 +83,7 @@ def dump_exception(fingerprint: bytes, ref: str, error: BaseException, traceback
 
 
 def load_reply(data: bytes | None, fingerprint: bytes) -> Reply | None:
-    """Returns None if it is missing, or is the reply to another call."""
+    """Parses a reply. Returns None if it is missing, or answers another call."""
     file = io.BytesIO(data or b"")
     if data is None or file.read(FINGERPRINT_BYTES) != fingerprint:
         return None
@@ -92,7 +92,7 @@ def load_reply(data: bytes | None, fingerprint: bytes) -> Reply | None:
 
 
 def reduce_cached(value: Any) -> tuple[Any, ...] | None:
-    """A script's `functools.cache` function would be pickled as a name that the call's process lacks."""
+    """Pickles a script's `functools.cache` function by value, since the call's process lacks its name."""
     if type(value) is functools._lru_cache_wrapper and value.__module__ == "__main__":
         return _cached, (value.__wrapped__, value.cache_parameters())
     return None
@@ -103,7 +103,7 @@ def _cached(function: Callable[..., Any], parameters: dict[str, Any]) -> object:
 
 
 def _portable(error: BaseException) -> bytes:
-    """Many exceptions pickle and then fail to load, or load with another message, since `__init__` is run again."""
+    """Pickles an exception so that it loads as it was. Many do not by default, since `__init__` runs again."""
     with contextlib.suppress(Exception):
         copy = pickle.loads(data := cloudpickle.dumps(error))
         if type(copy) is type(error) and (str(copy) == str(error) or isinstance(error, OSError)):
@@ -115,7 +115,7 @@ def _portable(error: BaseException) -> bytes:
 
 
 class _CallPickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """cloudpickle may blank the file name of a script's functions, and a traceback would then show no lines."""
+    """Keeps the file names of a script's functions, which cloudpickle may blank, so that tracebacks show lines."""
 
     def reducer_override(self, value: object) -> object:
         if isinstance(value, CodeType):

@@ -37,17 +37,17 @@ def main() -> None:
     try:
         backend = backend_for_writing(Settings().location())
         transport = Transport(PrivateFolder(backend, keys.key_of(job), Cipher.from_environment()))
-        if not _patiently(lambda: transport.claim_to_run(task)):
+        if not _with_retries(lambda: transport.claim_to_run(task)):
             _await_stop()
-        reply, has_failed = _answer(ref, _fetch(transport, task))
-        _patiently(lambda: transport.put_reply(task, reply))
+        reply, has_failed = _run_call(ref, _fetch(transport, task))
+        _with_retries(lambda: transport.put_reply(task, reply))
     except Error as error:
         say(str(error))
         sys.exit(EXIT_OWN_FAILURE)
     sys.exit(int(has_failed))
 
 
-def _answer(ref: str, call: bytes) -> tuple[bytes, bool]:
+def _run_call(ref: str, call: bytes) -> tuple[bytes, bool]:
     own_pid, fingerprint = os.getpid(), call[:FINGERPRINT_BYTES]
     try:
         function, args, kwargs = pickles.load_call(call)
@@ -65,7 +65,7 @@ def _answer(ref: str, call: bytes) -> tuple[bytes, bool]:
 
 def _fetch(transport: Transport, task: int) -> bytes:
     deadline = time.monotonic() + NEW_FILE_LAG_S
-    while (data := _patiently(lambda: transport.call(task))) is None:
+    while (data := _with_retries(lambda: transport.call(task))) is None:
         if time.monotonic() > deadline:
             raise NotFound(f"the store does not hold call {task + 1}")
         time.sleep(1)
@@ -73,7 +73,7 @@ def _fetch(transport: Transport, task: int) -> bytes:
 
 
 def _await_stop() -> None:
-    """Whoever withdrew the call also halts its task. The worker is prodded to hear of that, and then ends us."""
+    """Waits to be ended. A withdrawn call's task is halted, and SIGURG makes the worker look for that halt."""
     worker, deadline = os.getppid(), time.monotonic() + _WAIT_FOR_STOP_S
     while os.getppid() == worker and time.monotonic() < deadline:
         os.kill(worker, signal.SIGURG)
@@ -81,8 +81,8 @@ def _await_stop() -> None:
     raise Error("the call was cancelled before it started")
 
 
-def _patiently(use_store: Callable[[], T]) -> T:
-    """Hours of work must not be lost to a moment's outage."""
+def _with_retries(use_store: Callable[[], T]) -> T:
+    """Retries a use of the store for ten minutes, so that a short outage does not lose hours of work."""
     deadline, pause_s = time.monotonic() + _WAIT_FOR_STORE_S, 0.5
     while True:
         try:

@@ -31,13 +31,13 @@ _OFFSET_BYTES = 8
 
 
 class Transport:
-    """Any thread may use it."""
+    """Reads and writes one job's calls, claims and replies. Any thread may use it."""
 
     def __init__(self, private: PrivateFolder) -> None:
         self._private, self._backend = private, private.backend
 
     def call(self, task: int) -> bytes | None:
-        """Returns None if the store does not show it yet."""
+        """Returns a task's pickled call, or None if the store does not show it yet."""
         if (member := self._member("calls", task)) is None:
             return None
         if (data := self._private.cipher.decrypt(*member)) is None:
@@ -48,7 +48,7 @@ class Transport:
         self._put_bundles("calls", round_number, calls)
 
     def fingerprints(self) -> dict[int, bytes]:
-        """By task."""
+        """Returns the fingerprint of each task's call."""
         found: dict[int, bytes] = {}
         for data in filter(None, map(self._private.get, self._private.names("fingerprints/"))):
             found |= msgspec.msgpack.decode(data, type=dict[int, bytes])
@@ -58,7 +58,7 @@ class Transport:
         self._private.put(f"fingerprints/{round_number:07}.{min(fingerprints)}", msgspec.msgpack.encode(fingerprints))
 
     def claim_to_run(self, task: int) -> bool:
-        """An earlier attempt's claim holds for later ones."""
+        """Claims a call for running, and returns False if it was withdrawn. An earlier attempt's claim holds."""
         key = self._claim(task)
         return self._backend.create(key, _RUNS) or self._backend.get(key) != _WITHDRAWN
 
@@ -66,11 +66,11 @@ class Transport:
         return self._backend.create(self._claim(task), _WITHDRAWN)
 
     def drop_claims(self, tasks: Iterable[int]) -> None:
-        """Only of tasks that no launch will start."""
+        """Deletes claims. The caller must know that no launch will start these tasks."""
         self._backend.delete([self._claim(task) for task in tasks])
 
     def reply(self, task: int) -> bytes | None:
-        """One that is in no bundle yet."""
+        """Returns a task's reply, if it has one that is not yet in a bundle."""
         if (data := self._private.get(f"replies/{task}")) is None:
             self._backend.folders(self._private.key_of("replies/"))  # Listing refreshes what NFS has cached.
             return self._private.get(f"replies/{task}")
@@ -121,7 +121,7 @@ class Transport:
             self._backend.put(self._private.key_of(name), [table, *itertools.chain(*encrypted.values())])
 
     def _member(self, kind: str, task: int) -> tuple[str, bytes | None] | None:
-        """The place and the encrypted bytes of a task's member of the newest bundle that has one."""
+        """Returns the place and the encrypted bytes of a task's member, from the newest bundle that has one."""
         for name in reversed(self._private.names(f"{kind}/{task // TASKS_PER_BLOCK}/")):
             if task in (tasks := _parse_bundle(name)[1]):
                 key, at = self._private.key_of(name), _OFFSET_BYTES * (task - tasks.start)
@@ -133,6 +133,6 @@ class Transport:
 
 
 def _parse_bundle(name: str) -> tuple[int, range]:
-    """A bundle's round and its tasks. A file of any other name has no tasks."""
+    """Returns a bundle's round and tasks from its name. A file of any other name has no tasks."""
     found = re.search(r"/(\d{1,9})\.(\d{1,9})\.(\d{1,9})$", name)
     return (int(found[1]), range(int(found[2]), int(found[3]))) if found else (0, range(0))

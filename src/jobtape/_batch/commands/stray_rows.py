@@ -39,7 +39,7 @@ _DIGITS_AS_ZEROS = bytes.maketrans(b"123456789", b"0" * 9)
 
 
 class Row(NamedTuple):
-    """`text` is the row as the file has it, and `line` is where it begins."""
+    """A row of a table. `text` is the row as the file has it, and `line` is where it begins."""
 
     line: int
     text: str
@@ -80,7 +80,7 @@ class _Columns:
         return _Likeness(alike, unlike, gaps)
 
     def gaps_in(self, kinds: Sequence[str], places: Iterable[int]) -> list[int]:
-        """Those of `places` where only this row is empty."""
+        """Returns the columns among `places` in which only this row is empty."""
         return [place for place in places if kinds[place] == "empty" and "empty" not in self.kinds[place]]
 
     def count_new(self, kinds: Sequence[str]) -> int:
@@ -142,7 +142,7 @@ def rows_like(candidates: Sequence[Row], header: Row, rows: Sequence[Row]) -> It
 
 
 def _kinds_of(rows: Sequence[Row], width: int) -> list[tuple[str, ...]]:
-    """Rows that differ only in their digits have the same kinds, and most rows of a long table do."""
+    """Returns the kinds of each row's cells. Rows that differ only in digits share the work, and most rows do."""
     known: dict[bytes, tuple[str, ...]] = {}
     found = []
     for row in rows:
@@ -171,7 +171,7 @@ def _names_columns(row: Row, kinds: Sequence[str], names: Sequence[str]) -> bool
 
 
 def _is_totals(row: Row, kinds: Sequence[str], others: _Columns, is_set_apart: bool, is_at_an_end: bool) -> bool:
-    """A row of totals has numbers, and a label or none. A sample that is called Total has other text as well."""
+    """Whether a row is numbers after a summary label or none. A sample called Total has other text as well."""
     if kinds[0] in ("identifier", "file"):
         return False
     texts = [place for place, kind in enumerate(kinds) if kind != "number" and kind not in _BLANK]
@@ -209,7 +209,7 @@ def _is_units(row: Row, kinds: Sequence[str], others: _Columns) -> bool:
 
 
 def _is_note(row: Row, kinds: Sequence[str], others: _Columns, neighbour: Row, may_be_below: bool) -> bool:
-    """A note lacks the table's delimiters, or it is prose and lacks the data that the other rows have."""
+    """Whether a row lacks the table's delimiters, or is prose without the data that the other rows have."""
     alike, unlike, gaps = others.compare(kinds)
     if len(row.cells) == 1 and len(neighbour.cells) > 1 and gaps:
         return not alike
@@ -224,7 +224,7 @@ def _is_note(row: Row, kinds: Sequence[str], others: _Columns, neighbour: Row, m
 
 
 def _is_other_section(this_and_next: Sequence[Sequence[str]], others: _Columns, is_set_apart: bool) -> bool:
-    """After a blank row the table must plainly go on. Without one, it takes more to doubt that."""
+    """Whether a row starts another section. Less evidence is needed after a blank row."""
     kinds, *following = this_and_next
     alike, unlike, gaps = others.compare(kinds)
     next_differs = any(map(others.count_new, following))

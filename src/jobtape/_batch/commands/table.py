@@ -35,7 +35,7 @@ _QUOTE_ADVICE = 'remove the quote, or put the cell in quotes and double those in
 
 
 class _Header(NamedTuple):
-    """A way to read the table, and how well it fits."""
+    """A candidate for the header, with its delimiter and how well it fits the command."""
 
     fit: tuple[int, int, bool]
     delimiter: str
@@ -43,7 +43,7 @@ class _Header(NamedTuple):
 
 
 def read_table(path: str, templates: Sequence[str], inputs: Sequence[str] = (), all_rows: bool = False) -> Values:
-    """`templates` are the words that its values are for, where the names of `inputs` are placeholders too.
+    """Reads a table for the words in `templates`, where the names of `inputs` are placeholders too.
 
     With `all_rows`, no row below the header is refused for how it looks.
     """
@@ -104,7 +104,7 @@ def _lines(numbers: Sequence[int]) -> str:
 
 
 def _find_header(text: str, wanted: set[str], source: str) -> _Header:
-    """Of the rows that have the most wanted columns, the first that is as wide as any."""
+    """Picks the row with the most wanted columns. Among equals it takes the widest, and then the first."""
     headers: list[_Header] = []
     for delimiter in _DELIMITERS:
         rows = itertools.islice(_rows(text, delimiter), _ROWS_ABOVE_HEADER)
@@ -132,7 +132,7 @@ def _has_one_column(text: str) -> bool:
 
 
 def _fit(cells: list[str], wanted: set[str]) -> tuple[int, int, bool]:
-    """A column counts even with a wrong ending, so that the refusal is about the right row."""
+    """Scores a row as the header. A name with a wrong ending counts too, so that the refusal is about the right row."""
     found = sum(bool(find_columns(name, cells)[0] or column_before_ending(name, cells)) for name in wanted)
     return found, sum(map(bool, cells)), len(cells) > 1
 
@@ -159,7 +159,7 @@ def _rows(text: str, delimiter: str) -> Iterator[Row]:
 
 
 def _is_no_row(row: Row, header: Row) -> bool:
-    """Whether it is a comment, a ruled line or the header again."""
+    """Whether the line is a comment, a ruled line or a repeated header."""
     if not row.text[0].isalnum() and (_COMMENT.match(row.text) or _RULED_LINE.match(row.text)):
         return True
     if len(header.cells) == 1:  # A value may differ from its column's name by case alone, as X does from x.
@@ -171,7 +171,7 @@ def _is_no_row(row: Row, header: Row) -> bool:
 
 
 def _check_delimiter(header: Row, text: str, wanted: set[str], source: str) -> None:
-    """R's write.table parts cells by spaces, which are no delimiter here."""
+    """Refuses a table whose cells are parted by spaces, as R's write.table leaves them."""
     first, second, *_ = [*text.lstrip().split("\n", 2), ""]
     is_quoted = first.startswith('"') and _QUOTED_THEN_SPACED.match(second)
     has_wanted_words = not _places_of(wanted, header.cells) and _places_of(wanted, first.split())
@@ -181,7 +181,7 @@ def _check_delimiter(header: Row, text: str, wanted: set[str], source: str) -> N
 
 
 def _check_row_names(header: Row, rows: list[Row], source: str) -> None:
-    """This cannot be read on a guess, since a delimiter inside a value of each row looks the same."""
+    """Refuses rows with one more cell than the header. R's row names and unquoted delimiters look alike."""
     if all(len(row.cells) == len(header.cells) + 1 for row in rows) and any(row.cells[-1] for row in rows):
         problem = "each row has one more cell than this header, as when R's write.table adds row names"
         advice = f"name that column, or {_R_ADVICE}. If values hold the delimiter, put them in quotes"
@@ -203,7 +203,7 @@ def _check_columns(header: Row, wanted: set[str], templates: Sequence[str], inpu
 
 
 def _check_above_header(above: list[Row], header: Row, rows: list[Row], used: list[int], source: str) -> None:
-    """Titles are skipped, but rows and other tables must not be."""
+    """Refuses data rows and other tables above the header, where only titles may be skipped."""
     used_names = {fold(header.cells[place]) for place in used}
     for row in above[:-1]:
         if used and used_names <= set(map(fold, row.cells)) and not _COMMENT.match(row.text):
@@ -217,7 +217,7 @@ def _check_above_header(above: list[Row], header: Row, rows: list[Row], used: li
 
 
 def _check_cells(row: Row, columns: list[str], needed: int, source: str) -> None:
-    """`needed` is the last column that the command uses."""
+    """Refuses a row with a stray quote, extra cells, or no cell for `needed`, the last column that is used."""
     if row.has_stray_quote:
         problem = f"a quote does not enclose its cell; {_QUOTE_ADVICE}"
     elif any(row.cells[len(columns) :]):
@@ -249,7 +249,7 @@ def _strays(header: Row, rows: list[Row], delimiter: str, used: list[int]) -> It
 
 
 def _may_be_no_header(header: Row, rows: list[Row]) -> bool:
-    """For one column, where the first line is taken for the header: whether it may be a value, a title or a comment."""
+    """Whether the first line of a one-column table may be a value, a title or a comment."""
     is_title = (rows[0].follows_blank and not rows[-1].follows_blank) or _COMMENT.match(header.text)
     has_digit_or_path = re.search(r"[\d./]", header.text) is not None
     is_like_the_rows = any(rows_like([header], header, rows))
@@ -257,7 +257,7 @@ def _may_be_no_header(header: Row, rows: list[Row]) -> bool:
 
 
 def _has_swallowed_rows(row: Row, header: Row, delimiter: str) -> bool:
-    """Two stray quotes look like one cell with line breaks. But then its lines have the delimiters of whole rows."""
+    """Whether a cell with line breaks is really several rows between two stray quotes."""
     is_spaced = f"{delimiter} " in header.text
     between_cells = re.compile(re.escape(delimiter) + ("" if is_spaced or delimiter == "\t" else "(?! )"))
     lines = re.sub(r'(?<![^,;|\t\n])"[^"\n]*"(?![^,;|\t\n])', "cell", row.text).split("\n")

@@ -1,4 +1,4 @@
-"""Placeholders, and how a task's values take their places as text, whatever they hold."""
+"""Fills a command's placeholders with a task's values, which stay plain text even in a bash script."""
 
 import functools
 import itertools
@@ -8,11 +8,10 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from jobtape._base.errors import InvalidArgument
-from jobtape._batch.commands.quoting import Spot, spot_between
 from jobtape._inputs.spec import with_paths
 
 VALUE = "value"
-"""The one column of a list of values."""
+"""This names the only column of a plain list of values."""
 
 _PLACEHOLDER = re.compile(r"(?<!\$)\{([^{}\n]*)\}")
 _AWK = re.compile(r"\b[gmn]?awk\b")
@@ -22,16 +21,67 @@ _GO_KEYWORDS = ("end", "else", "break", "continue")
 _ENDING = re.compile(r"(\w[\w ./()%-]*?)(?!\+\+|--)([^\w\s;,)+-]+|[+-]|[%#/].*) *")  # awk's `{n++}` has none.
 _COLUMNS_OFFERED = 12
 _BASH = ("bash", "-e", "-o", "pipefail", "-c")
-_CUTS: dict[str, Callable[[str], str]] = {
+_PATH_MODIFIERS: dict[str, Callable[[str], str]] = {
     "": str,
     ".": lambda path: os.path.splitext(path)[0],
     "/": lambda path: os.path.basename(path.rstrip("/")),
     "/.": lambda path: os.path.splitext(os.path.basename(path.rstrip("/")))[0],
 }
 
+_SHELL_SAFE = re.compile(r"[\w@%+:,./-]+", re.ASCII)
+_SHELL_TOKEN = re.compile(r"""(?s)\\.|\$[('$]|<<<|(?<!\S)#|.""")
+_HERE_DOCUMENT = re.compile(r"""<<-?[ \t]*(['"\\]?)([A-Za-z_][\w.-]*)['"]?""")
+_CLOSERS = {"'": ("'", "$'", "\\'"), "$'": ("'", "$'"), '"': ('"',), "$(": (")",), "(": (")",), "#": ("\n", "\\\n")}
+
+
+class ShellContext(NamedTuple):
+    """How bash reads one position in a script.
+
+    `quote` is the single quote that is open there, and `end_word` ends the here-document that is open. If it `binds`,
+    even a plain word would become part of the syntax, as in `$prefix{}` and `{}>file`.
+    """
+
+    quote: str = ""
+    binds: bool = False
+    end_word: str = ""
+    expands: bool = True
+
+    def takes_as_text(self, value: str) -> bool:
+        if value and value in self.end_word and self.expands:
+            return False
+        if not self.expands:
+            return "\n" not in value and value.strip() != self.end_word
+        return not self.binds and _SHELL_SAFE.fullmatch(value) is not None
+
+    def reference_to(self, variable: str) -> str:
+        word = f'${{{variable}+"${{{variable}}}"}}'  # This is one word, in double quotes or not.
+        return f"'{word}{self.quote}" if self.quote else word
+
+
+def shell_context(before: str, after: str) -> ShellContext:
+    """Works out the context between two parts of a script. A mistake here would misquote a value."""
+    binds = bool(re.search(r"\$[A-Za-z_]\w*\Z", before)) or after.startswith(("<", ">"))
+    opened, awaited, at = [""], list[re.Match[str]](), 0
+    while match := _SHELL_TOKEN.match(before, at):
+        token, at, inside = match[0], match.end(), opened[-1]
+        if token in _CLOSERS.get(inside, ()):
+            opened.pop()
+        elif inside in ("'", "$'", "#") or (inside == '"' and token != "$("):
+            continue
+        elif token in _CLOSERS:
+            opened.append(token)
+        elif here := _HERE_DOCUMENT.match(before, match.start()):
+            awaited, at = [*awaited, here], here.end()
+        while token == "\n" and awaited:
+            here = awaited.pop(0)
+            if not (end := re.compile(rf"(?m)^\t*{re.escape(here[2])}\n").search(before, at)):
+                return ShellContext("", binds, here[2], expands=not here[1])
+            at = end.end()
+    return ShellContext(opened[-1] if opened[-1].endswith("'") else "", binds)
+
 
 class Filling(NamedTuple):
-    """What one task puts in a template. `inputs` are the paths of its staged inputs, by name."""
+    """The values that one task puts in a template. `inputs` are the paths of its staged inputs, by name."""
 
     number: int
     row: Sequence[str]
@@ -42,9 +92,9 @@ _Part = str | Callable[[Filling], str]
 
 
 class Template:
-    """One word. `columns` are a table's, and any braces that name nothing stay as they were typed.
+    """One word with placeholders. Braces that name no column and no input stay as they were typed.
 
-    If it `has_escapes`, then `{{word}}` gives `{word}`, an exact name wins, and `{column/.}` cuts the cell.
+    With `has_escapes`, `{{word}}` gives `{word}`, an exact name wins, and `{column/.}` takes part of the cell's path.
     """
 
     def __init__(
@@ -56,7 +106,7 @@ class Template:
         literal, done = "", 0
         for match in _PLACEHOLDER.finditer(text):
             name, literal, done = match[1], literal + text[done : match.start()], match.end()
-            if has_escapes and _is_doubled(match) and name not in (*_CUTS, "#"):
+            if has_escapes and _is_doubled(match) and name not in (*_PATH_MODIFIERS, "#"):
                 is_go = name in _GO_KEYWORDS and _GO_BLOCK.search(text)
                 literal += name if _reads_as_a_column(name, columns) and not is_go else match[0]
             elif part := self._part(name, columns, inputs, has_escapes):
@@ -75,22 +125,22 @@ class Template:
         return "".join([part if isinstance(part, str) else part(filling) for part in self._parts])
 
     def fill_script(self, filling: Filling) -> list[str]:
-        """A bash command. A value that bash would read as more than text stays out of the script, as an argument."""
+        """Returns a bash command. A value that bash would interpret is passed as an argument, and not inlined."""
         script, arguments = "", list(filling.row)
-        for part, spot in zip(self._parts, self._spots, strict=True):
+        for part, context in zip(self._parts, self._contexts, strict=True):
             text = part if isinstance(part, str) else part(filling)
-            if spot and not spot.takes_as_text(text):
+            if context and not context.takes_as_text(text):
                 arguments += [text] * (text not in arguments)
-                text = spot.reference_to(f"_values[{arguments.index(text)}]")
+                text = context.reference_to(f"_values[{arguments.index(text)}]")
             script += text
         return [*_BASH, '_values=("$@"); ' * ("${_values[" in script) + script, "bash", *arguments]
 
     @functools.cached_property
-    def _spots(self) -> list[Spot | None]:
-        """One for each part that is a placeholder."""
+    def _contexts(self) -> list[ShellContext | None]:
+        """The shell context of each part that is a placeholder, and None for the others."""
         texts = [part if isinstance(part, str) else "-" for part in self._parts]
         return [
-            None if isinstance(part, str) else spot_between("".join(texts[:at]), texts[at + 1])
+            None if isinstance(part, str) else shell_context("".join(texts[:at]), texts[at + 1])
             for at, part in enumerate(self._parts)
         ]
 
@@ -99,19 +149,19 @@ class Template:
             return lambda filling: str(filling.number)
         if name in inputs:
             return lambda filling: filling.inputs[name]
-        if name in _CUTS:
+        if name in _PATH_MODIFIERS:
             places, ending = [0], name
         else:
             places, ending = find_columns(name, columns) if has_escapes else (_places_like(name, columns), "")
         if not places:
             return None
-        place, cut = places[-1], _CUTS[ending]
+        place, modify = places[-1], _PATH_MODIFIERS[ending]
         self.columns_used.add(place)
-        return lambda filling: cut(filling.row[place])
+        return lambda filling: modify(filling.row[place])
 
 
 class Command:
-    """`columns` is None for a command that has no values, whose `{}` is then its own."""
+    """A command with placeholders. `columns` is None if its tasks have no values, and `{}` then stays as typed."""
 
     def __init__(
         self,
@@ -139,26 +189,28 @@ class Command:
 
 
 def fold(column: str) -> str:
-    """`Sample ID`, `sample_id` and `#sample-id` are one name."""
+    """Normalizes a column's name, so that `Sample ID`, `sample_id` and `#sample-id` are equal."""
     return (column if column.isalnum() else "".join(filter(str.isalnum, column))).casefold() or column
 
 
 def names_in(texts: Iterable[str]) -> Iterator[str]:
-    """What in some templates could be a column's name."""
+    """Yields the placeholders in the texts that could name a column."""
     matches = (match for text in texts for match in _PLACEHOLDER.finditer(text))
-    return (match[1] for match in matches if match[1] not in (*_CUTS, "#") and not _is_doubled(match))
+    return (match[1] for match in matches if match[1] not in (*_PATH_MODIFIERS, "#") and not _is_doubled(match))
 
 
 def find_columns(name: str, columns: Sequence[str]) -> tuple[list[int], str]:
-    """The places of the columns that `{name}` could mean, and the ending that cuts their cells.
+    """Returns the indices of the columns that `{name}` could mean, and its path modifier, such as `/.`.
 
-    Punctuation at the end of a name always counts, so that no ending is dropped.
+    Punctuation at the end of a name must always match, so that no modifier is dropped in silence.
     """
-    for ending in filter(name.endswith, _CUTS):
+    for ending in filter(name.endswith, _PATH_MODIFIERS):
         stem = name.removesuffix(ending)
         exact = [place for place, column in enumerate(columns) if stem and column == stem]
-        marks = _last_marks(stem)
-        if places := exact or [at for at in _places_like(stem, columns) if marks in ("", _last_marks(columns[at]))]:
+        marks = _trailing_punctuation(stem)
+        if places := exact or [
+            at for at in _places_like(stem, columns) if marks in ("", _trailing_punctuation(columns[at]))
+        ]:
             return places, ending
     return [], ""
 
@@ -190,7 +242,7 @@ def placeholders_for(columns: Sequence[str]) -> str:
 
 
 def uses_whole_value(texts: Iterable[str]) -> bool:
-    return any(name in _CUTS for text in texts for name in _PLACEHOLDER.findall(text))
+    return any(name in _PATH_MODIFIERS for text in texts for name in _PLACEHOLDER.findall(text))
 
 
 def _is_doubled(match: re.Match[str]) -> bool:
@@ -210,7 +262,7 @@ def _reads_as_a_column(name: str, columns: Sequence[str]) -> bool:
 
 
 def column_before_ending(name: str, columns: Sequence[str]) -> str | None:
-    """The `fq` of `{fq//}` or `{fq%.gz}`, if that is a column."""
+    """Returns the column in a name with an unknown ending, such as `fq` in `{fq//}` or `{fq%.gz}`."""
     match = _ENDING.fullmatch(name)
     places = find_columns(match[1], columns)[0] if match else []
     return columns[places[0]] if places else None
@@ -220,8 +272,8 @@ def _places_like(name: str, columns: Sequence[str]) -> list[int]:
     return [at for at, column in enumerate(columns) if fold(column) == fold(name)] if _is_like_a_name(name) else []
 
 
-def _last_marks(name: str) -> str:
-    """The punctuation that it ends with, but for brackets and spaces."""
+def _trailing_punctuation(name: str) -> str:
+    """Returns the punctuation that a name ends with, without brackets and spaces."""
     return "".join(itertools.takewhile(lambda one: not (one.isalnum() or one == "_"), reversed(name))).strip("() ")
 
 
@@ -233,5 +285,5 @@ def _nearest(name: str, columns: Sequence[str], least_likeness: float) -> list[s
 
 
 def _is_like_a_name(text: str) -> bool:
-    """Not awk's `{print $id}`, nor a shell's `{a,b}`, nor JSON."""
+    """Whether the text could be a name, unlike awk's `{print $id}`, a shell's `{a,b}` or JSON."""
     return re.fullmatch(r"\w[\w ./()%-]*", text) is not None

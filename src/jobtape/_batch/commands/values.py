@@ -20,10 +20,7 @@ _MAX_VALUE_CHARS = 100_000  # Linux takes no argument of over 128 KiB.
 
 
 class Values(NamedTuple):
-    """A row for each task. `columns` are a table's, and a plain list has none.
-
-    `doubts` are about what was taken as it stands, and may be a slip.
-    """
+    """A row of values for each task. A plain list has no `columns`, and `doubts` are warnings for the user."""
 
     rows: list[list[str]]
     columns: list[str]
@@ -36,7 +33,7 @@ def listed(values: Iterable[str], source: str) -> Values:
 
 
 def each_line(path: str) -> Values:
-    """Blank lines are no values. Any other line is taken as it is, but for its line end."""
+    """Reads a value from each line that is not blank, and strips only the line end."""
     text = read_text(path, keep_bytes=True)
     lines = re.finditer(r"[^\r\n]+", text)
     found = listed((line[0] for line in lines if line[0].strip()), source_name(path))
@@ -47,7 +44,7 @@ def each_line(path: str) -> Values:
 
 
 def array(spec: str) -> Values:
-    """`1-100`, `3,7-9` or `0-90:10`, as sbatch reads them."""
+    """Parses `1-100`, `3,7-9` or `0-90:10`, as sbatch does."""
     if "%" in spec:
         raise InvalidArgument(f"--array: to cap the running tasks of {spec!r}, use -j")
     runs = []
@@ -75,6 +72,7 @@ def task_names(values: Values, template: Template | None) -> list[str]:
 
 
 def checked(rows: Iterator[list[str]], source: str) -> list[list[str]]:
+    """Returns the rows, unless they are too many or hold a value that no command can be given."""
     taken = list(itertools.islice(rows, MAX_TASKS + 1))
     _check_count(len(taken), source)
     for number, row in enumerate(taken, 1):
@@ -111,7 +109,7 @@ def source_name(path: str) -> str:
 
 
 def _blocks(blocks: Iterator[bytes], source: str) -> Iterator[bytes]:
-    """Stops early at what could never be few enough values."""
+    """Passes the blocks on, and refuses the file as soon as it has too many lines or bytes."""
     size = lines = 0
     for block in blocks:
         size, lines = size + len(block), lines + block.count(b"\n")

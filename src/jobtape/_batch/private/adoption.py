@@ -31,7 +31,7 @@ from jobtape._system.own_processes import python_command
 def open_private_folder(
     ledger: Ledger, location: Location, is_asked: bool, tell: Callable[[str], None]
 ) -> PrivateFolder:
-    """`is_asked` says that the user asked for this job to be run, and not only to wait for it or to stop it."""
+    """Opens a job's private folder. `is_asked` means that the user wants it run, and not just watched or stopped."""
     assert ledger.batch
     job, key_file = ledger.batch.job, KeyFile()
     ciphers = key_file.ciphers(ledger.job_key, ledger.batch.id)
@@ -63,7 +63,7 @@ def _check_unproven(manifest: Manifest, is_asked: bool, tell: Callable[[str], No
 
 
 def _adopt(private: PrivateFolder, manifest: Manifest, ledger: Ledger) -> None:
-    """The manifest is written last, and clear objects are deleted after it, so that a kill loses nothing."""
+    """Encrypts a job's clear objects. The manifest is written last and they are deleted after it, so a kill is safe."""
     schedule, has_secret = ledger.schedule, manifest.has_secret
     spent = [f"assignment.{number}" for number in schedule.submissions]
     for number in range(1, schedule.last_round + 1):

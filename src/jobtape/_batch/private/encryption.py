@@ -75,11 +75,11 @@ class KeyFile:
             raise Refused(f"cannot use the key file {error.filename or ''}: {describe(error)}; {advice}") from None
 
     def ciphers(self, job_key: str, batch_id: str) -> list[Cipher]:
-        """One for each of the user's keys."""
+        """Returns a job's cipher under each of the user's keys."""
         return [Cipher(_derive(key, "job", job_key, batch_id)) for key in self._keys]
 
     def digest(self, text: str) -> str:
-        """A short hash from which only the key's owner could guess the text."""
+        """Returns a short hash from which only the key's owner could guess the text."""
         return _derive(self._keys[0], "digest", text)[:8].hex()
 
     def note_job(self, store_url: str, job_key: str) -> None:
@@ -98,7 +98,7 @@ def _derive(key: bytes, *words: str) -> bytes:
 
 
 def _chunks(data: memoryview, size: int) -> list[tuple[bytes, memoryview]]:
-    """Each chunk with its nonce. Empty data has one empty chunk."""
+    """Splits data into chunks, each with its nonce. Empty data has one empty chunk."""
     starts = range(0, len(data) or 1, size)
     return [(number.to_bytes(11) + bytes([at == starts[-1]]), data[at : at + size]) for number, at in enumerate(starts)]
 
@@ -137,7 +137,7 @@ def _create_if_absent(path: str) -> str:
 
 
 def _read_keys(path: str) -> list[bytes]:
-    """Where there are no hard links, a key file is empty for a moment while another process makes it."""
+    """Reads the keys. Where there are no hard links, it waits while another process fills the new, empty file."""
     deadline = time.monotonic() + _WAIT_FOR_KEY_S
     while not os.path.getsize(path) and time.monotonic() < deadline:
         time.sleep(0.05)

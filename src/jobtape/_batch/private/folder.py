@@ -25,7 +25,7 @@ ROWS_PER_PART = 10_000
 
 
 class PrivateFolder:
-    """Any thread may use it. It writes with `cipher`, and also reads what the user's `other_ciphers` wrote."""
+    """A job's private objects. It writes with `cipher`, also reads with `other_ciphers`, and is thread-safe."""
 
     def __init__(self, backend: Backend, job_key: str, cipher: Cipher, other_ciphers: Sequence[Cipher] = ()) -> None:
         self.backend, self.job_key, self.cipher = backend, job_key, cipher
@@ -41,7 +41,7 @@ class PrivateFolder:
         return next((data for data in found if data is not None), None)
 
     def names(self, prefix: str) -> list[str]:
-        """The objects under a prefix that ends in a slash, in order. Listing refreshes what NFS has cached."""
+        """Lists the objects under a prefix that ends in a slash. Listing also refreshes NFS's cache."""
         return [entry.key.removeprefix(self.key_of("")) for entry in self.backend.walk(self.key_of(prefix))]
 
     def delete(self, names: Iterable[str]) -> None:
@@ -54,7 +54,7 @@ class PrivateFolder:
         return keys.private(self.job_key, name)
 
     def clear_copy(self, name: str, kind: type[T]) -> T | None:
-        """In a folder it must be this user's own file. In a bucket, anyone who can write there may have made it."""
+        """Reads an unencrypted copy. In a folder it must be this user's file, but in a bucket it may be anyone's."""
         read = self.backend.get_own if isinstance(self.backend, FolderBackend) else self.backend.get
         return _decode(read(self.clear_key_of(name)), kind)
 
@@ -65,7 +65,7 @@ class PrivateFolder:
         self._put_with_copy("manifest", manifest, has_secret)
 
     def terms(self, round_number: int) -> Terms:
-        """A round that another machine began has only a clear copy. That is safe to use if it holds no commands."""
+        """Reads a round's options. One begun on another machine has only a clear copy, used if it holds no commands."""
         name = f"terms.{round_number}"
         if terms := _decode(self.get(name), Terms):
             return terms
@@ -77,7 +77,7 @@ class PrivateFolder:
         self._put_with_copy(f"terms.{round_number}", terms, terms.may_hold_secret)
 
     def rows(self, first_task: int) -> list[list[str]]:
-        """The part that begins there."""
+        """Reads the part of the tasks' values that begins at `first_task`."""
         return unpack_rows(self._need(f"values.{first_task}", list[bytes]))
 
     def put_rows(self, first_task: int, rows: Iterable[Sequence[str]], has_secret: bool) -> None:
@@ -96,14 +96,14 @@ class PrivateFolder:
         self.backend.put(self._receipt(launch), [msgspec.msgpack.encode(receipt)])
 
     def secrets_of(self, launch: LaunchId) -> list[bytes]:
-        """Those that its worker found in its environment after `--setup`, and that its own output may hold."""
+        """Reads the secrets that a launch's worker found in its environment after `--setup`."""
         return _decode(self.get(_secrets(launch)), list[bytes]) or []
 
     def put_secrets(self, launch: LaunchId, values: Sequence[bytes]) -> None:
         self.put(_secrets(launch), msgspec.msgpack.encode(values))
 
     def count_run(self, launch: LaunchId) -> int:
-        """How many times this launch has run before. Not every engine says."""
+        """Counts a run of this launch, and returns how many came before. Not every scheduler says."""
         runs = _decode(self.backend.get(self._runs(launch)), int) or 0
         self.backend.put(self._runs(launch), [msgspec.msgpack.encode(runs + 1)])
         return runs

@@ -37,7 +37,7 @@ class InputFile(msgspec.Struct, frozen=True):
 
 
 class Manifest(msgspec.Struct, frozen=True):
-    """`shown_words` are masked. `columns` is None if the tasks have no values.
+    """What a batch runs. `shown_words` are masked, and `columns` is None if the tasks have no values.
 
     `options` are the recording options that were given. `has_escapes` says that `{{word}}` gives `{word}`. It is
     stored, so that a batch which was made without that rule keeps its commands. `secrets` are what masking took out of
@@ -58,7 +58,7 @@ class Manifest(msgspec.Struct, frozen=True):
 
     @property
     def sources(self) -> list[str]:
-        """Each input, as `NAME=SOURCE`."""
+        """The batch's inputs, each as `NAME=SOURCE`."""
         return [*self.options.get("input", ()), *self.options.get("archive", ())]
 
     @property
@@ -91,7 +91,7 @@ class Manifest(msgspec.Struct, frozen=True):
         return Command(self.shown_words, self.is_shell, self.columns, has_escapes=self.has_escapes)
 
     def template(self, text: str) -> Template:
-        """For an input's source or a task's name."""
+        """Returns the template of an input's source or a task's name."""
         return Template(text, self.columns or (), has_escapes=self.has_escapes)
 
     def masked_rows(self, rows: list[list[str]]) -> tuple[list[list[str]], bool]:
@@ -105,7 +105,7 @@ class Manifest(msgspec.Struct, frozen=True):
         return shown, shown != rows and shown != [list(map(storable, row)) for row in rows]
 
     def _hidden_columns(self) -> set[int]:
-        """Those that the command uses as a secret in any place, as in `--token {}`, or `--token "$1"` in a script."""
+        """Returns the columns that the command uses as a secret, as in `--token {}` or `--token "$1"`."""
         words, marks = list(map(os.fsdecode, self.words)), [f"\1{place}\1" for place in range(len(self.shown_columns))]
         typed, shown = (
             " ".join(self.template(word).fill(Filling(0, marks)) for word in some) for some in (words, self.shown_words)
@@ -141,12 +141,12 @@ class Terms(msgspec.Struct, frozen=True):
 
     @property
     def secrets(self) -> list[bytes]:
-        """Those that are typed in `setup`."""
+        """The secrets that are typed in `setup`."""
         return [*values_to_mask(["-c", self.setup], {}), *random_words(self.setup)] if self.setup else []
 
     @property
     def may_hold_secret(self) -> bool:
-        """`--setup` and `--engine-arg` are free text, and can also run commands."""
+        """Whether there is a `--setup` or an `--engine-arg`, which are free text and can also run commands."""
         return bool(self.setup or self.resources.arguments)
 
 

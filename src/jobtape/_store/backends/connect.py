@@ -1,4 +1,4 @@
-"""From a location to a back end whose format we know."""
+"""Opens the back end of a store's location, and checks or creates its format file."""
 
 from jobtape._base.errors import Refused, StoreUnavailable, install_hint
 from jobtape._base.settings import CLOUDS, Location
@@ -9,7 +9,7 @@ from jobtape._store.backends.interface import Backend, StoreMissing
 
 
 def backend_for(location: Location) -> Backend:
-    """Touches no folder or bucket yet. Refuses a location that could never be used."""
+    """Returns a location's back end without contacting it. Raises Refused if the location could never be used."""
     if location.is_export:
         from jobtape._store.backends.zip_file import open_export
 
@@ -33,7 +33,7 @@ def backend_for_writing(location: Location) -> Backend:
 
 
 def check_format(backend: Backend, url: str) -> bool:
-    """Whether a store has been created there. Refuses one that this jobtape might misread or damage."""
+    """Returns whether the store exists. Raises Refused if this release might misread or damage it."""
     data = backend.get(keys.FORMAT)
     if not data:
         return False
@@ -48,7 +48,7 @@ def check_format(backend: Backend, url: str) -> bool:
 
 
 def check_still_there(backend: Backend, url: str) -> None:
-    """For a store that has answered before. It is never made again, since its folder may be a lost mount."""
+    """Raises StoreUnavailable if a known store has vanished. It may be a lost mount, so it is not made again."""
     if not check_format(backend, url):
         problem = f"its {keys.FORMAT} is gone or empty (if no mount is missing, `jobtape doctor` restores it)"
         raise StoreUnavailable(f"cannot write the store {url}: {problem}")

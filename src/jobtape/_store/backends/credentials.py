@@ -17,7 +17,7 @@ from jobtape._base.settings import AZURE, GCS, S3
 _AZURE_CLIENT = ("AZURE_CLIENT_ID|AZURE_STORAGE_CLIENT_ID", "AZURE_TENANT_ID|AZURE_STORAGE_TENANT_ID")
 
 # Each way to sign in, and the variables that it needs. `|` separates spellings of one variable.
-_WAYS: dict[str, dict[str, tuple[str, ...]]] = {
+_METHODS: dict[str, dict[str, tuple[str, ...]]] = {
     S3: {
         "keys": ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"),
         "web_identity": ("AWS_WEB_IDENTITY_TOKEN_FILE", "AWS_ROLE_ARN"),
@@ -47,7 +47,7 @@ _ADVICE = {
 }
 _GCLOUD_LOGIN = "~/.config/gcloud/application_default_credentials.json"
 _FROM_METADATA = ("iam-role", "container-role")
-_environment_lock = threading.Lock()  # Keys that one thread hid just after another saw them would mean `instance`.
+_environment_lock = threading.Lock()  # If one thread hid keys that another had seen, obstore would ask for metadata.
 
 
 @contextlib.contextmanager
@@ -58,17 +58,19 @@ def signing_in(cloud: str, credentials: str, url: str) -> Iterator[dict[str, Any
         raise Refused(f"--credentials profile:NAME is for S3, and {url} is on {cloud}")
     with _environment_lock:
         if kind == "instance":
-            with _hidden(_variables_of(cloud)):
+            with _without_variables(_variables_of(cloud)):
                 yield {"credential_type": "managed_identity"} if cloud == AZURE else {}
         else:
             arguments = _from_profile(profile) if profile else _from_environment(cloud, url)
             # obstore would take an empty variable for a key, and would let SKIP_SIGNATURE beat any key.
-            with _hidden({name for name in _variables_of(cloud) if not _is_set(name) or "SKIP_SIGNATURE" in name}):
+            with _without_variables(
+                {name for name in _variables_of(cloud) if not _is_set(name) or "SKIP_SIGNATURE" in name}
+            ):
                 yield arguments
 
 
 def _from_environment(cloud: str, url: str) -> dict[str, Any]:
-    way = next((way for way, needed in _WAYS[cloud].items() if all(map(_is_set, needed))), None)
+    way = next((way for way, needed in _METHODS[cloud].items() if all(map(_is_set, needed))), None)
     if way is None and not (cloud == GCS and os.path.exists(os.path.expanduser(_GCLOUD_LOGIN))):
         raise Refused(
             f"there are no {cloud} credentials for {url} in the environment; {_ADVICE[cloud]}, "
@@ -84,7 +86,7 @@ def _from_environment(cloud: str, url: str) -> dict[str, Any]:
 
 
 def _from_profile(name: str) -> dict[str, Any]:
-    """Through botocore, which knows SSO, roles and credential processes. Its metadata look-ups are taken out."""
+    """Signs in through botocore, which knows SSO, roles and credential processes, less its metadata look-ups."""
     import botocore.exceptions
     import botocore.session
 
@@ -96,7 +98,7 @@ def _from_profile(name: str) -> dict[str, Any]:
         for provider in _FROM_METADATA:
             session.get_component("credential_provider").remove(provider)
         found = session.get_credentials()
-    except (botocore.exceptions.BotoCoreError, OSError, ValueError) as error:  # The last two: a credential process.
+    except (botocore.exceptions.BotoCoreError, OSError, ValueError) as error:  # A credential process can fail too.
         raise Refused(f"cannot use the AWS profile {name!r}: {describe(error)}") from None
     if found is None:
         raise Refused(f"the AWS profile {name!r} has no credentials")
@@ -135,13 +137,13 @@ def _is_set(spellings: str) -> bool:
 
 
 def _variables_of(cloud: str) -> set[str]:
-    """Those that would come before the machine's own role. HOME is where gcloud keeps a login."""
-    names = {name for needed in _WAYS[cloud].values() for name in needed[0].split("|")}
+    """Returns the variables that would win over the machine's own role. gcloud keeps a login under HOME."""
+    names = {name for needed in _METHODS[cloud].values() for name in needed[0].split("|")}
     return names | {S3: {"AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN"}, GCS: {"HOME"}, AZURE: set()}[cloud]
 
 
 @contextlib.contextmanager
-def _hidden(names: set[str]) -> Iterator[None]:
+def _without_variables(names: set[str]) -> Iterator[None]:
     saved = {name: os.environ.pop(name) for name in names if name in os.environ}
     try:
         yield

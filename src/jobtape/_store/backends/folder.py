@@ -23,7 +23,7 @@ _GONE = (errno.ENOENT, errno.ESTALE)
 
 
 class FolderBackend:
-    """What it makes takes the root's group and `store_mode`, whatever the umask, so one `chmod` shares a new store."""
+    """New files and folders get the root's group and `store_mode`, so one `chmod` shares a new store."""
 
     def __init__(self, root: str) -> None:
         self._root = root
@@ -75,7 +75,7 @@ class FolderBackend:
             folders = sorted({os.path.dirname(key) for key in keys}, reverse=True)
             for folder in folders:
                 self._prune(folder)
-            for folder in folders:  # Or a power cut could undo this, and keep a later delete that counted on it.
+            for folder in folders:  # Unsynced, a power cut could undo this delete but keep a later one.
                 sync_folder(self._path(folder))
 
     def tidy(self, prefix: str, before_us: int) -> None:
@@ -98,7 +98,7 @@ class FolderBackend:
         return f"{self._root}/{key}"
 
     def _publish(self, key: str, parts: Sequence[bytes], name: Callable[[str, str], T]) -> T:
-        """Write, sync, name, sync the folder."""
+        """Writes and syncs a temporary file, gives it its key by calling `name`, and syncs the folder."""
         folder = os.path.dirname(key)
         temporary = os.path.join(self._path(folder), _TEMPORARY + os.urandom(8).hex())
         with self._errors("write"):
@@ -139,7 +139,7 @@ class FolderBackend:
         except FileNotFoundError:
             pass
         else:
-            # Not the sticky bit, which would stop one member of a group from replacing another's objects.
+            # The sticky bit is left out, since it would stop a group's members replacing each other's objects.
             self._inherit(self._path(folder), self._mode & (0o777 | stat.S_ISGID))
             sync_folder(self._path(parent))
 
@@ -171,7 +171,7 @@ class FolderBackend:
 
     @contextlib.contextmanager
     def _absence_allowed(self) -> Iterator[None]:
-        """An object may be missing, so long as the store is not."""
+        """Swallows the error for a missing object, unless the whole store is missing."""
         try:
             yield
         except OSError as error:
@@ -193,7 +193,7 @@ class FolderBackend:
 
 
 def store_mode(root: str) -> int:
-    """The mode of the root, less what it gives to those whom its owner did not choose.
+    """Returns the root's mode, without the access for group or others that its owner did not choose.
 
     The format file's mode records the choice, so a store stays as it was made, whoever writes it later.
     """
@@ -207,7 +207,7 @@ def store_mode(root: str) -> int:
 
 
 def _is_for_group(top: os.stat_result, parent: os.stat_result) -> bool:
-    """Only permissions, a group or a special bit that `mkdir` would not have given show a choice."""
+    """Whether the root was shared on purpose: it has a mode or a group that `mkdir` would not have given."""
     if stat.S_IMODE(top.st_mode) == 0o2770:  # The documented way must also work below a setgid folder.
         return True
     if top.st_mode & stat.S_IROTH and not top.st_mode & stat.S_IWGRP:  # The group has no more than everyone has.
@@ -222,19 +222,19 @@ def _is_for_group(top: os.stat_result, parent: os.stat_result) -> bool:
 
 
 def read_range(file: BinaryIO, start: int, end: int | None) -> bytes:
-    """Cut short at the file's end first, since `read` would allocate whatever a damaged size field claims."""
+    """Reads a range. It is first cut to the file's size, since `read` would allocate what a damaged field claims."""
     size = file.seek(0, os.SEEK_END)
     start = file.seek(min(start, size))
     return file.read(max(0, (size if end is None else min(end, size)) - start))
 
 
 def open_private(path: str, flags: int) -> int:
-    """An `opener` for `open`. A file that it creates is for its owner alone, whatever the umask."""
+    """Serves as an `opener` for `open`, and creates files that only their owner can read."""
     return os.open(path, flags, 0o600)
 
 
 def link_if_absent(source: str, target: str) -> bool:
-    """Gives a file the name `target`, unless that is taken. Of any number of racers, one is told True."""
+    """Gives a file the name `target` unless that is taken. Of several racing callers, only one gets True."""
     try:
         try:
             os.link(source, target)

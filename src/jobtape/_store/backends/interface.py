@@ -14,10 +14,11 @@ class StoreMissing(StoreUnavailable):
 
 
 class Entry(NamedTuple):
+    """An object in a listing. `modified_us` is by the store's clock."""
+
     key: str
     size: int
     modified_us: int
-    """By the store's clock."""
 
 
 class Backend(Protocol):
@@ -31,13 +32,13 @@ class Backend(Protocol):
         """Writes or replaces an object. Readers see all of it or none, and it is durable on return."""
 
     def create(self, key: str, data: bytes) -> bool:
-        """Like `put`, but only if `key` is absent. Of any number of racers, one is told True."""
+        """Works like `put`, but only if `key` is absent. Of several racing callers, only one gets True."""
 
     def get(self, key: str, start: int = 0, end: int | None = None) -> bytes | None:
-        """A range of an object, cut short at its end. None if there is no such object."""
+        """Reads a range of an object, cut short at its end. Returns None if there is no such object."""
 
     def walk(self, prefix: str) -> Iterator[Entry]:
-        """Every object under `prefix`, in the order of their keys. Lazy, so the first few are cheap."""
+        """Yields every object under `prefix` in the order of their keys. It is lazy, so the first few are cheap."""
 
     def folders(self, prefix: str) -> list[str]:
         """The names of the folders directly under `prefix`, sorted."""
@@ -46,4 +47,4 @@ class Backend(Protocol):
         """Deletes objects, in no particular order. One that is missing is no error."""
 
     def tidy(self, prefix: str, before_us: int) -> None:
-        """Deletes what writes that began before `before_us`, and were cut short, left under `prefix`."""
+        """Deletes the temporary files under `prefix` that interrupted writes left before `before_us`."""

@@ -24,7 +24,7 @@ _ENDPOINT_VARIABLES = ("AZURE_STORAGE_ENDPOINT", "AZURE_ENDPOINT", "GOOGLE_BASE_
 
 
 class ObjectBackend:
-    """Not safe across a fork."""
+    """A bucket as a back end. It must not be used after a fork."""
 
     def __init__(self, location: Location, cloud: str) -> None:
         self._url = location.url
@@ -92,7 +92,7 @@ class ObjectBackend:
                         raise
 
     def tidy(self, prefix: str, before_us: int) -> None:
-        """A put is one request, which leaves nothing if it is cut short."""
+        """Does nothing, since an interrupted put leaves nothing behind."""
 
     @contextlib.contextmanager
     def _errors(self, verb: str) -> Iterator[None]:
@@ -109,7 +109,7 @@ def lacks_bucket(error: Exception) -> bool:
 
 
 def cause_of(error: Exception) -> str:
-    """The few words that matter, out of a message that goes on to dump a chain of Rust errors."""
+    """Picks the cause out of an obstore error, whose message goes on to dump a chain of Rust errors."""
     text = str(error)
     if server_said := re.search(r"<Code>(\w+)</Code>\s*<Message>([^<\n]*)", text):
         return f"{server_said[1]}: {server_said[2]}"

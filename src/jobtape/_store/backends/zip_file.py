@@ -32,7 +32,7 @@ class ArchiveGone(Exception):
 
 
 class ArchiveBackend:
-    """Members are read by range where they are stored as they are, so a damaged byte costs only its frame."""
+    """A zip file as a back end. Uncompressed members are read by range, so a damaged byte costs only its frame."""
 
     def __init__(self, name: str, size: int, read: ReadRange) -> None:
         self._name, self._size = name, size
@@ -97,11 +97,11 @@ class ArchiveBackend:
 
 
 class BadArchive(StoreUnavailable):
-    pass
+    """The file is not a whole zip file."""
 
 
 def open_stored(backend: Backend, entry: Entry) -> ArchiveBackend:
-    """A zip file that is an object in another store. Raises ArchiveGone or BadArchive."""
+    """Opens a zip file that is an object in another store. Raises ArchiveGone or BadArchive."""
     return ArchiveBackend(entry.key, entry.size, functools.partial(backend.get, entry.key))
 
 
@@ -127,6 +127,8 @@ def _time_of(member: zipfile.ZipInfo) -> int:
 
 
 class _RangeFile(io.RawIOBase):
+    """A seekable file for zipfile, made from a function that reads ranges."""
+
     def __init__(self, size: int, read: ReadRange) -> None:
         self._size, self._read, self._position = size, read, 0
 
