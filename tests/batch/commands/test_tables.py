@@ -51,6 +51,12 @@ def test_a_table_as_people_save_it(tmp_path, data):
     assert table(tmp_path, data) == ["liver a b.fq", "rénal 007"]
 
 
+@pytest.mark.parametrize("template", ["{}", "{sample}"])
+@pytest.mark.parametrize("wrapped", ["sep=,\n{}", "```csv\n{}```\n"])
+def test_what_wraps_a_table_of_one_column_is_no_row(tmp_path, wrapped, template):
+    assert table(tmp_path, wrapped.format("sample\nliver\ns3\n"), template) == ["liver", "s3"]
+
+
 @pytest.mark.parametrize(
     ("header", "template", "filled"),
     [

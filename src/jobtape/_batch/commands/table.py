@@ -49,6 +49,7 @@ def read_table(path: str, templates: Sequence[str], inputs: Sequence[str] = (), 
     """
     source = source_name(path)
     text = read_text(path).replace("\r\n", "\n").replace("\r", "\n")
+    text = _without_wrapping(text)
     wanted = set(names_in(templates))
     try:
         _, delimiter, header = _find_header(text, wanted, source)
@@ -82,6 +83,13 @@ def read_table(path: str, templates: Sequence[str], inputs: Sequence[str] = (), 
         more = f" (also in doubt: {_lines(others)})" if others else ""
         raise InvalidArgument(f"{source}, line {line}: {problem}, or add --all-rows if the table is right{more}")
     return found._replace(doubts=list(_doubts(found, wanted, skipped, source)))
+
+
+def _without_wrapping(text: str) -> str:
+    """Blanks Excel's first line, `sep=;`, and a Markdown fence around the table. Line numbers stay as they were."""
+    if fenced := re.fullmatch(r"(?s)(\s*)```\w*(\n.*\n)```\s*", text):
+        return fenced[1] + fenced[2]
+    return re.sub(r"\Asep=[,;|\t]+\n", "\n", text)
 
 
 def _places_of(wanted: set[str], columns: Sequence[str]) -> list[int]:
