@@ -10,8 +10,7 @@ import pytest
 from support import needs_linux, needs_root, python, sh, wait_for
 
 from jobtape._format.records import Sample
-from jobtape._runner.cgroup import MemoryCgroup
-from jobtape._runner.monitor import MAX_SAMPLES, thin
+from jobtape._runner.monitor import MAX_SAMPLES, MemoryCgroup, thin
 
 RUN = ("run", "--job", "j")
 MIB = 1 << 20

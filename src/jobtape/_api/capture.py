@@ -15,10 +15,10 @@ from jobtape._base.errors import Error
 from jobtape._base.text import say, storable
 from jobtape._base.units import now_us
 from jobtape._format.records import FAILED, RAISED, SUCCEEDED, Outcome, Start
-from jobtape._recorder.channel import Channel
-from jobtape._runner.environment import line_buffering_variables
+from jobtape._recorder.messages import Channel
 from jobtape._runner.plan import Options, Plan, make_plan
 from jobtape._runner.requests import Began, Capture, Ended, Release, next_answer
+from jobtape._runner.spawning import line_buffering_variables
 from jobtape._system import descriptors, own_processes
 
 _MAX_TRACEBACK_CHARS = 8192

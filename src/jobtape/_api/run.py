@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Unpack
 from jobtape._api.tape import Tape, own_tape
 from jobtape._base.errors import Error, InvalidArgument
 from jobtape._format.records import Start
-from jobtape._recorder.channel import Channel
+from jobtape._recorder.messages import Channel
 from jobtape._runner.plan import Options, Path, Plan, make_plan
 from jobtape._runner.requests import Began, Ended, Run, next_answer
 from jobtape._system import descriptors, own_processes
@@ -56,7 +56,7 @@ def run_apart(plan: Plan, command: Sequence[str], detach: bool) -> tuple[Start, 
     with contextlib.closing(channel):
         try:
             supervisor = subprocess.Popen(
-                own_processes.python_command("jobtape._runner.supervisor_process", str(theirs)),
+                own_processes.python_command("jobtape._runner.command_supervisor", str(theirs)),
                 pass_fds=[theirs],
                 stdin=null,
                 stdout=null if "stdout" in plan.config.start.streams else None,

@@ -16,9 +16,9 @@ from jobtape._cli.options import (
     store_options,
     tape_options,
 )
+from jobtape._runner.command_supervisor import CommandSupervisor, exit_with
 from jobtape._runner.outcomes import EXIT_OWN_FAILURE
 from jobtape._runner.plan import Options, make_plan
-from jobtape._runner.supervisor import Supervisor, exit_with
 
 
 @click.command(cls=CommandWithHeadings, context_settings={"allow_interspersed_args": False})
@@ -60,11 +60,11 @@ def run(command: tuple[str, ...], detach: bool, **options: Any) -> int:
             start, status = run_apart(replace(plan, echo_bytes=0), command, True)
             click.echo(start.job)
             return status
-        supervisor = Supervisor(plan, say)
+        supervisor = CommandSupervisor(plan, command, say)
     except (Error, OSError) as error:
         say(describe(error))
         return EXIT_OWN_FAILURE
-    status = supervisor.run(command)
+    status = supervisor.run()
     try:
         if status:
             from jobtape._cli.epilogue import tell_why

@@ -4,8 +4,8 @@ import click
 
 from jobtape._base.text import say
 from jobtape._cli.options import CommandWithHeadings, job_option, store_options, tape_options
-from jobtape._runner import watch_supervisor
 from jobtape._runner.plan import Options
+from jobtape._runner.watch_supervisor import WatchSupervisor, plan_watch
 
 
 @click.command(cls=CommandWithHeadings)
@@ -23,4 +23,5 @@ def watch(files: tuple[str, ...], trim: bool, once: bool, **options: Unpack[Opti
     """
     if trim and options.get("keep") is None:  # The tape will be the only copy, whatever the settings say.
         options["keep"] = "all"
-    watch_supervisor.watch(watch_supervisor.plan_watch(files, trim, once, **options), once, say)
+    plans = plan_watch(files, trim, once, **options)
+    WatchSupervisor(once).run(plans, say)

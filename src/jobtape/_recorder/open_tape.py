@@ -13,10 +13,9 @@ from jobtape._format.names import STDOUT
 from jobtape._format.records import FAILED, KILLED, LOST, STAGING, Exit, Extent, Gap, Outcome
 from jobtape._recorder import messages as m
 from jobtape._recorder.data_detector import DataDetector
-from jobtape._recorder.pump import Pump, make_pump
+from jobtape._recorder.pump import Pump, Streak, make_pump
 from jobtape._recorder.ready import ReadyScanner
 from jobtape._recorder.shipping_thread import ShippingThread
-from jobtape._recorder.stream_order import Streak
 from jobtape._spool.folder import TapeFolder, Watch
 from jobtape._spool.stream import SpooledStream
 from jobtape._spool.tape import SpooledTape
@@ -86,7 +85,7 @@ class OpenTape:
         for pump in self._pumps:
             pump.step()
 
-    def hear(self, message: m.AboutTape) -> None:
+    def handle(self, message: m.AboutTape) -> None:
         match message:
             case m.Observed():
                 self._processes = message.processes
@@ -109,7 +108,7 @@ class OpenTape:
 
     def outlive_supervisor(self) -> None:
         """Ends a job that was the supervisor's own. Any other is recorded for as long as it writes."""
-        self.hear(m.Mute(self._id))
+        self.handle(m.Mute(self._id))
         if self._outcome is not None:
             return
         if self._opening.marker is None:
@@ -202,13 +201,13 @@ class OpenTape:
     def _make_watcher(self, watch: Watch) -> "Watcher":
         from jobtape._recorder.watcher import Watcher
 
-        def tell(text: str) -> None:
+        def notify(text: str) -> None:
             self._loop.call_from_thread(lambda: self._relay(m.Notice(self._id, text)))
 
         def on_done() -> None:
             self._loop.call_from_thread(self.after_catching_up)
 
-        return Watcher(self._tape, watch, self._after_growth, self._after_search, self._make_room, tell, on_done)
+        return Watcher(self._tape, watch, self._after_growth, self._after_search, self._make_room, notify, on_done)
 
     def _await_watcher(self, watcher: "Watcher") -> None:
         """The job's own output is shipped meanwhile, since a kill may be coming."""

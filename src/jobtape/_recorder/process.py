@@ -5,9 +5,9 @@ import signal
 from typing import NoReturn
 
 from jobtape._recorder import messages as m
-from jobtape._recorder.channel import Channel
+from jobtape._recorder.messages import Channel
 from jobtape._recorder.open_tape import OpenTape
-from jobtape._recorder.stream_order import Streak
+from jobtape._recorder.pump import Streak
 from jobtape._system import descriptors, own_processes
 from jobtape._system.host import allow_open_files
 from jobtape._system.loop import Loop
@@ -41,7 +41,7 @@ class Recorder:
         elif not isinstance(message, m.AboutTape):
             self._channel.send(m.Ping())
         elif message.id in self._tapes:
-            self._tapes[message.id].hear(message)
+            self._tapes[message.id].handle(message)
 
     def _report(self, message: m.AboutTape) -> None:
         if isinstance(message, m.Closed):
@@ -51,7 +51,7 @@ class Recorder:
     def _hurry(self, _: int) -> None:
         """A scheduler signals every process, and SIGKILL is not far behind."""
         for attempt_id, tape in self._tapes.items():
-            tape.hear(m.Hurry(attempt_id, m.HURRY_AFTER_WARNING_S))
+            tape.handle(m.Hurry(attempt_id, m.HURRY_AFTER_WARNING_S))
 
 
 def main() -> NoReturn:

@@ -55,13 +55,13 @@ class Watcher:
         after_append: Callable[[SpooledStream], None],
         after_search: Callable[[], None],
         needs_room: Callable[[], None],
-        tell: Callable[[str], None],
+        notify: Callable[[str], None],
         on_done: Callable[[], None],
     ) -> None:
         self.is_done = False
         self._tape, self._watch = tape, watch
         self._after_append, self._after_search = after_append, after_search
-        self._needs_room, self._tell, self._on_done = needs_room, tell, on_done
+        self._needs_room, self._notify, self._on_done = needs_room, notify, on_done
         self._tailers: dict[bytes, Tailer] = {}
         self._told: set[str] = set()
         self._changes = WakeableChanges()
@@ -109,7 +109,7 @@ class Watcher:
                 time.sleep(_LEAST_PAUSE_S)
                 self._hear(min(_POLL_S, self._next_search_at - time.monotonic()))
         except Exception as error:  # Whatever it was, the job's own output is still recorded.
-            self._tell(f"stopped watching files: {error!r}")
+            self._notify(f"stopped watching files: {error!r}")
             for tailer in self._tailers.values():
                 tailer.declare_unknown_gap(gaps.UNREADABLE)
         for tailer in self._tailers.values():
@@ -230,4 +230,4 @@ class Watcher:
     def _tell_once(self, text: str) -> None:
         if text not in self._told:
             self._told.add(text)
-            self._tell(text)
+            self._notify(text)

@@ -1,176 +1,126 @@
-"""The supervisor of one Python process's captures. That process is on standard input.
+"""Hosting the captures of one Python process, which talks to us on standard input.
 
 The caller could supervise for itself, but then C code that holds the GIL while it prints would stop
 a dead recorder from being replaced, and a segfault would take its own traceback along.
 """
 
-import contextlib
 import os
-import signal
-from collections.abc import Callable
 from typing import NoReturn
 
 from jobtape._base.errors import Error
 from jobtape._base.units import now_us
-from jobtape._format.records import DIED, FAILED, Outcome, Stop
-from jobtape._recorder.channel import Channel
-from jobtape._runner.outcomes import stopped
+from jobtape._format.records import DIED, FAILED, Outcome
+from jobtape._recorder.messages import Channel
+from jobtape._runner.attempt import Attempt
 from jobtape._runner.recorder_link import RecorderLink
-from jobtape._runner.recording import Recording
+from jobtape._runner.recording import WAIT_FOR_READER_S
 from jobtape._runner.requests import Began, Capture, Ended, Release, Told, report_failure
-from jobtape._system import descriptors, host, own_processes
+from jobtape._runner.supervisor import Supervisor
+from jobtape._system import descriptors, host
 from jobtape._system.loop import Loop
 from jobtape._system.own_processes import prepare_own_process
-from jobtape._system.process_tree import ProcessTree
 
-_OWN_NULLS = [1, 2]  # Ours lead to /dev/null.
+_OWN_NULLS = [1, 2]  # Our own output leads to /dev/null.
 _CHECK_CALLER_EVERY_S = 2.5
-_WAIT_FOR_READER_S = 2.0
 _LINGER_S = 0.5  # The last words may still be on their way through a later capture.
 
 
-class _Capture:
-    """With no `targets` the tape is not the caller's output, so the caller is neither sampled nor stopped."""
+class _Conversation:
+    """The exchange with the caller about one capture: it began, the caller has left it, and it has ended."""
 
-    def __init__(
-        self,
-        loop: Loop,
-        link: RecorderLink,
-        request: Capture,
-        channel: Channel,
-        targets: list[int],
-        on_over: Callable[[], None],
-    ) -> None:
-        self._loop, self._channel, self._on_over = loop, channel, on_over
-        self._caller = host.identify(request.pid)
-        self._stop: Stop | None = None
-        self._has_begun = self._is_released = self._is_done = False
-        self._recording = Recording(
-            loop,
-            link,
-            request.plan,
-            dict(enumerate(targets or _OWN_NULLS, 1)),
-            tell=self._tell,
-            on_stop=self._stop_caller if targets else lambda _: None,
-            owns_job=False,
-            on_change=lambda: loop.call_later(0, self._advance),
-        )
-        if targets:
-            self._recording.monitor.start(ProcessTree([self._caller]), request.cpu_s)
+    def __init__(self, loop: Loop, attempt: Attempt, channel: Channel, caller: host.Process) -> None:
+        self._loop, self._attempt, self._channel, self._caller = loop, attempt, channel, caller
+        self._recording = attempt.record()
+        self._has_begun = False
         loop.on_readable(channel.fd, self._receive)
         loop.call_later(_CHECK_CALLER_EVERY_S, self._check_caller)
-        self._advance()
 
-    def _tell(self, text: str) -> None:
-        self._channel.send(Told(text))
-
-    def _advance(self) -> None:
-        recording = self._recording
-        if recording.is_open and not self._has_begun:
+    def advance(self) -> bool:
+        """Sends the caller any answer that is due, and returns whether another is still to come."""
+        attempt = self._attempt
+        if self._recording.is_open and not self._has_begun:
             self._has_begun = True
-            entrances = recording.taps.entrances()
-            self._channel.send(Began(recording.start, tuple(entrances)), list(entrances.values()))
-            recording.taps.close_entrances()
-        if self._is_released and recording.is_done and not self._is_done:
-            self._is_done = True
+            self._channel.send(Began(attempt.start, tuple(attempt.entrances)), list(attempt.entrances.values()))
+            attempt.close_entrances()
+        if attempt.outcome and self._recording.is_command_done:
             self._channel.send(Ended())
             self._channel.close()
-        if self._is_done and recording.is_over:
-            self._on_over()
+            return False
+        return True
 
     def _receive(self) -> None:
         message, _ = self._channel.receive()
         if isinstance(message, Release):
-            self._release(message.outcome, message.is_overlapped)
+            self._loop.forget(self._channel.fd)
+            self._attempt.release(message.outcome, _LINGER_S if message.is_overlapped else 0, message.is_overlapped)
         else:
-            self._release(None)
+            self._after_caller_dies()
 
     def _check_caller(self) -> None:
-        """A child that the caller forked from C may be holding the channel open."""
-        if not self._is_released:
+        """Looks for the caller's death, since a child that it forked from C may be holding the channel open."""
+        if not self._attempt.outcome:
             self._recording.taps.match_size()
             if not host.is_alive(self._caller):
-                self._release(None)
+                self._after_caller_dies()
             self._loop.call_later(_CHECK_CALLER_EVERY_S, self._check_caller)
 
-    def _release(self, outcome: Outcome | None, is_overlapped: bool = False) -> None:
-        self._is_released = True
+    def _after_caller_dies(self) -> None:
         self._loop.forget(self._channel.fd)
-        if outcome is None:
-            self._loop.call_later(_WAIT_FOR_READER_S, self._give_up_on_reader)
-        linger_s = _LINGER_S if outcome is None or is_overlapped else 0
-        if self._stop:
-            outcome = stopped(self._stop).outcome()
-        self._recording.monitor.stop()
-        died = Outcome(FAILED, now_us(), reason=DIED, message="the process ended without leaving its capture")
-        self._recording.finish(outcome or died, linger_s, lets_go=is_overlapped)
-        self._advance()
+        self._loop.call_later(WAIT_FOR_READER_S, self._give_up_on_reader)
+        message = "the process ended without leaving its capture"
+        self._attempt.release(Outcome(FAILED, now_us(), reason=DIED, message=message), _LINGER_S)
 
     def _give_up_on_reader(self) -> None:
-        if not self._recording.is_done:
+        if not self._recording.is_command_done:
             self._recording.mute()
 
-    def _stop_caller(self, stop: Stop) -> None:
-        if self._stop is None:
-            self._signal_caller(signal.SIGTERM)
-        self._stop = stop
-        self._loop.call_later(stop.grace_s, lambda: self._signal_caller(signal.SIGKILL))
 
-    def _signal_caller(self, number: int) -> None:
-        if not self._is_released and host.is_alive(self._caller):
-            with contextlib.suppress(OSError):
-                os.kill(self._caller.pid, number)
-
-    def hurry(self) -> None:
-        self._recording.hurry()
-
-
-class CaptureSupervisor:
+class CaptureSupervisor(Supervisor):
     def __init__(self) -> None:
-        self._loop = Loop()
-        self._link = RecorderLink(self._loop)
-        self._channel: Channel | None = Channel(descriptors.copy_of(0))
-        self._captures: dict[str, _Capture] = {}
+        super().__init__(RecorderLink(Loop()))
+        self._channel = Channel(descriptors.copy_of(0))
+        self._has_caller = True
+        self._conversations: list[_Conversation] = []
         descriptors.point_at_null(0)
-        self._loop.on_readable(self._channel.fd, self._receive)
-        self._loop.on_signal(signal.SIGCHLD, _reap)
-        for number in (*own_processes.WARNING_SIGNALS, signal.SIGURG):
-            self._loop.on_signal(number, self._hurry)
+        self.loop.on_readable(self._channel.fd, self._receive)
+        self._listen()
 
     def run(self) -> None:
-        self._loop.run_until(lambda: self._channel is None and not self._captures)
-        self._link.close()
+        self.loop.run_until(self._advance)
+        self.close()
+
+    def _advance(self) -> bool:
+        """Returns whether the caller has gone and every tape is closed."""
+        self._conversations = [one for one in self._conversations if one.advance()]
+        return not (self._has_caller or self._active or self._closing)
 
     def _receive(self) -> None:
-        assert self._channel is not None
         request, fds = self._channel.receive()
         if not isinstance(request, Capture):
-            self._loop.forget(self._channel.fd)
-            self._channel = None
+            self.loop.forget(self._channel.fd)
+            self._has_caller = False
             return
-        channel, targets, attempt_id = Channel(fds[0]), fds[1:], request.plan.config.start.id
+        channel, targets = Channel(fds[0]), fds[1:]
         try:
-            self._captures[attempt_id] = _Capture(
-                self._loop, self._link, request, channel, targets, lambda: self._forget(attempt_id)
-            )
+            self._begin(request, channel, targets)
         except (Error, OSError, RuntimeError) as error:
             report_failure(channel, error)
             channel.close()
         for fd in targets:
             os.close(fd)
 
-    def _forget(self, attempt_id: str) -> None:
-        self._captures.pop(attempt_id, None)
+    def _begin(self, request: Capture, channel: Channel, targets: list[int]) -> None:
+        """With no `targets` the tape is not the caller's own output, so the caller is neither sampled nor stopped."""
 
-    def _hurry(self, _: int) -> None:
-        for capture in self._captures.values():
-            capture.hurry()
+        def notify(text: str) -> None:
+            channel.send(Told(text))
 
-
-def _reap(_: int) -> None:
-    with contextlib.suppress(ChildProcessError):
-        while os.waitpid(-1, os.WNOHANG)[0]:
-            pass
+        caller = host.identify(request.pid)
+        attempt = self._add(Attempt(self, request.plan, notify, targets=dict(enumerate(targets or _OWN_NULLS, 1))))
+        attempt.is_stoppable = bool(targets)
+        if targets:
+            attempt.adopt(caller, request.cpu_s)
+        self._conversations.append(_Conversation(self.loop, attempt, channel, caller))
 
 
 def main() -> NoReturn:

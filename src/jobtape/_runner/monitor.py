@@ -1,12 +1,12 @@
 """Watching a job's CPU, memory and signals, in a record that stays small however long it runs."""
 
+import os
 import resource
 import sys
 from collections.abc import Callable, Iterable
 
 from jobtape._base.units import now_us
 from jobtape._format.records import Received, Sample, Staged, Vitals
-from jobtape._runner.cgroup import MemoryCgroup
 from jobtape._system.host import read_text
 from jobtape._system.loop import Loop
 from jobtape._system.process_tree import ProcessTree
@@ -17,6 +17,7 @@ _MAX_SIGNALS = 64
 _FIRST_SAMPLE_S = 0.2
 _SAMPLE_EVERY_S = 5.0
 _RUSAGE_UNIT_BYTES = 1 if sys.platform == "darwin" else 1024
+_NO_LIMIT_BYTES = 1 << 60
 
 
 class Monitor:
@@ -56,7 +57,7 @@ class Monitor:
         """`usage` is the kernel's account of the job, which also has what fell between samples."""
         self._is_stopped = True
         if usage:
-            self._cpu_s = max(self._cpu_s or 0, round(usage.ru_utime + usage.ru_stime, 3))
+            self._cpu_s = max(self._cpu_s or 0, cpu_seconds(usage))
             # A child is charged with its parent's peak too, so anything up to ours may not be the job's.
             if usage.ru_maxrss > _own_peak():
                 self._peak_bytes = max(self._peak_bytes or 0, usage.ru_maxrss * _RUSAGE_UNIT_BYTES)
@@ -86,6 +87,10 @@ class Monitor:
         self._loop.call_later(self._pause_s, self._sample)
 
 
+def cpu_seconds(usage: resource.struct_rusage) -> float:
+    return round(usage.ru_utime + usage.ru_stime, 3)
+
+
 def _own_peak() -> int:
     """In the unit of `ru_maxrss`, which itself would include the peak of whatever started us."""
     _, found, rest = read_text("/proc/self/status").partition("\nVmHWM:")
@@ -100,3 +105,52 @@ def thin(samples: list[Sample]) -> list[Sample]:
     first, second = samples[at : at + 2]
     memory_bytes, processes = (max(first.memory_bytes, second.memory_bytes), max(first.processes, second.processes))
     return [*samples[:at], Sample(second.time_us, second.cpu_s, memory_bytes, processes), *samples[at + 2 :]]
+
+
+class MemoryCgroup:
+    """Every answer is None where there is no such cgroup."""
+
+    def __init__(self, proc: str = "/proc/self") -> None:
+        self._folders = _folders_upwards(proc)
+        counters = (f"{folder}/{name}" for folder in self._folders for name in ("memory.events", "memory.oom_control"))
+        self._counter = next(filter(os.path.exists, counters), "")
+        self._kills_at_first = self._kills()
+
+    def oom_kills(self) -> int | None:
+        """The rise since this object was made."""
+        kills = self._kills()
+        return None if kills is None or self._kills_at_first is None else kills - self._kills_at_first
+
+    def new_oom_kills(self) -> int | None:
+        """The rise since this was last asked."""
+        rise = self.oom_kills()
+        if rise and self._kills_at_first is not None:
+            self._kills_at_first += rise
+        return rise
+
+    def limit_bytes(self) -> int | None:
+        """The tightest limit on the way up: schedulers set it on the job, and run tasks below that."""
+        paths = (f"{folder}/{name}" for folder in self._folders for name in ("memory.max", "memory.limit_in_bytes"))
+        limits = (int(text) for path in paths if (text := read_text(path).strip()).isdecimal())
+        return min((limit for limit in limits if limit < _NO_LIMIT_BYTES), default=None)
+
+    def _kills(self) -> int | None:
+        lines = read_text(self._counter).splitlines()
+        return next((int(line.split()[1]) for line in lines if line.startswith("oom_kill ")), None)
+
+
+def _folders_upwards(proc: str) -> list[str]:
+    """Our cgroup's folder, and then each above it. On a hybrid system, memory is in v1."""
+    groups = [line.split(":", 2) for line in read_text(f"{proc}/cgroup").splitlines() if line.count(":") >= 2]
+    in_v1 = [path for _, controllers, path in groups if "memory" in controllers.split(",")]
+    paths = in_v1 or [path for _, controllers, path in groups if not controllers]
+    for line in read_text(f"{proc}/mountinfo").splitlines() if paths else ():
+        mount, _, source = line.partition(" - ")
+        is_wanted = source.startswith("cgroup2 ")
+        if in_v1:
+            is_wanted = source.startswith("cgroup ") and "memory" in source.split()[-1].split(",")
+        if is_wanted:
+            root, mount_point = (path.replace("\\040", " ") for path in mount.split()[3:5])
+            below = [part for part in paths[0].removeprefix(root).split("/") if part]
+            return ["/".join([mount_point, *below[:depth]]) for depth in range(len(below), -1, -1)]
+    return []

@@ -7,7 +7,6 @@ from jobtape._format.records import CANCELLED, FAILED, OUT_OF_TIME, STOPPED, SUC
 from jobtape._system.host import signal_name
 
 GRACE_S = 5.0
-LINGER_S = 0.25
 EXIT_TIME_LIMIT = 124
 EXIT_OWN_FAILURE = 125
 

@@ -1,4 +1,4 @@
-"""A supervisor's line to its recorder: it starts one, and another whenever that one dies or hangs."""
+"""A supervisor's connection to its recorder. It starts one, and another whenever that one dies or hangs."""
 
 import contextlib
 import os
@@ -6,8 +6,7 @@ import time
 from collections.abc import Sequence
 from typing import Protocol
 
-from jobtape._recorder.channel import Channel
-from jobtape._recorder.messages import AboutTape, Crashed, Message, Ping
+from jobtape._recorder.messages import AboutTape, Channel, Crashed, Message, Ping
 from jobtape._system import descriptors, own_processes
 from jobtape._system.loop import Loop
 
@@ -20,10 +19,10 @@ _KILLED_WHILE_LOADING_S = 60.0
 
 
 class Listener(Protocol):
-    def hear(self, message: AboutTape) -> None: ...
+    def handle(self, message: AboutTape) -> None: ...
 
-    def brief(self) -> None:
-        """Says again all that a recorder must know about the tape."""
+    def resend_state(self) -> None:
+        """Sends again all that a recorder must know about the tape."""
 
     def do_without_recorder(self, why: str) -> None: ...
 
@@ -34,7 +33,7 @@ class RecorderLink:
     def __init__(self, loop: Loop) -> None:
         self.listeners: dict[str, Listener] = {}
         self.failure: str | None = None
-        self._loop = loop
+        self.loop = loop
         self._crashes: list[str] = []
         self._first_load_at: float | None = None
         self._channel, theirs = Channel.pair()
@@ -50,7 +49,7 @@ class RecorderLink:
             own_processes.kill_child(self.pid)  # Half a message may have gone, so only a new recorder will do.
 
     def close(self) -> None:
-        """For when no tape is open: the recorder has nothing left to do."""
+        """Ends the recorder. Call it only when no tape is open."""
         if self.failure is None:
             own_processes.end_child(self.pid)
 
@@ -58,7 +57,7 @@ class RecorderLink:
         os.close(theirs)
         self._pings_missed = 0
         self._channel.give_up_after(_PING_EVERY_S * _PINGS_MISSED_IF_HUNG)
-        self._loop.on_readable(self._channel.fd, self._receive)
+        self.loop.on_readable(self._channel.fd, self._receive)
 
     def _receive(self) -> None:
         message, _ = self._channel.receive()
@@ -69,10 +68,10 @@ class RecorderLink:
         if isinstance(message, Crashed):
             self._crashes.append(message.text)
         elif isinstance(message, AboutTape) and (listener := self.listeners.get(message.id)):
-            listener.hear(message)
+            listener.handle(message)
 
     def _replace(self) -> None:
-        self._loop.forget(self._channel.fd)
+        self.loop.forget(self._channel.fd)
         self._channel.close()
         self._first_load_at = self._first_load_at or time.monotonic()
         has_failed = False
@@ -96,12 +95,12 @@ class RecorderLink:
             os.close(theirs)
             self._channel.close()
             self.pid = -1
-            self._loop.call_later(0.1, self._spawn)
+            self.loop.call_later(0.1, self._spawn)
             return
         self._attach(theirs)
         self.send(Ping())
         for listener in self.listeners.values():
-            listener.brief()
+            listener.resend_state()
 
     def _give_up(self, why: str) -> None:
         self.failure = why
@@ -115,7 +114,7 @@ class RecorderLink:
         self._pings_missed += 1
         self.send(Ping())
         if self.failure is None:
-            self._loop.call_later(_PING_EVERY_S, self._ping)
+            self.loop.call_later(_PING_EVERY_S, self._ping)
 
 
 def _become_recorder(channel_fd: int) -> None:

@@ -3,8 +3,7 @@
 from jobtape._base import errors
 from jobtape._base.text import say
 from jobtape._format.records import Outcome, Start
-from jobtape._recorder.channel import Channel
-from jobtape._recorder.messages import Message
+from jobtape._recorder.messages import Channel, Message
 from jobtape._runner.plan import Plan
 
 
@@ -46,7 +45,7 @@ class Failed(Message, frozen=True):
 
 
 class Ended(Message, frozen=True):
-    """`start` is given if the command could not start, since then there was no Began."""
+    """A command's end comes with its `start`, since no other reply has it if the command could not be started."""
 
     status: int = 0
     start: Start | None = None

@@ -12,7 +12,7 @@ import contextlib
 import os
 import signal
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection
 
 from jobtape._system import own_processes
 from jobtape._system.descriptors import is_readable
@@ -20,17 +20,17 @@ from jobtape._system.loop import Loop
 
 RELAYED = own_processes.WARNING_SIGNALS | {signal.SIGTSTP}
 
-WAIT_FOR_OTHERS_S = 0.05  # A scheduler signals one process after another.
+_WAIT_FOR_OTHERS_S = 0.05  # A scheduler signals one process after another.
 _SAME_SIGNAL_S = 0.002  # `timeout` signals its child and then the group; the kernel would merge the two.
-_TESTIMONY_HOLDS_S = 1.0
+_SIGHTING_LASTS_S = 1.0
 _TRIES_TO_START = 4  # A signal kills a witness that has not yet set its traps.
 
 _TRAPS = "".join(f"trap 'echo {number:d}; t=1' {number:d}; " for number in RELAYED)
 _WITNESS = _TRAPS + 'echo .; while t=; read x || [ "$t" ]; do [ "$x" ] && echo .; done'
 
 
-class Witness:
-    """If it cannot be started it has seen nothing, and a signal is doubled sooner than lost."""
+class _Witness:
+    """A shell that reports its signals. If it cannot start it sees none, so a signal is doubled and not lost."""
 
     def __init__(self, loop: Loop, apart: bool) -> None:
         self.pid = -1
@@ -42,14 +42,14 @@ class Witness:
 
     def wait_until_ready(self) -> None:
         while self._answers_owed and is_readable(self._answers, 1.0):
-            self._listen()
+            self._read_answers()
 
     def saw(self, number: int) -> bool:
         """Whether it got this signal just now. Each sighting answers for one signal only."""
         with contextlib.suppress(OSError):
             if self.pid > 0:
                 self._answers_owed += os.write(self._questions, b"?\n") > 0
-        since = time.monotonic() - _TESTIMONY_HOLDS_S
+        since = time.monotonic() - _SIGHTING_LASTS_S
         self.wait_until_ready()
         self._seen = [(seen, at) for seen, at in self._seen if at > since]
         sighting = next((sighting for sighting in self._seen if sighting[0] == number), None)
@@ -57,10 +57,10 @@ class Witness:
             self._seen.remove(sighting)
         return sighting is not None
 
-    def dismiss(self) -> None:
+    def stop(self) -> None:
         if self.pid > 0:
             own_processes.end_child(self.pid)
-            self._let_go()
+            self._close_pipes()
 
     def _start(self) -> None:
         theirs_in, self._questions = os.pipe()
@@ -70,11 +70,11 @@ class Witness:
         with contextlib.suppress(OSError):
             self.pid = own_processes.spawn_helper(["/bin/sh", "-c", _WITNESS], theirs_in, theirs_out, self._apart)
             self._answers_owed = 1
-            self._loop.on_readable(self._answers, self._listen)
+            self._loop.on_readable(self._answers, self._read_answers)
         os.close(theirs_in)
         os.close(theirs_out)
 
-    def _listen(self) -> None:
+    def _read_answers(self) -> None:
         if not is_readable(self._answers):  # `saw` may have read it since the loop looked.
             return
         words = os.read(self._answers, 4096).split()
@@ -83,11 +83,11 @@ class Witness:
         if words:
             self._tries_left = _TRIES_TO_START
             return
-        self._let_go()
+        self._close_pipes()
         if self._tries_left:
             self._start()
 
-    def _let_go(self) -> None:
+    def _close_pipes(self) -> None:
         self._loop.forget(self._answers)
         os.close(self._answers)
         os.close(self._questions)
@@ -95,66 +95,74 @@ class Witness:
 
 
 class SignalRelay:
-    """A job that has left our group, as `timeout` does, is judged by a witness that has left it too."""
+    """Calls `on_signal` for each signal that we get, and passes it on to those of `pids` that did not get it.
 
-    def __init__(self, loop: Loop, on_signal: Callable[[int], None]) -> None:
-        self.job_pid: int | None = None
-        self.witnesses = (Witness(loop, apart=False), Witness(loop, apart=True))
-        self.ignored = {number for number in own_processes.ENDING_SIGNALS if signal.getsignal(number) is signal.SIG_IGN}
-        self._loop = loop
-        self._on_signal = on_signal
+    A job that has left our process group, as `timeout` does, is judged by a second witness that has left it too.
+    """
+
+    def __init__(self, loop: Loop, pids: Collection[int], on_signal: Callable[[int], None]) -> None:
+        self._ignored = {one for one in own_processes.ENDING_SIGNALS if signal.getsignal(one) is signal.SIG_IGN}
+        self.ending_signals = own_processes.ENDING_SIGNALS - self._ignored  # Under `nohup`, SIGHUP is not one.
+        self._loop, self._pids, self._on_signal = loop, pids, on_signal
+        self._witnesses: list[_Witness] = []
         self._received_at: dict[int, float] = {}
 
-    def wait_until_ready(self) -> None:
-        for witness in self.witnesses:
+    def start_witnesses(self) -> None:
+        """Call this before any job is spawned."""
+        self._witnesses = [_Witness(self._loop, apart=False), _Witness(self._loop, apart=True)]
+
+    def wait_for_witnesses(self) -> None:
+        for witness in self._witnesses:
             witness.wait_until_ready()
 
-    def listen(self) -> None:
-        """For right after the spawn: the job has inherited what we were ignoring, and now gets what was held."""
-        held = []
-        while pending := signal.sigpending() & RELAYED:
-            held.append(signal.sigwait(pending))
-        for number in held:
-            if self.job_pid is not None:
-                with contextlib.suppress(OSError):
-                    os.kill(self.job_pid, number)
-            for witness in self.witnesses:
-                witness.saw(number)  # Or its sighting would answer for the next one.
-            self._on_signal(number)
-        for number in RELAYED:
-            self._loop.on_signal(number, self._receive)
-        signal.pthread_sigmask(signal.SIG_SETMASK, ())
+    def stop_witnesses(self) -> None:
+        """Ends and reaps them, since the first process of a container may never reap what we leave."""
+        while self._witnesses:
+            self._witnesses.pop().stop()
 
-    @contextlib.contextmanager
-    def before_the_job(self, on_fatal: Callable[[int], None]) -> Iterator[None]:
-        """For a long wait with signals held. Tells of one that would have killed the job, and lets Ctrl-Z work."""
+    def wait_while(self, is_waiting: Callable[[], bool], on_fatal: Callable[[int], None]) -> None:
+        """Runs the loop before `listen`. Ctrl-Z works, and `on_fatal` is given any signal that would kill a job."""
 
         def look() -> None:
-            if is_waiting and (fatal := signal.sigpending() & own_processes.WARNING_SIGNALS - self.ignored):
+            if is_waiting() and (fatal := signal.sigpending() & own_processes.WARNING_SIGNALS - self._ignored):
                 on_fatal(signal.sigwait(fatal))
-            elif is_waiting:
-                self._loop.call_later(WAIT_FOR_OTHERS_S, look)
+            elif is_waiting():
+                self._loop.call_later(_WAIT_FOR_OTHERS_S, look)
 
-        is_waiting, held = True, signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGTSTP, signal.SIGURG})
-        look()
-        yield
-        is_waiting = False
-        signal.pthread_sigmask(signal.SIG_SETMASK, held)
+        if is_waiting():
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGTSTP, signal.SIGURG})
+            look()
+            self._loop.run_until(lambda: not is_waiting())
 
-    def close(self) -> None:
-        """The first process of a container may never reap what we leave."""
-        for witness in self.witnesses:
-            witness.dismiss()
+    def listen(self, numbers: Collection[int]) -> None:
+        """Handles these signals from now on, and passes on any that was held.
+
+        A job that is to inherit which signals we were ignoring must be spawned first.
+        """
+        held = []
+        while pending := signal.sigpending().intersection(numbers):
+            held.append(signal.sigwait(pending))
+        for number in held:
+            for pid in self._pids:
+                with contextlib.suppress(OSError):
+                    os.kill(pid, number)
+            for witness in self._witnesses:
+                witness.saw(number)  # This uses up its sighting, which would otherwise answer for the next signal.
+            self._on_signal(number)
+        for number in numbers:
+            self._loop.on_signal(number, self._receive)
+        signal.pthread_sigmask(signal.SIG_SETMASK, ())
 
     def _receive(self, number: int) -> None:
         if time.monotonic() - self._received_at.get(number, -1) > _SAME_SIGNAL_S:
             self._received_at[number] = time.monotonic()
-            self._loop.call_later(WAIT_FOR_OTHERS_S, lambda: self._pass_on(number))
             self._on_signal(number)
+            self._loop.call_later(_WAIT_FOR_OTHERS_S, lambda: self._pass_on(number))
 
     def _pass_on(self, number: int) -> None:
-        with contextlib.suppress(OSError):
-            if self.job_pid is not None:
-                inside, apart = (witness.saw(number) for witness in self.witnesses)
-                if not (inside if os.getpgid(self.job_pid) == os.getpgrp() else apart):
-                    os.kill(self.job_pid, number)
+        if self._witnesses:
+            reached_group, reached_others = (witness.saw(number) for witness in self._witnesses)
+            for pid in self._pids:
+                with contextlib.suppress(OSError):
+                    if not (reached_group if os.getpgid(pid) == os.getpgrp() else reached_others):
+                        os.kill(pid, number)

@@ -11,6 +11,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import AnyStr
 
 from jobtape._base.errors import describe
+from jobtape._base.settings import Location
 from jobtape._base.text import storable
 from jobtape._base.units import now_us
 from jobtape._format.records import FAILED, NOT_STARTED, Outcome
@@ -22,6 +23,9 @@ SHORTAGES = (errno.EAGAIN, errno.EMFILE, errno.ENFILE)
 
 _IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)
 _GIVEN_FILE_LIMITS = resource.getrlimit(resource.RLIMIT_NOFILE)
+_PYTHON_PATH_ENTRY = os.path.join(os.path.dirname(os.path.abspath(__file__)), "python_path")
+_PIPES_VARIABLE = "JOBTAPE_PIPES"
+_MOST_OUTER_PIPES = 16
 
 
 class Inheritance:
@@ -81,6 +85,30 @@ def spawn_again(command: Sequence[str], outputs: dict[int, int], environment: Ma
         if program := _find_once(command[0]):
             return spawn(command, outputs, environment, program=program)
     return spawn(command, outputs, environment)
+
+
+def store_variables(location: Location) -> dict[str, str]:
+    """The variables by which a jobtape inside the job finds the same store."""
+    names_credentials = location.credentials != "env" or "JOBTAPE_CREDENTIALS" in os.environ
+    return {"JOBTAPE_STORE": location.url} | (
+        {"JOBTAPE_CREDENTIALS": location.credentials} if names_credentials else {}
+    )
+
+
+def line_buffering_variables(environment: Mapping[str, str], pipes: Iterable[int]) -> dict[str, str]:
+    """The variables that make Python flush each line that it prints to one of `pipes`. See python_path/."""
+    path = environment.get("PYTHONPATH", "")
+    if path.partition(os.pathsep)[0] != _PYTHON_PATH_ENTRY:
+        path = _PYTHON_PATH_ENTRY + (os.pathsep + path if path else "")
+    ours = (f"{found.st_dev}:{found.st_ino}" for found in map(os.fstat, pipes))
+    # A stream that we leave alone may lead to an outer jobtape.
+    outer = environment.get(_PIPES_VARIABLE, "").split()[:_MOST_OUTER_PIPES]
+    return {"PYTHONPATH": path, _PIPES_VARIABLE: " ".join([*ours, *outer])}
+
+
+def own_environment() -> dict[str, str]:
+    """This process's environment, less any entry with no name, which cannot be passed on."""
+    return {name: value for name, value in os.environ.items() if name}
 
 
 def failure_to_start(program: str, error: OSError) -> Outcome:

@@ -13,7 +13,6 @@ from jobtape._inputs.progress import Cancellation, progress_display
 from jobtape._inputs.spec import CacheSpec, Input
 from jobtape._inputs.staging import StagedInputs, stage_inputs
 from jobtape._runner.outcomes import Intervention
-from jobtape._runner.recording import Recording
 from jobtape._system.loop import Loop
 
 _WAIT_FOR_CANCEL_S = 2.0  # A name look-up or a dead mount cannot be interrupted.
@@ -22,25 +21,25 @@ _WAIT_FOR_CANCEL_S = 2.0  # A name look-up or a dead mount cannot be interrupted
 class Staging:
     """Once `is_over`, either `failure` says why the command must not start, or `paths` has its inputs.
 
-    The command is to be started within `lending`.
+    `on_records` is given the state of each input at the start and at the end. Both callbacks run in the loop.
     """
 
     def __init__(
         self,
         loop: Loop,
-        recording: Recording,
         inputs: Sequence[Input],
         cache: CacheSpec,
         shows_progress: bool,
-        on_over: Callable[[], None] = lambda: None,
+        on_records: Callable[[list[Staged]], None],
+        on_over: Callable[[], None],
     ) -> None:
         self.is_over = False
         self.failure: Outcome | None = None
-        self._loop, self._recording, self._inputs, self._on_over = loop, recording, inputs, on_over
+        self._loop, self._inputs, self._on_records, self._on_over = loop, inputs, on_records, on_over
         self._cancellation = Cancellation()
         self._staged: StagedInputs | None = None
         self._records = [Staged(one.name, one.masked, STAGING, 0, 0) for one in inputs]
-        recording.monitor.note_inputs(self._records)
+        on_records(self._records)
         loop.start_thread(lambda: self._run(cache, shows_progress), "staging")
 
     @property
@@ -52,7 +51,7 @@ class Staging:
         return {"JOBTAPE_INPUTS": self._staged.folder} if self._staged and self._staged.folder else {}
 
     def cancel(self, intervention: Intervention, number: int | None = None) -> None:
-        """`number` is the signal that asked for it, if one did."""
+        """Gives up staging. `number` is the signal that asked for that, if one did."""
         if not self.is_over and self.failure is None:
             message = f"{intervention.message}, while staging {', '.join(one.name for one in self._inputs)}"
             self.failure = Outcome(intervention.state, now_us(), None, number, False, intervention.reason, message)
@@ -60,8 +59,8 @@ class Staging:
             self._loop.call_later(_WAIT_FOR_CANCEL_S, self._give_up)
 
     @contextlib.contextmanager
-    def lending(self) -> Iterator[None]:
-        """What is started in the block shares our locks, and so keeps its inputs even if it outlives us."""
+    def sharing_locks(self) -> Iterator[None]:
+        """A command that is started in the block shares our locks, and so keeps its inputs even if it outlives us."""
         self._set_inheritable(True)
         try:
             yield
@@ -97,7 +96,7 @@ class Staging:
     def _conclude(self, records: list[Staged], failure: Outcome | None) -> None:
         if not self.is_over:
             self.is_over, self.failure = True, self.failure or failure
-            self._recording.monitor.note_inputs(records)
+            self._on_records(records)
             self._on_over()
 
 

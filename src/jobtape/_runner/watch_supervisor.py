@@ -1,9 +1,7 @@
-"""Recording files that others write, a task each, with no command of our own."""
+"""Hosting the attempts of `jobtape watch`: one for each file that another program writes, with no process."""
 
-import functools
 import glob
 import os
-import signal
 from collections.abc import Callable, Sequence
 from typing import Unpack
 
@@ -12,27 +10,26 @@ from msgspec.structs import replace
 from jobtape._base.errors import InvalidArgument, Refused, describe
 from jobtape._base.units import now_us
 from jobtape._format.names import to_name
-from jobtape._format.records import SUCCEEDED, Outcome, Stop
-from jobtape._recorder.messages import HURRY_AFTER_WARNING_S
-from jobtape._runner.outcomes import stopped
+from jobtape._format.records import SUCCEEDED, Outcome
+from jobtape._runner.attempt import Attempt
 from jobtape._runner.plan import Options, Plan, make_plan
 from jobtape._runner.recorder_link import RecorderLink
-from jobtape._runner.recording import Recording
-from jobtape._system import descriptors, linux, own_processes
+from jobtape._runner.supervisor import Supervisor
+from jobtape._system import descriptors, linux
 from jobtape._system.loop import Loop
 
 MAX_FILES = 64
 
 
 def plan_watch(files: Sequence[str], trim: bool, once: bool, **options: Unpack[Options]) -> list[Plan]:
-    """A plan for each file. With `trim` the tape is the only copy, so by default it keeps everything."""
+    """Checks the files, and returns a plan for each. All are tasks of one job."""
     files = list(dict.fromkeys(files))
     if len(files) > MAX_FILES:
         raise InvalidArgument(f"watch takes {MAX_FILES} files at most, not {len(files)}")
     short_names = [os.path.basename(path) for path in files]
     plans = []
     for path in files:
-        _check(path, trim, once)
+        _check_file(path, trim, once)
         options["task"] = to_name(os.path.basename(path) if len(set(short_names)) == len(files) else path)
         options["watch"] = glob.escape(path)
         plan = make_plan("watch", ["jobtape", "watch", path], "watch", **options)
@@ -45,8 +42,8 @@ def plan_watch(files: Sequence[str], trim: bool, once: bool, **options: Unpack[O
     return plans
 
 
-def _check(path: str, trim: bool, once: bool) -> None:
-    """A file that is not there yet is waited for, unless `once`."""
+def _check_file(path: str, trim: bool, once: bool) -> None:
+    """Raises if the file cannot be watched or trimmed. It need not exist yet, unless `once`."""
     if os.path.exists(path) and not os.path.isfile(path):
         raise InvalidArgument(f"cannot watch {path}: it is not a regular file")
     try:
@@ -64,7 +61,7 @@ def _check(path: str, trim: bool, once: bool) -> None:
 
 
 def _can_punch_holes(fd: int) -> bool:
-    """Tried far past the file's end, where no writer can have got to."""
+    """Tries to punch a hole far past the file's end, which no writer can have reached."""
     try:
         if linux.is_available() and fd >= 0:
             linux.punch_hole(fd, os.fstat(fd).st_size + (1 << 30), 4096)
@@ -73,40 +70,31 @@ def _can_punch_holes(fd: int) -> bool:
     return linux.is_available()
 
 
-def watch(plans: Sequence[Plan], once: bool, tell: Callable[[str], None]) -> None:
-    """Returns when every tape has ended: at the files' ends if `once`, or else on `stop` or a signal."""
-    descriptors.fill_standard_fds()
-    loop = Loop()
-    link = RecorderLink(loop)
-    recordings: dict[str, Recording] = {}
-    finished: set[str] = set()
-    is_ending = once
+class WatchSupervisor(Supervisor):
+    """With `once`, each attempt ends at the end of its file. Otherwise it ends on `stop` or a signal."""
 
-    def finish(attempt_id: str, stop: Stop | None = None) -> None:
-        if attempt_id not in finished:
-            finished.add(attempt_id)
-            outcome = stopped(stop).outcome() if stop else Outcome(SUCCEEDED, now_us(), 0)
-            recordings[attempt_id].finish(outcome, linger_s=0)
+    def __init__(self, once: bool) -> None:
+        descriptors.fill_standard_fds()
+        super().__init__(RecorderLink(Loop()))
+        self._is_ending = once
+        self._listen()
 
-    def after_signal(number: int) -> None:
-        nonlocal is_ending
-        is_ending |= number in own_processes.ENDING_SIGNALS
-        for attempt_id, recording in recordings.items():
-            recording.hurry(0 if number == signal.SIGURG else HURRY_AFTER_WARNING_S)
-            if number in own_processes.ENDING_SIGNALS:
-                finish(attempt_id)
+    def run(self, plans: Sequence[Plan], notify: Callable[[str], None]) -> None:
+        """Returns when every tape is closed."""
+        for plan in plans:
+            self._add(Attempt(self, plan, notify))
+            self.loop.run_until(lambda: all(recording.is_open for recording in self._recordings()))
+            self._release_if_ending()
+        if not self._is_ending:
+            notify(f"watching as {plans[0].config.start.job}")
+        self.loop.run_until(lambda: not self._active and not self._closing)
+        self.close()
 
-    for number in (*own_processes.WARNING_SIGNALS, signal.SIGURG):
-        if signal.getsignal(number) is not signal.SIG_IGN:
-            loop.on_signal(number, after_signal)
-    for plan in plans:
-        attempt_id = plan.config.start.id
-        on_stop = functools.partial(finish, attempt_id)
-        recordings[attempt_id] = Recording(loop, link, plan, {1: 1, 2: 2}, tell, on_stop, owns_job=False)
-        loop.run_until(lambda: all(recording.is_open for recording in recordings.values()))
-        if is_ending:
-            finish(attempt_id)
-    if not is_ending:
-        tell(f"watching as {plans[0].config.start.job}")
-    loop.run_until(lambda: all(recording.is_done for recording in recordings.values()))
-    link.close()
+    def _after_signal(self, number: int) -> None:
+        super()._after_signal(number)
+        self._is_ending |= number in self._relay.ending_signals
+        self._release_if_ending()
+
+    def _release_if_ending(self) -> None:
+        for attempt in list(self._active) if self._is_ending else ():
+            attempt.release(Outcome(SUCCEEDED, now_us(), 0))

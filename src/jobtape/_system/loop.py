@@ -50,6 +50,10 @@ class Loop:
 
     def call_from_thread(self, callback: Callback) -> None:
         self._from_threads.append(callback)
+        self.wake()
+
+    def wake(self) -> None:
+        """Makes `run_until` test its condition again. Any thread may call it."""
         with contextlib.suppress(BlockingIOError):
             os.write(self._wake, b"\0")
 

@@ -61,7 +61,7 @@ class ProcessTree:
 
         A nested run's recorder is waited for and not killed: it has a tape to finish, and then ends by itself.
         """
-        self.hasten(grace_s)
+        self.shorten_grace(grace_s)
         _send(at_first := self._update(is_thorough=True), signal.SIGTERM, signal.SIGCONT)
         while pids := self._update() or self._update(is_thorough=True):
             if time.monotonic() > self._kill_at + _GIVE_UP_KILLING_S:
@@ -85,7 +85,7 @@ class ProcessTree:
         except RuntimeError:  # There is no thread to be had, perhaps because of this very job.
             run()
 
-    def hasten(self, grace_s: float) -> None:
+    def shorten_grace(self, grace_s: float) -> None:
         self._kill_at = min(self._kill_at, time.monotonic() + grace_s)
 
     def _update(self, is_thorough: bool = False) -> list[int]:

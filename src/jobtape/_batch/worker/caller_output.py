@@ -119,7 +119,7 @@ class OutputSender:
                 number += 1
             self._sent_bytes += size
         self.is_done = True
-        self._loop.call_from_thread(lambda: None)
+        self._loop.wake()
 
     def _send(self, number: int, chunk: _Chunk) -> bool:
         """Outwaits a slow caller and a store that is away. Returns False if the caller has gone."""

@@ -9,7 +9,7 @@ import contextlib
 import os
 import re
 
-from jobtape._runner.environment import own_environment
+from jobtape._runner.spawning import own_environment
 from jobtape._schedulers import SCHEDULERS
 from jobtape._schedulers.interface import ArrayShape
 

@@ -32,11 +32,11 @@ from jobtape._format import keys, ranges, records
 from jobtape._format.batches import Receipt
 from jobtape._format.records import CUT_OFF, FAILED, KILLED, LOST, NOT_STARTED, RUNNING, Launched, Outcome, Start
 from jobtape._jobs.ledger import Ledger
+from jobtape._runner.attempt import Work
 from jobtape._runner.destination import Destination
 from jobtape._runner.outcomes import EXIT_OWN_FAILURE
 from jobtape._runner.recorder_link import RecorderLink
 from jobtape._runner.worker_supervisor import WorkerSupervisor
-from jobtape._runner.worker_task import Work
 from jobtape._schedulers import runs_locally
 from jobtape._schedulers.interface import INDEX_VARIABLE
 from jobtape._schedulers.placement import host_name
@@ -92,7 +92,6 @@ class Worker:
         )
         pack_every_s = packing_interval_s(plan, self._is_local)
         self._supervisor = WorkerSupervisor(
-            loop,
             link,
             plan,
             tasks_environment(is_array=given.manifest.array is not None),

@@ -1,0 +1,177 @@
+"""Hosting the one attempt of `jobtape run`, and standing in for its command before the shell that started us."""
+
+import contextlib
+import os
+import resource
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable, Sequence
+from typing import NoReturn
+
+from jobtape._base.errors import Error, Refused
+from jobtape._format.records import Outcome
+from jobtape._inputs.spec import with_paths
+from jobtape._recorder.messages import Channel
+from jobtape._runner.attempt import Attempt, Work
+from jobtape._runner.capacity import check_room_for_one
+from jobtape._runner.outcomes import EXIT_OWN_FAILURE, EXIT_TIME_LIMIT, interrupted
+from jobtape._runner.plan import Plan
+from jobtape._runner.recorder_link import RecorderLink
+from jobtape._runner.recording import WAIT_FOR_READER_S
+from jobtape._runner.requests import Began, Ended, Run, Told, report_failure
+from jobtape._runner.signals import RELAYED
+from jobtape._runner.spawning import Inheritance, own_environment, store_variables
+from jobtape._runner.supervisor import Supervisor
+from jobtape._system import host, linux
+from jobtape._system.loop import Loop
+from jobtape._system.own_processes import prepare_own_process
+
+_SUSPEND_AFTER_S = 0.1  # The job's last output may reset the screen, and the relay must judge SIGTSTP first.
+_LATE_SIGNAL_S = 0.5  # The signal that ended the job may reach us after its end does.
+
+
+class CommandSupervisor(Supervisor):
+    """This supervisor also takes over the descriptors of its process. Make it before any thread."""
+
+    shows_progress = True
+
+    def __init__(self, plan: Plan, command: Sequence[str], notify: Callable[[str], object]) -> None:
+        check_room_for_one()
+        self._inheritance = Inheritance(held={*RELAYED, signal.SIGURG})
+        super().__init__(RecorderLink(Loop()))
+        self.environment = own_environment() | store_variables(plan.config.location)
+        self._notify_and_wait = notify
+        self._ended_at = float("inf")
+        self._is_suspending = self._is_impatient = False
+        try:
+            self._attempt = self._add(Attempt(self, plan, self._notify, Work(lambda paths: with_paths(command, paths))))
+        except RuntimeError as error:
+            raise Refused(f"cannot record: {error}; the limit on processes or on memory is too low") from None
+        self._recording = self._attempt.record()
+        self.start = self._attempt.start
+        self._relay.start_witnesses()  # They come last, so that they start while the recorder opens the tape.
+
+    def run(self, on_started: Callable[[], object] = lambda: None) -> int:
+        """Returns the status to end with, as in `subprocess`, once the tape is shipped or given up on."""
+        attempt, recording = self._attempt, self._recording
+        linux.adopt_orphans()
+        self.loop.run_until(lambda: recording.is_open)
+        attempt.begin()
+        if not attempt.outcome:
+            on_started()
+        self._relay.wait_while(
+            lambda: attempt.is_staging, lambda number: attempt.note_signal(number, interrupted(number))
+        )
+        self.loop.run_until(lambda: attempt.outcome)
+        assert attempt.outcome
+        if not attempt.outcome.started:
+            self._listen(RELAYED)
+            self._notify(attempt.outcome.message or "")
+        self._ended_at = time.monotonic()
+        self._relay.stop_witnesses()
+        self.loop.run_until(lambda: recording.is_command_done or self._is_impatient)
+        recording.check_passthrough()
+        if recording.is_command_done:
+            self.close(lambda: self._is_impatient)
+        return self._exit_status(attempt.outcome)
+
+    def spawn(self, command: Sequence[str], outputs: dict[int, int], environment: dict[str, str]) -> int:
+        self.loop.on_signal(signal.SIGCHLD, self._reap)
+        self.loop.on_signal(signal.SIGCONT, self._after_continue)
+        self.loop.on_signal(signal.SIGWINCH, self._after_resize)
+        self._relay.wait_for_witnesses()
+        pid = self._inheritance.spawn(command, outputs, environment)
+        self.by_pid[pid] = self._attempt
+        self._listen(RELAYED)  # This must come at once: a signal that is held now will be passed on unasked.
+        return pid
+
+    def _notify(self, text: str) -> None:
+        """Notifies on a thread, since the reader of stderr may be stuck while we have signals to see to."""
+        thread = threading.Thread(target=self._notify_and_wait, args=(text,), daemon=True)
+        try:
+            thread.start()
+        except RuntimeError:
+            self._notify_and_wait(text)
+        else:
+            thread.join(WAIT_FOR_READER_S)
+
+    def _after_signal(self, number: int) -> None:
+        if number == signal.SIGTSTP:
+            self._is_suspending = True
+            self.loop.call_later(_SUSPEND_AFTER_S, self._suspend_with_job)
+        elif not self._attempt.outcome:
+            super()._after_signal(number)
+        elif number in self._relay.ending_signals:
+            self._recording.mute_soon()
+            # Only Ctrl-C ends our wait for the store: a scheduler would kill the recorder once we were gone.
+            self._is_impatient |= number == signal.SIGINT and time.monotonic() > self._ended_at + _LATE_SIGNAL_S
+
+    def _after_suspend(self, number: int) -> None:
+        self._is_suspending |= number == signal.SIGTSTP and _is_in_foreground()
+        self.loop.call_later(_SUSPEND_AFTER_S, self._suspend_with_job)
+
+    def _suspend_with_job(self) -> None:
+        """The shell watches us and not the job, so on Ctrl-Z we stop if the job does."""
+        if self._is_suspending and (self._attempt.pid is None or host.is_stopped(self._attempt.pid)):
+            self._is_suspending = False
+            self._recording.taps.mirror_modes()
+            handler = signal.signal(signal.SIGTSTP, signal.SIG_DFL)
+            signal.raise_signal(signal.SIGTSTP)
+            signal.signal(signal.SIGTSTP, handler)
+
+    def _after_continue(self, _: int) -> None:
+        self._is_suspending = False
+        self._after_resize(0)
+        if (pid := self._attempt.pid) and host.is_stopped(pid):
+            os.kill(pid, signal.SIGCONT)
+
+    def _after_resize(self, _: int) -> None:
+        if self._recording.taps.match_size():
+            os.killpg(0, signal.SIGWINCH)  # The job may have asked for the size before we had set it.
+
+    def _exit_status(self, outcome: Outcome) -> int:
+        status, intervention = self._attempt.status, self._attempt.intervention
+        if status is None:
+            status = -outcome.signal if outcome.signal else outcome.exit_code or EXIT_OWN_FAILURE
+        if intervention and intervention.exit_status is not None:
+            status = intervention.exit_status
+            if status == EXIT_TIME_LIMIT and outcome.started:
+                self._notify(f"{self.start.job} {intervention.message}")
+        return status or (EXIT_OWN_FAILURE if self._recording.has_lost_output else 0)
+
+
+def exit_with(status: int) -> NoReturn:
+    """Ends by the same code or signal, and at once: a normal exit would only tidy memory, slowly."""
+    if status < 0:
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # The job's core file must not be overwritten by ours.
+        with contextlib.suppress(OSError):
+            signal.signal(-status, signal.SIG_DFL)
+        signal.raise_signal(-status)
+        status = 128 - status  # The first process of a container cannot kill itself.
+    os._exit(status)
+
+
+def _is_in_foreground() -> bool:
+    with contextlib.suppress(OSError), open("/dev/tty", "rb", buffering=0) as terminal:
+        return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
+    return False
+
+
+def main() -> NoReturn:
+    """Supervises in a process of its own, for `jobtape.run` and `run -d`. Its argument is a channel to the caller."""
+    channel = Channel(int(sys.argv[1]))
+    request, _ = channel.receive()
+    if not isinstance(request, Run) or (request.detach and os.fork()):
+        os._exit(0)
+    prepare_own_process("jobtape")
+    command = [os.fsdecode(word) for word in request.command]
+    try:
+        supervisor = CommandSupervisor(request.plan, command, lambda text: channel.send(Told(text)))
+    except (Error, OSError) as error:
+        report_failure(channel, error)
+        os._exit(EXIT_OWN_FAILURE)
+    status = supervisor.run(lambda: channel.send(Began(supervisor.start)))
+    channel.send(Ended(status, supervisor.start))
+    os._exit(0)
