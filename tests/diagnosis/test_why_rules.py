@@ -13,7 +13,7 @@ from jobtape._diagnosis import rules
 from jobtape._diagnosis.causes import ADVICE
 from jobtape._diagnosis.findings import explain
 from jobtape._diagnosis.log_files import attempts_in
-from jobtape._diagnosis.sieve import Sieve
+from jobtape._diagnosis.prefilter import Prefilter
 
 FAILURES = Path(__file__).with_name("failures")
 RULEBOOK = rules.load_built_in()
@@ -75,22 +75,22 @@ def test_cause_is_told_from_consequence_and_from_trouble_outlived(tmp_path):
     assert not wrong, "\n".join(map(str, wrong))
 
 
-def test_the_sieve_drops_no_line_that_a_built_in_pattern_matches():
+def test_the_prefilter_drops_no_line_that_a_built_in_pattern_matches():
     patterns = [(rule, pattern) for rule in RULEBOOK.rules for pattern in rules.each(rule.match)]
     for line in (FAILURES / "messages.txt").read_text().splitlines()[::6]:
-        picked = set().union(*RULEBOOK.sieve.sift(line.encode()).values())
+        picked = set().union(*RULEBOOK.prefilter.candidates(line.encode()).values())
         matching = {number for number, (rule, pattern) in enumerate(patterns) if rule.search(pattern, line, str)}
         assert matching <= picked, line
 
 
-def test_the_sieve_passes_no_routine_line():
+def test_the_prefilter_passes_no_routine_line():
     """One pattern with a common cue makes a long log three times slower to read."""
     routine = b"""INFO trainer: step=7 loss=0.3 lr=0.0003 device=cuda:0 memory=12 GB on GPU 0
         INFO loader: read shard data/train-7.parquet from the shared file system
         INFO server: 192.0.2.4 "POST /v1/completions" 200 id=c0ffee
         DEBUG scheduler: running 9 requests of job 7 on node n4, waiting 2 requests
         WARNING checkpoint: saving took 800 ms, which is longer than usual"""
-    assert RULEBOOK.sieve.sift(routine) == {}
+    assert RULEBOOK.prefilter.candidates(routine) == {}
 
 
 _ATOMS = st.sampled_from(["ab", "c", " ", "7", ":", r"\d", r"\.", r"\w", "[a|(]", ".", r"\b", "(?!c)", "é"])
@@ -110,12 +110,12 @@ _PATTERNS = st.recursive(
 
 @settings(max_examples=60)
 @given(_PATTERNS, st.randoms(use_true_random=True))
-def test_the_sieve_drops_no_line_that_any_pattern_matches(pattern, chance):
-    rule, sieve = rules.Rule(pattern, ""), Sieve([(pattern, "")])
+def test_the_prefilter_drops_no_line_that_any_pattern_matches(pattern, chance):
+    rule, prefilter = rules.Rule(pattern, ""), Prefilter([(pattern, "")])
     for _ in range(100):
         line = "".join(chance.choices(["ab", "C", " ", "7", ":", ".", "é"], k=chance.randrange(7)))
-        is_split_by_digits = re.search(r"(?i)[a-z]\d+[a-z]", line)  # To the sieve, that is one word.
-        assert is_split_by_digits or sieve.sift(line.encode()) or not rule.search(pattern, line, str), line
+        is_split_by_digits = re.search(r"(?i)[a-z]\d+[a-z]", line)  # To the prefilter, that is one word.
+        assert is_split_by_digits or prefilter.candidates(line.encode()) or not rule.search(pattern, line, str), line
 
 
 def write_rule(tmp_path, text):

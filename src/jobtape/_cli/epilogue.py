@@ -18,7 +18,7 @@ from jobtape._cli.findings import details
 from jobtape._cli.mistakes import about_missing_program
 from jobtape._diagnosis import rules, tapes
 from jobtape._diagnosis.findings import explain
-from jobtape._diagnosis.page import last_lines
+from jobtape._diagnosis.lines import last_lines
 from jobtape._format.names import STDERR, STDOUT
 from jobtape._format.records import RUNNING, Start
 from jobtape._jobs.catalog import Catalog

@@ -1,18 +1,12 @@
-"""Evidence in, findings out. Only `tapes` knows of stores, and nothing here of log files.
+"""Working out why attempts failed. Evidence goes in, and findings come out.
 
-evidence   what a diagnosis is given
-causes     the causes, each with its advice
-tapes      recorded attempts, as evidence
-rules      what a line can mean: data, in rulebook/
-lines      what any line shows: its prefix and its tone
-page       part of a log as lines, to quote from
-sieve      which few lines of a block are worth a regular expression
-scan       those lines as hits, each with what followed it
-reading    a log's head and tail, and then further back
-story      which hits are causes, consequences, or long past
-endings    what an exit code, a signal or an OOM count says
-judge      which of the two is believed
-diagnosis  one attempt: reads until its cause is settled
-contrast   the lines that only failed attempts have
-findings   many attempts, grouped and put in order
+evidence                           what a diagnosis is given
+tapes, log_files, scheduler_jobs   the sources of evidence
+causes, rules                      the causes, with advice; what a line can mean, from the data in rulebook/
+lines                              what any line shows, and how to quote it
+prefilter, scanner                 which lines are worth trying the rules on; the lines that they match
+endings                            what an exit code, a signal or an OOM count says
+judge                              which line or ending is believed
+diagnosis                          one attempt, read until its cause is settled
+findings                           many attempts, grouped and put in order
 """

@@ -1,4 +1,4 @@
-"""What a diagnosis is given."""
+"""The evidence that a diagnosis is given: attempts, their logs and their endings."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, Protocol
@@ -18,20 +18,20 @@ class Log(Protocol):
         """The ranges that can be read, in order."""
 
     def read(self, start: int, end: int) -> bytes:
-        """Part of a held range."""
+        """Returns part of a held range."""
 
     def time_at(self, cursor: int) -> int:
-        """When a byte was written, in microseconds, or 0 if that is not known."""
+        """Returns when a byte was written, in microseconds, or 0 if that is not known."""
 
     def command_at(self, cursor: int) -> str | None:
-        """A shell command that shows the text from a cursor on."""
+        """Returns a shell command that shows the text from a cursor on."""
 
     def release(self) -> None:
         """Drops what is cached, since thousands of logs may wait to be quoted."""
 
 
 class Explanation(NamedTuple):
-    """A cause, in a line. In an Ending it is the word of whoever ended the attempt: jobtape itself, or an engine."""
+    """A cause with its summary. In an `Ending`, it comes from whoever ended the attempt: jobtape or a scheduler."""
 
     cause: str
     summary: str
@@ -56,7 +56,7 @@ class Ending(NamedTuple):
 
 
 class Attempt(NamedTuple):
-    """`has_failed` is None if only the text can tell. Logs are opened when needed, since most never are."""
+    """An attempt to diagnose. `has_failed` is None if only the text can tell. `logs` opens its logs on demand."""
 
     source: str
     task: str

@@ -2,24 +2,27 @@
 
 import collections
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 import msgspec
 
-from jobtape._base.units import count_of
+from jobtape._base.units import KIB, count_of
 from jobtape._diagnosis import endings
 from jobtape._diagnosis.causes import UNKNOWN, advice_for
-from jobtape._diagnosis.contrast import contrast, kind_of
 from jobtape._diagnosis.diagnosis import Diagnosis, diagnose
-from jobtape._diagnosis.evidence import Attempt
-from jobtape._diagnosis.judge import Standing
-from jobtape._diagnosis.page import Quote, last_lines
+from jobtape._diagnosis.evidence import Attempt, Log
+from jobtape._diagnosis.judge import CauseRank
+from jobtape._diagnosis.lines import LogPage, Quote, last_lines, template_of
 from jobtape._diagnosis.rules import Rulebook
 
 _SUBJECT_CHARS = 160
 _HOSTS_NAMED = 3
 _LIMITS = ("time-limit", "out-of-memory")
 _NAMED_EXACTLY = ("missing-executable", "missing-library")
+_END_BYTES = 64 * KIB
+_MAX_FAILED, _MAX_SUCCEEDED = 20, 100
+_TEMPLATES_SHOWN = 3
 
 
 class Evidence(msgspec.Struct, frozen=True):
@@ -49,7 +52,7 @@ class Finding(msgspec.Struct, frozen=True):
     hosts: list[str]
     evidence: list[Evidence]
     spread: str
-    """Such as "22 tasks, all on n2, none of the 8 elsewhere"."""
+    """It reads like "22 tasks, all on n2, none of the 8 elsewhere"."""
     consequence: bool
     """It probably follows from the first finding."""
     unread_bytes: int
@@ -69,10 +72,10 @@ def explain(
             diagnoses.append(diagnosis)
         else:
             successes.append(attempt)
-    if successes or any(one.standing is not Standing.SILENT for one in diagnoses):
+    if successes or any(one.rank is not CauseRank.SILENT for one in diagnoses):
         # Among logs that show how they ended, those with no sign of failure most likely had none.
-        successes += [one.attempt for one in diagnoses if one.standing is Standing.SILENT]
-        diagnoses = [one for one in diagnoses if one.standing is not Standing.SILENT]
+        successes += [one.attempt for one in diagnoses if one.rank is CauseRank.SILENT]
+        diagnoses = [one for one in diagnoses if one.rank is not CauseRank.SILENT]
 
     by_kind = collections.defaultdict(list)
     for diagnosis in sorted(diagnoses, key=_time_of):
@@ -94,8 +97,8 @@ def explain(
                 tasks=[task for _, task in tasks],
                 hosts=hosts,
                 evidence=_evidence(group, lambda: successes or more_successes()),
-                spread=_spread(group, hosts, attempts, places),
-                consequence=_follows(first, groups[0][0]),
+                spread=_describe_spread(group, hosts, attempts, places),
+                consequence=_is_consequence(first, groups[0][0]),
                 unread_bytes=sum(one.unread_bytes for one in group),
             )
         )
@@ -124,7 +127,7 @@ def _advice(diagnosis: Diagnosis) -> str:
 
 
 def _is_at_a_limit(diagnosis: Diagnosis) -> bool:
-    """Then its summary may hold a figure that differs from one attempt to the next, since a retry raises the limit."""
+    """The summary of such a failure may hold another figure for each attempt, since a retry raises the limit."""
     return not diagnosis.hit and diagnosis.explanation.cause in _LIMITS
 
 
@@ -135,24 +138,24 @@ def _kind(diagnosis: Diagnosis) -> object:
     if explanation.kind:
         return is_recovered, explanation.cause, explanation.kind
     subject = _subject(diagnosis)
-    return is_recovered, explanation[:2], subject if explanation.cause in _NAMED_EXACTLY else kind_of(subject)
+    return is_recovered, explanation[:2], subject if explanation.cause in _NAMED_EXACTLY else template_of(subject)
 
 
-def _rank(first: Diagnosis, size: int) -> tuple[bool, Standing, int, int]:
-    return first.attempt.is_recovered, first.standing, _time_of(first), -size
+def _rank(first: Diagnosis, size: int) -> tuple[bool, CauseRank, int, int]:
+    return first.attempt.is_recovered, first.rank, _time_of(first), -size
 
 
-def _follows(diagnosis: Diagnosis, root: Diagnosis) -> bool:
-    """Whether it looks like a rank that went down because another had."""
+def _is_consequence(diagnosis: Diagnosis, root: Diagnosis) -> bool:
+    """Says whether an attempt looks like a rank that went down because another had."""
     attempt = diagnosis.attempt
     is_dragged_down = endings.was_killed(attempt.ending) or diagnosis.explanation.cause == "network"
     is_beside = attempt.job == root.attempt.job and attempt.task != root.attempt.task
     was_running = attempt.start_us <= _time_of(root) <= attempt.end_us
-    return root.standing is Standing.ROOT < diagnosis.standing and is_dragged_down and is_beside and was_running
+    return root.rank is CauseRank.ROOT < diagnosis.rank and is_dragged_down and is_beside and was_running
 
 
 def _example(group: Sequence[Diagnosis]) -> Diagnosis:
-    """The earliest, but of those that met a limit the latest, whose limit is the one still to be raised."""
+    """Picks the earliest, or the latest if they met a limit, since that is the limit still to be raised."""
     return group[-1 if _is_at_a_limit(group[0]) else 0]
 
 
@@ -166,7 +169,7 @@ def summary_of(group: Sequence[Diagnosis]) -> str:
     return summary + (", and the like" if any(differs) else "")
 
 
-def _spread(
+def _describe_spread(
     group: Sequence[Diagnosis], hosts: list[str], attempts: Iterable[Attempt], places: dict[tuple[str, str], str | None]
 ) -> str:
     tasks = {_task_of(one.attempt) for one in group}
@@ -194,7 +197,7 @@ def _evidence(group: Sequence[Diagnosis], successes: Callable[[], Sequence[Attem
         return [Evidence(first.attempt.source, "; ".join(filter(None, (said, facts)))), *others]
     quotes = [
         _quoted(one.quote, f"in {one.failed_with} of {one.failed} failed, and none of {one.succeeded} that succeeded")
-        for one in contrast([one.attempt for one in group], successes())
+        for one in _failure_only_lines([one.attempt for one in group], successes())
     ]
     last = (_quoted(quote, "its last line") for log in first.attempt.logs() for quote in last_lines(log, 1))
     return [*(quotes or others or last), *ending] or [Evidence(first.attempt.source, first.explanation.summary)]
@@ -204,3 +207,65 @@ def _quoted(quote: Quote, note: str | None = None) -> Evidence:
     command = quote.log.command_at(quote.context_cursor)
     cursor = quote.cursor if command else None
     return Evidence(quote.log.source, quote.text, quote.before, quote.after, command, note, cursor)
+
+
+class _FailureOnlyLine(NamedTuple):
+    """A line whose template `failed_with` of `failed` attempts have, and none of `succeeded` attempts."""
+
+    quote: Quote
+    failed_with: int
+    failed: int
+    succeeded: int
+
+
+def _failure_only_lines(failed: Sequence[Attempt], succeeded: Sequence[Attempt]) -> list[_FailureOnlyLine]:
+    """Finds evidence for a failure that no rule knows, by comparing the heads and tails of a sample of attempts.
+
+    The commonest templates come first, and of those the latest.
+    """
+    if not succeeded:
+        return []
+    failed, succeeded = _sample(failed, _MAX_FAILED), _sample(succeeded, _MAX_SUCCEEDED)
+    counts: collections.Counter[str] = collections.Counter()
+    examples: dict[str, Quote] = {}
+    wanted: dict[str, tuple[LogPage, int]] = {}
+    for attempt in failed:
+        templates = _templates_in(attempt)
+        counts.update(reversed(templates.keys()))
+        wanted = templates | wanted
+    for attempt in succeeded:
+        if not counts:
+            break
+        for template in _templates_in(attempt):
+            counts.pop(template, None)
+    for template, count in counts.most_common(_TEMPLATES_SHOWN):
+        if count * 2 >= max(counts.values()):
+            page, index = wanted[template]
+            examples[template] = page.quote(index)
+    return [
+        _FailureOnlyLine(quote, counts[template], len(failed), len(succeeded)) for template, quote in examples.items()
+    ]
+
+
+def _templates_in(attempt: Attempt) -> dict[str, tuple[LogPage, int]]:
+    templates = {}
+    for page, indexes in (found for log in attempt.logs() for found in _head_and_tail(log)):
+        for index in indexes:
+            template = template_of(page.body(index))
+            if any(map(str.isalpha, template)):
+                templates[template] = page, index
+    return templates
+
+
+def _head_and_tail(log: Log) -> Iterator[tuple[LogPage, range]]:
+    """A line that is cut would be a template of its own, so it is left out."""
+    for held in dict.fromkeys([*log.held[:1], *log.held[-1:]]):
+        is_short = held.end - held.start <= 2 * _END_BYTES
+        cuts = [held] if is_short else [(held.start, held.start + _END_BYTES), (held.end - _END_BYTES, held.end)]
+        for start, end in cuts:
+            page = LogPage(log, start, log.read(start, end))
+            yield page, range(start > 0, len(page.raw) - (end < log.held[-1].end))
+
+
+def _sample(attempts: Sequence[Attempt], most: int) -> Sequence[Attempt]:
+    return attempts[:: -(-len(attempts) // most)]

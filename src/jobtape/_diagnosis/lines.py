@@ -1,9 +1,14 @@
-"""What can be told of a line whatever tool wrote it: its prefix, its tone, and whether it is part of a trace."""
+"""The lines of a log, whatever tool wrote them: their prefixes, their tone, and how to quote them."""
 
+import itertools
 import re
+from collections.abc import Iterator
+from typing import NamedTuple
 
 from jobtape._base.escapes import resolve
 from jobtape._base.text import guess_encoding
+from jobtape._base.units import KIB
+from jobtape._diagnosis.evidence import Log
 
 QUOTE_CHARS = 500
 
@@ -38,6 +43,7 @@ _SOURCE_CODE = re.compile(
     | at\ [\w.$<>/]+\( | .*(?:\|\||&&)\ (?:\{\ )?echo\ )""",
     re.VERBOSE,
 )
+_VARIABLE = re.compile(r"""\S*[\d/]\S*|(?<!\w)'[^']*'|"[^"]*\"""")
 _PROGRESS_BAR = re.compile(r"\d%\s?[|\[]|\[[=#]+>?[ .]*\]")
 _SHELL = re.compile(r"(?:\S+: (?:line )?\d+|\S*sh): [^\s:]+: ")
 _MILD = re.compile(r"(?i:\bwarn(?:ing)?\b)|[a-z]Warning\b|\b(?:INFO|DEBUG|NOTE|Note)\b|^[WI]\d{4} |^[WI] \S+\.cc:")
@@ -47,7 +53,7 @@ _RECOVERY = re.compile(
     r"|succeeded (?:after|on)|from scratch)\b(?![=/_(])",
     re.IGNORECASE,
 )
-_FAREWELL = re.compile(
+_CLOSING_LINE = re.compile(
     r"(?<!not )\b(?:done|finished|completed?|saved|wrote|written|converged|\d+ passed|bye|goodbye"
     r"|total (?:\w+ ){0,2}times?|time taken|general timing and accounting)\b|^End$",
     re.IGNORECASE,
@@ -65,6 +71,11 @@ _BAD_END = re.compile(r"FAIL|[1-9]\d* failed|[Uu]nsuccess|with (?:an )?error|(?:
 _FAILED_WRITE = re.compile(r"Broken ?pipe|Input/output error|\b(?:EPIPE|EIO)\b", re.IGNORECASE)
 _WRAPS = re.compile(r"\s*(?:During handling of the above exception|The above exception was the direct cause)")
 _EXPLAINS = re.compile(r"\s*(?:Caused by|Suppressed:|\[cause\]|caused by:|what\(\):|! |In addition: Warning)")
+_PART_BYTES = 4 * KIB  # A longer line is taken in overlapping parts, which bounds the time of any pattern.
+_PART_STEP_BYTES = 3 * KIB
+_LINES_BEFORE = 3  # Python names the file and line that far above an exception.
+_LINES_AFTER = 2
+_TAIL_BYTES = 32 * KIB
 
 
 def decode(line: bytes) -> str:
@@ -74,8 +85,13 @@ def decode(line: bytes) -> str:
 
 
 def body_of(line: str) -> str:
-    """Without the times, ranks and hosts that launchers put in front. Its own indentation stays."""
+    """Returns a line without the times, ranks and hosts that launchers put in front. Its own indentation stays."""
     return _PREFIX.sub("", line, count=1)
+
+
+def template_of(text: str) -> str:
+    """Returns a line without the numbers, paths and quotations that differ from task to task."""
+    return " ".join(_VARIABLE.sub("#", text).split())
 
 
 def excerpt(line: str, around: int = 0) -> str:
@@ -87,7 +103,7 @@ def excerpt(line: str, around: int = 0) -> str:
 
 
 def is_trace(body: str) -> bool:
-    """A stack frame, a rule or a dump: part of telling of an error, and no sign of work going on."""
+    """A stack frame, a ruled line or a dump belongs to an error's report, and is no sign that work goes on."""
     return _TRACE.search(body) is not None
 
 
@@ -101,7 +117,7 @@ def is_source_code(body: str) -> bool:
 
 
 def is_from_shell(body: str) -> bool:
-    """Whether a shell speaks for itself, and not for a built-in such as `cd`."""
+    """Says whether the message is a shell's own, and not that of a built-in such as `cd`."""
     return _SHELL.match(body) is not None
 
 
@@ -109,8 +125,8 @@ def is_mild(body: str) -> bool:
     return _MILD.search(body) is not None
 
 
-def is_calm(body: str) -> bool:
-    """Whether it states a fact, such as that there is no checkpoint, and does not call it a failure."""
+def is_plain_statement(body: str) -> bool:
+    """Says whether a line states a fact, such as that there is no checkpoint, and does not call it a failure."""
     return _ALARM.search(body) is None
 
 
@@ -119,12 +135,12 @@ def tells_of_recovery(body: str) -> bool:
 
 
 def tells_of_failed_write(body: str) -> bool:
-    """As to a pipe or a terminal whose other end is gone."""
+    """Such a write goes to a pipe or a terminal whose other end is gone."""
     return _FAILED_WRITE.search(body) is not None
 
 
-def is_farewell(body: str) -> bool:
-    return declares_success(body) or (_FAREWELL.search(body) is not None and not _BAD_END.search(body))
+def is_closing_line(body: str) -> bool:
+    return declares_success(body) or (_CLOSING_LINE.search(body) is not None and not _BAD_END.search(body))
 
 
 def declares_success(body: str) -> bool:
@@ -132,18 +148,96 @@ def declares_success(body: str) -> bool:
     return _SUCCESS.search(body) is not None and not _BAD_END.search(body)
 
 
-def runs_on(body: str, next_body: str) -> bool:
-    """Whether two lines are one message, as when C++ names an exception's type and then its text."""
+def continues_on(body: str, next_body: str) -> bool:
+    """Says whether two lines are one message, as when C++ names an exception's type and then its text."""
     if body.endswith(":") or "FOAM FATAL" in body:
         return any(map(str.isalpha, next_body))
     return "terminate called after" in body and next_body.lstrip().startswith("what():")
 
 
 def announces_wrapper(body: str) -> bool:
-    """Whether the next error was raised because of the last, as Python tells it."""
+    """Says whether the next error was raised because of the last, in Python's words."""
     return _WRAPS.match(body) is not None
 
 
 def announces_reason(body: str) -> bool:
-    """Whether the next error is the reason for the last, as Java, R and C++ tell it."""
+    """Says whether the next error is the reason for the last, in the words of Java, R or C++."""
     return _EXPLAINS.match(body) is not None
+
+
+class Quote(NamedTuple):
+    """A line with its neighbours, which begin at `context_cursor`. `cursor` is its start, or a long line's match."""
+
+    log: Log
+    context_cursor: int
+    cursor: int
+    text: str
+    before: list[str]
+    after: list[str]
+
+
+class LogPage:
+    """Part of a log, as lines. A carriage return ends a line too, or a progress bar would hide what it overwrote."""
+
+    def __init__(self, log: Log, start: int, data: bytes) -> None:
+        self._log, self._start, self._data = log, start, data
+        self.raw = data.replace(b"\r", b"\n").split(b"\n")
+        self.cursors = list(itertools.accumulate((len(line) + 1 for line in self.raw), initial=start))
+        self.has_parts = max(map(len, self.raw)) > _PART_BYTES
+        if self.has_parts:
+            parts = [part for whole in zip(self.cursors, self.raw, strict=False) for part in _parts(*whole)]
+            self.cursors, self.raw = [cursor for cursor, _ in parts], [part for _, part in parts]
+
+    def text(self, index: int) -> str:
+        return decode(self.raw[index])
+
+    def body(self, index: int) -> str:
+        return body_of(self.text(index))
+
+    def lines_before(self, index: int) -> str:
+        return "\n".join(self.text(one) for one in itertools.islice(self.visible(index, -1), _LINES_BEFORE))
+
+    def is_in_next_part(self, index: int, offset: int) -> bool:
+        """Says whether the next part of a long line holds the same place, with room to quote on both sides of it."""
+        has_next = index + 1 < len(self.raw) and self.cursors[index + 1] == self.cursors[index] + _PART_STEP_BYTES
+        return has_next and len(self.raw[index]) == _PART_BYTES and offset >= _PART_STEP_BYTES + QUOTE_CHARS
+
+    def quote(self, index: int, around: int = 0, may_run_on: bool = True) -> Quote:
+        before = list(itertools.islice(self.visible(index, -1), _LINES_BEFORE))[::-1]
+        after = [self.text(one) for one in itertools.islice(self.visible(index, 1), _LINES_AFTER)]
+        text = self.text(index)
+        offset = len(text[:around].encode()) if len(text) > QUOTE_CHARS else 0
+        if may_run_on and after and continues_on(body_of(text), body_of(after[0])):
+            text += " " + body_of(after.pop(0)).strip()
+        return Quote(
+            self._log,
+            self.cursors[min([index, *before])],
+            self.cursors[index] + min(offset, len(self.raw[index])),
+            excerpt(text, around),
+            [excerpt(self.text(one)) for one in before],
+            [excerpt(line) for line in after],
+        )
+
+    def visible(self, index: int, step: int) -> Iterator[int]:
+        """Yields the lines after or before one, except those that are blank or were drawn over."""
+        for one in range(index + step, len(self.raw) if step > 0 else -1, step):
+            end = self.cursors[one] + len(self.raw[one]) - self._start
+            ending = self._data[end : end + 3]
+            is_drawn_over = ending.startswith(b"\r") and ending.lstrip(b"\r")[:1] not in (b"\n", b"")
+            if self.raw[one] and (not is_drawn_over or one == index + step) and self.text(one):
+                yield one
+
+
+def last_lines(log: Log, count: int) -> list[Quote]:
+    """Returns a log's last lines, as a terminal would have left them."""
+    if not log.held:
+        return []
+    start = max(log.held[-1].start, log.held[-1].end - _TAIL_BYTES)
+    page = LogPage(log, start, log.read(start, log.held[-1].end))
+    indices = itertools.islice(page.visible(len(page.raw), -1), count)
+    return [page.quote(index, may_run_on=False) for index in indices][::-1]
+
+
+def _parts(cursor: int, line: bytes) -> Iterator[tuple[int, bytes]]:
+    for offset in range(0, max(1, len(line) - _PART_BYTES + _PART_STEP_BYTES), _PART_STEP_BYTES):
+        yield cursor + offset, line[offset : offset + _PART_BYTES]

@@ -15,7 +15,7 @@ from jobtape._base.settings import config_folder
 from jobtape._base.text import guess_encoding
 from jobtape._diagnosis.causes import ADVICE, UNKNOWN
 from jobtape._diagnosis.lines import body_of
-from jobtape._diagnosis.sieve import Sieve
+from jobtape._diagnosis.prefilter import Prefilter
 
 _BUILT_IN = Path(__file__).with_name("rulebook")
 _NOT_MID_WORD = "(?!(?<=[A-Za-z])[A-Za-z])"
@@ -80,22 +80,22 @@ class Rulebook:
     def __init__(self, rules: Iterable[Rule]) -> None:
         self.rules = list(rules)
         self._patterns = [(rule, pattern) for rule in self.rules for pattern in each(rule.match)]
-        self.sieve = Sieve((pattern, rule.also) for rule, pattern in self._patterns)
+        self.prefilter = Prefilter((pattern, rule.also) for rule, pattern in self._patterns)
 
     def matches(self, body: str, numbers: Iterable[int], lines_before: Callable[[], str]) -> list[Match]:
-        """Tries the patterns that the sieve has picked."""
+        """Tries the patterns that the prefilter has picked."""
         patterns = (self._patterns[number] for number in sorted(numbers))
         return [Match(rule, found) for rule, pattern in patterns if (found := rule.search(pattern, body, lines_before))]
 
     def rule_for(self, example: str) -> Rule | None:
-        """The rule for its last line."""
+        """Returns the rule that matches an example's last line."""
         before, _, line = example.rstrip().rpartition("\n")
-        numbers = {number for picked in self.sieve.sift(line.encode()).values() for number in picked}
+        numbers = {number for picked in self.prefilter.candidates(line.encode()).values() for number in picked}
         return next((rule for rule, _ in self.matches(body_of(line), numbers, lambda: before)), None)
 
 
 def load_rules() -> Rulebook:
-    """The user's rules come first, and each is held to its examples."""
+    """Loads the user's rules, each checked against its examples, and then the built-in ones."""
     own = []
     for path in sorted(Path(config_folder(), "rules").glob("*.toml")):
         for number, rule in enumerate(_read(path), 1):
@@ -106,7 +106,7 @@ def load_rules() -> Rulebook:
 
 
 def load_built_in() -> Rulebook:
-    """For when the user's rules are at fault, and that must not stop the work."""
+    """Loads only the built-in rules, for work that a fault in the user's rules must not stop."""
     return Rulebook(_built_in())
 
 
@@ -152,6 +152,6 @@ def _read(path: Path) -> list[Rule]:
 
 @functools.cache
 def _compile(pattern: str, exact_case: bool) -> re.Pattern[str]:
-    """Only when the sieve first picks it: to compile them all would take longer than most diagnoses."""
+    """A pattern is compiled when it is first needed, since compiling all would take longer than most diagnoses."""
     flags = re.NOFLAG if exact_case else re.IGNORECASE
     return re.compile(f"{_NOT_MID_WORD}(?:{pattern.removeprefix('(?i)')}){_NOT_MID_WORD}", flags)

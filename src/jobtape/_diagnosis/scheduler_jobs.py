@@ -12,7 +12,7 @@ from jobtape._base.units import SECOND_US, now_us
 from jobtape._diagnosis import tapes
 from jobtape._diagnosis.diagnosis import diagnose
 from jobtape._diagnosis.evidence import Attempt, Ending, Explanation, Log
-from jobtape._diagnosis.judge import Standing
+from jobtape._diagnosis.judge import CauseRank
 from jobtape._diagnosis.log_files import attempts_in
 from jobtape._diagnosis.rules import Rulebook
 from jobtape._format import keys
@@ -101,7 +101,7 @@ class SchedulerJob:
     def _doubted(self, attempt: Attempt, rulebook: Rulebook) -> Attempt:
         """A script that goes on after a command has failed still exits 0."""
         by_text = attempt._replace(has_failed=None, ending=Ending())
-        if (diagnosis := diagnose(rulebook, by_text, 0)) is None or diagnosis.standing is not Standing.ROOT:
+        if (diagnosis := diagnose(rulebook, by_text, 0)) is None or diagnosis.rank is not CauseRank.ROOT:
             return attempt
         if len(self._inquiries) == 1:
             self._tell(f"{attempt.source} exited 0, but its output ends in trouble")

@@ -1,5 +1,6 @@
-"""Finding the lines of a log that rules know, and noting what came after each."""
+"""Finding the lines of a log that rules match. The head is read first, and then the log from its end backwards."""
 
+import bisect
 import collections
 import functools
 import itertools
@@ -7,25 +8,30 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from jobtape._base.units import KIB
+from jobtape._base.units import KIB, MIB
 from jobtape._diagnosis import lines
 from jobtape._diagnosis.evidence import Log
-from jobtape._diagnosis.page import Page, Quote
+from jobtape._diagnosis.lines import LogPage, Quote
+from jobtape._diagnosis.prefilter import shape_of
 from jobtape._diagnosis.rules import Match, Role, Rule, Rulebook
-from jobtape._diagnosis.sieve import shape_of
 from jobtape._format.keys import Span
 
 _MARGIN_BYTES = 32 * KIB
-_ENDS_KEPT = 12  # Of the lines of one shape, and of the hits of one rule, so many of the first and of the last.
+_ENDS_KEPT = 12  # This many first and last lines of one shape are kept, and likewise hits of one rule.
 _LEVEL_CHARS = 16  # A match may begin with its log level, or just before it.
 _LINES_LOOKED_AHEAD = 400
 _ALIKE_LINES_ARE_PROGRESS = 3
 _ANY_LINES_ARE_PROGRESS = 60
 _EXCEPTION = re.compile(r"(?P<what>(?:[\w.<>]+\.)?[A-Z]\w*[a-z]\w*(?::.*)?)")
+BLOCK_BYTES = MIB + 64 * KIB
+
+_HEAD_BYTES = 128 * KIB
+_LEAD_BYTES = 32 * KIB
+_MAX_MINOR_HITS = 500
 
 
-class Sequel(NamedTuple):
-    """What lies between a hit and the next."""
+class FollowingLines(NamedTuple):
+    """What the lines between one hit and the next show."""
 
     plain_lines: int = 0
     is_progress: bool = False
@@ -36,7 +42,7 @@ class Sequel(NamedTuple):
 
 
 class Hit(NamedTuple):
-    """`fields` are the named groups of the pattern. A mild hit calls itself a warning, or less."""
+    """A line that a rule matches. `fields` are its named groups. A mild hit calls itself a warning, or less."""
 
     rule: Rule
     cursor: int
@@ -45,27 +51,27 @@ class Hit(NamedTuple):
     fields: dict[str, str]
     is_survivable: bool
     is_mild: bool
-    sequel: Sequel
+    following: FollowingLines
 
     @property
     def is_trouble(self) -> bool:
         return self.rule.role not in (Role.SUCCESS, Role.HEADER)
 
     @property
-    def is_grave(self) -> bool:
+    def is_serious(self) -> bool:
         return self.rule.role in (Role.REPORT, Role.VERDICT, Role.CAUSE, Role.ERROR) and not self.is_survivable
 
 
-def scan(rulebook: Rulebook, log: Log, held: Span, block: Span) -> list[Hit]:
-    """The hits in one block of a held range, in order."""
+def _scan_block(rulebook: Rulebook, log: Log, held: Span, block: Span) -> list[Hit]:
+    """Returns the hits in one block of a held range, in order."""
     start = max(held.start, block.start - _MARGIN_BYTES)
     data = log.read(start, min(held.end, block.end + _MARGIN_BYTES))
-    if not (picked := rulebook.sieve.sift(data.replace(b"\r", b"\n"))):
+    if not (picked := rulebook.prefilter.candidates(data.replace(b"\r", b"\n"))):
         return []
-    page = Page(log, start, data)
+    page = LogPage(log, start, data)
     text = b"\n".join(page.raw)
     shapes = shape_of(text).split(b"\n")
-    matches = _match(rulebook, page, shapes, rulebook.sieve.sift(text) if page.has_parts else picked)
+    matches = _match(rulebook, page, shapes, rulebook.prefilter.candidates(text) if page.has_parts else picked)
     _follow_tracebacks(page, matches)
 
     by_rule = collections.defaultdict(list)
@@ -74,19 +80,21 @@ def scan(rulebook: Rulebook, log: Log, held: Span, block: Span) -> list[Hit]:
     troubles = [indexes for rule, indexes in by_rule.items() if rule.role is not Role.HARMLESS]
     known_shapes = {shapes[index] for indexes in troubles for index in indexes}
     hits = []
-    for index, next_index in itertools.pairwise([*sorted(itertools.chain(*map(_ends, troubles))), len(shapes)]):
+    for index, next_index in itertools.pairwise(
+        [*sorted(itertools.chain(*map(_first_and_last, troubles))), len(shapes)]
+    ):
         if block.start <= page.cursors[index] < block.end:
             between = (one for one in range(index + 1, next_index) if page.raw[one] and shapes[one] not in known_shapes)
             next_body = page.body(next_index) if next_index < len(shapes) else ""
-            sequel = _sequel(
+            following = _following_lines(
                 page.body(index), map(page.body, itertools.islice(between, _LINES_LOOKED_AHEAD)), next_body
             )
-            hits.append(_hit(page, index, matches[index], sequel))
+            hits.append(_hit(page, index, matches[index], following))
     return hits
 
 
 def _match(
-    rulebook: Rulebook, page: Page, shapes: list[bytes], picked: dict[bytes, set[int]]
+    rulebook: Rulebook, page: LogPage, shapes: list[bytes], picked: dict[bytes, set[int]]
 ) -> dict[int, list[Match]]:
     by_shape = collections.defaultdict(list)
     for index, shape in enumerate(shapes):
@@ -94,7 +102,7 @@ def _match(
             by_shape[shape].append(index)
     matches = {}
     for shape, indexes in by_shape.items():
-        for index in _ends(indexes):
+        for index in _first_and_last(indexes):
             body, before = page.body(index), functools.partial(page.lines_before, index)
             found = rulebook.matches(body, picked[shape], before)
             if found and not lines.is_source_code(body) and not page.is_in_next_part(index, found[0].found.start()):
@@ -102,7 +110,7 @@ def _match(
     return matches
 
 
-def _follow_tracebacks(page: Page, matches: dict[int, list[Match]]) -> None:
+def _follow_tracebacks(page: LogPage, matches: dict[int, list[Match]]) -> None:
     """Moves a match from the head of a traceback to its exception, which may have any name."""
     for head in sorted(index for index, found in matches.items() if found[0].rule.heads_traceback):
         rule = matches.pop(head)[0].rule
@@ -116,21 +124,21 @@ def _follow_tracebacks(page: Page, matches: dict[int, list[Match]]) -> None:
                 break
 
 
-def _hit(page: Page, index: int, matches: list[Match], sequel: Sequel) -> Hit:
+def _hit(page: LogPage, index: int, matches: list[Match], following: FollowingLines) -> Hit:
     rule, found = matches[0]
     text = page.text(index)
     fields = {name: value for name, value in found.groupdict().items() if value}
     quote = page.quote(index, around=len(text) - len(found.string) + found.start("what" if "what" in fields else 0))
     if "what" in fields and found.end("what") == len(found.string) and quote.text.startswith(text):
         fields["what"] += quote.text.removeprefix(text)
-    # A missing file may be shrugged off, but not when it comes as an uncaught exception.
+    # A missing file may be survived, but not when it comes as an uncaught exception.
     is_survivable = rule.survivable and all(other.survivable or other.role is not Role.ERROR for other, _ in matches)
     is_mild = lines.is_mild(found.string[: found.start() + _LEVEL_CHARS])
     cursor = page.cursors[index]
-    return Hit(rule, cursor, quote.log.time_at(cursor), quote, fields, is_survivable, is_mild, sequel)
+    return Hit(rule, cursor, quote.log.time_at(cursor), quote, fields, is_survivable, is_mild, following)
 
 
-def _sequel(own_body: str, bodies: Iterator[str], next_body: str) -> Sequel:
+def _following_lines(own_body: str, bodies: Iterator[str], next_body: str) -> FollowingLines:
     """Work that goes on prints the same kind of line again and again, with other numbers in it."""
     alike: dict[tuple[bytes, ...], set[str]] = collections.defaultdict(set)
     plain_lines, is_adjacent = 0, True
@@ -151,14 +159,67 @@ def _sequel(own_body: str, bodies: Iterator[str], next_body: str) -> Sequel:
             kind = alike[tuple(shape_of(body.encode()).split())]
             kind.add(body)
             if len(kind) == _ALIKE_LINES_ARE_PROGRESS or plain_lines == _ANY_LINES_ARE_PROGRESS:
-                return Sequel(plain_lines, True, is_recovery)
-    is_reason |= is_adjacent and (lines.runs_on(own_body, next_body) or _indent_of(next_body) > _indent_of(own_body))
-    return Sequel(plain_lines, False, is_recovery, is_wrapper, is_reason and plain_lines < 3, opens_traceback)
+                return FollowingLines(plain_lines, True, is_recovery)
+    is_reason |= is_adjacent and (
+        lines.continues_on(own_body, next_body) or _indent_of(next_body) > _indent_of(own_body)
+    )
+    return FollowingLines(plain_lines, False, is_recovery, is_wrapper, is_reason and plain_lines < 3, opens_traceback)
 
 
 def _indent_of(body: str) -> int:
     return len(body) - len(body.lstrip())
 
 
-def _ends(indexes: list[int]) -> list[int]:
+def _first_and_last(indexes: list[int]) -> list[int]:
     return indexes if len(indexes) <= 2 * _ENDS_KEPT else indexes[:_ENDS_KEPT] + indexes[-_ENDS_KEPT:]
+
+
+class LogScanner:
+    """Scans one log, which must not be empty, block by block. It keeps the `hits` so far in order."""
+
+    def __init__(self, rulebook: Rulebook, log: Log) -> None:
+        self.log = log
+        self.hits: list[Hit] = []
+        self.unread_bytes = sum(held.end - held.start for held in log.held)
+        self._rulebook = rulebook
+        first = log.held[0]
+        self._head_end = first.start
+        self._read_back_to = log.held[-1].end
+        if self.unread_bytes > BLOCK_BYTES:
+            self._head_end = min(first.end, first.start + _HEAD_BYTES)
+            self.hits = _marked_outlived(self._scan(first, Span(first.start, self._head_end)))
+        self._blocks = self._blocks_backwards()
+        self.scan_earlier_block()
+        self.end_us = log.time_at(log.held[-1].end - 1)
+
+    def scan_earlier_block(self) -> bool:
+        """Reads one more block, if there is one, and says whether it added any hit."""
+        if not self.unread_bytes:
+            return False
+        held, block = next(self._blocks)
+        self._read_back_to = block.start
+        hits = self._scan(held, block)
+        if len(self.hits) > _MAX_MINOR_HITS:  # A log may complain on every page, and memory must not grow with it.
+            hits = _marked_outlived([hit for hit in hits if hit.is_serious][:1])
+        at = bisect.bisect_left(self.hits, block.start, key=lambda hit: hit.cursor)
+        self.hits[at:at] = hits
+        return bool(hits)
+
+    def has_lead_up_to(self, hit: Hit) -> bool:
+        """Says whether all after a hit has been read, and enough before it to show that it is no consequence."""
+        return not self.unread_bytes or hit.cursor - self._read_back_to >= _LEAD_BYTES
+
+    def _blocks_backwards(self) -> Iterator[tuple[Span, Span]]:
+        for held in reversed(self.log.held):
+            start = max(held.start, self._head_end)
+            for end in range(held.end, start, -BLOCK_BYTES):
+                yield held, Span(max(start, end - BLOCK_BYTES), end)
+
+    def _scan(self, held: Span, block: Span) -> list[Hit]:
+        self.unread_bytes -= block.end - block.start
+        return _scan_block(self._rulebook, self.log, held, block)
+
+
+def _marked_outlived(hits: list[Hit]) -> list[Hit]:
+    """Marks the last hit as followed by progress, so that it does not seem to lead into the next one kept."""
+    return hits[:-1] + [hit._replace(following=hit.following._replace(is_progress=True)) for hit in hits[-1:]]

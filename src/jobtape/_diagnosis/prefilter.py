@@ -1,9 +1,12 @@
-"""Picking the few lines that a pattern could match, a hundred times faster than trying the patterns.
+"""Picking the few lines that a rule could match, a hundred times faster than trying the rules.
 
-A line's *shape* is its letters in lower case, with digits dropped and all else blanked. A log has few
-shapes, and those have few words. A pattern's *cue* is the shape of some text that every match must hold.
-So a block comes down to a set of words, the words pick cues, and the cues pick shapes. A cue may be as
-common as "file", so a shape is then held to all that the pattern *needs*: one literal from each of its parts.
+A line's *shape* is its letters in lower case, with digits dropped and all else blanked. A log has few shapes, and
+those have few words. A pattern's *cue* is the shape of some text that every match must hold. So a block comes down to
+a set of words, the words pick cues, and the cues pick shapes. A cue may be as common as "file", so a shape must then
+hold all that the pattern *needs*: one literal from each of its parts.
+
+An `re2.Set` of all the patterns is no substitute. Varied text keeps it building new states, so there it is 2 to 7
+times slower, and it needs 9 MiB more memory.
 """
 
 import collections
@@ -19,7 +22,7 @@ _BLANKED = bytes(byte if byte in _KEPT else ord(" ") for byte in bytes(range(256
 _DIGITS = string.digits.encode()
 _HARD_SPACE = "\xa0".encode()  # Text that was pasted from a page or a mail has these.
 
-_ANY = "\0"  # Stands for a part of a pattern that is not literal text.
+_ANY = "\0"  # This stands for a part of a pattern that is not literal text.
 _ESCAPE_OR_SET = re.compile(r"\\(\W)|\\(?:x..|u.{4}|\d+|.)|\[\^?\]?(?:\\.|[^\]])*\]|[^ -~]")
 _GROUP = re.compile(r"\((?:\?:|\?P<\w+>)?([^()]*)\)([*?+{]?)")
 _CHOICE = re.compile(r"\(\?:([^()]*\|[^()]*)\)(?![*?+{])")
@@ -33,12 +36,12 @@ _WHOLE_WORD = re.compile(rb"(?<= )[a-z]+(?= )")
 
 
 def shape_of(text: bytes) -> bytes:
-    """Of one line, or of many."""
+    """Returns the shape of one line, or of each of many."""
     text = text.replace(_HARD_SPACE, b" ") if _HARD_SPACE[0] in text else text
     return without_sequences(text).translate(_BLANKED, _DIGITS)
 
 
-class Sieve:
+class Prefilter:
     """Patterns are known by their numbers. They must not match from or to the middle of a word.
 
     Each comes with a second, which the line must match too, anywhere. That one may be empty.
@@ -48,11 +51,11 @@ class Sieve:
         self._patterns = list(patterns)
         self._by_word: dict[bytes, list[tuple[bytes, bytes, int]]] = collections.defaultdict(list)
         for number, (pattern, _) in enumerate(self._patterns):
-            for word, cue in _cues(_plain(pattern)):
+            for word, cue in _cues(_without_escapes(pattern)):
                 self._by_word[word].append((_fragment_of(cue), cue, number))
 
-    def sift(self, text: bytes) -> dict[bytes, set[int]]:
-        """The shapes of line in `text` that some patterns may match, and those patterns."""
+    def candidates(self, text: bytes) -> dict[bytes, set[int]]:
+        """Maps each shape of line in `text` to the patterns that may match it."""
         digest = b"\n".join(set(shape_of(text).split(b"\n")))
         words = {b"", *digest.split()}
         vocabulary = b" ".join(words)
@@ -60,24 +63,24 @@ class Sieve:
         for word in self._by_word.keys() & words:
             for fragment, cue, number in self._by_word[word]:
                 pair = self._patterns[number]
-                if fragment in vocabulary and _meets(_fragments_needed(*pair), vocabulary):
+                if fragment in vocabulary and _holds_needs(_fragments_needed(*pair), vocabulary):
                     for shape in _lines_with(cue, digest):
-                        if _meets(_needs(*pair), shape):
+                        if _holds_needs(_needs(*pair), shape):
                             picked[shape].add(number)
         return picked
 
 
-def _plain(pattern: str) -> str:
-    """With no escapes or sets left, so that each bracket and bar in it is syntax."""
+def _without_escapes(pattern: str) -> str:
+    """Replaces escapes and sets, so that each bracket and bar that is left is syntax."""
     return _ESCAPE_OR_SET.sub(lambda found: " " if found[1] else _ANY, pattern)
 
 
-def _meets(needs: list[list[bytes]], text: bytes) -> bool:
+def _holds_needs(needs: list[list[bytes]], text: bytes) -> bool:
     return all(any(literal in text for literal in choice) for choice in needs)
 
 
 def _fragment_of(literal: bytes) -> bytes:
-    """Its longest run of letters, which can be looked for among a block's words."""
+    """Returns its longest run of letters, which can be looked for among a block's words."""
     return max(literal.split(), key=len, default=b"")
 
 
@@ -88,7 +91,7 @@ def _fragments_needed(*patterns: str) -> list[list[bytes]]:
 
 @functools.cache
 def _needs(*patterns: str) -> list[list[bytes]]:
-    """Choices of literal, the most telling first. The shape of a match holds one literal of each."""
+    """Returns choices of literal, the longest first. The shape of a match holds one literal of each."""
     choices: list[list[bytes]] = []
 
     def needs_of(flat: str) -> list[list[bytes]]:
@@ -106,14 +109,14 @@ def _needs(*patterns: str) -> list[list[bytes]]:
             choices.append([literal for needs in ways for literal in needs[min(rank, len(needs) - 1)]])
         return marks
 
-    flat, groups = _ANY.join(f"({_plain(pattern)})" for pattern in patterns), 1
+    flat, groups = _ANY.join(f"({_without_escapes(pattern)})" for pattern in patterns), 1
     while groups:
         flat, groups = _GROUP.subn(mark, flat)
     return needs_of(flat)
 
 
 def _cues(plain: str, choices_left: int = _CHOICES_SPELLED_OUT) -> list[tuple[bytes, bytes]]:
-    """For each way to match, its longest whole word and its longest literal. Either may be empty."""
+    """Returns, for each way to match, its longest whole word and its longest literal. Either may be empty."""
     flat, groups = plain, 1
     while groups:
         flat, groups = _GROUP.subn(_without_brackets, flat)
