@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from bench.harness import MIB, benchmark, own_processes, ratio_row, row
 from jobtape._base.units import now_us
 from jobtape._format import keys, names, records
+from jobtape._store.recent import JobStart
 
 
 @benchmark()
@@ -74,7 +75,7 @@ def _store_of(bench, jobs):
         start = replace(first, job=f"job-{number}", id=names.new_id(now_us()), time_us=now_us())
         prefix = keys.tape(start.job, start.task, start.id)
         objects = {prefix + name: data for name, data in (files | {keys.START: records.encode(start)}).items()}
-        for key, data in (objects | {keys.recent(start.user, start.id, start.kind, start.job): b""}).items():
+        for key, data in (objects | {JobStart(start.user, start.id, start.kind, start.job).key: b""}).items():
             (store / key).parent.mkdir(parents=True, exist_ok=True)
             (store / key).write_bytes(data)
     return store

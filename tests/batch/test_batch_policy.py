@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 
 from jobtape._base.errors import InvalidArgument
 from jobtape._batch.driver import dispatch
-from jobtape._batch.driver.retry import Demand, Failure, next_demand
-from jobtape._batch.hosts.blame import Trial, blame, program_of
+from jobtape._batch.driver.retry import Failure, RetryRequest, next_request
+from jobtape._batch.hosts.blame import FinishedAttempt, blame, program_of
 from jobtape._batch.options import make_terms
 from jobtape._batch.private.manifest import Terms
 from jobtape._format import ranges
@@ -16,7 +16,7 @@ from jobtape._format.launches import Resources
 from jobtape._format.schedule import Schedule
 
 HOSTS = ("n1", "n2", "n3", "n4")
-FIRST = Demand(100, 60.0)
+FIRST = RetryRequest(100, 60.0)
 
 
 def never_started(host):
@@ -26,20 +26,20 @@ def never_started(host):
 @pytest.mark.parametrize(
     ("failures", "retries", "expected"),
     [
-        ([never_started("n1")], 0, Demand(100, 60.0, {"n1"})),
-        ([never_started("n1"), never_started("n2")], 0, Demand(100, 60.0, {"n1", "n2"})),
+        ([never_started("n1")], 0, RetryRequest(100, 60.0, {"n1"})),
+        ([never_started("n1"), never_started("n2")], 0, RetryRequest(100, 60.0, {"n1", "n2"})),
         ([never_started("n1"), never_started("n2"), never_started("n3")], 0, None),
         ([never_started("")], 0, None),
-        ([never_started("n1"), Failure("n2", "exception")], 1, Demand(100, 60.0, {"n1", "n2"})),
+        ([never_started("n1"), Failure("n2", "exception")], 1, RetryRequest(100, 60.0, {"n1", "n2"})),
         ([Failure("n1", "exception")], 0, None),
         ([Failure("n1", "node-failure")], 0, None),
         (
             [Failure("n1", "node-failure", was_requeued=True), Failure("n2", "crash")],
             1,
-            Demand(100, 60.0, {"n1", "n2"}),
+            RetryRequest(100, 60.0, {"n1", "n2"}),
         ),
-        ([Failure("n1", "out-of-memory")] * 2, 2, Demand(400, 60.0)),
-        ([Failure("n1", "time-limit")], 1, Demand(100, 120.0)),
+        ([Failure("n1", "out-of-memory")] * 2, 2, RetryRequest(400, 60.0)),
+        ([Failure("n1", "time-limit")], 1, RetryRequest(100, 120.0)),
         ([Failure("n1", "time-limit")], 0, None),
         ([Failure("n1", "time-limit", was_cut_off=True)] * 2, 0, FIRST),
         ([Failure("n1", "time-limit", was_cut_off=True)] * 3, 0, None),
@@ -47,15 +47,15 @@ def never_started(host):
     ],
 )
 def test_retry_by_cause(failures, retries, expected):
-    assert next_demand(failures, FIRST, retries, HOSTS) == expected
+    assert next_request(failures, FIRST, retries, HOSTS) == expected
 
 
 def test_a_free_move_needs_another_host():
-    assert next_demand([never_started("n1")], FIRST, 0, ["n1"]) is None
+    assert next_request([never_started("n1")], FIRST, 0, ["n1"]) is None
 
 
 def test_memory_that_was_never_asked_for_is_doubled_from_the_limit_met():
-    assert next_demand([Failure("n1", "out-of-memory", limit_bytes=500)], Demand(None, None), 1, HOSTS) == (
+    assert next_request([Failure("n1", "out-of-memory", limit_bytes=500)], RetryRequest(None, None), 1, HOSTS) == (
         1000,
         None,
         set(),
@@ -68,7 +68,7 @@ def blamed(story, program="align", launch=None):
     for time_us, word in enumerate(story.split(), 1):
         task, host, *cause = word.split(":")
         failure = Failure(host, cause[0].rstrip("!"), started=not cause[0].endswith("!")) if cause else None
-        trials.append(Trial(task, host, time_us, program, launch or word, failure))
+        trials.append(FinishedAttempt(task, host, time_us, program, launch or word, failure))
     return {exclusion.host: exclusion.need for exclusion in blame(trials)}
 
 
@@ -128,7 +128,7 @@ def test_the_default_chunk(tasks, at_once, time_s, chunk):
     assert dispatch.default_chunk(tasks, at_once, time_s) == chunk
 
 
-demands = st.builds(Demand, st.sampled_from([None, 8]), st.none(), st.frozensets(st.sampled_from(HOSTS)))
+demands = st.builds(RetryRequest, st.sampled_from([None, 8]), st.none(), st.frozensets(st.sampled_from(HOSTS)))
 
 
 @given(
@@ -151,7 +151,7 @@ def test_drafts_keep_to_every_limit(due, free, max_size, chunk, excluded):
     ("due", "queued", "free", "taken"), [(100, 0, 8, 100), (45, 0, 1, 6), (10, 70, 1, 10), (3, 5, 3, 3)]
 )
 def test_a_free_slot_takes_no_more_than_its_share_of_the_work_left(due, queued, free, taken):
-    demands = dict.fromkeys(range(due), Demand(None, None))
+    demands = dict.fromkeys(range(due), RetryRequest(None, None))
     assert list(dispatch.fair_share(demands, queued, free, most=8)) == list(range(taken))
 
 

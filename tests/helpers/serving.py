@@ -16,6 +16,7 @@ from jobtape._format.pieces import Frame
 from jobtape._format.records import Outcome, Start
 from jobtape._store.backends.connect import backend_for_writing, create_if_absent
 from jobtape._store.packing import Packer
+from jobtape._store.recent import JobStart
 from jobtape._store.short_tapes import make_short_tape
 from jobtape._system import host
 
@@ -80,7 +81,7 @@ def pack_job(job, attempts, command=("./align.sh",), store=None):
         output = {"stderr": Frame(0, text, [(0, end_us)])} if text else {}
         parcels.append(make_short_tape(replace(start, values=values), outcome, output, masker=None))
     Packer(backend, keys.key_of(job)).add(parcels, is_last=True)
-    backend.put(keys.recent(start.user, start.id, "run", job), [])
+    backend.put(JobStart(start.user, start.id, "run", job).key, [])
 
 
 @contextlib.contextmanager

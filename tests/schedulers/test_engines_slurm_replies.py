@@ -54,8 +54,8 @@ def row(**fields):
         ({"state": "BOOT_FAIL"}, "", ("node-failure", None, None)),
     ],
 )
-def test_endings(fields, last_words, ending):
-    report = report_of(row(**fields), last_words)
+def test_endings(fields, output_tail, ending):
+    report = report_of(row(**fields), output_tail)
     assert (report.phase, report.verdict, report.exit_code, report.signal) == ("ended", *ending)
 
 

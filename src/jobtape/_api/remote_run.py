@@ -13,8 +13,7 @@ from jobtape._api.tape import Tape
 from jobtape._base.errors import NotFound
 from jobtape._base.text import say
 from jobtape._batch.commands.values import Values
-from jobtape._batch.driver import background
-from jobtape._batch.driver.creation import create, make_manifest
+from jobtape._batch.driver.creation import create, detach_driver, make_manifest
 from jobtape._batch.driver.driver import Driver
 from jobtape._batch.options import EngineOptions, make_terms
 from jobtape._batch.private.manifest import Caller, InputFile, Terms
@@ -72,7 +71,7 @@ def run_placed(command: Sequence[str], detach: bool, options: Mapping[str, objec
         if driver.refusal:
             driver.run()
         else:
-            background.detach(driver, location)
+            detach_driver(driver, location)
     else:
         see_through(plan, driver)
     return Tape(lambda: _newest_tape(Catalog(location), start.job))

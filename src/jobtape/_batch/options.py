@@ -1,4 +1,4 @@
-"""From the engine options that a user gave to a round's terms. All that can be wrong with them is found here."""
+"""Checks the engine options that a user gave, and turns them into the options of a batch's round."""
 
 import re
 from collections.abc import Iterable
@@ -17,7 +17,7 @@ from jobtape._schedulers import hostlists
 
 
 class EngineOptions(TypedDict, total=False):
-    """Named as their flags are, with `jobs` for -j. None means "not given"."""
+    """The options are named as their flags are, with `jobs` for -j. None means that one was not given."""
 
     on: str | None
     retries: int | None
@@ -36,7 +36,7 @@ class EngineOptions(TypedDict, total=False):
 
 
 def make_terms(before: Terms, **options: Unpack[EngineOptions]) -> Terms:
-    """What is not given stays as it was `before`, but for what meant something only to another engine."""
+    """An option that is not given stays as it was `before`, unless it meant something only to another engine."""
     engine, usual = options.get("on") or before.engine, before.resources
     if engine != before.engine:
         before = replace(before, at_once=None, chunk=None)

@@ -38,14 +38,14 @@ def drive(driver: Driver, catalog: Catalog, detach: bool, store: str | None, nam
 
 
 def hand_off(driver: Driver, catalog: Catalog) -> int:
-    from jobtape._batch.driver.background import detach
+    from jobtape._batch.driver.creation import detach_driver
 
     driver.step()
     if refusal := driver.refusal:
         driver.run()
         say(refusal)
     else:
-        detach(driver, catalog.location)
+        detach_driver(driver, catalog.location)
     click.echo(driver.batch.job)
     return 1 if refusal else 0
 

@@ -29,7 +29,7 @@ _LOOK_AT_HOST = "See whether its host was restarted or ran out of memory. `jobta
 
 
 def advice_for(cause: str, ending: Ending, is_recorded: bool) -> str:
-    """Only a tape shows whether a scheduler was involved."""
+    """Returns what to try next. Only a recorded attempt shows which scheduler, if any, ran it."""
     if cause != UNKNOWN:
         return ADVICE[cause]
     if not is_recorded:

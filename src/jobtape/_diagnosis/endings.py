@@ -33,7 +33,7 @@ _BY_EXIT_CODE = {
 
 
 def fatal_signal(ending: Ending) -> Signals | None:
-    """Its own, or that of the command that a shell passed on."""
+    """Returns the signal that killed it, or that killed a command whose status a shell passed on."""
     numbers = [ending.signal] if ending.exit_code is None else [-ending.exit_code]
     numbers += [ending.exit_code - base for base in _SIGNAL_BASES if ending.exit_code]
     if ending.exit_code and ending.exit_code % 256 == 0:  # A raw wait status, as squeue shows.
@@ -46,7 +46,7 @@ def was_killed(ending: Ending) -> bool:
 
 
 def certain(ending: Ending) -> Explanation | None:
-    """What no line of text can overrule."""
+    """Returns an explanation that no line of text can overrule, if there is one."""
     if ending.explanation:
         return ending.explanation
     if fatal_signal(ending) is signal.SIGKILL and (explanation := out_of_memory(ending) or _at_memory_limit(ending)):
@@ -55,7 +55,7 @@ def certain(ending: Ending) -> Explanation | None:
 
 
 def by_signals_received(ending: Ending) -> Explanation | None:
-    """If it was told to end, then what it printed as it did so is no cause."""
+    """Explains an attempt that was told to end. What it printed as it did so is no cause."""
     received = {one.signal for one in ending.vitals.signals}
     if signal.SIGXCPU in received:
         return _BY_SIGNAL[signal.SIGXCPU]
@@ -72,7 +72,7 @@ def by_signals_received(ending: Ending) -> Explanation | None:
 
 
 def out_of_memory(ending: Ending) -> Explanation | None:
-    """The count is of the whole cgroup, so it may be of a neighbour's processes."""
+    """Explains by the cgroup's count of OOM kills, which may include a neighbour's processes."""
     if not (kills := ending.vitals.oom_kills):
         return None
     return Explanation("out-of-memory", f"the kernel made {count_of(kills, 'OOM kill')} in its cgroup")
@@ -84,7 +84,7 @@ def by_status(ending: Ending) -> Explanation | None:
 
 
 def describe(ending: Ending) -> str:
-    """The facts, in a line. It is empty if there are none."""
+    """States the facts in one line, which is empty if there are none."""
     vitals, number = ending.vitals, fatal_signal(ending)
     received = dict.fromkeys(one.name for sent in vitals.signals for one in Signals if one == sent.signal)
     peak = f"peak memory {format_size(vitals.peak_memory_bytes)}" if vitals.peak_memory_bytes else ""

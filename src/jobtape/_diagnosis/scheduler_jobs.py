@@ -21,8 +21,7 @@ from jobtape._format.records import SUCCEEDED
 from jobtape._jobs import placeholder_tapes
 from jobtape._jobs.catalog import Catalog
 from jobtape._jobs.job import StoredJob
-from jobtape._jobs.scheduler_queries import SchedulerQueries
-from jobtape._jobs.scheduler_verdicts import is_same_job, verdict_of
+from jobtape._jobs.scheduler_queries import SchedulerQueries, is_same_job, verdict_of
 from jobtape._jobs.verdicts import element_of, label_of
 from jobtape._schedulers import scheduler_named
 from jobtape._schedulers.interface import Inquiry
@@ -34,7 +33,7 @@ _CLOCK_SLACK_US = 300 * SECOND_US
 
 
 class SchedulerJob:
-    """A job or an array element, by its id as it was typed. `jobs` has each of ours with the tapes that ran there."""
+    """A scheduler's job or array element, by its id as typed. `jobs` has each of our jobs with its tapes from there."""
 
     def __init__(self, scheduler: str, typed: str, catalog: Catalog, tell: Callable[[str], None]) -> None:
         self._scheduler, self._tell = scheduler, tell
@@ -59,7 +58,7 @@ class SchedulerJob:
             tell(f"cannot ask {name}, so this is from the store alone: {trouble}")
 
     def unrecorded(self, rulebook: Rulebook, stack: contextlib.ExitStack) -> Iterator[Attempt]:
-        """The runs that have ended, and whose end no tape accounts for."""
+        """Yields the runs that have ended, and whose end no tape accounts for."""
         own = [tape for _, found in self.jobs for tape in found]
         taped = {element_of(tape.start) for tape in own}
         failed = {element_of(tape.start) for tape in own if tape.state != SUCCEEDED}
@@ -79,7 +78,7 @@ class SchedulerJob:
             paths = [path for path in inquiry.output_paths if os.path.isfile(path) and os.access(path, os.R_OK)]
             logs = [log for one in stack.enter_context(attempts_in(paths, None)) for log in one.logs()]
             attempt = self._attempt(inquiry, report, logs)
-            yield self._doubted(attempt, rulebook) if is_completed else attempt
+            yield self._recheck_by_text(attempt, rulebook) if is_completed else attempt
 
     def _attempt(self, inquiry: Inquiry, report: Report, logs: list[Log]) -> Attempt:
         label = label_of((self._scheduler, inquiry.id, inquiry.array_index))
@@ -98,8 +97,8 @@ class SchedulerJob:
             end_us=report.end_us or 0,
         )
 
-    def _doubted(self, attempt: Attempt, rulebook: Rulebook) -> Attempt:
-        """A script that goes on after a command has failed still exits 0."""
+    def _recheck_by_text(self, attempt: Attempt, rulebook: Rulebook) -> Attempt:
+        """Looks for a failure in a successful job's output, since a script may exit 0 after a command has failed."""
         by_text = attempt._replace(has_failed=None, ending=Ending())
         if (diagnosis := diagnose(rulebook, by_text, 0)) is None or diagnosis.rank is not CauseRank.ROOT:
             return attempt

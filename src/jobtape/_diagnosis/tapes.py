@@ -1,4 +1,4 @@
-"""Tapes, as evidence for a diagnosis."""
+"""Turns tapes into the attempts and logs that a diagnosis works on."""
 
 import functools
 import shlex
@@ -16,7 +16,9 @@ from jobtape._format.launches import (
     NODE_FAILURE,
     OUT_OF_MEMORY,
     PREEMPTED,
+    REQUEUED,
     TIME_LIMIT,
+    UNRECORDED,
     Report,
 )
 from jobtape._format.names import STDERR
@@ -35,7 +37,6 @@ from jobtape._format.records import (
     SUCCEEDED,
 )
 from jobtape._format.states import STALE_AFTER_US, SchedulerEnd
-from jobtape._format.verdicts import REQUEUED, UNRECORDED
 from jobtape._jobs.job import StoredJob
 from jobtape._schedulers import scheduler_named
 from jobtape._store.stream import StreamReader
@@ -43,7 +44,7 @@ from jobtape._store.tape import StoredTape
 
 _STAGING_ADVICE = "Check the input's source and its digest, and that the nodes can reach it."
 _CAUSE_OF_REASON = {OUT_OF_TIME: "time-limit", STOPPED: "cancelled"}
-_ENGINES_VERDICTS = {
+_VERDICT_SUMMARIES = {
     TIME_LIMIT: "the scheduler ended it at its time limit",
     OUT_OF_MEMORY: "the scheduler says that it ran out of memory",
     CANCELLED: "it was cancelled through the scheduler",
@@ -60,7 +61,7 @@ class StreamLog:
         self._tape, self._name, self._store_flag = tape, name, store_flag
 
     def read(self, start: int, end: int) -> bytes:
-        """Damage reads as blank lines, so that cursors hold."""
+        """Damaged bytes read as blank lines, so that cursors stay right."""
         found = self._reader.frames(start, end)
         return b"".join(one.data if isinstance(one, Frame) else b"\n" * (one.end - one.start) for one in found)
 
@@ -98,7 +99,7 @@ class _Text:
 
 
 def attempts_of(job: StoredJob, store_flag: str = "") -> list[Attempt]:
-    """Those that have ended. `store_flag` goes into the commands that show more."""
+    """Returns a job's attempts that have ended. `store_flag` goes into the commands that show more."""
     attempts = []
     for task in job.tasks:
         successes = [tape.number for tape in task.attempts if tape.state == SUCCEEDED]
@@ -129,7 +130,7 @@ def attempt_of(tape: StoredTape, store_flag: str = "", is_recovered: bool = Fals
 
 
 def ref_of(tape: StoredTape) -> str:
-    """A tape that has not reached the store has no number yet."""
+    """Returns a tape's reference. One that has not reached the store has no number yet, and goes by its id."""
     return tape.ref if tape.listing.objects else tape.start.ref
 
 
@@ -142,14 +143,14 @@ def _logs_of(tape: StoredTape, store_flag: str) -> list[Log]:
     logs: list[Log] = [StreamLog(tape, name, store_flag) for name in tape.stream_names()]
     has_it_already = outcome and (not outcome.started or outcome.reason == UNRECORDED)
     # The scheduler's lines name the dead node, which would pass for a bystander's own.
-    end = None if has_it_already or tape.state == SUCCEEDED or is_bystander(tape) else _engines_word(tape)
+    end = None if has_it_already or tape.state == SUCCEEDED or is_bystander(tape) else _fatal_scheduler_end(tape)
     if end and tape.scheduler_records and (output := tape.scheduler_records.output_of(tape.start)):
         logs.append(_Text(f"{ref_of(tape)} {'launch' if tape.start.launch else 'scheduler'}", output, end.time_us))
     return logs
 
 
-def _engines_word(tape: StoredTape) -> SchedulerEnd | None:
-    """How its launch ended, if that is what ended it. A launch's other tasks had ends of their own."""
+def _fatal_scheduler_end(tape: StoredTape) -> SchedulerEnd | None:
+    """Returns how its launch or job ended, if that is what ended the attempt too."""
     if not tape.start.launch:
         return end if (end := tape.scheduler_end) and _ended_with_its_job(tape, end) else None
     outcome = tape.outcome
@@ -176,7 +177,7 @@ def _ended_with_its_job(tape: StoredTape, end: SchedulerEnd) -> bool:
 
 
 def is_bystander(tape: StoredTape) -> bool:
-    """Whether it went down with a job of several nodes, and its own is not known to be the one that failed."""
+    """Tells whether it went down with a job of several nodes, and its own is not known to be the one that failed."""
     start, end = tape.start, tape.scheduler_end
     if start.launch or not start.placement or tape.state == SUCCEEDED:
         return False
@@ -190,12 +191,12 @@ def is_bystander(tape: StoredTape) -> bool:
 
 
 def explanation_in(report: Report) -> Explanation | None:
-    summary = _ENGINES_VERDICTS.get(report.verdict or "")
+    summary = _VERDICT_SUMMARIES.get(report.verdict or "")
     return Explanation(report.verdict or UNKNOWN, summary, report.text) if summary else None
 
 
 def _ending_of(tape: StoredTape) -> Ending:
-    outcome, placement, end = tape.outcome, tape.start.placement, _engines_word(tape)
+    outcome, placement, end = tape.outcome, tape.start.placement, _fatal_scheduler_end(tape)
     was_closed = any(gap.reason == gaps.CLOSED for extent in tape.status.streams.values() for gap in extent.gaps)
     scheduler = placement.scheduler if placement else None
     known = Ending(

@@ -1,4 +1,4 @@
-"""Trying an engine with two small jobs: one that tries a node, and one that sees what the node kept of it."""
+"""Checks an engine with two small jobs. The first tries a node, and the second sees what the node kept of it."""
 
 import contextlib
 import os
@@ -17,7 +17,7 @@ from jobtape._base.errors import Error, describe
 from jobtape._base.settings import Location, launch_folder
 from jobtape._base.units import KIB, format_duration
 from jobtape._doctor.host_checks import FAILED, OK, WARNING, Check
-from jobtape._doctor.node_checks import LINE_START, Errand
+from jobtape._doctor.node_checks import LINE_START, ProbeRequest
 from jobtape._format import keys, records
 from jobtape._format.launches import COMPLETED, ENDED, LAUNCH_FAILURE, Report, Resources
 from jobtape._schedulers import commands, engine_named
@@ -43,7 +43,7 @@ class _Result(NamedTuple):
 
 
 class EngineDoctor:
-    """`tell` hears why a job waits. `timeout_s` is for each of the two."""
+    """It tells the user why a job waits. `timeout_s` applies to each of the two jobs."""
 
     def __init__(self, name: str, resources: Resources, timeout_s: float, tell: Callable[[str], None]) -> None:
         self._name, self._timeout_s, self._tell = name, timeout_s, tell
@@ -52,23 +52,23 @@ class EngineDoctor:
         self._folder = launch_folder(self._token)
 
     def check(self, location: Location, spool: str | None, cache: str | None) -> Iterator[Check]:
-        errand = Errand(location, keys.probe(self._token) + "node", self._token, spool, cache)
+        probe = ProbeRequest(location, keys.probe(self._token) + "node", self._token, spool, cache)
         try:
             with contextlib.ExitStack() as stack:
                 engine, backend = engine_named(self._name), backend_for_writing(location)
                 engine.max_size()  # It is what tells that no cluster is set up.
                 os.makedirs(self._folder, 0o700)
                 stack.callback(shutil.rmtree, self._folder, ignore_errors=True)
-                backend.put(errand.key, [])
-                stack.callback(backend.delete, [errand.key])
-                yield from self._probe(engine, errand)
+                backend.put(probe.key, [])
+                stack.callback(backend.delete, [probe.key])
+                yield from self._probe(engine, probe)
         except Error as error:
             yield Check(FAILED, str(error))
         except OSError as error:
             yield Check(FAILED, f"cannot make {self._folder}: {describe(error)}; choose another with XDG_STATE_HOME")
 
-    def _probe(self, engine: Engine, errand: Errand) -> Iterator[Check]:
-        first = self._run(engine, errand, self._resources)
+    def _probe(self, engine: Engine, probe: ProbeRequest) -> Iterator[Check]:
+        first = self._run(engine, probe, self._resources)
         node, launches = first.report.host or "the node", os.path.dirname(self._folder)
         if first.output is None and (first.report.host or first.report.verdict == COMPLETED):
             advice = "set XDG_STATE_HOME to a folder that all nodes share"
@@ -83,7 +83,7 @@ class EngineDoctor:
         yield from first.checks
         arguments = (*self._resources.arguments, *(engine.arguments_for_host(node) if first.report.host else ()))
         try:
-            second = self._run(engine, replace(errand, is_second=True), replace(self._resources, arguments=arguments))
+            second = self._run(engine, replace(probe, is_second=True), replace(self._resources, arguments=arguments))
             problem = second.report.text if second.report.host == first.report.host else "it ran on another host"
         except Error as error:
             problem = str(error)
@@ -93,10 +93,10 @@ class EngineDoctor:
                 return
         yield Check(WARNING, f"a second job on {node} could not tell whether the spool outlives a job: {problem}")
 
-    def _run(self, engine: Engine, errand: Errand, resources: Resources) -> _Result:
-        name = f"jobtape-{self._token}-{1 + errand.is_second}"
+    def _run(self, engine: Engine, probe: ProbeRequest, resources: Resources) -> _Result:
+        name = f"jobtape-{self._token}-{1 + probe.is_second}"
         ticket = Ticket(
-            engine.submit(Request(name, _script(errand), 1, 1, resources, self._folder)), name, 1, self._folder
+            engine.submit(Request(name, _script(probe), 1, 1, resources, self._folder)), name, 1, self._folder
         )
         try:
             report = self._await_end(engine, ticket)
@@ -128,9 +128,9 @@ class EngineDoctor:
         )
 
 
-def _script(errand: Errand) -> str:
+def _script(probe: ProbeRequest) -> str:
     python = sys.executable
     lacking = Check(FAILED, f"the node does not have {python}; install jobtape in a folder that all nodes share")
     complaint = shlex.quote(LINE_START + msgspec.json.encode(lacking).decode())
-    command = python_command("jobtape._doctor.node_checks", msgspec.json.encode(errand).decode())
+    command = python_command("jobtape._doctor.node_checks", msgspec.json.encode(probe).decode())
     return f"[ -x {shlex.quote(python)} ] || {{ printf '%s\\n' {complaint}; exit; }}\nexec {shlex.join(command)}\n"

@@ -1,4 +1,4 @@
-"""Trying the store, the spool and the input cache as a job would, and saying what to fix."""
+"""Tries the store, the spool and the input cache as a job would, and says what to fix."""
 
 import contextlib
 import fcntl

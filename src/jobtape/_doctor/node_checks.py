@@ -17,7 +17,7 @@ from jobtape._store.backends.connect import backend_for
 LINE_START = "jobtape-probe: "
 
 
-class Errand(msgspec.Struct, frozen=True):
+class ProbeRequest(msgspec.Struct, frozen=True):
     """The first job of two leaves `marker` in the spool, and the second looks for it. `key` is in the store."""
 
     location: Location
@@ -29,15 +29,15 @@ class Errand(msgspec.Struct, frozen=True):
 
 
 def main() -> None:
-    errand = msgspec.json.decode(sys.argv[1], type=Errand)
-    for check in _look_for_marker(errand) if errand.is_second else _try_node(errand):
+    probe = msgspec.json.decode(sys.argv[1], type=ProbeRequest)
+    for check in _look_for_marker(probe) if probe.is_second else _try_node(probe):
         print(LINE_START + msgspec.json.encode(check).decode(), flush=True)
     os._exit(0)  # A check may be stuck in a frozen file system.
 
 
-def _try_node(errand: Errand) -> Iterator[Check]:
-    settings, url = Settings(spool=errand.spool, cache=errand.cache), errand.location.url
-    yield from within_deadline(lambda: _try_store(errand), url, "choose a store that all nodes share, with --store")
+def _try_node(probe: ProbeRequest) -> Iterator[Check]:
+    settings, url = Settings(spool=probe.spool, cache=probe.cache), probe.location.url
+    yield from within_deadline(lambda: _try_store(probe), url, "choose a store that all nodes share, with --store")
     spool = Spool(settings.spool())
     for part, checks in (
         ("spool", check_spool(spool, settings.limits())),
@@ -45,22 +45,22 @@ def _try_node(errand: Errand) -> Iterator[Check]:
     ):
         yield from (check._replace(text=f"its {part}: {check.text}") for check in checks)
     with contextlib.suppress(OSError):
-        os.close(os.open(os.path.join(spool.path, errand.marker), os.O_CREAT | os.O_WRONLY, 0o600))
+        os.close(os.open(os.path.join(spool.path, probe.marker), os.O_CREAT | os.O_WRONLY, 0o600))
 
 
-def _try_store(errand: Errand) -> Iterator[Check]:
-    backend, url, node = backend_for(errand.location), errand.location.url, host_name()
-    if (not errand.location.is_remote and not os.path.isdir(url)) or backend.get(errand.key) is None:
+def _try_store(probe: ProbeRequest) -> Iterator[Check]:
+    backend, url, node = backend_for(probe.location), probe.location.url, host_name()
+    if (not probe.location.is_remote and not os.path.isdir(url)) or backend.get(probe.key) is None:
         yield Check(FAILED, f"{node} does not see the store {url}; choose one that all nodes share, with --store")
         return
-    backend.put(errand.key, [b"seen"])
+    backend.put(probe.key, [b"seen"])
     yield Check(OK, f"{node} can read and write the store")
 
 
-def _look_for_marker(errand: Errand) -> Iterator[Check]:
-    spool = Settings(spool=errand.spool).spool()
+def _look_for_marker(probe: ProbeRequest) -> Iterator[Check]:
+    spool = Settings(spool=probe.spool).spool()
     try:
-        os.unlink(os.path.join(spool, errand.marker))
+        os.unlink(os.path.join(spool, probe.marker))
     except OSError:
         advice = "a killed job loses what it had not shipped; choose a lasting folder with --spool, or ship more often"
         yield Check(WARNING, f"the spool does not outlive a job, so {advice}")

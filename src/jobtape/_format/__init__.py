@@ -1,9 +1,11 @@
-"""The format, which docs/format.md specifies. Nothing here does I/O.
+"""The stored format, which docs/format.md specifies, and what follows from it. Nothing here does I/O.
 
-names, keys         what things may be called; where they lie in a store
-records             a tape's JSON records, and the words in them
-batches, launches   a batch's records; what an engine was asked, and what it said
-verdicts            what a scheduler said of jobs that jobtape did not submit
-pieces, packs       the bytes of a piece; those of a pack
-gaps, ranges        arithmetic on cursors; on the numbers of tasks
+names, keys      what things may be called, and where they lie in a store
+records          a tape's JSON records
+batches          a batch's records
+launches         what a scheduler was asked for, and what it answered
+pieces, packs    the bytes of a stream's pieces, and of the zip files that hold many tapes
+gaps, ranges     arithmetic on positions in a stream, and on the numbers of tasks
+schedule         which launch each task of a batch belongs to
+states           the state of an attempt, a task and a job
 """

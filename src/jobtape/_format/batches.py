@@ -59,7 +59,7 @@ class Submission(Record, frozen=True, tag="submission"):
 
 
 class Receipt(Record, frozen=True):
-    """A worker's last word: the tasks that it left a tape of."""
+    """A worker's last record, which lists the tasks that it left a tape of."""
 
     tasks: Ranges
 
@@ -124,7 +124,7 @@ class Exclusion(Record, frozen=True):
 
 
 class Pardon(Record, frozen=True):
-    """What a host did before `time_us` is not held against it."""
+    """It says that what a host did before `time_us` is not held against it."""
 
     host: str
     time_us: Time

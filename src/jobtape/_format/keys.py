@@ -1,13 +1,12 @@
-"""Where everything lies in a store. No other module spells a key."""
+"""Where everything lies in a store. Only this module and the index of recent jobs spell a key."""
 
 import functools
 from typing import NamedTuple
 
-from jobtape._format.names import STDERR, STDOUT, is_id, time_of_id
+from jobtape._format.names import STDERR, STDOUT, is_id
 
 FORMAT = "jobtape.json"
 JOBS = "jobs/"
-RECENT = "recent/"
 REMOVED = "removed/"
 PROBES = "probes/"
 NODES = "nodes/"
@@ -18,7 +17,6 @@ EXIT = "exit.json"
 END = "end.json"
 
 _SLUG_CHARS = 32
-_LATEST_US = 16**14 - 1
 
 
 class Span(NamedTuple):
@@ -32,21 +30,9 @@ class Span(NamedTuple):
         return self.end - self.start
 
 
-class Recent(NamedTuple):
-    """What a key under `recent/` says. These sort newest first."""
-
-    age: str
-    kind: str
-    job_key: str
-
-    @property
-    def time_us(self) -> int:
-        return _LATEST_US - int(self.age, 16)
-
-
 @functools.lru_cache(maxsize=256)  # A worker asks for its job's with each task.
 def key_of(name: str) -> str:
-    """A path component for any name: short, lower case, and never `..`."""
+    """Turns any name into a path component that is short, lower case, and never `..`."""
     digest = 0xCBF29CE484222325  # FNV-1a, which is four lines in any language.
     for byte in name.encode(errors="surrogateescape"):
         digest = (digest ^ byte) * 0x100000001B3 & 0xFFFFFFFFFFFFFFFF
@@ -103,12 +89,12 @@ def task_key_in(tape_prefix: str) -> str:
 
 
 def piece(stream: str, span: Span) -> str:
-    """A piece's key, relative to its tape."""
+    """Returns a piece's key, relative to its tape."""
     return f"{stream_key(stream)}/{span.start:016}-{span.end:016}.zst"
 
 
 def parse_piece(relative_key: str) -> tuple[str, Span] | None:
-    """The stream's key and the span of a piece, or None for any other object."""
+    """Returns the stream's key and the span of a piece, or None for any other object."""
     folder, _, name = relative_key.partition("/")
     start, _, end = name.removesuffix(".zst").partition("-")
     if name.endswith(".zst") and start.isdecimal() and end.isdecimal() and int(start) < int(end):
@@ -153,7 +139,7 @@ def pack(job_key: str, first_task_key: str, last_task_key: str, pack_id: str) ->
 
 
 def parse_pack(key: str) -> tuple[str, str] | None:
-    """The first and last task keys of a pack, or None for any other object."""
+    """Returns the first and last task keys of a pack, or None for any other object."""
     parts = key.split("/")
     if len(parts) == 4 and parts[2] == "packs" and key.endswith(".zip") and parts[3].count("_") == 2:
         first, last, _ = parts[3].split("_")
@@ -186,7 +172,7 @@ def ledger_page(job_key: str, page_id: str) -> str:
 
 
 def launch_output(launch: tuple[int, int]) -> str:
-    """A member of a ledger's page."""
+    """Returns the name that a launch's output has inside a page of the ledger."""
     return f"{launch[0]}.{launch[1]}.out"
 
 
@@ -215,7 +201,7 @@ def eviction(job_key: str, host: str) -> str:
 
 
 def private(job_key: str, name: str) -> str:
-    """What passes between a batch's driver and its workers, secrets and all. It is outside the format."""
+    """Returns a key for what passes between a batch's driver and its workers. That is outside the format."""
     return f"{job(job_key)}private/{name}"
 
 
@@ -240,7 +226,7 @@ def is_pardon(key: str) -> bool:
 
 
 def is_exported_with_job(key: str) -> bool:
-    """Whether a key under a job's is neither of its tapes nor of the running of them."""
+    """Tells whether a key describes the job itself, and not one of its tapes or how they were run."""
     return key.split("/")[2] not in ("tasks", "packs", "stops", "claims", "private")
 
 
@@ -249,25 +235,8 @@ def tombstone(job_key_or_id: str) -> str:
 
 
 def probe(name: str) -> str:
-    """A folder to try the store in."""
+    """Returns a folder in which to try the store."""
     return f"{PROBES}{name}/"
-
-
-def recent_of(user_key: str) -> str:
-    return f"{RECENT}{user_key}/"
-
-
-def recent(user: str, attempt_id: str, kind: str, job_name: str) -> str:
-    """Time runs backwards here, so the newest comes first. It is split so that no folder grows large."""
-    age = f"{_LATEST_US - time_of_id(attempt_id):014x}"
-    return f"{recent_of(key_of(user))}{age[:4]}/{age[4:6]}/{age[6:8]}/{age[8:]}.{kind}.{key_of(job_name)}"
-
-
-def parse_recent(key: str) -> Recent | None:
-    parts = "".join(key.split("/")[2:]).split(".")
-    if len(parts) == 3 and len(parts[0]) == 14 and not parts[0].strip("0123456789abcdef"):
-        return Recent(*parts)
-    return None
 
 
 def _number_in(key: str) -> int:

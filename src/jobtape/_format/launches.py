@@ -1,4 +1,4 @@
-"""The records of what an engine was asked for, and of what it said."""
+"""The records of what a scheduler was asked for and what it answered. docs/format.md describes each field."""
 
 from signal import SIGKILL
 
@@ -50,10 +50,38 @@ class Report(Record, frozen=True):
 
     @property
     def is_unexplained_kill(self) -> bool:
-        """An engine may learn only a little later that it was for memory."""
+        """Whether it got SIGKILL for no stated reason. A scheduler may learn a little later that it was for memory."""
         return self.verdict == EXITED and self.signal == SIGKILL
 
 
 def cancelled_unstarted(scheduler_title: str) -> Report:
     """Returns the report on an array's element that was cancelled while it waited, and so left no record."""
     return Report(ENDED, f"CANCELLED before it started, of which {scheduler_title} keeps no record", verdict=CANCELLED)
+
+
+REQUEUED = "requeued"
+"""The verdict on a run of which no more is known than that another followed."""
+
+UNRECORDED = "unrecorded"
+"""The reason on a tape that stands in for a job's script, made from the scheduler's word alone."""
+
+Element = tuple[str, str, int | None]
+"""A scheduler, a job's id, and an index if the job is an array."""
+
+
+class Verdict(Record, frozen=True):
+    """What a scheduler said of one run of a job that jobtape did not submit. `lines` are its own, from the job's
+    output.
+    """
+
+    scheduler: str
+    job_id: str
+    array_index: int | None
+    time_us: Time
+    report: Report
+    lines: tuple[str, ...] = ()
+    is_final: bool = False
+
+    @property
+    def element(self) -> Element:
+        return self.scheduler, self.job_id, self.array_index

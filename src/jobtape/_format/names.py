@@ -34,7 +34,7 @@ def check_name(kind: str, name: str) -> str:
 
 
 def to_name(text: str) -> str:
-    """The nearest thing to `text` that a task may be named, with room for a suffix."""
+    """Returns the nearest thing to `text` that a task may be named, with room for a suffix."""
     return with_name_characters(text)[-200:].strip() or "_"
 
 
@@ -49,7 +49,7 @@ def default_job(program: str, placement: Placement | None) -> str:
 
 
 def default_task(program: str, placement: Placement | None, rank: int | None) -> str:
-    """`rank` counts outside a scheduler too, or torchrun's workers would pass for attempts at one task."""
+    """The rank counts outside a scheduler too. Otherwise torchrun's workers would look like attempts at one task."""
     if placement is None:
         return "main" if rank is None else f"main.r{rank}"
     parts = {"a": placement.array_index, "s": placement.step, "r": placement.rank}
@@ -62,7 +62,7 @@ def _program_name(program: str) -> str:
 
 
 def new_id(time_us: int) -> str:
-    """An attempt's permanent id. Ids sort by time, and making one needs no answer from the store."""
+    """Makes an attempt's permanent id. Ids sort by time, and making one needs no answer from the store."""
     return f"{time_us:014x}-{os.urandom(4).hex()}"
 
 

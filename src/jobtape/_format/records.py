@@ -141,7 +141,7 @@ class Received(Record, frozen=True):
 
 
 class Staged(Record, frozen=True):
-    """How one input was come by: `fetched`, `cached`, `waited` (for another task's fetch), `failed` or `cancelled`.
+    """How one input was obtained: `fetched`, `cached`, `waited` (for another task's fetch), `failed` or `cancelled`.
 
     Until that is known it is `staging`. `source` is masked. `bytes` is its size, or how much of it had arrived.
     """
@@ -221,7 +221,7 @@ class Tombstone(Record, frozen=True):
 
 
 def abandoned(time_us: int) -> Outcome:
-    """For whoever finishes a tape that dead processes left in the spool."""
+    """Returns the outcome of a tape that dead processes left in the spool."""
     return Outcome(LOST, time_us, reason=DIED, message="its processes died before they could end the tape")
 
 
@@ -230,7 +230,7 @@ def encode(record: msgspec.Struct) -> bytes:
 
 
 def decode(data: bytes | None, kind: type[T]) -> T | None:
-    """None if the record is missing or damaged, so that one bad record hides nothing else."""
+    """Returns None if the record is missing or damaged, so that one bad record hides nothing else."""
     try:
         return None if data is None else msgspec.json.decode(data, type=kind)
     except (msgspec.DecodeError, ValueError, RecursionError):

@@ -1,4 +1,4 @@
-"""Where each task of a batch stands, by its ledger. There is no I/O here, and entries may come in any order."""
+"""Which round and which launch each task of a batch belongs to. The ledger's entries may be applied in any order."""
 
 from collections.abc import Iterator
 
@@ -38,7 +38,7 @@ class Schedule:
         return self._rounds[task] if task < self.size else 0
 
     def launch_of(self, task: int) -> LaunchId | None:
-        """The launch that it was last given to, in its present round."""
+        """Returns the launch that a task was last given to in its present round."""
         launch = self._launches.get(task)
         return launch if launch and self.submissions[launch[0]].round >= self.round_of(task) else None
 
@@ -46,7 +46,7 @@ class Schedule:
         return spread(self.submissions[launch[0]].launches[launch[1]])
 
     def live_submissions(self) -> list[Submission]:
-        """Those with a launch that has not been seen to end."""
+        """Returns the submissions that have a launch which has not been seen to end."""
         return [
             submission
             for number, submission in self.submissions.items()

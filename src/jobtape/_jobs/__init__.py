@@ -1,1 +1,15 @@
-"""Jobs as a store has them: finding them, working out their states, and removing or exporting them."""
+"""Jobs as a store holds them.
+
+catalog             finds jobs and their tapes
+job                 a job, its tasks and their attempts
+refs                what a user's reference, such as JOB/TASK@2, selects
+ledger              a batch's own records
+skimming            counts a large batch without reading its tapes
+scheduler_queries   asks a scheduler about a job that jobtape did not submit
+verdicts            stores the answers
+placeholder_tapes   makes a tape for each part of such a job that failed and left none
+summaries           the JSON that describes jobs, tasks and attempts
+stopping            asks running attempts to stop
+removal, gc         remove jobs, by name or by age and size
+export              writes a job to a zip file
+"""

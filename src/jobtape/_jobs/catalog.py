@@ -1,8 +1,7 @@
-"""Finding jobs and tapes in a store. There is no index: each answer comes from a listing."""
+"""Finds jobs and tapes in a store. Each answer comes from a fresh listing."""
 
 import contextlib
 import functools
-import heapq
 import itertools
 import os
 import time
@@ -14,7 +13,6 @@ from jobtape._base.settings import Location, default_store
 from jobtape._base.text import say
 from jobtape._base.units import now_us
 from jobtape._format import keys, records
-from jobtape._format.keys import Recent
 from jobtape._format.names import LAST, time_of_id
 from jobtape._format.records import Start
 from jobtape._jobs.job import StoredJob, assemble
@@ -24,6 +22,7 @@ from jobtape._spool.folder import TapeFolder
 from jobtape._store.backends.connect import backend_for, check_format
 from jobtape._store.backends.interface import StoreMissing
 from jobtape._store.listing import Lister, Listing
+from jobtape._store.recent import RecentEntry, newest_first
 from jobtape._store.tape import StoredTape
 from jobtape._system import host
 
@@ -34,10 +33,12 @@ _KINDS_THAT_ARE_LAST = ("run", "map", "watch")
 _JOBS_TO_SUGGEST_FROM = 2000
 _JOBS_SEARCHED_FOR_AN_ID = 100
 _PARALLEL_REQUESTS = 16
-_SPARE_AWAY_STORE_S = 10.0  # Or each question to a tape in the spool would wait out a frozen store.
+_RETRY_STORE_AFTER_S = 10.0  # Without a pause, each read of a spooled tape would wait for a frozen store.
 
 
 class Catalog:
+    """One store, as its readers see it."""
+
     def __init__(self, location: Location) -> None:
         self.location = location
         self.backend = backend_for(location)
@@ -45,7 +46,7 @@ class Catalog:
         self._is_checked = False
 
     def check(self) -> bool:
-        """Whether there is anything to read. The default store is empty until it is first written."""
+        """Tells whether there is anything to read. The default store counts as empty until it is first written."""
         if not self._is_checked:
             try:
                 self._is_checked = check_format(self.backend, self.location.url)
@@ -56,11 +57,11 @@ class Catalog:
         return True
 
     def recent_jobs(self, user: str | None = None) -> Iterator[StoredJob]:
-        """Jobs by their newest attempt, newest first, each read only when it is reached."""
+        """Yields jobs by their newest attempt, newest first. Each is read only when it is reached."""
         return self.jobs_of(self.recent(user))
 
     def skimmed_jobs(self) -> Iterator[StoredJob]:
-        """The same jobs with the same counts, for a list of them. Most of a large batch's tapes go unread."""
+        """Yields the same jobs with the same status, but leaves most of a large batch's tapes unread."""
         for entry in _first_of_each_job(self.recent()):
             with contextlib.suppress(NotFound):  # It is being removed.
                 if job := self._skim(entry.job_key) if entry.kind == "map" else self.load(entry.job_key):
@@ -99,7 +100,7 @@ class Catalog:
         )
 
     def load(self, job_key: str, task_key: str | None = None, known: Iterable[StoredTape] = ()) -> StoredJob | None:
-        """A job, or just one of its tasks. Tapes that are `known` are used again, and not refreshed."""
+        """Returns a job, or just one of its tasks. Tapes that are `known` are used again, and not refreshed."""
         if not self.check():
             return None
         job = self._load(job_key, task_key, known)
@@ -148,13 +149,13 @@ class Catalog:
         return Ledger(self.backend, job_key, self.store_time_us)
 
     def own_tape(self, start: Start) -> StoredTape:
-        """A tape that this process recorded. If it never reached the store, it is read from the spool."""
+        """Returns a tape that this process recorded. If it never reached the store, it is read from the spool."""
         prefix = keys.tape(start.job, start.task, start.id)
         unshipped, failed_at = Listing(self.backend, {}), 0.0
 
         def list_again() -> Listing:
             nonlocal failed_at
-            if time.monotonic() > failed_at + _SPARE_AWAY_STORE_S or not TapeFolder(start.spool or "").is_whole():
+            if time.monotonic() > failed_at + _RETRY_STORE_AFTER_S or not TapeFolder(start.spool or "").is_whole():
                 with contextlib.suppress(StoreUnavailable):
                     return self.lister.tape(prefix)
                 failed_at = time.monotonic()
@@ -171,19 +172,15 @@ class Catalog:
             raise NotFound(f"{start.ref} is neither in the store nor in the spool")
         return tape
 
-    def recent(self, user: str | None = None) -> Iterator[Recent]:
-        if not self.check():
-            return iter(())
-        user_keys = [keys.key_of(user)] if user else self.backend.folders(keys.RECENT)
-        walks = (self.backend.walk(keys.recent_of(user_key)) for user_key in user_keys)
-        return heapq.merge(*(filter(None, (keys.parse_recent(entry.key) for entry in walk)) for walk in walks))
+    def recent(self, user: str | None = None) -> Iterator[RecentEntry]:
+        return newest_first(self.backend, user) if self.check() else iter(())
 
     def store_time_us(self) -> int:
         return now_us() + self._clock_offset_us
 
     @functools.cached_property
     def _clock_offset_us(self) -> int:
-        """How far the store's clock is ahead of ours. A reader who may not write has to trust its own."""
+        """Measures how far the store's clock is ahead of ours. A reader who may not write trusts its own."""
         folder = keys.probe(os.urandom(8).hex())
         with contextlib.suppress(StoreUnavailable):
             self.backend.put(folder + "clock", [])
@@ -192,14 +189,14 @@ class Catalog:
             return sum(offsets)
         return 0
 
-    def jobs_of(self, entries: Iterable[Recent]) -> Iterator[StoredJob]:
+    def jobs_of(self, entries: Iterable[RecentEntry]) -> Iterator[StoredJob]:
         for entry in _first_of_each_job(entries):
             with contextlib.suppress(NotFound):  # It is being removed.
                 if job := self.load(entry.job_key):
                     yield job
 
-    def _names_of(self, entries: Iterable[Recent]) -> Iterator[str]:
-        """One record has a job's name, however many tapes it has. The whole job is read only if that fails."""
+    def _names_of(self, entries: Iterable[RecentEntry]) -> Iterator[str]:
+        """Reads each job's name from one record. The whole job is read only if that fails."""
         for entry in _first_of_each_job(entries):
             if entry.kind == "map":
                 batch = self.ledger(entry.job_key).batch
@@ -215,7 +212,7 @@ class Catalog:
                 yield from (job.name for job in self.jobs_of([entry]))
 
     def _names_like(self, name: str) -> list[str]:
-        """Narrows by the slugs in keys first, since each true name costs a read."""
+        """Returns names to suggest for a typo. It compares the slugs in keys first, since a name costs a read."""
         import difflib
 
         slug = keys.slug_of(keys.key_of(name))
@@ -226,7 +223,7 @@ class Catalog:
         return [LAST, *self._names_of(likely[:6])]
 
 
-def _first_of_each_job(entries: Iterable[Recent]) -> Iterator[Recent]:
+def _first_of_each_job(entries: Iterable[RecentEntry]) -> Iterator[RecentEntry]:
     seen = set()
     for entry in entries:
         if entry.job_key not in seen:

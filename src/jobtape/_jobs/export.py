@@ -1,4 +1,4 @@
-"""Writing tapes to one zip file, which is a store in itself and can be read without jobtape."""
+"""Writes a job's tapes to one zip file, which is a store in itself and can be read without jobtape."""
 
 import contextlib
 import itertools
@@ -19,6 +19,7 @@ from jobtape._format.records import FORMAT_VERSION, End, Format, Gap
 from jobtape._jobs.catalog import Catalog
 from jobtape._jobs.job import StoredJob
 from jobtape._store.backends.folder import open_private, sync_folder
+from jobtape._store.recent import JobStart
 from jobtape._store.sealing import piece_limit, seal
 from jobtape._store.stream import StreamReader
 from jobtape._store.tape import StoredTape
@@ -59,7 +60,7 @@ def _members(catalog: Catalog, job: StoredJob) -> Iterator[_Member]:
             is_driver = entry.key.startswith(keys.drivers(job.key))
             yield entry.key, _as_finished(data) if is_driver else data, entry.modified_us
     origin = job.origin
-    yield keys.recent(origin.user, origin.id, "map" if job.ledger else origin.kind, job.name), b"", origin.time_us
+    yield JobStart(origin.user, origin.id, "map" if job.ledger else origin.kind, job.name).key, b"", origin.time_us
     readme = [_README]
     for tape in job.tapes:
         yield from _records(tape)
@@ -71,13 +72,13 @@ def _members(catalog: Catalog, job: StoredJob) -> Iterator[_Member]:
 
 
 def _as_finished(data: bytes) -> bytes:
-    """Nothing more will happen in an export, so none of its tasks is pending."""
+    """Marks a driver's record as finished, since nothing more will happen in an export."""
     driver = records.decode(data, DriverRecord)
     return records.encode(replace(driver, has_left=True, is_finished=True)) if driver else data
 
 
 def _records(tape: StoredTape) -> Iterator[_Member]:
-    """As they are, unknown ones too. For a tape that the store lacks the end of, what is known so far."""
+    """Yields a tape's records unchanged, unknown ones too. An unfinished tape gets what is known of it so far."""
     known: dict[str, records.Record] = {}
     if not tape.is_complete:
         outcome, status = tape.outcome, tape.status
@@ -94,9 +95,9 @@ def _records(tape: StoredTape) -> Iterator[_Member]:
 
 
 def _pieces(reader: StreamReader, gaps_met: list[Gap]) -> Iterator[_Member]:
-    """Pieces that never overlap and hold nothing that was given up, so `zstdcat *.zst` prints the stream.
+    """Yields pieces that never overlap and hold nothing that was dropped, so that `zstdcat *.zst` prints the stream.
 
-    Most are copied. The rest, and what is still in this host's spool, are sealed afresh.
+    Most are copied. The rest, and what is still in this host's spool, are compressed afresh.
     """
     tape, cursor, extent = reader.tape, 0, reader.tape.extent(reader.name)
     whole = {
@@ -113,7 +114,7 @@ def _pieces(reader: StreamReader, gaps_met: list[Gap]) -> Iterator[_Member]:
 
 
 def _is_sound(piece: bytes, span: Span) -> bool:
-    """`zstdcat` gives up at the first damage, so a piece that has any is not copied."""
+    """Tells whether a piece is undamaged. `zstdcat` gives up at the first damage, so no other is copied."""
     places = list(pieces.scan(piece, span))
     frames = (pieces.decompress(piece[place.offset : place.offset + place.length], place.span) for place in places)
     is_whole = sum(place.span.size for place in places) == span.size and all(frames)

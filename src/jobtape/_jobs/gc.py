@@ -1,11 +1,11 @@
-"""`gc`: removing by age and size, packing, and clearing what killed processes left.
+"""`jobtape gc` removes jobs by age and size, packs small tapes, and clears up after killed processes.
 
 Each step can be killed and repeated. It holds one job in memory at a time.
 """
 
 import contextlib
 import functools
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 from jobtape._base.errors import NotFound
@@ -16,15 +16,15 @@ from jobtape._format.records import CANCELLED, LOST, SUCCEEDED
 from jobtape._jobs import removal
 from jobtape._jobs.catalog import Catalog
 from jobtape._jobs.job import StoredJob
-from jobtape._store import packing, shipping
+from jobtape._store import packing, recent, shipping
 
 _ABANDONED_AFTER_US = 3600 * SECOND_US
 _TOMBSTONES_LAST_US = 90 * 86400 * SECOND_US
-_LEAST_MISSED_FIRST = {SUCCEEDED: 0, CANCELLED: 1}
+_REMOVAL_ORDER = {SUCCEEDED: 0, CANCELLED: 1}
 
 
-class Holding(NamedTuple):
-    """A job, as far as retention cares. `is_over` is false unless every attempt is known to have ended."""
+class JobFootprint(NamedTuple):
+    """What gc needs to know of a job. `is_over` is false unless every attempt is known to have ended."""
 
     job_key: str
     state: str
@@ -35,11 +35,11 @@ class Holding(NamedTuple):
 
 class Removed(NamedTuple):
     name: str
-    holding: Holding
+    footprint: JobFootprint
 
 
 class Collector:
-    """Touches only jobs that are all `user`'s own, if a user is given."""
+    """If it is given a user, it touches only the jobs that are wholly that user's."""
 
     def __init__(self, catalog: Catalog, user: str | None, is_dry_run: bool) -> None:
         self.packed_tapes = 0
@@ -51,37 +51,37 @@ class Collector:
         self._is_dry_run = is_dry_run
 
     def collect(self, older_than_s: float | None, max_bytes: int | None) -> Iterator[Removed]:
-        """Yields each job as it goes."""
+        """Yields each job as it is removed."""
         if not self._catalog.check():
             return
         job_keys = self._backend.folders(keys.JOBS)
-        holdings = {key: holding for key in job_keys if (holding := self._survey(key))}
+        footprints = {key: footprint for key in job_keys if (footprint := self._measure(key))}
         ended_before_us = None if older_than_s is None else now_us() - round(older_than_s * SECOND_US)
-        for holding in to_remove(holdings.values(), ended_before_us, max_bytes):
-            job = self._catalog.load(holding.job_key)
-            if job and _holding_of(job) == holding:  # Or it has been run again since the survey.
+        for footprint in to_remove(footprints.values(), ended_before_us, max_bytes):
+            job = self._catalog.load(footprint.job_key)
+            if job and _footprint_of(job) == footprint:  # Otherwise it has been run again since we measured it.
                 if not self._is_dry_run:
                     removal.remove(self._catalog, job)
-                del holdings[holding.job_key]
-                yield Removed(job.name, holding)
-        self.kept_bytes = sum(holding.stored_bytes for holding in holdings.values())
-        for job_key, holding in holdings.items():
-            if holding.is_over or self._catalog.ledger(job_key).batch is None:  # Workers do their own packing.
+                del footprints[footprint.job_key]
+                yield Removed(job.name, footprint)
+        self.kept_bytes = sum(footprint.stored_bytes for footprint in footprints.values())
+        for job_key, footprint in footprints.items():
+            if footprint.is_over or self._catalog.ledger(job_key).batch is None:  # Workers do their own packing.
                 self._pack(job_key)
         if not self._is_dry_run:
             self._clear_leftovers()
 
-    def _survey(self, job_key: str) -> Holding | None:
+    def _measure(self, job_key: str) -> JobFootprint | None:
         with contextlib.suppress(NotFound):
             job = self._catalog.load(job_key)
             if job and self._user and removal.owners(job) - {self._user}:
                 return None
             if not self._is_dry_run:
                 self._clear_debris(job_key, job)
-            holding = _holding_of(job) if job else None
-            if job and holding and not holding.is_over and job.state == LOST:
+            footprint = _footprint_of(job) if job else None
+            if job and footprint and not footprint.is_over and job.state == LOST:
                 self.silent_jobs.append(job.name)
-            return holding
+            return footprint
         return None
 
     def _pack(self, job_key: str) -> None:
@@ -116,7 +116,7 @@ class Collector:
         self._backend.tidy(keys.job(job_key), now_us() - _ABANDONED_AFTER_US)
 
     def _delete_spare_packs(self, job_key: str) -> None:
-        """A pack goes only for packs that sort after it, so two collectors never delete each other's cover."""
+        """Deletes a pack only if later packs hold all its tapes, so two collectors never delete both copies."""
         covered: set[str] = set()
         for pack in reversed(self._catalog.lister.packs(job_key)):
             if tapes := self._catalog.lister.in_pack(pack):
@@ -126,37 +126,30 @@ class Collector:
 
     def _clear_leftovers(self) -> None:
         backend, now = self._backend, now_us()
-        recent = list(backend.walk(keys.recent_of(keys.key_of(self._user)) if self._user else keys.RECENT))
-        job_keys = set(backend.folders(keys.JOBS))  # Listed second, since a job is written before its entry.
-        for entry in recent:
-            said = keys.parse_recent(entry.key)
-            if said and said.job_key not in job_keys and shipping.removed_us(backend, said.job_key) >= said.time_us:
-                backend.delete([entry.key])
+        recent.prune(backend, self._user, functools.partial(shipping.removed_us, backend), now - _ABANDONED_AFTER_US)
         backend.delete([one.key for one in backend.walk(keys.REMOVED) if one.modified_us < now - _TOMBSTONES_LAST_US])
         backend.delete([one.key for one in backend.walk(keys.PROBES) if one.modified_us < now - _ABANDONED_AFTER_US])
-        for prefix in (keys.RECENT, keys.REMOVED, keys.PROBES):
+        for prefix in (keys.REMOVED, keys.PROBES):
             backend.tidy(prefix, now - _ABANDONED_AFTER_US)
 
 
-def _holding_of(job: StoredJob) -> Holding:
+def _footprint_of(job: StoredJob) -> JobFootprint:
     tapes = job.tapes
     ends = (tape.outcome.time_us if tape.outcome else tape.modified_us for tape in tapes)
     is_driven = job.ledger is not None and job.ledger.claim.is_alive
     is_over = all(states.is_over(tape.facts) for tape in tapes) and job.is_settled and not is_driven
     size = sum(packing.stored_bytes(tape.listing) for tape in tapes)
-    return Holding(job.key, job.state, is_over, max(ends, default=job.origin.time_us), size)
+    return JobFootprint(job.key, job.state, is_over, max(ends, default=job.origin.time_us), size)
 
 
-def to_remove(holdings: Iterable[Holding], ended_before_us: int | None, max_bytes: int | None) -> list[Holding]:
-    """All that are too old, and then enough to fit: the oldest first, but failures only after all else."""
-    everything = list(holdings)
-    over = [holding for holding in everything if holding.is_over]
-    over.sort(key=lambda holding: (_LEAST_MISSED_FIRST.get(holding.state, 2), holding.ended_us))
-    doomed = [holding for holding in over if ended_before_us is not None and holding.ended_us < ended_before_us]
-    size = sum(holding.stored_bytes for holding in everything) - sum(holding.stored_bytes for holding in doomed)
-    too_old = set(doomed)
-    for holding in over:
-        if max_bytes is not None and size > max_bytes and holding not in too_old:
-            doomed.append(holding)
-            size -= holding.stored_bytes
-    return doomed
+def to_remove(jobs: Collection[JobFootprint], ended_before_us: int | None, max_bytes: int | None) -> list[JobFootprint]:
+    """Chooses every job that is too old, and then enough to fit. The oldest go first, but failures go last."""
+    over = [job for job in jobs if job.is_over]
+    over.sort(key=lambda job: (_REMOVAL_ORDER.get(job.state, 2), job.ended_us))
+    chosen = [job for job in over if ended_before_us is not None and job.ended_us < ended_before_us]
+    size, too_old = sum(job.stored_bytes for job in jobs) - sum(job.stored_bytes for job in chosen), set(chosen)
+    for job in over:
+        if max_bytes is not None and size > max_bytes and job not in too_old:
+            chosen.append(job)
+            size -= job.stored_bytes
+    return chosen

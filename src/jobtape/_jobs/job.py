@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 class StoredTask(NamedTuple):
-    """A batch's task has its `ledger` and its `place` there, and may have no attempt yet."""
+    """A task and its attempts. A batch's task has a `ledger` and a `place` in it, and may have no attempt yet."""
 
     name: str
     attempts: list[StoredTape]
@@ -38,7 +38,7 @@ class StoredTask(NamedTuple):
 
     @property
     def has_vanished(self) -> bool:
-        """Whether its batch has finished, and yet it has no tape, as when a pack is damaged."""
+        """Whether its batch has finished and yet it has no tape, as when a pack is damaged."""
         return not self.attempts and self.state == LOST
 
     @property
@@ -54,7 +54,7 @@ class StoredTask(NamedTuple):
 
     @property
     def reason(self) -> str | None:
-        """Why it is pending, or why it has no attempt."""
+        """The reason why it is pending, or why it has no attempt."""
         if self.has_vanished:
             return "its tapes are missing from the store"
         if self.ledger is None or not states.is_owed_attempt(self.facts):
@@ -66,7 +66,7 @@ class StoredTask(NamedTuple):
 
 
 class CountedTasks(NamedTuple):
-    """A batch's tasks that are known to have succeeded, and were counted without reading their tapes."""
+    """The tasks of a batch that are known to have succeeded, and were counted without reading their tapes."""
 
     places: frozenset[int]
     began_us: int
@@ -74,7 +74,7 @@ class CountedTasks(NamedTuple):
 
 
 class StoredJob(NamedTuple):
-    """One that was skimmed has `counted` tasks, which are in its `status` and not in its `tasks`."""
+    """A job and its tasks. If it was skimmed, its `counted` tasks are in its `status` and not in its `tasks`."""
 
     key: str
     name: str
@@ -88,12 +88,12 @@ class StoredJob(NamedTuple):
 
     @property
     def newest(self) -> list[StoredTape]:
-        """Each task's newest attempt, if it has had one."""
+        """The newest attempt of each task that has had one."""
         return [task.attempts[-1] for task in self.tasks if task.attempts]
 
     @property
     def origin(self) -> "Start | Batch":
-        """Who began it, and when."""
+        """The record that says who began the job, and when."""
         if self.ledger and self.ledger.batch:
             return self.ledger.batch
         return min((tape.start for tape in self.tapes), key=lambda start: start.id)
@@ -150,7 +150,7 @@ def _task_of(key: str, attempts: list[StoredTape], ledger: "Ledger | None", verd
 
 
 def _true_name(key: str, names: Iterable[str]) -> str:
-    """A tape whose start record is damaged knows only the key."""
+    """Returns the first name that is more than the key, which is all that a damaged start record leaves."""
     return next((name for name in names if name != key), key)
 
 

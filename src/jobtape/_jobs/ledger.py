@@ -1,4 +1,4 @@
-"""A batch's own records in the store. Each is fetched when it is first needed."""
+"""Reads a batch's own records in the store. Each is fetched when it is first needed."""
 
 import bisect
 import contextlib
@@ -26,7 +26,7 @@ _TRIES_WHILE_JOINING = 10
 
 
 class Claim(NamedTuple):
-    """The newest driver. Its record is None if that is damaged."""
+    """The newest driver's claim to the batch. `driver` is None if its record is damaged."""
 
     number: int
     driver: DriverRecord | None
@@ -34,7 +34,7 @@ class Claim(NamedTuple):
 
 
 class Ledger:
-    """A snapshot. A driver keeps its own up to date, by applying to `schedule` what it writes."""
+    """A snapshot of a batch's records. A driver keeps its own up to date by applying what it writes to `schedule`."""
 
     def __init__(self, backend: Backend, job_key: str, store_time_us: Callable[[], int] = now_us) -> None:
         self.backend = backend
@@ -46,7 +46,7 @@ class Ledger:
 
     @functools.cached_property
     def batch(self) -> Batch | None:
-        """None for a job that is no batch."""
+        """The batch's first record, or None if the job is no batch."""
         return records.decode(self.backend.get(keys.batch(self.job_key)), Batch)
 
     @functools.cached_property
@@ -81,7 +81,7 @@ class Ledger:
 
     @functools.cached_property
     def waiting(self) -> dict[LaunchId, str]:
-        """The engine's reasons for the launches that are queued, as the driver last heard them."""
+        """The scheduler's reason for each launch that is queued, as the driver last heard it."""
         groups = self.claim.driver.waiting if self.claim.driver and self.claim.is_alive else ()
         return {(group.submission, index): group.reason for group in groups for index in spread(group.indices)}
 
@@ -94,7 +94,7 @@ class Ledger:
         return dict(zip(roster.columns, roster.rows[row], strict=False)) if roster else {}
 
     def change_rows(self, rows: Mapping[int, list[str]]) -> None:
-        """Gives tasks other values. Only the driver may."""
+        """Gives tasks other values. Only the driver may do this."""
         changed: dict[int, Roster] = {}
         for task, values in rows.items():
             roster, row = self._row_of(task)
@@ -118,7 +118,7 @@ class Ledger:
         return b""
 
     def new_halts(self) -> list[Halt]:
-        """Those that this ledger has not given before."""
+        """Returns the halts that this snapshot has not returned before."""
         unseen = [one.key for one in self.backend.walk(keys.halts(self.job_key)) if one.key not in self._halts_seen]
         halts = [records.decode(self.backend.get(key), Halt) for key in unseen]
         self._halts_seen.update(unseen)
@@ -128,7 +128,7 @@ class Ledger:
         self.backend.put(keys.halt(self.job_key, os.urandom(8).hex()), [records.encode(halt)])
 
     def _entries(self) -> Iterator[LedgerEntry]:
-        """Pages are joined as we read, so they are listed until the listing holds still."""
+        """Yields the ledger's entries. Its pages may be joined as we read, so they are listed until none is new."""
         read: set[str] = set()
         for tries in range(_TRIES_WHILE_JOINING):
             if not (pages := [page for page in self._list_pages() if page not in read]) and (read or tries):
@@ -158,7 +158,7 @@ class Ledger:
 
 
 def _decode_entry(raw: msgspec.Raw) -> LedgerEntry | None:
-    """None for a kind that this release does not know."""
+    """Returns None for a kind of entry that this release does not know."""
     with contextlib.suppress(msgspec.DecodeError):
         entry: LedgerEntry = msgspec.json.decode(raw, type=LedgerEntry)
         return entry

@@ -1,25 +1,25 @@
-"""Tapes for what failed in a scheduler's job and left none: an element that never reached jobtape, or the script."""
+"""Makes a tape for each part of a scheduler's job that failed and left none: an array's element, or the script."""
 
 import collections
 import itertools
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from msgspec.structs import replace
 
 from jobtape._base.units import KIB, SECOND_US, now_us
 from jobtape._format import keys, launches, names
-from jobtape._format.launches import Report
+from jobtape._format.launches import UNRECORDED, Element, Report, Verdict
 from jobtape._format.records import CANCELLED, FAILED, LOST, SUCCEEDED, Gap, Outcome, Placement, Start
-from jobtape._format.verdicts import UNRECORDED, Element, Verdict
 from jobtape._jobs.catalog import Catalog
 from jobtape._jobs.job import StoredJob
 from jobtape._jobs.verdicts import Verdicts, element_of, is_about, label_of
 from jobtape._schedulers import launch_output
 from jobtape._secrets import detection
 from jobtape._secrets.masking import Masker
+from jobtape._store.backends.interface import Entry
 from jobtape._store.listing import Listing
 from jobtape._store.tape import StoredTape
 
@@ -33,15 +33,18 @@ _NEARBY_US = 86400 * SECOND_US
 _STATES = {launches.COMPLETED: SUCCEEDED, launches.CANCELLED: CANCELLED, launches.NODE_FAILURE: LOST}
 
 
-def may_be_all_in(start: Start) -> bool:
-    """Whether a tape's job may stand for the whole of its scheduler's job, and not for one of many things run there."""
+def may_cover_whole_job(start: Start) -> bool:
+    """Tells whether a tape's job may be the whole of its scheduler's job, and not one of many things run there."""
     return _has_default_name(start) or bool(start.placement and start.placement.array_index is not None)
 
 
-def is_all_in(catalog: Catalog, job: StoredJob, starts: Sequence[Start]) -> bool:
-    """`starts` are the job's in one job of a scheduler. An array may have a job of ours for each element."""
+def covers_whole_job(catalog: Catalog, job: StoredJob, starts: Sequence[Start]) -> bool:
+    """Tells whether `job` is all that ran in the scheduler's job that `starts` are from.
+
+    An array may have a job of ours for each element, and then none of them covers it.
+    """
     first = starts[0]
-    if not may_be_all_in(first) or not first.placement:
+    if not may_cover_whole_job(first) or not first.placement:
         return False
     if _has_default_name(first) or len(set(map(element_of, starts))) > 1:
         return True
@@ -53,7 +56,7 @@ def is_all_in(catalog: Catalog, job: StoredJob, starts: Sequence[Start]) -> bool
 def jobs_in(
     catalog: Catalog, user: str, scheduler: str, ids: set[str], since_us: int, until_us: int
 ) -> Iterator[StoredJob]:
-    """Of a user's newest jobs in that time, those that have tapes from these jobs of a scheduler."""
+    """Yields those of a user's newest jobs in that time that have tapes from these jobs of a scheduler."""
     entries = itertools.takewhile(lambda entry: entry.time_us >= since_us, catalog.recent(user))
     likely = (entry for entry in entries if entry.time_us <= until_us and entry.kind not in ("map", "executor"))
     for job in itertools.islice(catalog.jobs_of(likely), _JOBS_SEARCHED):
@@ -61,17 +64,17 @@ def jobs_in(
             yield job
 
 
-def owed(job: StoredJob, verdicts: Verdicts, outputs: Mapping[Element, Sequence[str]]) -> "list[InMemoryTape]":
-    """`outputs` has the elements that the job answers for, each with its output files."""
+def missing(job: StoredJob, verdicts: Verdicts, outputs: Mapping[Element, Sequence[str]]) -> "list[InMemoryTape]":
+    """Returns the placeholders that a job lacks. `outputs` has the elements that it covers, with their output files."""
     by_element = collections.defaultdict(list)
     siblings: dict[tuple[str, str], Start] = {}
     for tape in sorted(job.tapes, key=lambda tape: tape.start.id):
         if element := element_of(tape.start):
             by_element[element].append(tape)
-            if not _stands_in(tape):
+            if not _is_placeholder(tape):
                 siblings.setdefault(element[:2], tape.start)
     newest = {task.name: task.attempts[-1] for task in job.tasks if task.attempts}
-    parcels = []
+    in_memory = []
     for element, paths in outputs.items():
         verdict, sibling = verdicts.runs_of(element)[0], siblings.get(element[:2])
         tapes = [tape for tape in by_element[element] if is_about(verdict, tape.start)]
@@ -81,12 +84,12 @@ def owed(job: StoredJob, verdicts: Verdicts, outputs: Mapping[Element, Sequence[
         if verdict.report.verdict == launches.COMPLETED:
             # The same index has now succeeded, so an earlier submission's failure must not be the last word.
             last = newest.get(script)
-            if last and last.state != SUCCEEDED and _stands_in(last) and last.start.time_us < sibling.time_us:
-                parcels.append(_parcel(verdict, sibling, script, tapes, ()))
+            if last and last.state != SUCCEEDED and _is_placeholder(last) and last.start.time_us < sibling.time_us:
+                in_memory.append(_placeholder(verdict, sibling, script, tapes, ()))
         elif all(tape.outcome and tape.outcome.state == SUCCEEDED for tape in tapes):
-            name = script if tapes else _renamed(sibling, element[2]) or script
-            parcels.append(_parcel(verdict, sibling, name, tapes, paths))
-    return parcels
+            name = script if tapes else _name_for_index(sibling, element[2]) or script
+            in_memory.append(_placeholder(verdict, sibling, name, tapes, paths))
+    return in_memory
 
 
 def outcome_of(report: Report, has_started: bool, has_output: bool) -> Outcome:
@@ -104,29 +107,29 @@ def outcome_of(report: Report, has_started: bool, has_output: bool) -> Outcome:
     )
 
 
-def store(catalog: Catalog, job: StoredJob, parcels: "list[InMemoryTape]") -> None:
-    if parcels:
+def store(catalog: Catalog, job: StoredJob, in_memory: "list[InMemoryTape]") -> None:
+    if in_memory:
         from jobtape._store.packing import Packer
 
-        Packer(catalog.backend, job.key).add(parcels, is_last=True)
+        Packer(catalog.backend, job.key).add(in_memory, is_last=True)
 
 
-def as_tapes(parcels: "list[InMemoryTape]") -> Iterator[StoredTape]:
-    """Read from memory, since the store may be one that we cannot write."""
-    from jobtape._format import packs
-    from jobtape._store.backends.zip_file import ArchiveBackend
-
-    def tape_of(parcel: "InMemoryTape") -> StoredTape:
-        data = b"".join(packs.write(b"[]", parcel.members))
-        archive = ArchiveBackend("a stand-in", len(data), lambda start, end: data[start:end])
-        split = [(found, entry) for entry in archive.walk(keys.JOBS) if (found := keys.split_tape(entry.key))]
-        listing = Listing(archive, {name: entry for (_, name), entry in split}, None, True)
-        return StoredTape(split[0][0][0], listing, lambda: listing, now_us)
-
-    return map(tape_of, parcels)
+def readable(tape: "InMemoryTape") -> StoredTape:
+    """Returns a placeholder that is read from memory, since the store may be one that we cannot write."""
+    prefix = tape.members[0].key.removesuffix(keys.START)
+    objects = {key.removeprefix(prefix): Entry(key, len(data), time_us) for key, data, time_us in tape.members}
+    listing = Listing(_Objects({member.key: member.data for member in tape.members}), objects, None, True)
+    return StoredTape(prefix, listing, lambda: listing, now_us)
 
 
-def _parcel(
+class _Objects(NamedTuple):
+    by_key: dict[str, bytes]
+
+    def get(self, key: str, start: int = 0, end: int | None = None) -> bytes | None:
+        return self.by_key[key][start:end] if key in self.by_key else None
+
+
+def _placeholder(
     verdict: Verdict, sibling: Start, task: str, tapes: list[StoredTape], paths: Sequence[str]
 ) -> "InMemoryTape":
     from jobtape._format.pieces import Frame
@@ -155,7 +158,7 @@ def _parcel(
 
 
 def _secrets_passed_through(tapes: list[StoredTape], output: bytes) -> set[bytes]:
-    """The scheduler's file has each line that a tape has masked, as it was. Comparing the two shows the secrets."""
+    """Finds the secrets in a scheduler's output file, by comparing it with the same lines as tapes masked them."""
     from jobtape._store.stream import StreamReader
 
     lines: set[bytes] = set()
@@ -171,14 +174,14 @@ def _secrets_passed_through(tapes: list[StoredTape], output: bytes) -> set[bytes
     return found
 
 
-def _renamed(sibling: Start, index: int | None) -> str | None:
-    """The name that its task would have had, so that a later submission makes another attempt at it."""
+def _name_for_index(sibling: Start, index: int | None) -> str | None:
+    """Returns the name that an element's task would have had, so that a later submission is another attempt at it."""
     own = sibling.placement.array_index if sibling.placement else None
     name, count = re.subn(rf"\.a{own}(?=\.|$)", f".a{index}", sibling.task, count=1)
     return name if count else None
 
 
-def _stands_in(tape: StoredTape) -> bool:
+def _is_placeholder(tape: StoredTape) -> bool:
     return bool(tape.outcome and tape.outcome.reason == UNRECORDED)
 
 

@@ -1,6 +1,6 @@
-"""References: `JOB`, `JOB/TASK` with a glob if need be, and `JOB/TASK@N` or `JOB/TASK@ID` for one attempt.
+"""References to jobs: `JOB`, `JOB/TASK` with a glob if need be, and `JOB/TASK@N` or `JOB/TASK@ID` for one attempt.
 
-A bare `@ID` is looked for in the jobs that were last begun before it.
+A bare `@ID` is looked for in the jobs that began most recently before it.
 """
 
 import fnmatch
@@ -60,7 +60,7 @@ class Selection:
         return self.job.newest
 
     def only_tape(self) -> StoredTape:
-        """The attempt that is named, or its task's newest. The reference must come down to one task."""
+        """Returns the attempt that is named, or its task's newest. The reference must come down to one task."""
         job, ref = self.job, str(self.ref)
         if len(job.tasks) > 1:
             example = f"{job.name}/{job.tasks[0].name}"
@@ -81,7 +81,7 @@ class Selection:
         self._known = job.tapes
         pattern, attempt, tasks = self.ref.task, self.ref.attempt, job.tasks
         if pattern is not None:
-            pattern_key = keys.key_of(pattern)  # Its name, to a task whose start record is damaged.
+            pattern_key = keys.key_of(pattern)  # A task whose start record is damaged has its key for a name.
             tasks = [task for task in job.tasks if task.name in (pattern, pattern_key)]
             tasks = tasks or [task for task in job.tasks if fnmatch.fnmatchcase(task.name, pattern)]
         if not tasks and pattern is not None:

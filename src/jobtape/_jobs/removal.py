@@ -1,4 +1,4 @@
-"""Removing tapes, in an order that a kill cannot spoil."""
+"""Removes tapes, in an order that is safe to interrupt."""
 
 import contextlib
 
@@ -9,12 +9,13 @@ from jobtape._format.batches import DriverRecord, Halt
 from jobtape._format.records import Tombstone
 from jobtape._jobs.catalog import Catalog
 from jobtape._jobs.job import StoredJob
-from jobtape._store import packing
+from jobtape._store import packing, recent
 from jobtape._store.backends.interface import Entry
+from jobtape._store.recent import JobStart
 
 
 def check_removable(job: StoredJob, user: str | None) -> None:
-    """Refuses a live job, and one that is not all `user`'s own if a user is given."""
+    """Refuses a live job. If it is given a user, it also refuses a job that is not wholly that user's."""
     if not job.is_settled or (job.ledger and job.ledger.claim.is_alive):
         raise Refused(f"{job.name} is still running; stop it first, with: jobtape stop {job.name}")
     if user and (others := owners(job) - {user}):
@@ -32,16 +33,20 @@ def remove(catalog: Catalog, job: StoredJob, is_whole_job: bool = True) -> None:
     kill left behind from what must be kept.
     """
     backend, starts = catalog.backend, [tape.start for tape in job.tapes]
-    doomed = {tape.prefix for tape in job.tapes}
+    to_delete = {tape.prefix for tape in job.tapes}
     removed_us = max([now_us(), *(start.time_us for start in starts)])
-    loose = [entry for entry in backend.walk(keys.tasks(job.key)) if (keys.split_tape(entry.key) or "-")[0] in doomed]
+    loose = [
+        entry for entry in backend.walk(keys.tasks(job.key)) if (keys.split_tape(entry.key) or "-")[0] in to_delete
+    ]
     for name in [job.key] if is_whole_job else [start.id for start in starts]:
         tombstone = [records.encode(Tombstone(removed_us))]
         try:
             backend.put(keys.tombstone(name), tombstone)
         except StoreUnavailable:  # The store may be full, which is the very reason to remove something.
             packing.delete_loose(backend, loose)
-            backend.delete([pack.key for pack in catalog.lister.packs(job.key) if _holds_only(catalog, pack, doomed)])
+            backend.delete(
+                [pack.key for pack in catalog.lister.packs(job.key) if _holds_only(catalog, pack, to_delete)]
+            )
             backend.put(keys.tombstone(name), tombstone)
     if is_whole_job:
         backend.delete([keys.batch(job.key)])
@@ -51,32 +56,32 @@ def remove(catalog: Catalog, job: StoredJob, is_whole_job: bool = True) -> None:
         )
         job.ledger.halt(Halt(job.ledger.schedule.last_round, "its tapes were removed", places, is_removal=True))
     packing.delete_loose(backend, loose)
-    while not _unpack(catalog, job.key, doomed):
+    while not _rewrite_packs_without(catalog, job.key, to_delete):
         pass
-    backend.delete([keys.recent(start.user, start.id, start.kind, job.name) for start in starts if not start.launch])
+    recent.remove(backend, (JobStart(one.user, one.id, one.kind, job.name) for one in starts if not one.launch))
     left = [entry.key for entry in backend.walk(keys.job(job.key))]
     if not catalog.lister.tapes(job.key):
         drivers = (
             records.decode(backend.get(key), DriverRecord) for key in left if key.startswith(keys.drivers(job.key))
         )
-        backend.delete([keys.recent(driver.user, driver.id, "map", job.name) for driver in drivers if driver])
+        recent.remove(backend, (JobStart(driver.user, driver.id, "map", job.name) for driver in drivers if driver))
         backend.delete([key for key in left if is_whole_job or not keys.parse_pack(key)])
         backend.tidy(keys.job(job.key), removed_us)
 
 
-def _holds_only(catalog: Catalog, pack: Entry, doomed: set[str]) -> bool:
-    return bool(tapes := catalog.lister.in_pack(pack)) and doomed.issuperset(tapes or ())
+def _holds_only(catalog: Catalog, pack: Entry, to_delete: set[str]) -> bool:
+    return bool(tapes := catalog.lister.in_pack(pack)) and to_delete.issuperset(tapes or ())
 
 
-def _unpack(catalog: Catalog, job_key: str, doomed: set[str]) -> bool:
-    """Replaces each pack that has a doomed tape by one without. False if the packs changed meanwhile."""
+def _rewrite_packs_without(catalog: Catalog, job_key: str, to_delete: set[str]) -> bool:
+    """Replaces each pack that holds one of these tapes. Returns False if the packs changed meanwhile."""
     for pack in catalog.lister.packs(job_key):
         if (tapes := catalog.lister.in_pack(pack)) is None:
             return False
-        if doomed & tapes.keys():
+        if to_delete & tapes.keys():
             with contextlib.suppress(packing.SourceGone):
                 packing.write_packs(
-                    catalog.backend, job_key, {key: one for key, one in tapes.items() if key not in doomed}
+                    catalog.backend, job_key, {key: one for key, one in tapes.items() if key not in to_delete}
                 )
                 catalog.backend.delete([pack.key])
                 continue

@@ -1,4 +1,4 @@
-"""Asking a task to stop, from any host that sees the store."""
+"""Asks attempts to stop, from any host that sees the store."""
 
 import contextlib
 import os
@@ -13,7 +13,7 @@ from jobtape._system import host
 
 
 def request_stop(catalog: Catalog, tapes: Sequence[StoredTape], grace_s: float, ok: bool) -> None:
-    """A tape's recorder finds the request when it next looks, which on this host is at once."""
+    """Writes a request that each tape's recorder finds when it next looks. On this host it looks at once."""
     stop = records.encode(Stop(host.user_name(), grace_s, ok))
     for tape in tapes:
         catalog.backend.put(keys.stop(tape.start.job, tape.start.id), [stop])
@@ -22,12 +22,12 @@ def request_stop(catalog: Catalog, tapes: Sequence[StoredTape], grace_s: float, 
 
 
 def nudge(tapes: Iterable[StoredTape]) -> None:
-    """SIGURG, since it does nothing to a process that it reaches by mistake, or to one under Ctrl-Z."""
+    """Makes this host's supervisors look at the store. SIGURG is harmless to a process that it reaches by mistake."""
     _signal_supervisors(tapes, signal.SIGURG)
 
 
 def _signal_supervisors(tapes: Iterable[StoredTape], number: int) -> None:
-    """Each once, since it then attends to all of its tapes."""
+    """Signals each supervisor once, since it then attends to all of its tapes."""
     for supervisor in {tape.start.supervisor for tape in tapes}:
         if supervisor and host.is_alive(supervisor):
             with contextlib.suppress(OSError):

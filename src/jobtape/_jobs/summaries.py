@@ -1,4 +1,4 @@
-"""What is told of jobs, tasks, attempts and hosts, alike on the command line and over HTTP."""
+"""Describes jobs, tasks and attempts, in the same words for the command line and for HTTP."""
 
 import msgspec
 
@@ -85,12 +85,12 @@ def rfc3339(time_us: int) -> str:
 
 
 def last_seen_us(tape: StoredTape) -> int:
-    """Its end, or its last sign of life."""
+    """Returns the time of an attempt's end, or of its last sign of life."""
     return tape.outcome.time_us if tape.outcome else now_us() if tape.state == RUNNING else tape.modified_us
 
 
 def ending(tape: StoredTape) -> str:
-    """How an attempt ended, in a word or two."""
+    """Says how an attempt ended, in a word or two."""
     outcome = tape.outcome
     if outcome is None:
         return ""

@@ -1,6 +1,7 @@
-"""The schedulers' verdicts that a job has in the store.
+"""What schedulers have said of a job that jobtape did not submit, and which tapes that is about.
 
-A page holds them all, and is never changed. Whoever learns more writes a new page, and then deletes those it read.
+One page holds all of a job's verdicts, and is never changed. Whoever learns more writes a new page, and then deletes
+the pages that it read.
 """
 
 import functools
@@ -10,10 +11,9 @@ from msgspec.structs import replace
 
 from jobtape._base.units import SECOND_US, now_us
 from jobtape._format import keys, names, records
-from jobtape._format.launches import COMPLETED, ENDED, EXITED
+from jobtape._format.launches import COMPLETED, ENDED, EXITED, REQUEUED, Element, Verdict
 from jobtape._format.records import Placement, Record, Start
 from jobtape._format.states import SchedulerEnd
-from jobtape._format.verdicts import REQUEUED, Element, Verdict
 from jobtape._schedulers import scheduler_named
 from jobtape._store.backends.interface import Backend
 
@@ -25,7 +25,7 @@ class _Page(Record, frozen=True):
 
 
 class Verdicts:
-    """A snapshot, which is fetched when it is first needed."""
+    """A snapshot of one job's verdicts, which is fetched when it is first needed."""
 
     def __init__(self, backend: Backend, job_key: str) -> None:
         self._backend = backend
@@ -36,7 +36,7 @@ class Verdicts:
         return (verdict for runs in self._runs.values() for verdict in runs.values())
 
     def runs_of(self, element: Element | None) -> list[Verdict]:
-        """The newest first."""
+        """Returns the verdict on each run of an element, newest first."""
         runs = self._runs.get(element, {}) if element else {}
         return [runs[number] for number in sorted(runs, reverse=True)]
 
@@ -53,7 +53,7 @@ class Verdicts:
         return "".join(f"{line}\n" for line in (verdict.lines if verdict else ())).encode()
 
     def learn(self, verdicts: Iterable[Verdict]) -> bool:
-        """Says whether any of it was news."""
+        """Takes verdicts in, and tells whether any of them was news."""
         before = list(self)
         for verdict in verdicts:
             _add(self._runs, verdict)
@@ -116,7 +116,7 @@ def spans(verdict: Verdict, time_us: int) -> bool:
 
 
 def _add(runs: dict[Element, dict[int, Verdict]], new: Verdict) -> None:
-    """A later answer wins, unless it is vaguer: accounting knows less than the queue, and output files get deleted."""
+    """Adds a verdict. A later one wins unless it is vaguer, since accounting knows less than the queue did."""
     of_element = runs.setdefault(new.element, {})
     old = of_element.get(new.report.restarts)
     is_same_end = old and old.report.phase == new.report.phase == ENDED and not _is_another_run(old, new)

@@ -1,4 +1,4 @@
-"""Running a scheduler's commands, and reading the options that a user gives them."""
+"""Runs a scheduler's commands, and reads the options that a user gives for them."""
 
 import contextlib
 import os
@@ -26,7 +26,7 @@ class Reply(NamedTuple):
 
     @property
     def complaint(self) -> str:
-        """What it said, in one line that starts with its name."""
+        """What the command said, in one line that starts with its name."""
         said = one_line(self.err) or one_line(self.out) or f"exit status {self.status}, and no message"
         return said if said.startswith(self.program) else f"{self.program}: {said}"
 
@@ -41,7 +41,7 @@ def require(scheduler: str, *programs: str) -> None:
 
 
 def run(command: Sequence[str], environment: Mapping[str, str], deadline_s: float, stdin: str = "") -> Reply:
-    """In a session of its own, so that Ctrl-C cannot cut a cancel short, and a site's wrapper is killed whole."""
+    """Runs a command in its own session, so that Ctrl-C cannot cut a cancel short and a wrapper is killed whole."""
     pipe = subprocess.PIPE
     try:
         process = subprocess.Popen(
@@ -71,12 +71,12 @@ def garbled(program: str, text: str) -> Unanswered:
     return Unanswered(f"cannot make sense of {program}'s reply: {one_line(text) or 'it is empty'}")
 
 
-def in_lots(items: Sequence[T]) -> Iterator[Sequence[T]]:
+def in_chunks(items: Sequence[T]) -> Iterator[Sequence[T]]:
     return (items[start : start + _MAX_LISTED] for start in range(0, len(items), _MAX_LISTED))
 
 
 def take_option(arguments: Sequence[str], *spellings: str) -> tuple[list[str], list[str]]:
-    """An option's values, as in `--long=V`, `--long V`, `-s V` or `-sV`, and the other arguments."""
+    """Returns an option's values, given as `--long=V`, `--long V`, `-s V` or `-sV`, and the other arguments."""
     joined = [f"{spelling}=" if spelling.startswith("--") else spelling for spelling in spellings]
     values, others, words = [], [], iter(arguments)
     for word in words:

@@ -4,7 +4,7 @@ import itertools
 import re
 
 NUMBERS = r"\d{1,6}(?:-\d{1,6})?(?:,\d{1,6}(?:-\d{1,6})?)*"
-"""What stands between brackets."""
+"""A pattern for what stands between the brackets."""
 
 _MAX_HOSTS = 1 << 16
 

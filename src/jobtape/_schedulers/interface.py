@@ -135,20 +135,20 @@ class Scheduler:
 
 
 class Rejected(Error):
-    """The engine will not take this request, now or later. The message is in its own words."""
+    """The scheduler will not take this request, now or later. The message is in its own words."""
 
 
 class Unanswered(Error):
-    """The engine is down, slow or garbled. What was asked of it may still have been done."""
+    """The scheduler is down, slow or garbled. What was asked of it may still have been done."""
 
 
 class Request(NamedTuple):
-    """`size` launches of one POSIX sh script, each told its place, from 0, in INDEX_VARIABLE.
+    """A request for `size` launches of one POSIX sh script. Each gets its index, from 0, in INDEX_VARIABLE.
 
-    `name` is unique, and holds only letters, digits and dashes. `folder` exists, and is for the launches'
-    own output. The script gets the caller's environment with `variables` added, and no working folder that it
-    can count on. Schedulers store and show a script, so anything secret belongs in `variables`. A local
-    launch also inherits the caller's descriptors `fds`.
+    `name` is unique, and holds only letters, digits and dashes. `folder` exists, and is for the launches' own output.
+    The script gets the caller's environment with `variables` added, and no working folder that it can count on.
+    Schedulers store and show a script, so anything secret belongs in `variables`. A local launch also inherits the
+    caller's descriptors `fds`.
     """
 
     name: str
@@ -171,18 +171,18 @@ class Ticket(NamedTuple):
 
 
 class Inquiry(NamedTuple):
-    """One job or array element that anyone submitted, and the files that it wrote its output to."""
+    """What a scheduler knows of one job or array element, whoever submitted it."""
 
     id: str
     array_index: int | None
     report: Report
     output_paths: tuple[str, ...]
     earlier_runs: tuple[Report, ...] = ()
-    """Those before a requeue whose cause is on record."""
+    """The runs before a requeue, if the scheduler knows how they ended."""
 
 
 class Engine(abc.ABC):
-    """Any call may raise Unanswered, and each has a deadline. None retries."""
+    """Submits to one scheduler. Any call may raise Unanswered, each has a deadline, and none retries."""
 
     name: str
     least_poll_s = 0.5

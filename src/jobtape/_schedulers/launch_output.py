@@ -1,4 +1,4 @@
-"""What a launch leaves behind on any engine: an output file and a status."""
+"""Reads what a launch leaves behind on any scheduler: an output file and an exit status."""
 
 import contextlib
 import os
@@ -14,7 +14,7 @@ _VERDICT_BYTES = 16 * KIB
 
 
 def id_from_output(name: str, folder: str) -> str | None:
-    """A scheduler's output files are named NAME.ID.*, so that the id outlasts the scheduler's memory."""
+    """Finds a job's id in its output file's name, NAME.ID.*, which outlasts the scheduler's memory."""
     try:
         ids = (entry.split(".")[1] for entry in os.listdir(folder) if entry.startswith(f"{name}."))
         return next(filter(str.isdecimal, ids), None)
@@ -35,13 +35,13 @@ def read_end(path: str, max_bytes: int) -> bytes | None:
         raise Unanswered(f"cannot read {path}: {describe(error)}") from None
 
 
-def last_words(paths: Iterable[str]) -> str:
-    """The ends of output files, where schedulers write their verdicts."""
+def output_tail(paths: Iterable[str]) -> str:
+    """Returns the ends of output files, where schedulers write their verdicts."""
     return last_bytes(paths, _VERDICT_BYTES).decode(errors="replace")
 
 
 def last_bytes(paths: Iterable[str], max_bytes_each: int) -> bytes:
-    """A file that cannot be read says nothing."""
+    """Returns the ends of the files that can be read."""
     ends = []
     for path in filter(os.path.isfile, paths):  # Reading a pipe or a terminal could block.
         with contextlib.suppress(Unanswered):
@@ -56,7 +56,7 @@ def delete(paths: Iterable[str]) -> None:
 
 
 def code_or_signal(status: int) -> tuple[int | None, int | None]:
-    """A shell says 128 + N of a child that signal N killed, and most launches have a shell on top."""
+    """Splits a status into an exit code and a signal. A shell gives 128 + N for a child that signal N killed."""
     if _SHELL_SIGNAL_BASE < status < _SHELL_SIGNAL_BASE + signal.NSIG:
         return None, status - _SHELL_SIGNAL_BASE
     return status, None

@@ -1,11 +1,11 @@
-"""Which tapes a job has, loose or in packs."""
+"""Lists the tapes that a job has, whether loose or in packs."""
 
 import contextlib
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, NamedTuple
 
 from jobtape._format import keys, records
-from jobtape._store.backends.interface import Backend, Entry
+from jobtape._store.backends.interface import Backend, Entry, Readable
 
 if TYPE_CHECKING:
     from jobtape._format.packs import TapeSummary
@@ -19,14 +19,14 @@ class Listing(NamedTuple):
     `pack` is set if they are in one. `is_final` if they are in any zip file, where nothing can be added.
     """
 
-    backend: Backend
+    backend: Readable
     objects: dict[str, Entry]
     pack: Entry | None = None
     is_final: bool = False
 
 
 class Lister:
-    """Packing writes the pack and then deletes the loose tapes, so loose ones are listed first."""
+    """Lists tapes. Packing writes a pack and then deletes the loose tapes, so loose ones are listed first."""
 
     def __init__(self, backend: Backend, is_export: bool, tell: Callable[[str], None]) -> None:
         self._backend = backend
@@ -35,7 +35,7 @@ class Lister:
         self._read_packs: dict[Entry, dict[str, Listing] | None] = {}
 
     def tapes(self, job_key: str, task_key: str | None = None) -> dict[str, Listing]:
-        """By their prefixes. A packed tape is whole, and so wins over whatever is loose of it."""
+        """Returns listings by their prefixes. A packed tape is whole, and so wins over what is left loose of it."""
         return self.loose_tapes(job_key, task_key) | self._packed(job_key, task_key)
 
     def loose_tapes(self, job_key: str, task_key: str | None = None) -> dict[str, Listing]:
@@ -45,26 +45,26 @@ class Lister:
         return self._group(self._backend.walk(prefix)).get(prefix) or Listing(self._backend, {})
 
     def tape(self, prefix: str) -> Listing:
-        """It has no objects if there is no such tape."""
+        """Returns one tape's listing, which has no objects if there is no such tape."""
         if (loose := self.loose_tape(prefix)).objects:
             return loose
         return self._packed(keys.job_key_in(prefix), keys.task_key_in(prefix)).get(prefix, loose)
 
     def packs(self, job_key: str) -> list[Entry]:
-        """What was read of any other pack is forgotten, so that memory holds one job's at most."""
+        """Lists a job's packs, and forgets what was read of any other, so that memory holds one job's at most."""
         packs = [entry for entry in self._backend.walk(keys.packs(job_key)) if keys.parse_pack(entry.key)]
         known = self._read_packs
         self._read_packs = {pack: known[pack] for pack in packs if pack in known}
         return packs
 
     def in_pack(self, pack: Entry) -> dict[str, Listing] | None:
-        """None if the pack is gone, and nothing if it is damaged."""
+        """Returns a pack's tapes. That is None if the pack is gone, and empty if it is damaged."""
         if (listings := self._read_packs.get(pack)) is None:
             listings = self._read_packs[pack] = self._read_pack(pack)
         return listings
 
     def summaries_in(self, pack: Entry) -> "list[TapeSummary] | None":
-        """What its index says. None if it is gone or has no sound index."""
+        """Returns a pack's index, or None if the pack is gone or the index is damaged."""
         from jobtape._format.packs import TapeSummary
         from jobtape._store.zip_appender import fetch_index
 
@@ -84,8 +84,8 @@ class Lister:
         first, last = keys.parse_pack(pack.key) or ("", "")
         if task_key is None or not first <= task_key <= last:
             return task_key is None
-        gists = None if pack in self._read_packs else self.summaries_in(pack)
-        return gists is None or any(gist.task_key == task_key for gist in gists)
+        summaries = None if pack in self._read_packs else self.summaries_in(pack)
+        return summaries is None or any(gist.task_key == task_key for gist in summaries)
 
     def _read_pack(self, pack: Entry) -> dict[str, Listing] | None:
         from jobtape._store.backends.zip_file import ArchiveGone, BadArchive, open_stored
@@ -104,7 +104,7 @@ class Lister:
 
 
 def _group(entries: Iterable[Entry], empty: Listing) -> dict[str, Listing]:
-    """A start record is written first and deleted first, so objects without one are no tape."""
+    """Groups objects into tapes. A start record is written first and deleted first, so without one there is no tape."""
     objects: dict[str, dict[str, Entry]] = {}
     for entry in entries:
         if split := keys.split_tape(entry.key):

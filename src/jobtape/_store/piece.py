@@ -8,7 +8,7 @@ from jobtape._format import gaps, pieces
 from jobtape._format.keys import Span
 from jobtape._format.pieces import BlockPlace, Frame
 from jobtape._format.records import Gap
-from jobtape._store.backends.interface import Backend, Entry
+from jobtape._store.backends.interface import Entry, Readable
 
 _FETCH_WHOLE_BYTES = 256 * KIB
 
@@ -18,7 +18,7 @@ class PieceGone(Exception):
 
 
 class StoredPiece:
-    def __init__(self, backend: Backend, entry: Entry, span: Span) -> None:
+    def __init__(self, backend: Readable, entry: Entry, span: Span) -> None:
         self.entry = entry
         self.span = span
         self._backend = backend

@@ -24,6 +24,7 @@ from jobtape._format.pieces import Frame, Piece, compress, count_lines, regroup
 from jobtape._format.records import End, Extent, Gap, Status, Tombstone
 from jobtape._spool.stream import SpooledStream
 from jobtape._spool.tape import SpooledTape
+from jobtape._store import recent
 from jobtape._store.backends.connect import check_still_there, create_if_absent
 from jobtape._store.backends.interface import Backend, Entry
 from jobtape._store.piece import PieceGone, StoredPiece
@@ -83,7 +84,8 @@ class Shipper:
                 self._put(self._prefix + keys.START, [records.encode(start)])
         if not self.was_removed and not self._is_complete:
             if start.launch is None:  # A batch's driver writes one such key for all its tasks.
-                self._put(keys.recent(start.user, start.id, start.kind, start.job), [])
+                recent.add(self._backend, recent.JobStart(start.user, start.id, start.kind, start.job))
+                self._after_write()
             self._resume(listed)
         self._knows_store = self._was_announced = True
 

@@ -34,16 +34,16 @@ _RECORDING_LAG_US = SECOND_US // 2
 
 
 class SchedulerRecords(Protocol):
-    """What an engine has said of the launches that tapes ran in."""
+    """What a scheduler has said of the launches or the jobs that tapes ran in."""
 
     def end_of(self, start: Start) -> SchedulerEnd | None: ...
 
     def output_of(self, start: Start) -> bytes:
-        """What the engine, and whatever came before the recorder, printed."""
+        """Returns what the scheduler, and whatever came before the recorder, printed."""
 
 
 class _SpoolSight(NamedTuple):
-    """What the recording host can see. `is_alive` is None if that proves nothing."""
+    """What the recording host can see of a tape. `is_alive` is None if that proves nothing."""
 
     is_alive: bool | None = None
     end: End | None = None
@@ -53,7 +53,7 @@ class _SpoolSight(NamedTuple):
 
 
 class StoredTape:
-    """A snapshot, until `refresh`. Records are fetched when first needed."""
+    """A snapshot of a tape, which holds until `refresh`. Its records are fetched when they are first needed."""
 
     def __init__(
         self,
@@ -89,7 +89,7 @@ class StoredTape:
 
     @functools.cached_property
     def start(self) -> Start:
-        """If the record is damaged, the tape's keys stand in for its names, so that its output can be had."""
+        """The start record. If it is damaged, keys stand in for the names, so that the output can still be read."""
         _, job, _, task, attempt_id, _ = self.prefix.split("/")
         found = self._record(keys.START, Start)
         return found or Start(attempt_id, job, task, "run", "", "", time_of_id(attempt_id), [], "", [STDOUT, STDERR])
@@ -111,7 +111,7 @@ class StoredTape:
 
     @property
     def exit(self) -> Exit | None:
-        """Set if the command has ended, and processes that it started have kept the tape from ending."""
+        """The command's exit, if it has ended but processes that it started keep the tape open."""
         sight = self._look()
         if self._record(keys.END, End) or (sight.end and not sight.is_alive):
             return None
@@ -139,7 +139,7 @@ class StoredTape:
 
     @property
     def scheduler_end(self) -> SchedulerEnd | None:
-        """What the engine said when the launch that it ran in ended for good."""
+        """What the scheduler said when the launch or the job that it ran in ended for good."""
         return self.scheduler_records.end_of(self.start) if self.scheduler_records else None
 
     @property
@@ -172,14 +172,14 @@ class StoredTape:
         return max((entry.modified_us for entry in self.listing.objects.values()), default=0)
 
     def is_readable_up_to(self, time_us: int) -> bool:
-        """Whether all that was recorded before a time is within this reader's reach."""
+        """Tells whether all that was recorded before a time is within this reader's reach."""
         if self.state != RUNNING or self.status.shipped_us > time_us:
             return True
         is_beside_recorder = (spool := self.spool) is not None and spool.is_whole()
         return is_beside_recorder and self.has_watched_up_to(time_us) and now_us() > time_us + _RECORDING_LAG_US
 
     def has_watched_up_to(self, time_us: int) -> bool:
-        """False if a watcher on this host has yet to take what its files held at a time."""
+        """Returns False if a watcher on this host has yet to record what its files held at a time."""
         return (watched_us := self._look().watched_us) is None or watched_us > time_us
 
     def stream_names(self) -> list[str]:
@@ -192,7 +192,7 @@ class StoredTape:
             raise NotFound(f"{self.ref} has no stream {name!r}{did_you_mean(name, names) or _listed(names)}")
 
     def extent(self, stream: str) -> Extent:
-        """All that is known to have been written, and the declared gaps."""
+        """Returns how much of a stream is known to have been written, and its declared gaps."""
         declared = self.status.streams.get(stream, Extent())
         if self.is_complete:
             return declared
@@ -206,7 +206,7 @@ class StoredTape:
         return Extent(size, (*declared.gaps, *may_go_on), declared.masked)
 
     def spooled(self, stream: str) -> SpooledStream | None:
-        """The stream as it is in the spool now, if this is the host that has it."""
+        """Returns the stream as it is in the spool now, if this is the host that has it."""
         return SpooledStream(stream, spool, self._masker) if (spool := self.spool) else None
 
     def readable_size(self, spooled: SpooledStream) -> int:
@@ -214,7 +214,7 @@ class StoredTape:
         return spooled.size if sight.end or sight.is_alive is False else spooled.decided_size()
 
     def masked_streams(self) -> list[str]:
-        """Those that are known to have had secrets overwritten."""
+        """Returns the streams that are known to have had secrets overwritten."""
         shipped = {name for name, extent in self.status.streams.items() if extent.masked}
         return [name for name in self.stream_names() if name in shipped | self.masked_in_spool]
 
@@ -230,7 +230,7 @@ class StoredTape:
         return self._pieces.get(keys.stream_key(stream), {})
 
     def fetch(self, name: str) -> bytes | None:
-        """One of the tape's objects, even if the tape has been packed since it was listed."""
+        """Returns one of the tape's objects, even if the tape has been packed since it was listed."""
         data = self.listing.backend.get(self.prefix + name)
         if data is None:
             self._relist()
@@ -238,13 +238,13 @@ class StoredTape:
         return data
 
     def copy(self) -> "StoredTape":
-        """A snapshot that can be refreshed apart from this one, as by another thread."""
+        """Returns a snapshot that can be refreshed apart from this one, as by another thread."""
         twin = copy.copy(self)
         twin._fetched, twin.masked_in_spool = dict(self._fetched), set()
         return twin
 
     def refresh(self) -> None:
-        """Looks again. If that raises, the snapshot is as it was."""
+        """Looks at the spool and the store again. If that raises, the snapshot is as it was."""
         sight = self._look_in_spool()
         self._relist()
         self._sight = sight

@@ -1,4 +1,4 @@
-"""Which attempts a batch's tasks have had. It reads each pack's index once, and a tape only when asked for it."""
+"""Keeps track of a batch's attempts. It reads each pack's index once, and a tape only when it is asked for one."""
 
 import collections
 from collections.abc import Iterator
@@ -16,29 +16,29 @@ from jobtape._store.backends.interface import Entry
 from jobtape._store.tape import StoredTape
 
 
-class Census:
-    """A gist's state is RUNNING for as long as its tape has neither an end record nor an exit record."""
+class AttemptIndex:
+    """A summary of each attempt. Its state is RUNNING until its tape has an end record or an exit record."""
 
     def __init__(self, catalog: Catalog, ledger: Ledger) -> None:
         self._catalog, self._job_key, self._ledger = catalog, ledger.job_key, ledger
-        self._gists: dict[int, list[TapeSummary]] = collections.defaultdict(list)
+        self._summaries: dict[int, list[TapeSummary]] = collections.defaultdict(list)
         self._packs: set[Entry] = set()
         self._pack_of: dict[str, Entry] = {}
         self._loose: dict[str, bool] = {}
         self._changed: set[int] = set()
 
     def look(self) -> set[int]:
-        """The tasks that there is news of."""
+        """Reads what is new in the store, and returns the tasks that it concerns."""
         lister = self._catalog.lister
         loose = lister.loose_tapes(self._job_key)
         for prefix, listing in loose.items():
             if self._loose.get(prefix) is not (has_end := keys.END in listing.objects or keys.EXIT in listing.objects):
                 tape = self._catalog.tape(prefix, listing)
-                self._add(self._gist_of(tape) if has_end else self._gist_of(tape, RUNNING))
+                self._add(self._summarize(tape) if has_end else self._summarize(tape, RUNNING))
                 self._loose[prefix] = has_end
         self._loose = {prefix: has_end for prefix, has_end in self._loose.items() if prefix in loose}
         for pack in set(lister.packs(self._job_key)) - self._packs:
-            for gist in self._gists_in(pack):
+            for gist in self._summaries_in(pack):
                 self._pack_of[gist.id] = pack
                 self._add(gist)
             self._packs.add(pack)
@@ -46,15 +46,15 @@ class Census:
         return changed
 
     def of(self, task: int) -> list[TapeSummary]:
-        """Oldest first."""
-        return self._gists.get(task, [])
+        """Returns a task's attempts, oldest first."""
+        return self._summaries.get(task, [])
 
     def of_launch(self, task: int, launch: LaunchId) -> TapeSummary | None:
-        """The newest."""
+        """Returns a task's newest attempt in one launch."""
         return next((gist for gist in reversed(self.of(task)) if launched(gist).id == launch), None)
 
     def __iter__(self) -> Iterator[TapeSummary]:
-        return (gist for gists in self._gists.values() for gist in gists)
+        return (gist for summaries in self._summaries.values() for gist in summaries)
 
     def tape(self, gist: TapeSummary) -> StoredTape:
         prefix, lister = f"{keys.task(self._job_key, gist.task_key)}{gist.id}/", self._catalog.lister
@@ -83,18 +83,18 @@ class Census:
         attempts = self.of(launched(gist).task)
         return _positions(attempts)[[one.id for one in attempts].index(gist.id)]
 
-    def _gists_in(self, pack: Entry) -> list[TapeSummary]:
+    def _summaries_in(self, pack: Entry) -> list[TapeSummary]:
         lister = self._catalog.lister
-        if (gists := lister.summaries_in(pack)) is not None:
-            return gists
-        return [self._gist_of(self._catalog.tape(*one)) for one in (lister.in_pack(pack) or {}).items()]
+        if (summaries := lister.summaries_in(pack)) is not None:
+            return summaries
+        return [self._summarize(self._catalog.tape(*one)) for one in (lister.in_pack(pack) or {}).items()]
 
-    def _gist_of(self, tape: StoredTape, state: str | None = None) -> TapeSummary:
+    def _summarize(self, tape: StoredTape, state: str | None = None) -> TapeSummary:
         gist = packs.summarize(tape.prefix, tape.start, None if state else tape.outcome)
         return TapeSummary(gist.task_key, gist.id, state, gist.host, gist.launch) if state else gist
 
     def _add(self, gist: TapeSummary) -> None:
-        if gist.launch and gist not in (known := self._gists[gist.launch.task]):
+        if gist.launch and gist not in (known := self._summaries[gist.launch.task]):
             if gist.state == RUNNING and any(one.id == gist.id for one in known):
                 return  # It is being moved into a pack.
             known[:] = [*(one for one in known if one.id != gist.id), gist]

@@ -1,7 +1,7 @@
-"""Closing a launch that has ended, with a tape that says why for each task, if it ran none of them.
+"""Records the end of each launch. If a launch ran none of its tasks, each gets a tape that says why.
 
-These tapes are in the store before the launch's end is in the ledger. So a task that has no tape from
-a launch which has ended was handed back, and can simply be given to another.
+Those tapes are in the store before the launch's end is in the ledger. So if a launch has ended and a task has no tape
+from it, the task was handed back, and can be given to another launch.
 """
 
 import os
@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from jobtape._base.settings import Location, Settings
 from jobtape._base.text import storable
 from jobtape._base.units import SECOND_US, now_us
-from jobtape._batch.driver.attempt_index import Census
+from jobtape._batch.driver.attempt_index import AttemptIndex
 from jobtape._batch.driver.launcher import Launcher
 from jobtape._batch.private.encryption import KeyFile
 from jobtape._batch.private.manifest import Manifest, Terms
@@ -42,7 +42,7 @@ _WAIT_FOR_REASON_S = 5.0
 _CAUSES = {script.FOLDER: "missing-input", script.PYTHON: "missing-executable", script.STORE: "filesystem"}
 
 
-class _Ended(NamedTuple):
+class _EndedLaunch(NamedTuple):
     """A launch that has ended, and all that it left."""
 
     launch: LaunchId
@@ -57,9 +57,15 @@ class _Ended(NamedTuple):
         return self.report.host or self.progress.host or ""
 
 
-class Closer:
+class LaunchCloser:
     def __init__(
-        self, ledger: Ledger, location: Location, manifest: Manifest, starts: Starts, census: Census, launcher: Launcher
+        self,
+        ledger: Ledger,
+        location: Location,
+        manifest: Manifest,
+        starts: Starts,
+        census: AttemptIndex,
+        launcher: Launcher,
     ) -> None:
         self._ledger, self._location, self._manifest, self._starts = ledger, location, manifest, starts
         self._schedule, self._census, self._launcher = ledger.schedule, census, launcher
@@ -75,15 +81,14 @@ class Closer:
         closing = [ended for ended in map(self._examine, self._ended_launches()) if self._can_close(ended)]
         if not closing:
             return set()
-        if any(
-            runs_locally(ended.submission.engine) and (ended.progress.receipt or not ended.receipt) for ended in closing
-        ):
+        local = (ended for ended in closing if runs_locally(ended.submission.engine))
+        if any(ended.progress.receipt or not ended.receipt for ended in local):
             self._salvage()
         news = self._census.look()
-        if parcels := [parcel for ended in closing for parcel in self._tapes_owed(ended)]:
+        if in_memory := [tape for ended in closing for tape in self._missing_tapes(ended)]:
             from jobtape._store.packing import Packer
 
-            Packer(self._ledger.backend, self._ledger.job_key).add(parcels)
+            Packer(self._ledger.backend, self._ledger.job_key).add(in_memory)
             news |= self._census.look()
         self._halt_cancelled([ended for ended in closing if ended.report.verdict == launches.CANCELLED])
         outputs = {ended.launch: ended.output for ended in closing if _is_worth_keeping(ended)}
@@ -97,12 +102,14 @@ class Closer:
     def _ended_launches(self) -> list[LaunchId]:
         return [launch for launch, report in self._launcher.reports.items() if report.phase == launches.ENDED]
 
-    def _examine(self, launch: LaunchId) -> _Ended:
+    def _examine(self, launch: LaunchId) -> _EndedLaunch:
         self._first_seen_at.setdefault(launch, time.monotonic())
         submission, report = self._schedule.submissions[launch[0]], self._launcher.reports[launch]
         output = self._masked(self._launcher.output(launch), launch, submission)
         progress = script.read_progress(output)
-        return _Ended(launch, submission, report, self._private.receipt(launch) or progress.receipt, output, progress)
+        return _EndedLaunch(
+            launch, submission, report, self._private.receipt(launch) or progress.receipt, output, progress
+        )
 
     def _masked(self, output: bytes, launch: LaunchId, submission: Submission) -> bytes:
         if self._manifest.options.get("mask") is False:
@@ -112,14 +119,17 @@ class Closer:
             values += [*terms.secrets, *self._private.secrets_of(launch)]
         return Masker(values).mask(output)
 
-    def _can_close(self, ended: _Ended) -> bool:
-        """A shared file system may hide for a while what a worker wrote, and an engine may forget what still runs."""
+    def _can_close(self, ended: _EndedLaunch) -> bool:
+        """Tells whether all that a launch wrote has shown up.
+
+        A shared file system may hide it for a while, and a scheduler may forget a launch that still runs.
+        """
         census = self._census
         if runs_locally(ended.submission.engine):
             return True
         if ended.receipt is None and ended.report.verdict is None:
-            gists = (census.of_launch(task, ended.launch) for task in self._schedule.tasks_of(ended.launch))
-            return not any(gist and gist.state == RUNNING == census.tape(gist).state for gist in gists)
+            summaries = (census.of_launch(task, ended.launch) for task in self._schedule.tasks_of(ended.launch))
+            return not any(gist and gist.state == RUNNING == census.tape(gist).state for gist in summaries)
         if time.monotonic() > self._first_seen_at[ended.launch] + LISTING_LAG_US / SECOND_US:
             return True
         if ended.receipt is None and ended.report.is_unexplained_kill:
@@ -127,49 +137,52 @@ class Closer:
             return self._launcher.polled_at > self._first_seen_at[ended.launch] + _WAIT_FOR_REASON_S
         if ended.receipt is None:
             return ended.report.verdict != launches.COMPLETED or ended.progress.problem is not None
-        gists = (census.of_launch(task, ended.launch) for task in ranges.spread(ended.receipt.tasks))
-        return all(gist and gist.state != RUNNING for gist in gists)
+        summaries = (census.of_launch(task, ended.launch) for task in ranges.spread(ended.receipt.tasks))
+        return all(gist and gist.state != RUNNING for gist in summaries)
 
     def _salvage(self) -> None:
-        """A worker that died on this host may have left tapes in the spool, of tasks that must not run twice."""
+        """Ships what a dead worker left in this host's spool. Otherwise its finished tasks would run again."""
         from jobtape._recorder.salvage import salvage
         from jobtape._spool.root import Spool
 
         for _ in salvage(Spool(Settings(spool=self._manifest.options.get("spool")).spool())):
             pass
 
-    def _halt_cancelled(self, closing: list[_Ended]) -> None:
-        """Whoever cancelled a launch did not mean its other tasks to go to a new one."""
+    def _halt_cancelled(self, closing: list[_EndedLaunch]) -> None:
+        """Halts a cancelled launch's other tasks, since whoever cancelled it did not mean them to run elsewhere."""
         for number in {ended.submission.round for ended in closing}:
             tasks = (
-                one for ended in closing if ended.submission.round == number for one in self._left_to(ended.launch)
+                one
+                for ended in closing
+                if ended.submission.round == number
+                for one in self._still_assigned_to(ended.launch)
             )
             if unhalted := ranges.gather(task for task in tasks if not self._schedule.halt_of(task, number)):
                 self._ledger.halt(Halt(number, "its launch was cancelled", unhalted))
 
-    def _left_to(self, launch: LaunchId) -> Iterator[int]:
+    def _still_assigned_to(self, launch: LaunchId) -> Iterator[int]:
         return (task for task in self._schedule.tasks_of(launch) if self._schedule.launch_of(task) == launch)
 
-    def _tapes_owed(self, ended: _Ended) -> Iterator["InMemoryTape"]:
+    def _missing_tapes(self, ended: _EndedLaunch) -> Iterator["InMemoryTape"]:
         tasks = list(self._schedule.tasks_of(ended.launch))
         untaped = [task for task in tasks if self._census.of_launch(task, ended.launch) is None]
         if ended.receipt:
-            owed = sorted(set(ranges.spread(ended.receipt.tasks)).intersection(untaped))
+            missing = sorted(set(ranges.spread(ended.receipt.tasks)).intersection(untaped))
             outcome = Outcome(LOST, now_us(), message="it ran, and its tape has not reached the store")
         elif len(untaped) < len(tasks) or ended.report.verdict == launches.WITHDRAWN:
             return
         elif ended.progress.has_worker:
-            owed = untaped[: ended.submission.slots]
+            missing = untaped[: ended.submission.slots]
             outcome = Outcome(LOST, now_us(), message="its launch ended before anything was shipped")
         else:
-            owed, outcome = untaped[:_MOST_TAPES_PER_LAUNCH], self._never_started(ended)
-        if owed:
+            missing, outcome = untaped[:_MOST_TAPES_PER_LAUNCH], self._never_started(ended)
+        if missing:
             from jobtape._format.pieces import Frame
             from jobtape._store.short_tapes import make_short_tape
 
             began_us = min(ended.progress.began_us or outcome.time_us, outcome.time_us)
             output = {STDERR: Frame(0, ended.output, [(0, began_us)])} if ended.output and not outcome.started else {}
-            for task in owed:
+            for task in missing:
                 yield make_short_tape(
                     self._starts.of(Launched(task, *ended.launch, -1), ended.host, began_us),
                     outcome,
@@ -177,7 +190,7 @@ class Closer:
                     masker=None,
                 )
 
-    def _never_started(self, ended: _Ended) -> Outcome:
+    def _never_started(self, ended: _EndedLaunch) -> Outcome:
         report, submission, stage = ended.report, ended.submission, ended.progress.stage
         state, cause = FAILED, _CAUSES.get(stage or "")
         if report.verdict == launches.CANCELLED:
@@ -196,7 +209,7 @@ class Closer:
 
 
 def needs_of(manifest: Manifest, terms: Terms, location: Location) -> dict[str, str]:
-    """What each stage of a launch needs of its host."""
+    """Returns what each stage of a launch needs of its host."""
     return {
         script.FOLDER: need("folder", storable(os.fsdecode(manifest.folder))),
         script.PYTHON: need("python", storable(sys.executable)),
@@ -205,6 +218,6 @@ def needs_of(manifest: Manifest, terms: Terms, location: Location) -> dict[str, 
     }
 
 
-def _is_worth_keeping(ended: _Ended) -> bool:
+def _is_worth_keeping(ended: _EndedLaunch) -> bool:
     is_quiet = ended.report.verdict == launches.COMPLETED and ended.output.count(b"\n") <= _LINES_OF_A_QUIET_LAUNCH
     return bool(ended.output) and not is_quiet

@@ -1,13 +1,20 @@
-"""Putting a new batch in the store. It is no job until its last record is written, so a kill leaves the name free."""
+"""Makes a driver: for a new batch, for one that is taken over, or in a background process.
 
+A new batch is no job until its last record is written, so a kill on the way leaves its name free.
+"""
+
+import contextlib
 import os
 import shlex
+import subprocess
+import sys
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 from msgspec.structs import replace
 
-from jobtape._base.errors import Refused
+from jobtape._base.errors import Error, Refused
+from jobtape._base.settings import Location, Settings
 from jobtape._base.units import now_us
 from jobtape._batch.commands.values import Values
 from jobtape._batch.driver.driver import Driver
@@ -25,7 +32,8 @@ from jobtape._schedulers import engine_named, runs_locally
 from jobtape._schedulers.placement import host_name, is_this_host
 from jobtape._secrets import detection
 from jobtape._store.backends.connect import backend_for_writing, create_if_absent
-from jobtape._system import host
+from jobtape._system import descriptors, host, own_processes
+from jobtape._system.own_processes import prepare_own_process
 
 
 class JobExists(Refused):
@@ -35,7 +43,7 @@ class JobExists(Refused):
 def create(
     catalog: Catalog, kind: str, manifest: Manifest, terms: Terms, values: Values, tell: Callable[[str], None]
 ) -> Driver:
-    """`values` must have their names. Nothing is submitted until the driver steps."""
+    """Stores a new batch, whose `values` must have their names. Nothing is submitted until the driver takes a step."""
     job, job_key, url = manifest.job, keys.key_of(manifest.job), catalog.location.url
     check_room_for_one()
     engine_named(terms.engine)  # One that cannot be used is refused before the name is taken.
@@ -52,7 +60,7 @@ def create(
     began_us, user, here = now_us(), host.user_name(), host_name()
     batch = Batch(names.new_id(began_us), job, kind, user, here, began_us, manifest.shown_words, len(values.rows))
     private = PrivateFolder(backend, job_key, key_file.ciphers(job_key, batch.id)[0])
-    backend.delete([entry.key for entry in backend.walk(private.clear_key_of(""))])  # A killed creator's.
+    backend.delete([entry.key for entry in backend.walk(private.clear_key_of(""))])  # A killed creator left these.
     has_secret = manifest.has_secret
     for first in range(0, len(values.rows), ROWS_PER_PART):
         rows = values.rows[first : first + ROWS_PER_PART]
@@ -95,9 +103,8 @@ def take_over(
     lease = Lease(ledger, job)
     if manifest:
         private.put_manifest(manifest, manifest.has_secret)
-    driver = Driver(
-        catalog, catalog.ledger(ledger.job_key), private, lease, tell
-    )  # Read again, now that we alone write.
+    ledger_now = catalog.ledger(ledger.job_key)  # It is read again, now that nobody else can write it.
+    driver = Driver(catalog, ledger_now, private, lease, tell)
     if ledger.is_finished:
         driver.reopen()
     return driver
@@ -111,3 +118,24 @@ def make_manifest(
     shown = detection.mask_command(words, os.environ)
     manifest = Manifest(job, list(map(os.fsencode, words)), shown, os.getcwdb(), given, is_shell, columns)
     return replace(manifest, secrets=detection.hidden_values(words, shown))
+
+
+def detach_driver(driver: Driver, location: Location) -> None:
+    """Hands the batch to a background process, and returns once that has the job or has failed to take it."""
+    driver.leave()
+    if not driver.is_done:
+        command = own_processes.python_command(__name__, location.url, location.credentials, driver.batch.job)
+        null = subprocess.DEVNULL
+        subprocess.run(command, stdin=null, stdout=subprocess.PIPE, stderr=null, start_new_session=True, check=False)
+
+
+def main() -> NoReturn:
+    """Drives a batch in the background. Its arguments are the store, its credentials and the job."""
+    url, credentials, job = sys.argv[1:]
+    if os.fork() == 0:
+        prepare_own_process("jobtape")
+        with contextlib.suppress(Error):
+            driver = take_over(Catalog(Settings(store=url, credentials=credentials).location()), job, lambda _: None)
+            descriptors.point_at_null(1)
+            driver.run()
+    os._exit(0)

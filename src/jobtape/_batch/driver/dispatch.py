@@ -1,4 +1,4 @@
-"""How tasks that are due are cut into launches and submissions. This is policy alone, and does no I/O."""
+"""Cuts the tasks that are due into launches and submissions. This is policy alone, and does no I/O."""
 
 import collections
 import math
@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from jobtape._batch.driver.retry import Demand
+from jobtape._batch.driver.retry import RetryRequest
 from jobtape._batch.private.manifest import Terms
 from jobtape._format.launches import Resources
 from jobtape._format.ranges import Ranges, gather
@@ -20,8 +20,8 @@ _TASK_MARGIN_S = 6.0  # A task that reaches its limit has a grace, and must be r
 _MOST_KINDS_OF_AVOIDANCE = 8
 
 
-class Draft(NamedTuple):
-    """A submission to be. Each launch runs `slots` tasks at a time, and `at_once` launches run at a time."""
+class SubmissionDraft(NamedTuple):
+    """A planned submission. Each launch runs `slots` tasks at a time, and `at_once` launches run at a time."""
 
     launches: list[Ranges]
     slots: int
@@ -34,41 +34,41 @@ def most_at_once(terms: Terms, engines_capacity: int | None) -> int:
     return terms.at_once or engines_capacity or _AT_ONCE_ON_A_CLUSTER
 
 
-def fair_share(due: Mapping[int, Demand], queued: int, free: int, most: int) -> dict[int, Demand]:
-    """The first few. A launch never grows, so one free slot must not take all that the busy ones will soon share.
+def fair_share(due: Mapping[int, RetryRequest], queued: int, free: int, most: int) -> dict[int, RetryRequest]:
+    """Returns the first few due tasks: the free slots' share of all that are left, with those `queued` in busy slots.
 
-    `queued` is how many tasks wait in those already.
+    A launch never grows or shrinks, so one free slot must not take all the work while the others are briefly busy.
     """
     return {task: due[task] for task in sorted(due)[: max(free, math.ceil((len(due) + queued) * free / most))]}
 
 
 def drafts(
-    due: Mapping[int, Demand],
+    due: Mapping[int, RetryRequest],
     terms: Terms,
     free: int,
     max_size: int,
     hosts: Collection[str] | None,
     excluded: Collection[str],
-) -> Iterator[Draft]:
-    """As many as `free` running tasks allow. Any task that is left out stays due."""
-    groups = _by_demand(due, can_avoid=hosts is None or len(hosts) > 1)
-    for left, (demand, tasks) in zip(range(len(groups), 0, -1), groups.items(), strict=True):
+) -> Iterator[SubmissionDraft]:
+    """Yields as many submissions as `free` slots allow. Any task that is left out stays due."""
+    groups = _by_request(due, can_avoid=hosts is None or len(hosts) > 1)
+    for left, (request, tasks) in zip(range(len(groups), 0, -1), groups.items(), strict=True):
         if free <= 0:
             return
         share = max(1, min(len(tasks), free // left))
         resources = replace(
-            terms.resources, memory_bytes=demand.memory_bytes, exclude=_to_exclude(demand, terms, hosts, excluded)
+            terms.resources, memory_bytes=request.memory_bytes, exclude=_to_exclude(request, terms, hosts, excluded)
         )
         free -= share
         if runs_locally(terms.engine):  # One worker, so that a slot which comes free takes whichever task is next.
-            yield Draft([gather(tasks)], share, 1, resources, demand.time_s)
+            yield SubmissionDraft([gather(tasks)], share, 1, resources, request.time_s)
         else:
-            yield from _arrays(sorted(tasks), terms.chunk, share, max_size, resources, demand.time_s)
+            yield from _arrays(sorted(tasks), terms.chunk, share, max_size, resources, request.time_s)
 
 
 def _arrays(
     tasks: list[int], chunk: int | None, share: int, max_size: int, resources: Resources, time_s: float | None
-) -> Iterator[Draft]:
+) -> Iterator[SubmissionDraft]:
     chunk = min(len(tasks), chunk or default_chunk(len(tasks), share, time_s))
     launches = [gather(tasks[at : at + chunk]) for at in range(0, len(tasks), chunk)]
     arrays = [launches[at : at + max_size] for at in range(0, len(launches), max_size)][:share]
@@ -77,7 +77,7 @@ def _arrays(
         in_all = sum(map(len, arrays[-left:]))
         at_once = max(1, min(len(array), share * len(array) // in_all, share - left + 1))
         share -= at_once
-        yield Draft(array, 1, at_once, resources, time_s)
+        yield SubmissionDraft(array, 1, at_once, resources, time_s)
 
 
 def default_chunk(tasks: int, at_once: int, time_s: float | None) -> int:
@@ -85,25 +85,25 @@ def default_chunk(tasks: int, at_once: int, time_s: float | None) -> int:
     return max(1, min(chunk, int(_LAUNCH_S // time_s)) if time_s else chunk)
 
 
-def _by_demand(due: Mapping[int, Demand], can_avoid: bool) -> dict[Demand, list[int]]:
-    """On a large cluster each task has its own host to avoid. They then avoid them all, and go out together."""
+def _by_request(due: Mapping[int, RetryRequest], can_avoid: bool) -> dict[RetryRequest, list[int]]:
+    """Groups tasks by what they ask for. If they avoid too many different hosts, each avoids all of them."""
     groups = collections.defaultdict(list)
-    for task, demand in due.items():
-        groups[demand].append(task)
+    for task, request in due.items():
+        groups[request].append(task)
     if can_avoid and len(groups) <= _MOST_KINDS_OF_AVOIDANCE:
         return groups
-    everywhere = frozenset().union(*(demand.avoid for demand in groups))
-    joined: dict[Demand, list[int]] = collections.defaultdict(list)
-    for demand, tasks in groups.items():
-        joined[demand._replace(avoid=everywhere)] += tasks
+    everywhere = frozenset().union(*(request.avoid for request in groups))
+    joined: dict[RetryRequest, list[int]] = collections.defaultdict(list)
+    for request, tasks in groups.items():
+        joined[request._replace(avoid=everywhere)] += tasks
     return joined
 
 
 def _to_exclude(
-    demand: Demand, terms: Terms, hosts: Collection[str] | None, excluded: Collection[str]
+    request: RetryRequest, terms: Terms, hosts: Collection[str] | None, excluded: Collection[str]
 ) -> tuple[str, ...]:
-    """The user's own exclusions always hold. Ours give way, the task's first, so that some host is left."""
-    for ours in ({*excluded, *demand.avoid}, set(excluded)):
+    """Returns the hosts to exclude. The user's exclusions always hold, but ours give way if no host would be left."""
+    for ours in ({*excluded, *request.avoid}, set(excluded)):
         if hosts is None or not ours.issuperset(hosts):
             return (*terms.resources.exclude, *sorted(ours.difference(terms.resources.exclude)))
     return terms.resources.exclude

@@ -8,14 +8,12 @@ from collections.abc import Callable, Collection, Iterable
 from typing import TYPE_CHECKING
 
 from jobtape._base.errors import Refused
-from jobtape._batch.driver.attempt_index import Census, launched
-from jobtape._batch.driver.canceller import Canceller
-from jobtape._batch.driver.closer import Closer
-from jobtape._batch.driver.launcher import Launcher
+from jobtape._batch.driver.attempt_index import AttemptIndex, launched
+from jobtape._batch.driver.closer import LaunchCloser
+from jobtape._batch.driver.launcher import Canceller, Launcher
 from jobtape._batch.driver.lease import Lease
-from jobtape._batch.driver.submitter import Submitter
-from jobtape._batch.driver.task_states import Standings
-from jobtape._batch.hosts.eligible import EligibleHosts
+from jobtape._batch.driver.submitter import EligibleHosts, Submitter
+from jobtape._batch.driver.task_states import TaskStates
 from jobtape._batch.private.folder import PrivateFolder
 from jobtape._batch.private.manifest import Caller, Terms
 from jobtape._batch.worker.start_records import drivers_starts
@@ -31,14 +29,14 @@ from jobtape._store.outage import Outage
 from jobtape._system import host
 
 if TYPE_CHECKING:
-    from jobtape._batch.hosts.watch import HostWatch
+    from jobtape._batch.hosts.exclusions import HostWatch
 
 _FIRST_PAUSE_S = 0.1
 _LONGEST_PAUSE_S = 2.0
 
 
 class Driver:
-    """It belongs to one thread, but for `interrupt` and `wake`. `tell` may be replaced at any time."""
+    """It belongs to one thread, except for `interrupt` and `wake`. `tell` may be replaced at any time."""
 
     def __init__(
         self, catalog: Catalog, ledger: Ledger, private: PrivateFolder, lease: Lease, tell: Callable[[str], None]
@@ -52,10 +50,10 @@ class Driver:
         self.terms = functools.cache(private.terms)
         self._launcher = Launcher(ledger, private, catalog.location, lease, lambda text: self.tell(text))
         self._hosts = EligibleHosts(self.terms, self._launcher.engine).of_round
-        self.census = Census(catalog, ledger)
-        self.standings = Standings(self._schedule, self.census, self.terms, self._hosts, self.manifest)
+        self.census = AttemptIndex(catalog, ledger)
+        self.standings = TaskStates(self._schedule, self.census, self.terms, self._hosts, self.manifest)
         self._starts = drivers_starts(self.batch, ledger, self.manifest)
-        self._closer = Closer(ledger, catalog.location, self.manifest, self._starts, self.census, self._launcher)
+        self._closer = LaunchCloser(ledger, catalog.location, self.manifest, self._starts, self.census, self._launcher)
         self._canceller = Canceller(self._schedule, self._launcher)
         self._submitter = Submitter(
             ledger,
@@ -79,22 +77,22 @@ class Driver:
 
     @property
     def waits_for(self) -> str | None:
-        """The commonest reason that the engine gives for the launches which have not begun."""
+        """The commonest reason that the scheduler gives for the launches which have not begun."""
         reasons = collections.Counter(report.reason for report in self._launcher.reports.values() if report.reason)
         return max(reasons, key=reasons.__getitem__, default=None)
 
     @property
     def refusal(self) -> str | None:
-        """What the engine said, if it has just turned down all that there was to submit."""
+        """What the scheduler said, if it has just turned down all that there was to submit."""
         reports = list(self._launcher.reports.values())
         return reports[0].text if reports and all(one.verdict == LAUNCH_FAILURE for one in reports) else None
 
     def attach(self, caller: Caller) -> None:
-        """The launches that it submits from now on serve that caller."""
+        """Makes the launches that are submitted from now on send their output to that caller."""
         self._submitter.caller = caller
 
     def want(self, tasks: Iterable[int], terms: Terms | None = None) -> None:
-        """With terms, in a new round. Without, they join the last."""
+        """Asks for tasks to be run. With options they begin a new round, and without they join the last."""
         wanted = Round(self._schedule.last_round + (terms is not None), ranges.gather(tasks))
         if terms is not None:
             self._launcher.engine(terms.engine)
@@ -106,7 +104,7 @@ class Driver:
         self._look_at = 0
 
     def redo(self, named: Collection[int], all_unsuccessful: bool, terms: Terms) -> list[int]:
-        """Begins a round, and returns its tasks. One that a launch still has is left to it."""
+        """Begins a new round, and returns its tasks. A task that a live launch still has is left to that launch."""
         self._launcher.poll()  # Launches may have died with the last driver.
         if self._launcher.is_in_doubt:
             self.tell("the engine no longer lists a launch; waiting up to 90 s to be sure that it has ended")
@@ -126,7 +124,7 @@ class Driver:
         return tasks
 
     def reopen(self) -> None:
-        """For a batch that had finished. A task that now looks due has only lost its tapes, and is held back."""
+        """Reopens a finished batch. A task that now looks due has only lost its tapes, so it is not run again."""
         self.look()
         if missing := ranges.gather(task for due in self.standings.due().values() for task in due):
             self.halt(Halt(self._schedule.last_round, "its tapes are missing from the store", missing))
@@ -138,7 +136,7 @@ class Driver:
         self._look_at = 0
 
     def interrupt(self, message: str) -> None:
-        """Ends what runs, and starts no more."""
+        """Ends the tasks that run, and starts no more."""
         self._interruption = Halt(self._schedule.last_round, message, None, Stop(host.user_name(), GRACE_S))
         self.wake()
 
@@ -146,7 +144,7 @@ class Driver:
         self._woken.set()
 
     def run(self, goes_on: Callable[[], object] | None = None) -> None:
-        """Until all is done, or for as long as `goes_on` says, which is asked after each step. It then leaves."""
+        """Takes steps until all is done, or for as long as `goes_on` returns true, and then gives up the job."""
         outage = Outage(lambda text: self.tell(text))
         while True:
             self._woken.clear()
@@ -173,9 +171,9 @@ class Driver:
         if self._interruption:
             self.halt(self._interruption)
             self._interruption = None
-            self._canceller.spare_none()
+            self._canceller.cancel_all_now()
         self.look()
-        if halt := self.standings.halt_called_for():
+        if halt := self.standings.halt_if_hopeless():
             self.tell(halt.message)
             self.halt(halt)
         self._canceller.step()
@@ -207,7 +205,7 @@ class Driver:
 
     @functools.cached_property
     def _host_watch(self) -> "HostWatch":
-        from jobtape._batch.hosts.watch import HostWatch
+        from jobtape._batch.hosts.exclusions import HostWatch
 
         return HostWatch(self.ledger, self._location, self.manifest, self._starts, lambda text: self.tell(text))
 

@@ -1,8 +1,8 @@
-"""Sending submissions to their engines, polling and cancelling them, and writing all that in the ledger.
+"""Sends submissions to their engines, polls and cancels them, and writes all of that in the ledger.
 
-A submission is in the ledger before it is sent. So after a time-out, or in a new driver, one that has
-no id is looked up by its name, and sent only if the engine has never heard of it. A dead driver's is
-withdrawn instead, since its `sbatch` may outlive it: workers that come late then find no assignment.
+A submission is in the ledger before it is sent. So after a time-out, one that has no id is looked up by its name, and
+sent again only if the engine has never heard of it. A dead driver's is withdrawn instead, since its submit command may
+outlive it. Workers that come late then find no assignment.
 """
 
 import collections
@@ -26,6 +26,7 @@ from jobtape._batch.worker.script import launch_script, launch_variables
 from jobtape._format import keys, packs, ranges
 from jobtape._format.batches import LaunchEnd, LaunchId, LedgerEntry, Submission, Waiting
 from jobtape._format.launches import CANCELLED, ENDED, LAUNCH_FAILURE, QUEUED, WITHDRAWN, Report
+from jobtape._format.schedule import Schedule
 from jobtape._format.states import LISTING_LAG_US
 from jobtape._jobs.ledger import Ledger
 from jobtape._schedulers import engine_named, runs_locally
@@ -40,9 +41,9 @@ _FORGOTTEN = Report(ENDED, "the engine no longer knows of it")
 
 
 class Launcher:
-    """`reports` has the last word on each launch that the ledger has no end of.
+    """`reports` has the latest report on each launch whose end is not in the ledger.
 
-    `most_launches` is as many as one submission should have, by what the engine has turned away.
+    `most_launches` is the largest submission to make, which shrinks if the engine turns large ones away.
     """
 
     def __init__(
@@ -66,7 +67,7 @@ class Launcher:
         self.polled_at = self._submitted_at = float("-inf")
         self._pause_s = self._send_at = self._send_pause_s = 0.0
         for submission in self._schedule.submissions.values():
-            self._await(submission)
+            self._track(submission)
 
     @property
     def poll_at(self) -> float:
@@ -88,10 +89,10 @@ class Launcher:
         self.private.put_assignment(assignment)
         self.record([assignment.submission])
         self._never_sent.add(assignment.submission.number)
-        self._await(assignment.submission)
+        self._track(assignment.submission)
 
     def send(self, has_tapes: Callable[[Submission], bool]) -> None:
-        """Sees to each submission that has no id yet."""
+        """Sends each submission that has no id yet."""
         for submission in self._live():
             if not submission.id and not self._has_ended(submission) and time.monotonic() >= self._send_at:
                 try:
@@ -110,7 +111,7 @@ class Launcher:
             own = [submission for submission in live if submission.engine == name]
             least_s = min(least_s, self.engine(name).least_poll_s)
             try:
-                self._hear(own, self.engine(name).poll([_ticket(submission) for submission in own]))
+                self._update_reports(own, self.engine(name).poll([_ticket(submission) for submission in own]))
             except Unanswered as error:
                 self.outage.note(error)
         self.polled_at = time.monotonic()
@@ -124,7 +125,7 @@ class Launcher:
         self._pause_s = min([self._pause_s, *(self.engine(name).least_poll_s for name in engines)])
 
     def cancel(self, launches: Iterable[LaunchId]) -> None:
-        """Safe to repeat, and to be repeated until they have ended."""
+        """Cancels launches. This is safe to repeat, and should be repeated until they have ended."""
         indices = collections.defaultdict(list)
         for number, index in launches:
             if (number, index) not in self._cancelled and self.reports[number, index].phase != ENDED:
@@ -168,7 +169,7 @@ class Launcher:
                 indices[number, report.reason].append(index)
         return tuple(Waiting(number, ranges.gather(own), reason) for (number, reason), own in indices.items())
 
-    def _await(self, submission: Submission) -> None:
+    def _track(self, submission: Submission) -> None:
         launches = ((submission.number, index) for index in range(len(submission.launches)))
         self.reports |= {launch: Report(QUEUED) for launch in launches if launch not in self._schedule.ends}
         self._submitted_at, self._pause_s = time.monotonic(), 0
@@ -200,13 +201,13 @@ class Launcher:
             self._never_sent.discard(number)
             self._tries[number] += 1
             try:
-                self._accepted[number] = self._offer(assignment)
+                self._accepted[number] = self._submit_to_engine(assignment)
             except Rejected as error:
                 self._end_all(submission, Report(ENDED, storable(str(error)), verdict=LAUNCH_FAILURE))
                 return
         self.record([replace(submission, id=self._accepted[number])])
 
-    def _offer(self, assignment: Assignment) -> str:
+    def _submit_to_engine(self, assignment: Assignment) -> str:
         submission, users_own = assignment.submission, assignment.terms.resources.exclude
         try:
             os.makedirs(submission.folder, 0o700, exist_ok=True)
@@ -237,8 +238,8 @@ class Launcher:
     def _end_all(self, submission: Submission, report: Report) -> None:
         self.reports |= {launch: report for launch in self.reports if launch[0] == submission.number}
 
-    def _hear(self, asked: Collection[Submission], heard: dict[tuple[str, int], Report]) -> None:
-        """A launch can be missing from a listing for a while, so one absence proves nothing."""
+    def _update_reports(self, asked: Collection[Submission], heard: dict[tuple[str, int], Report]) -> None:
+        """Takes in a poll's answer. A listing may miss a launch for a while, so one absence proves nothing."""
         ids = {submission.number: submission.id or "" for submission in asked}
         for launch in [launch for launch in self.reports if launch[0] in ids]:
             if report := heard.get((ids[launch[0]], launch[1])):
@@ -253,3 +254,40 @@ class Launcher:
 
 def _ticket(submission: Submission) -> Ticket:
     return Ticket(submission.id or "", submission.name, len(submission.launches), submission.folder)
+
+
+_CANCEL_AFTER_GRACE_S = 3.0
+
+
+class Canceller:
+    """Cancels the launches whose tasks are all halted.
+
+    A worker that sees a halt ends its own tasks, with their grace. Cancelling through the engine is the last resort.
+    """
+
+    def __init__(self, schedule: Schedule, launcher: Launcher) -> None:
+        self._schedule, self._launcher = schedule, launcher
+        self._cancel_at: dict[LaunchId, float] = {}
+        self._has_new_halts = True
+
+    def note_halt(self) -> None:
+        self._has_new_halts = True
+
+    def cancel_all_now(self) -> None:
+        """Has every launch cancelled at the next step, with no grace."""
+        self._cancel_at = dict.fromkeys(self._launcher.reports, 0.0)
+
+    def step(self) -> None:
+        reports, now = self._launcher.reports, time.monotonic()
+        for launch in reports if self._has_new_halts else ():
+            in_round = self._schedule.submissions[launch[0]].round
+            halts = [self._schedule.halt_of(task, in_round) for task in self._schedule.tasks_of(launch)]
+            if all(halts):
+                grace_s = max(halt.stop.grace_s if halt and halt.stop else float("inf") for halt in halts)
+                cancel_at = now + grace_s + _CANCEL_AFTER_GRACE_S
+                self._cancel_at[launch] = min(self._cancel_at.get(launch, cancel_at), cancel_at)
+        if self._has_new_halts and self._cancel_at:
+            self._launcher.poll()  # One that has just begun must not be taken for one that is queued.
+        self._has_new_halts = False
+        self._cancel_at = {launch: at for launch, at in self._cancel_at.items() if launch in reports}
+        self._launcher.cancel([one for one, at in self._cancel_at.items() if now >= at or reports[one].phase == QUEUED])

@@ -1,4 +1,4 @@
-"""One driver to a job. A driver claims the number after the last one's, once that one is stale."""
+"""Makes sure that a job has one driver. A new one claims the number after the last one's, once that one is stale."""
 
 import os
 import time
@@ -12,6 +12,7 @@ from jobtape._format.batches import DriverRecord, Waiting
 from jobtape._format.ranges import Ranges
 from jobtape._jobs.ledger import Ledger
 from jobtape._schedulers.placement import host_name
+from jobtape._store import recent
 from jobtape._system import host
 
 _HEARTBEAT_S = 30.0
@@ -29,7 +30,7 @@ def has_driver(ledger: Ledger, job: str) -> HasDriver:
 
 class Lease:
     def __init__(self, ledger: Ledger, job: str) -> None:
-        """Raises HasDriver if another has the job."""
+        """Claims the job, or raises HasDriver if another driver has it."""
         self._backend, self._job_key, self._job = ledger.backend, ledger.job_key, job
         self._record = DriverRecord(names.new_id(now_us()), host.user_name(), host_name(), host.identify(os.getpid()))
         self._key = keys.driver(self._job_key, ledger.claim.number + 1)
@@ -39,10 +40,10 @@ class Lease:
 
     def announce(self) -> None:
         """Makes the job its user's newest."""
-        self._backend.put(keys.recent(self._record.user, self._record.id, "map", self._job), [])
+        recent.add(self._backend, recent.JobStart(self._record.user, self._record.id, "map", self._job))
 
     def check(self) -> None:
-        """We may have been suspended for so long that another took over, or the job was removed."""
+        """Raises HasDriver if the job was removed, or taken over while this process was suspended."""
         if max((entry.key for entry in self._backend.walk(keys.drivers(self._job_key))), default="") != self._key:
             raise HasDriver(f"{self._job} has been taken over by another driver, or removed")
 

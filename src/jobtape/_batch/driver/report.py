@@ -1,9 +1,9 @@
-"""The findings of a batch, from what its driver has in hand. Only the tapes that failed are read."""
+"""Explains a batch's failures from what its driver has in hand. Only the tapes that failed are read."""
 
 import functools
 
 from jobtape._base.units import MIB
-from jobtape._batch.driver.attempt_index import Census, launched
+from jobtape._batch.driver.attempt_index import AttemptIndex, launched
 from jobtape._batch.driver.driver import Driver
 from jobtape._diagnosis import tapes
 from jobtape._diagnosis.evidence import Attempt, Log
@@ -15,7 +15,7 @@ _MAX_BYTES_PER_LOG = 64 * MIB
 
 
 def findings_of(driver: Driver, store_flag: str) -> list[Finding]:
-    """Of its last round. `store_flag` goes into the commands that show more."""
+    """Returns the findings of the last round. `store_flag` goes into the commands that show more."""
     census, schedule, attempts = driver.census, driver.ledger.schedule, []
     for gist in sorted(census, key=lambda gist: launched(gist).task):
         task, name = launched(gist).task, driver.ledger.name_of(launched(gist).task)
@@ -28,5 +28,5 @@ def findings_of(driver: Driver, store_flag: str) -> list[Finding]:
     return explain(driver.standings.rulebook, attempts, _MAX_BYTES_PER_LOG)
 
 
-def _logs_of(census: Census, gist: TapeSummary) -> list[Log]:
+def _logs_of(census: AttemptIndex, gist: TapeSummary) -> list[Log]:
     return list(tapes.attempt_of(census.tape(gist)).logs())

@@ -1,4 +1,4 @@
-"""Whether a task that failed runs again, and with what. This is policy alone, and does no I/O."""
+"""Decides whether a task that failed runs again, and with what. This is policy alone, and does no I/O."""
 
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
@@ -24,11 +24,11 @@ class Failure(NamedTuple):
 
     @property
     def is_a_limit(self) -> bool:
-        """If so it was no fault of the host's, and the task may go back there."""
+        """Whether it ran out of memory or time. That is no fault of the host, so the task may go back there."""
         return self.cause in (OUT_OF_MEMORY, TIME_LIMIT)
 
 
-class Demand(NamedTuple):
+class RetryRequest(NamedTuple):
     """What a task's next attempt asks for."""
 
     memory_bytes: int | None
@@ -36,39 +36,42 @@ class Demand(NamedTuple):
     avoid: frozenset[str] = frozenset()
 
 
-def next_demand(
-    failures: Sequence[Failure], first: Demand, retries: int, hosts: Collection[str] | None
-) -> Demand | None:
-    """None to give up. `failures` are the task's in this round, and `hosts` are those that it could run on."""
-    demand, moves = first, _FREE_MOVES
+def next_request(
+    failures: Sequence[Failure], first: RetryRequest, retries: int, hosts: Collection[str] | None
+) -> RetryRequest | None:
+    """Returns what the next attempt asks for, or None to give up.
+
+    `failures` are the task's in this round, and `hosts` are those that it could run on.
+    """
+    request, moves = first, _FREE_MOVES
     for failure in failures:
         if failure.host and not failure.is_a_limit:
-            demand = demand._replace(avoid=demand.avoid | {failure.host})
+            request = request._replace(avoid=request.avoid | {failure.host})
         if failure.was_requeued:  # The engine tried again by itself.
             continue
         if failure.cause == CANCELLED and failure.was_cut_off:
             return None
-        if moves and _moves_for_free(failure, demand, hosts):
+        if moves and _moves_for_free(failure, request, hosts):
             moves -= 1
         elif retries:
-            retries, demand = retries - 1, _after(failure, demand)
+            retries, request = retries - 1, _after(failure, request)
         else:
             return None
-    return demand
+    return request
 
 
-def _moves_for_free(failure: Failure, demand: Demand, hosts: Collection[str] | None) -> bool:
+def _moves_for_free(failure: Failure, request: RetryRequest, hosts: Collection[str] | None) -> bool:
     if failure.cause == TIME_LIMIT:
         return failure.was_cut_off or failure.reason == NOT_LAUNCHED
     if failure.started:
         return False
-    return bool(failure.host) and (hosts is None or not demand.avoid.issuperset(hosts))
+    return bool(failure.host) and (hosts is None or not request.avoid.issuperset(hosts))
 
 
-def _after(failure: Failure, demand: Demand) -> Demand:
+def _after(failure: Failure, request: RetryRequest) -> RetryRequest:
     if not failure.is_a_limit:
-        return demand
+        return request
     if failure.cause == TIME_LIMIT:
-        limit_s = demand.time_s or (failure.elapsed_s if failure.was_cut_off else 0)
-        return demand._replace(time_s=2 * limit_s or None)
-    return demand._replace(memory_bytes=2 * (demand.memory_bytes or failure.limit_bytes or 0) or None)
+        limit_s = request.time_s or (failure.elapsed_s if failure.was_cut_off else 0)
+        return request._replace(time_s=2 * limit_s or None)
+    return request._replace(memory_bytes=2 * (request.memory_bytes or failure.limit_bytes or 0) or None)

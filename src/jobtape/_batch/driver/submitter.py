@@ -1,4 +1,4 @@
-"""Making submissions of the tasks that are due, as far as there is room for them."""
+"""Makes submissions of the tasks that are due, as far as there is room for them."""
 
 import collections
 import functools
@@ -8,12 +8,13 @@ from collections.abc import Callable, Collection
 
 from msgspec.structs import replace
 
+from jobtape._base.errors import Refused
 from jobtape._base.settings import launch_folder
 from jobtape._base.units import now_us
 from jobtape._batch.driver import dispatch
-from jobtape._batch.driver.attempt_index import Census
+from jobtape._batch.driver.attempt_index import AttemptIndex
 from jobtape._batch.driver.launcher import Launcher
-from jobtape._batch.driver.task_states import Standings
+from jobtape._batch.driver.task_states import TaskStates
 from jobtape._batch.private.manifest import Assignment, Caller, Manifest, Terms
 from jobtape._batch.worker.caller import fds_to_lend
 from jobtape._format import keys, ranges
@@ -22,7 +23,7 @@ from jobtape._format.records import RUNNING
 from jobtape._jobs.ledger import Ledger
 from jobtape._runner import capacity
 from jobtape._schedulers import runs_locally
-from jobtape._schedulers.interface import Unanswered
+from jobtape._schedulers.interface import Engine, Unanswered
 from jobtape._schedulers.placement import host_name
 from jobtape._system import descriptors
 
@@ -30,15 +31,15 @@ _SETTLE_BEFORE_RETRY_S = 1.0  # Failures come in bursts, and each submission cos
 
 
 class Submitter:
-    """`terms` and `hosts` are of a round. `excluded` gives those of the hosts that are known to be bad."""
+    """It is given functions for a round's options and hosts, and for which of those hosts are known to be bad."""
 
     def __init__(
         self,
         ledger: Ledger,
         manifest: Manifest,
         launcher: Launcher,
-        census: Census,
-        standings: Standings,
+        census: AttemptIndex,
+        standings: TaskStates,
         terms: Callable[[int], Terms],
         hosts: Callable[[int], list[str] | None],
         excluded: Callable[[Terms, Collection[str] | None], list[str]],
@@ -83,7 +84,7 @@ class Submitter:
             self._tell_once(f"running {most} at once and not {wanted}, since {limit}")
         return min(wanted, most)
 
-    def _submit(self, draft: dispatch.Draft, round_number: int, has_choice_of_host: bool) -> None:
+    def _submit(self, draft: dispatch.SubmissionDraft, round_number: int, has_choice_of_host: bool) -> None:
         terms, number = self._terms(round_number), max(self._schedule.submissions, default=0) + 1
         name, folder = _new_name(self._job_key, number)
         submission = Submission(
@@ -113,17 +114,41 @@ class Submitter:
         return {fd: self._lent_fds[fd] for fd in wanted}
 
     def _load(self) -> tuple[int, int]:
-        """How many slots the launches hold, and how many tasks they have yet to finish."""
+        """Returns how many slots the launches hold, and how many tasks they have yet to finish."""
         submissions, busy, in_all = self._schedule.submissions, collections.Counter[int](), 0
         for launch in self._launcher.reports:
-            gists = (self._census.of_launch(task, launch) for task in self._schedule.tasks_of(launch))
-            unfinished = sum(gist is None or gist.state == RUNNING for gist in gists)
+            summaries = (self._census.of_launch(task, launch) for task in self._schedule.tasks_of(launch))
+            unfinished = sum(gist is None or gist.state == RUNNING for gist in summaries)
             busy[launch[0]] += min(submissions[launch[0]].slots, unfinished)
             in_all += unfinished
         return sum(min(used, submissions[one].at_once * submissions[one].slots) for one, used in busy.items()), in_all
 
 
 def _new_name(job_key: str, number: int) -> tuple[str, str]:
-    """A submission's name, and its folder."""
+    """Returns a new submission's name and folder."""
     name = f"{keys.slug_of(job_key) or 'job'}-{number}-{os.urandom(4).hex()}"
     return f"jobtape-{name}", launch_folder(name)
+
+
+_CACHE_FOR_S = 300.0
+
+
+class EligibleHosts:
+    """The hosts that a batch's tasks could run on, as their engine last listed them."""
+
+    def __init__(self, terms: Callable[[int], Terms], engine: Callable[[str], Engine]) -> None:
+        self._terms, self._engine = terms, engine
+        self._seen: dict[int, tuple[float, list[str] | None]] = {}
+
+    def of_round(self, round_number: int) -> list[str] | None:
+        """Returns None if the engine cannot tell."""
+        seen_at, hosts = self._seen.get(round_number, (float("-inf"), None))
+        if time.monotonic() > seen_at + _CACHE_FOR_S:
+            terms = self._terms(round_number)
+            try:
+                hosts = self._engine(terms.engine).hosts(terms.resources)
+            except (Unanswered, Refused):  # An earlier round's engine may be out of reach.
+                return hosts
+            hosts = [name for name in hosts or () if name not in terms.resources.exclude] or None
+            self._seen[round_number] = time.monotonic(), hosts
+        return hosts

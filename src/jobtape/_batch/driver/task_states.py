@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING
 
 from jobtape._base.units import count_of
-from jobtape._batch.driver.attempt_index import Census, launched
-from jobtape._batch.driver.retry import Demand, Failure, next_demand
+from jobtape._batch.driver.attempt_index import AttemptIndex, launched
+from jobtape._batch.driver.retry import Failure, RetryRequest, next_request
 from jobtape._batch.private.manifest import Manifest, Terms
 from jobtape._format import launches, ranges
 from jobtape._format.batches import Halt
@@ -32,31 +32,31 @@ from jobtape._format.states import AttemptFacts, BatchFacts, TaskFacts, task_sta
 from jobtape._schedulers import runs_locally
 
 if TYPE_CHECKING:
-    from jobtape._batch.hosts.blame import Trial
+    from jobtape._batch.hosts.blame import FinishedAttempt
     from jobtape._diagnosis.rules import Rulebook
 
 
-class Standings:
-    """Judges only the tasks that it is told to reconsider."""
+class TaskStates:
+    """The state of each task. `judge` looks only at the tasks that have been passed to `reconsider`."""
 
     def __init__(
         self,
         schedule: Schedule,
-        census: Census,
+        census: AttemptIndex,
         terms: Callable[[int], Terms],
         hosts: Callable[[int], list[str] | None],
         manifest: Manifest,
     ) -> None:
         self.counts: collections.Counter[str] = collections.Counter()
         self.states: dict[int, str] = {}
-        self.trials: dict[str, Trial] = {}
+        self.trials: dict[str, FinishedAttempt] = {}
         self._schedule, self._census, self._terms, self._hosts = schedule, census, terms, hosts
         self._would_stop_any = {
             NOT_LAUNCHED: True,
             NOT_STARTED: manifest.command().has_one_program,
             NOT_STAGED: not any("{" in source for source in manifest.sources),
         }
-        self._due: dict[int, Demand] = {}
+        self._due: dict[int, RetryRequest] = {}
         self._given_up: dict[int, Failure] = {}
         self._batch = BatchFacts(schedule, has_driver=True, is_finished=False, given_up=self._given_up)
         self._unjudged = set(range(schedule.size))
@@ -98,15 +98,15 @@ class Standings:
                 if before:
                     self.counts[before] -= 1
 
-    def due(self) -> dict[int, dict[int, Demand]]:
-        """By round, and then by task."""
-        by_round: dict[int, dict[int, Demand]] = collections.defaultdict(dict)
-        for task, demand in self._due.items():
-            by_round[self._schedule.round_of(task)][task] = demand
+    def due(self) -> dict[int, dict[int, RetryRequest]]:
+        """Returns what the tasks that need a launch ask for, by round and then by task."""
+        by_round: dict[int, dict[int, RetryRequest]] = collections.defaultdict(dict)
+        for task, request in self._due.items():
+            by_round[self._schedule.round_of(task)][task] = request
         return by_round
 
-    def halt_called_for(self) -> Halt | None:
-        """For a round in which too much has failed, or nothing starts."""
+    def halt_if_hopeless(self) -> Halt | None:
+        """Returns a halt for the last round if too many tasks have failed, or if nothing starts anywhere."""
         last = self._schedule.last_round
         failures = [failure for task, failure in self._given_up.items() if self._schedule.round_of(task) == last]
         if not failures or not self.counts[PENDING] or self._schedule.is_halted(last):
@@ -130,8 +130,10 @@ class Standings:
         failures = list(self._failures_of(task, schedule.round_of(task)))
         terms = self._terms(schedule.round_of(task))
         hosts = self._hosts(schedule.round_of(task)) if failures else None
-        if not is_halted and (demand := next_demand(failures, self._first_demand(task, terms), terms.retries, hosts)):
-            self._due[task] = demand
+        if not is_halted and (
+            request := next_request(failures, self._first_request(task, terms), terms.retries, hosts)
+        ):
+            self._due[task] = request
             return PENDING
         if failures:
             self._given_up[task] = failures[-1]
@@ -141,17 +143,17 @@ class Standings:
         """Tells whether only time will show how an attempt went, since its launch has ended and its tape has not."""
         return any(one.state == RUNNING and launched(one).id in self._schedule.ends for one in self._census.of(task))
 
-    def _first_demand(self, task: int, terms: Terms) -> Demand:
-        """It keeps away from where it failed in earlier rounds, and from a worker that has just handed it back."""
-        demand = Demand(terms.resources.memory_bytes, terms.resources.time_s)
+    def _first_request(self, task: int, terms: Terms) -> RetryRequest:
+        """A task avoids the hosts where it failed in earlier rounds, and a worker that has just handed it back."""
+        request = RetryRequest(terms.resources.memory_bytes, terms.resources.time_s)
         if runs_locally(terms.engine):
-            return demand
+            return request
         earlier = (self._failures_of(task, number) for number in range(1, self._schedule.round_of(task)))
         avoid = {one.host for failures in earlier for one in failures if not one.is_a_limit}
         launch = self._schedule.launch_of(task)
         if launch and not self._census.of_launch(task, launch) and (end := self._schedule.ends.get(launch)):
             avoid.add(end.report.host or "" if end.report.verdict != launches.TIME_LIMIT else "")
-        return demand._replace(avoid=frozenset(avoid - {""}))
+        return request._replace(avoid=frozenset(avoid - {""}))
 
     def _failures_of(self, task: int, round_number: int) -> Iterator[Failure]:
         for gist in self._census.of(task):
@@ -159,10 +161,10 @@ class Standings:
                 yield self._failure_of(gist)
 
     def _failure_of(self, gist: TapeSummary) -> Failure:
-        from jobtape._batch.driver.trials import trial_of
+        from jobtape._batch.driver.trials import finished_attempt_of
 
         if gist.id not in self.trials:
-            self.trials[gist.id] = trial_of(self._census.tape(gist), self.rulebook)
+            self.trials[gist.id] = finished_attempt_of(self._census.tape(gist), self.rulebook)
         return self.trials[gist.id].failure or Failure(gist.host, "unknown")
 
     def _has_started(self, gist: TapeSummary) -> bool:

@@ -1,8 +1,8 @@
-"""A tape that has ended, in the terms that `retry` and `blame` judge by."""
+"""Diagnoses an attempt that has ended, and describes it in the terms that `retry` and `blame` need."""
 
 from jobtape._base.units import MIB, SECOND_US
 from jobtape._batch.driver.retry import Failure
-from jobtape._batch.hosts.blame import Trial, program_of
+from jobtape._batch.hosts.blame import FinishedAttempt, program_of
 from jobtape._diagnosis import tapes
 from jobtape._diagnosis.diagnosis import diagnose
 from jobtape._diagnosis.findings import summary_of
@@ -14,10 +14,10 @@ from jobtape._store.tape import StoredTape
 _MAX_BYTES_PER_LOG = 16 * MIB
 
 
-def trial_of(tape: StoredTape, rulebook: Rulebook) -> Trial:
+def finished_attempt_of(tape: StoredTape, rulebook: Rulebook) -> FinishedAttempt:
     start, outcome = tape.start, tape.outcome
     launch = start.launch.id if start.launch else start.id
-    trial = Trial(start.task, start.host, start.time_us, program_of(start.command), launch)
+    trial = FinishedAttempt(start.task, start.host, start.time_us, program_of(start.command), launch)
     if tape.state == SUCCEEDED or not (diagnosis := diagnose(rulebook, tapes.attempt_of(tape), _MAX_BYTES_PER_LOG)):
         return trial
     cause = "cancelled" if tape.state == CANCELLED else diagnosis.explanation.cause

@@ -1,7 +1,7 @@
-"""Which hosts are at fault for a job's failures. This is policy alone, and does no I/O.
+"""Decides which hosts are at fault for a job's failures. This is policy alone, and does no I/O.
 
-A host is suspect for what has failed there since its last success, and only if the same program has
-succeeded elsewhere. A task that has failed alike on another host, and never succeeded, counts against none.
+A host is suspect for what has failed there since its last success, and only if the same program has succeeded
+elsewhere. A task that has failed in the same way on another host, and never succeeded, counts against no host.
 """
 
 import collections
@@ -27,7 +27,7 @@ _LAUNCHERS = ("srun", "mpirun", "mpiexec", "orterun", "prterun", "jsrun", "aprun
 _INTERPRETERS = ("sh", "bash", "dash", "zsh", "env", "python", "Rscript", "R", "perl", "java", "julia", "node")
 
 
-class Trial(NamedTuple):
+class FinishedAttempt(NamedTuple):
     """An attempt that has ended. A launch's tasks are neighbours, so `launch` tells which failures are independent.
 
     `need` is what a later job must have to meet the same fault, if that is not the program.
@@ -43,7 +43,7 @@ class Trial(NamedTuple):
 
 
 def program_of(command: Sequence[str]) -> str:
-    """An interpreter says little of what it runs, so its script's first word goes with it."""
+    """Names the program that a command runs. An interpreter says little, so its script's first word is added."""
     name = os.path.basename(command[0]) if command else ""
     if name.rstrip("0123456789.") not in _INTERPRETERS:
         return name
@@ -52,8 +52,8 @@ def program_of(command: Sequence[str]) -> str:
     return f"{name} {os.path.basename(script)}".strip()
 
 
-def blame(trials: Iterable[Trial]) -> list[Exclusion]:
-    """`trials` are of one job."""
+def blame(trials: Iterable[FinishedAttempt]) -> list[Exclusion]:
+    """Returns the hosts to exclude, given the attempts of one job."""
     by_program = collections.defaultdict(list)
     for trial in trials:
         if trial.host and (trial.failure is None or _could_be_the_host(trial, trial.failure)):
@@ -61,13 +61,13 @@ def blame(trials: Iterable[Trial]) -> list[Exclusion]:
     return [exclusion for alike in by_program.values() for exclusion in _blame_program(alike)]
 
 
-def _could_be_the_host(trial: Trial, failure: Failure) -> bool:
+def _could_be_the_host(trial: FinishedAttempt, failure: Failure) -> bool:
     is_launcher = failure.started and trial.program.rpartition(" ")[2] in _LAUNCHERS  # It worked on other hosts.
     is_the_source = failure.reason == NOT_STAGED and not trial.need
     return not (failure.cause in _NEVER_OF_THE_NODE or failure.was_cut_off or is_launcher or is_the_source)
 
 
-def _blame_program(trials: list[Trial]) -> Iterable[Exclusion]:
+def _blame_program(trials: list[FinishedAttempt]) -> Iterable[Exclusion]:
     passed = {trial.task for trial in trials if not trial.failure}
     hosts_failed_on = collections.defaultdict(set)
     last_success_us: dict[str, int] = {}
@@ -89,17 +89,17 @@ def _blame_program(trials: list[Trial]) -> Iterable[Exclusion]:
             streaks[trial.host].append((trial, failure))
     for host, streak in streaks.items():
         good, bad = succeeded.total() - succeeded[host], failed.total() - failed[host]
-        if good and (telling := _telling(streak, passed, usual_rate=(bad + 1) / (good + bad + 2))):
-            trial, failure = max(telling, key=lambda pair: pair[0].time_us)
+        if good and (suspicious := _suspicious(streak, passed, usual_rate=(bad + 1) / (good + bad + 2))):
+            trial, failure = max(suspicious, key=lambda pair: pair[0].time_us)
             tasks = count_of(len({trial.task for trial, _ in streak}), "task")
             reason = f"{tasks} failed there, and {good:,} succeeded elsewhere: {failure.cause}: {failure.summary}"
             yield Exclusion(host, _need(trial, failure), reason, trial.time_us, trial.time_us + EXCLUDED_FOR_US)
 
 
-def _telling(
-    streak: list[tuple[Trial, Failure]], passed: set[Hashable], usual_rate: float
-) -> list[tuple[Trial, Failure]]:
-    """Those of a host's latest failures that chance, or the tasks themselves, would not explain."""
+def _suspicious(
+    streak: list[tuple[FinishedAttempt, Failure]], passed: set[Hashable], usual_rate: float
+) -> list[tuple[FinishedAttempt, Failure]]:
+    """Returns those of a host's latest failures that neither chance nor the tasks themselves would explain."""
     likely = [(trial, failure) for trial, failure in streak if failure.cause in _LIKELY_OF_THE_NODE or trial.need]
     is_sure = any(trial.task in passed or not one.started or one.cause in _OF_THE_NODE for trial, one in likely)
     if is_sure or len({trial.task for trial, _ in likely}) > 1:
@@ -110,7 +110,7 @@ def _telling(
     return streak if independent >= _LEAST_STREAK and usual_rate**independent < _MOST_CHANCE else []
 
 
-def _need(trial: Trial, failure: Failure) -> str | None:
+def _need(trial: FinishedAttempt, failure: Failure) -> str | None:
     if trial.need or failure.cause in _MEETS_ANY_JOB:
         return trial.need
     if failure.cause == "gpu-fault":

@@ -1,14 +1,27 @@
-"""What is held against hosts. Each user has their own account of them, which outlasts a job."""
+"""Remembers bad hosts, and keeps batches away from them. Each user has their own list, which outlasts a job."""
 
-from collections.abc import Collection, Iterable
+import functools
+import os
+import time
+from collections.abc import Callable, Collection, Iterable, Iterator
 
-from jobtape._base.units import now_us
-from jobtape._format import keys, records
-from jobtape._format.batches import Exclusion, Pardon
+from jobtape._base.settings import Location
+from jobtape._base.units import SECOND_US, format_duration, now_us
+from jobtape._batch.driver.attempt_index import AttemptIndex, launched
+from jobtape._batch.driver.closer import needs_of
+from jobtape._batch.hosts import blame
+from jobtape._batch.hosts.blame import FinishedAttempt
+from jobtape._batch.private.manifest import Manifest, Terms
+from jobtape._batch.worker.start_records import Starts
+from jobtape._format import keys, names, records
+from jobtape._format.batches import Eviction, Exclusion, Pardon
+from jobtape._format.records import CACHE_NEED, SUCCEEDED
+from jobtape._jobs.ledger import Ledger
 from jobtape._store.backends.interface import Backend
+from jobtape._system import host
 
 
-class Health:
+class HostExclusions:
     """A snapshot of the exclusions that are in force."""
 
     def __init__(self, backend: Backend, user: str) -> None:
@@ -24,12 +37,12 @@ class Health:
 
     @property
     def exclusions(self) -> list[Exclusion]:
-        """The newest first."""
+        """The exclusions that have not expired, newest first."""
         live = (exclusion for exclusion in self._exclusions.values() if exclusion.until_us > now_us())
         return sorted(live, key=lambda exclusion: -exclusion.time_us)
 
     def consider(self, exclusions: Iterable[Exclusion]) -> list[Exclusion]:
-        """Takes in those that are neither over nor forgiven. Returns the ones that are news."""
+        """Takes in the exclusions that have neither expired nor been forgiven, and returns those that are new."""
         news = []
         for one in exclusions:
             if one.until_us > now_us() and one.time_us > self._pardons.get(one.host, 0):
@@ -47,10 +60,73 @@ class Health:
         self._backend.delete([keys.exclusion(self._user, *key) for key in self._exclusions if key[0] == host])
 
     def to_avoid(self, needs: Collection[str] | None, hosts: Collection[str] | None) -> list[Exclusion]:
-        """One for each host where a job with these needs, or any job, would meet a fault. One of `hosts` is left."""
+        """Returns an exclusion for each host where a job with these needs would fail, but spares one of `hosts`."""
         chosen: dict[str, Exclusion] = {}
         for one in self.exclusions:
             applies = needs is None or one.need is None or one.need in needs
             if applies and (not hosts or any(host not in chosen and host != one.host for host in hosts)):
                 chosen.setdefault(one.host, one)
         return list(chosen.values())
+
+
+class HostWatch:
+    """Watches a running batch for bad hosts."""
+
+    def __init__(
+        self, ledger: Ledger, location: Location, manifest: Manifest, starts: Starts, tell: Callable[[str], None]
+    ) -> None:
+        self._ledger, self._location, self._manifest = ledger, location, manifest
+        self._starts, self._tell = starts, tell
+        self._exclusions = HostExclusions(ledger.backend, host.user_name())
+        self._told: set[str] = set()
+        self._look_at = 0.0
+
+    def excluded(self, terms: Terms, hosts: Collection[str] | None) -> list[str]:
+        """Returns the hosts that this batch should avoid. The user is told of each once."""
+        needs = {*needs_of(self._manifest, terms, self._location).values(), *blame.program_needs(self._program_of(0))}
+        needs.update([blame.GPU] * bool(terms.resources.gpus), [CACHE_NEED] * bool(self._manifest.sources))
+        exclusions = self._exclusions.to_avoid(needs, hosts)
+        for one in exclusions:
+            if one.host not in self._told and (hosts is None or one.host in hosts):
+                self._told.add(one.host)
+                self._tell(
+                    f"avoiding {one.host} for {format_duration((one.until_us - now_us()) / SECOND_US)}: {one.reason}"
+                )
+        return [exclusion.host for exclusion in exclusions]
+
+    def look(
+        self,
+        census: AttemptIndex,
+        failed: dict[str, FinishedAttempt],
+        terms: Terms,
+        hosts: Collection[str] | None,
+        is_last: bool,
+    ) -> None:
+        """Excludes the hosts that are at fault. This weighs every attempt, so a large batch does it less often."""
+        if not is_last and time.monotonic() < self._look_at:
+            return
+        began = time.monotonic()
+        news = self._exclusions.consider(blame.blame(self._trials(census, failed)))
+        self._look_at = time.monotonic() + 20 * (time.monotonic() - began)
+        for exclusion in news:
+            self._exclusions.record(exclusion)
+        for name in {exclusion.host for exclusion in news}.intersection(self.excluded(terms, hosts)):
+            eviction = Eviction(name, max(self._ledger.schedule.submissions))
+            self._ledger.backend.put(keys.eviction(self._ledger.job_key, name), [records.encode(eviction)])
+
+    def _trials(self, census: AttemptIndex, failed: dict[str, FinishedAttempt]) -> Iterator[FinishedAttempt]:
+        for gist in census:
+            task = launched(gist).task
+            if gist.state == SUCCEEDED:
+                yield FinishedAttempt(task, gist.host, names.time_of_id(gist.id), self._program_of(task), None)
+            elif gist.id in failed:
+                yield failed[gist.id]._replace(task=task, program=self._program_of(task))
+
+    def _program_of(self, task: int) -> str:
+        return self._one_program or blame.program_of(self._starts.command_of(task))
+
+    @functools.cached_property
+    def _one_program(self) -> str | None:
+        program = blame.program_of([os.fsdecode(word) for word in self._manifest.words])
+        first = blame.program_of(self._starts.command_of(0))
+        return first if "{" not in program else None

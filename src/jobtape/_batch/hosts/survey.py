@@ -1,4 +1,4 @@
-"""How each host has done."""
+"""Counts how each host has done, for `jobtape nodes`."""
 
 import collections
 import itertools
@@ -6,9 +6,9 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from jobtape._base.units import SECOND_US, now_us
-from jobtape._batch.driver.trials import trial_of
+from jobtape._batch.driver.trials import finished_attempt_of
 from jobtape._batch.hosts.blame import EXCLUDED_FOR_US, blame
-from jobtape._batch.hosts.exclusions import Health
+from jobtape._batch.hosts.exclusions import HostExclusions
 from jobtape._diagnosis.rules import load_rules
 from jobtape._diagnosis.tapes import is_bystander
 from jobtape._format.batches import Exclusion
@@ -26,7 +26,7 @@ _RECENT_US = 7 * 86400 * SECOND_US
 
 
 class Node(NamedTuple):
-    """The counts are of attempts."""
+    """A host, with how many attempts succeeded and failed there."""
 
     host: str
     succeeded: int
@@ -47,33 +47,33 @@ def node_json(node: Node) -> dict[str, object]:
 
 
 def survey(catalog: Catalog, job: StoredJob | None) -> list[Node]:
-    """Of one job, or of this user's recent ones. Jobs that had no driver to blame their hosts are judged here."""
+    """Returns the hosts of one job, or of this user's recent jobs. A job with no driver has its hosts judged here."""
     if not catalog.check():
         return []
-    health, rulebook = Health(catalog.backend, host.user_name()), load_rules()
+    held, rulebook = HostExclusions(catalog.backend, host.user_name()), load_rules()
     succeeded, failed = collections.Counter[str](), collections.Counter[str]()
     involved: set[str] = set()
-    for one in _heard(catalog, [job] if job else _recent_jobs(catalog)):
+    for one in _with_verdicts(catalog, [job] if job else _recent_jobs(catalog)):
         ended = [tape for tape in one.tapes if _counts_for_its_host(tape)]
         dead = list(_dead_nodes(one))
-        health.consider(dead)
+        held.consider(dead)
         for tape in ended:
             (succeeded if tape.state == SUCCEEDED else failed)[tape.start.host] += 1
         if any(tape.state != SUCCEEDED for tape in ended) and len({tape.start.host for tape in ended}) > 1:
-            health.consider(blame(trial_of(tape, rulebook) for tape in ended))
+            held.consider(blame(finished_attempt_of(tape, rulebook) for tape in ended))
         involved |= {tape.start.host for tape in one.tapes if is_bystander(tape)} | {held.host for held in dead}
     hosts = succeeded.keys() | failed.keys() | involved
-    exclusions = {exclusion.host: exclusion for exclusion in health.to_avoid(None, hosts)}
+    exclusions = {exclusion.host: exclusion for exclusion in held.to_avoid(None, hosts)}
     names = sorted(hosts if job else hosts | exclusions.keys(), key=natural_order)
     return [Node(name, succeeded[name], failed[name], exclusions.get(name)) for name in names]
 
 
 def forgive(catalog: Catalog, name: str) -> None:
-    Health(catalog.backend, host.user_name()).forgive(name)
+    HostExclusions(catalog.backend, host.user_name()).forgive(name)
 
 
-def _heard(catalog: Catalog, jobs: Iterable[StoredJob]) -> Iterator[StoredJob]:
-    """With their schedulers' verdicts, which are asked for in one go. Batches are large, so none is held on to."""
+def _with_verdicts(catalog: Catalog, jobs: Iterable[StoredJob]) -> Iterator[StoredJob]:
+    """Yields the jobs with their schedulers' verdicts, which are asked for in one go. No batch is kept in memory."""
     plain = []
     for job in jobs:
         if job.ledger:
@@ -90,7 +90,7 @@ def _counts_for_its_host(tape: StoredTape) -> bool:
 
 
 def _dead_nodes(job: StoredJob) -> Iterator[Exclusion]:
-    """The scheduler's word needs no success elsewhere to bear it out. A driver has seen to a batch's."""
+    """Yields the nodes that a scheduler says it lost. A batch's driver has already excluded its own."""
     for tape in job.tapes:
         end = None if tape.start.launch or tape.state == SUCCEEDED else tape.scheduler_end
         if end and end.report.verdict == NODE_FAILURE and end.report.host:

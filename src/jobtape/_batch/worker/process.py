@@ -220,10 +220,10 @@ class Worker:
 
     def _done_before_requeue(self, location: Location) -> list[int]:
         """The tasks that came to an end of their own when this launch last ran."""
-        from jobtape._batch.driver.attempt_index import Census, launched
+        from jobtape._batch.driver.attempt_index import AttemptIndex, launched
         from jobtape._jobs.catalog import Catalog
 
-        census = Census(Catalog(location), self._ledger)
+        census = AttemptIndex(Catalog(location), self._ledger)
         census.look()
         own = (gist for gist in census if launched(gist).id == self._launch.id and gist.state not in (RUNNING, LOST))
         outcomes = ((gist, census.tape(gist).outcome if gist.state == FAILED else None) for gist in own)

@@ -167,7 +167,7 @@ def _report(accepted: _Accepted, keeper: Process, stem: str) -> Report:
             raise Unanswered(f"the job's launches run on {accepted.host}, and only a process there can see them")
         return msgspec.structs.replace(report, phase=ENDED, verdict=NODE_FAILURE, text=f"{accepted.host} was restarted")
     if status is None:
-        _kill_unkept(keeper, stem)
+        _kill_orphaned_group(keeper, stem)
     code, number = (None, int(signal.SIGKILL)) if status is None else launch_output.code_or_signal(status)
     verdict = CANCELLED if os.path.exists(f"{stem}.cancel") else COMPLETED if code == 0 else EXITED
     text = f"{'cancelled' if verdict == CANCELLED else 'ended'} with {launch_output.ending_words(code, number)}"
@@ -189,8 +189,8 @@ def _has_rebooted(accepted: _Accepted, keeper: Process) -> bool:
     return is_this_host(accepted.host) and bool(was_linux and is_linux) and then != now
 
 
-def _kill_unkept(keeper: Process, stem: str) -> None:
-    """Does the last job of a keeper that was killed. By now a stranger's group may have its number."""
+def _kill_orphaned_group(keeper: Process, stem: str) -> None:
+    """Kills the process group of a keeper that was itself killed, unless a stranger has its number by now."""
     if not _signal_group(keeper, 0):
         return
     import psutil

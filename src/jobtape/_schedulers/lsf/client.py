@@ -1,4 +1,4 @@
-"""Asking LSF, in whichever dialect it speaks. The exit status of its listings tells nothing, so their text decides."""
+"""Asks LSF in whichever dialect it speaks. The exit status of its listings tells nothing, so their text decides."""
 
 import functools
 import re
@@ -14,7 +14,7 @@ from jobtape._schedulers.lsf import options, replies
 from jobtape._schedulers.lsf.options import UNIT_BYTES, MemoryRules
 from jobtape._schedulers.lsf.replies import NOT_FOUND, Row
 
-PASSING = re.compile(
+TEMPORARY = re.compile(
     r"is down|cannot connect|not responding|still trying|please wait|library call|non-LSF host|try (again )?later|"
     r"threshold reached|time(d )?out|connection (refused|reset)|failed in sending|cannot locate master",
     re.IGNORECASE,
@@ -40,8 +40,8 @@ class Client:
         self._deadline_s = deadline_s
 
     @property
-    def has_terms(self) -> bool:
-        """Whether it says why it ended a job."""
+    def gives_kill_reasons(self) -> bool:
+        """Whether this LSF says why it ended a job."""
         return "exit_reason" in self._dialect.fields
 
     def run(self, *command: str, stdin: str = "", variables: Mapping[str, str] = {}) -> Reply:
@@ -85,7 +85,7 @@ class Client:
         return [row._replace(reason=reasons.get((row.id, row.element))) for row in rows]
 
     def history(self, ids: Sequence[str]) -> list[Row]:
-        """Nothing if it fails: bhist reads the master's event log, which not every host can."""
+        """Returns nothing if bhist fails. It reads the master's event log, which not every host can."""
         try:
             return replies.parse_history(self.run("bhist", "-l", "-n", "3", *ids).out) if ids else []
         except Unanswered:
@@ -120,7 +120,9 @@ class Client:
 
     @functools.cached_property
     def _dialect(self) -> _Dialect:
-        """volclava cannot be told by its refusal of a field, since it checks them only when it has a job to list."""
+        """The fields to ask for. volclava is told by its version, since it checks fields only when it has a job to
+        list.
+        """
         return _VOLCLAVA if "volclava" in self._version else _MODERN
 
     def _table(self, *command: str) -> list[list[str]]:

@@ -1,6 +1,6 @@
-"""Launches as the elements of LSF job arrays.
+"""Runs launches as the elements of LSF job arrays.
 
-bjobs knows a job for an hour after its end. After that the job's report speaks for it, and failing that bhist.
+bjobs knows a job for an hour after its end. After that the report in its output file is read, and failing that bhist.
 """
 
 import contextlib
@@ -16,7 +16,7 @@ from jobtape._format.launches import ENDED, LAUNCH_FAILURE, Report, Resources
 from jobtape._schedulers import commands, launch_output
 from jobtape._schedulers.interface import DEADLINE_S, Engine, Inquiry, Rejected, Request, Ticket, Unanswered
 from jobtape._schedulers.lsf import options, replies
-from jobtape._schedulers.lsf.client import PASSING, Client
+from jobtape._schedulers.lsf.client import TEMPORARY, Client
 from jobtape._schedulers.lsf.replies import Row
 
 _REFUSAL = re.compile(r"job not submitted|usage:|(illegal|invalid) (option|syntax)|aborted by esub", re.IGNORECASE)
@@ -59,7 +59,7 @@ class LsfEngine(Engine):
         if accepted := re.search(r"Job <(\d+)> is submitted", said):
             return accepted[1]
         # Notes of a wait that is over may come before a refusal, so its own line decides.
-        if any(_REFUSAL.search(line) and not PASSING.search(line) for line in said.splitlines()):
+        if any(_REFUSAL.search(line) and not TEMPORARY.search(line) for line in said.splitlines()):
             raise Rejected(reply._replace(err=said.partition("Usage:")[0]).complaint)
         raise Unanswered(reply.complaint)
 
@@ -69,9 +69,9 @@ class LsfEngine(Engine):
 
     def poll(self, tickets: Sequence[Ticket]) -> dict[tuple[str, int], Report]:
         reports = {}
-        for lot in commands.in_lots(tickets):
-            rows = self._client.with_reasons(self._client.jobs(*{ticket.id: None for ticket in lot}))
-            for (ticket, index), report in self._reports(lot, _by_key(rows)).items():
+        for chunk in commands.in_chunks(tickets):
+            rows = self._client.with_reasons(self._client.jobs(*{ticket.id: None for ticket in chunk}))
+            for (ticket, index), report in self._reports(chunk, _by_key(rows)).items():
                 reports[ticket.id, index] = report
                 endings = self._endings.setdefault(ticket, {})
                 if report.phase == ENDED:
@@ -85,9 +85,11 @@ class LsfEngine(Engine):
         if any(row.name != ticket.name for row in self._client.jobs(ticket.id)):
             return
         # volclava notes a kill only in the history of an element that was named.
-        is_whole = len(set(indices)) == ticket.size and (ticket.size == 1 or self._client.has_terms)
-        for lot in commands.in_lots([ticket.id] if is_whole else [f"{ticket.id}[{index + 1}]" for index in indices]):
-            reply = self._client.run("bkill", *lot)
+        is_whole = len(set(indices)) == ticket.size and (ticket.size == 1 or self._client.gives_kill_reasons)
+        for chunk in commands.in_chunks(
+            [ticket.id] if is_whole else [f"{ticket.id}[{index + 1}]" for index in indices]
+        ):
+            reply = self._client.run("bkill", *chunk)
             if reply.status and not (reply.err and all(map(_HARMLESS.fullmatch, reply.err.splitlines()))):
                 raise Unanswered(reply.complaint)
 
@@ -100,17 +102,17 @@ class LsfEngine(Engine):
 
     def inquire(self, ids: Sequence[str]) -> list[Inquiry]:
         found: dict[tuple[str, int], Inquiry] = {}
-        for lot in commands.in_lots(list(map(_selection, ids))):
-            listed = _by_key(self._client.with_reasons(self._client.jobs(*lot)))
+        for chunk in commands.in_chunks(list(map(_selection, ids))):
+            listed = _by_key(self._client.with_reasons(self._client.jobs(*chunk)))
             known = {name for row in listed.values() for name in _selections_of(row)}
-            unclear = [one for one in lot if one not in known or not self._client.has_terms]
+            unclear = [one for one in chunk if one not in known or not self._client.gives_kill_reasons]
             past = _by_key(self._client.history(unclear))
-            forgotten = {key: row for key, row in past.items() if known.isdisjoint(_selections_of(row) & set(lot))}
+            forgotten = {key: row for key, row in past.items() if known.isdisjoint(_selections_of(row) & set(chunk))}
             for key, row in (forgotten | listed).items():
-                if not _selections_of(row).isdisjoint(lot):
+                if not _selections_of(row).isdisjoint(chunk):
                     paths = _output_paths(row := row.filled_from(past.get(key)))
                     row = _with_job_report(row, paths[0]) if paths and row.has_ended else row
-                    report = replies.report_of(row, self._client.has_terms)
+                    report = replies.report_of(row, self._client.gives_kill_reasons)
                     found[row.id, row.element] = Inquiry(row.id, row.element or None, report, paths)
         return sorted(found.values(), key=lambda one: (int(one.id), one.array_index or 0))
 
@@ -146,10 +148,10 @@ class LsfEngine(Engine):
         return reports | {launch: self._report(row, _path(*launch, "out")) for launch, row in rows.items()}
 
     def _is_unclear(self, row: Row | None) -> bool:
-        return row is None or (row.state == "EXIT" and not self._client.has_terms)
+        return row is None or (row.state == "EXIT" and not self._client.gives_kill_reasons)
 
     def _report(self, row: Row, output_path: str) -> Report:
-        report = replies.report_of(row, self._client.has_terms)
+        report = replies.report_of(row, self._client.gives_kill_reasons)
         if report.exit_code == options.NO_OUTPUT_STATUS and not os.path.exists(output_path):
             text = f"{report.text}: the output folder is missing on the node, or cannot be written"
             return replace(report, verdict=LAUNCH_FAILURE, exit_code=None, text=text)
@@ -167,12 +169,12 @@ def _selections_of(row: Row) -> set[str]:
 
 
 def _key(ticket: Ticket, index: int) -> tuple[str, int, str]:
-    """Ids come round again, so the name must match too. LSF counts elements from 1."""
+    """Identifies a launch by id, element and name, since ids come round again. LSF counts elements from 1."""
     return ticket.id, index + 1 if ticket.size > 1 else 0, ticket.name
 
 
 def _by_key(rows: list[Row]) -> dict[tuple[str, int, str], Row]:
-    """A job that was run again may be listed twice. The live one wins."""
+    """Indexes rows by launch. A job that was run again may be listed twice, and then the live one wins."""
     return {(row.id, row.element, row.name): row for row in sorted(rows, key=lambda row: not row.has_ended)}
 
 
@@ -181,7 +183,7 @@ def _path(ticket: Ticket, index: int, kind: str) -> str:
 
 
 def _with_job_report(row: Row, path: str) -> Row:
-    """Unlike bjobs, the report tells a signal from an exit code. But it may be an earlier run's."""
+    """Adds what the job's report says, unless that is of an earlier run. Only it tells a signal from an exit code."""
     reported = _read_job_report(path, row.id, row.element)
     if not reported or (reported.host, reported.state) != (row.host, row.state):
         return row
@@ -189,7 +191,7 @@ def _with_job_report(row: Row, path: str) -> Row:
 
 
 def _read_job_report(path: str, job_id: str, index: int) -> Row | None:
-    """It may be above or below any amount of output."""
+    """Reads both ends of the file, since the report may be above or below any amount of output."""
     with contextlib.suppress(OSError):
         if os.path.isfile(path):
             with open(path, "rb") as file:

@@ -17,7 +17,7 @@ NO_OUTPUT_STATUS = 53  # What Slurm says of the same fault.
 UNIT_BYTES = {letter: KIB**power for power, letter in enumerate("KMGTPE", 1)}
 
 _UNWANTED = re.compile(r"BSUB_QUIET\d*|LSB_(JOBID|JOBINDEX\w*|RESTART\w*|HOSTS|MCPU_HOSTS|JOB_REPORT_MAIL)")
-_UNFIT = re.compile(r"-(K|I[A-Za-z]{0,2}|J|oo?|eo?)")
+_FORBIDDEN = re.compile(r"-(K|I[A-Za-z]{0,2}|J|oo?|eo?)")
 _SECTION = re.compile(r"\b(select|order|rusage|span|same|cu|affinity)\s*\[((?:[^][]|\[[^]]*\])*)\]")
 
 
@@ -32,12 +32,12 @@ class MemoryRules(NamedTuple):
 
 
 def environment() -> dict[str, str]:
-    """The caller's, less what would hide a reply or a report. Left alone, LSF's commands retry without end."""
+    """Returns our environment, less what would hide a reply. It also keeps LSF's commands from retrying for ever."""
     return {name: value for name, value in os.environ.items() if not _UNWANTED.fullmatch(name)} | {"LSB_NTRIES": "1"}
 
 
 def memory_rules(version: str, parameters: dict[str, str]) -> MemoryRules:
-    """From `bjobs -V`, bparams and lsf.conf, unless the user knows better."""
+    """Works out the rules from `bjobs -V`, bparams and lsf.conf, unless the user's variables give them."""
     unit, per = (os.environ.get(f"JOBTAPE_LSF_MEMORY_{name}", "") for name in ("UNIT", "PER"))
     if not re.fullmatch(r"(?i)([KMGT]B?)?", unit):
         raise InvalidArgument(f"JOBTAPE_LSF_MEMORY_UNIT: {unit!r} is none of KB, MB, GB and TB")
@@ -65,10 +65,10 @@ def script(request: Request) -> str:
 
 
 def bsub_command(request: Request, rules: MemoryRules) -> list[str]:
-    """The report goes to a file of its own, since it repeats the script."""
+    """LSF's report goes to a file of its own, since it repeats the script."""
     wanted = request.resources
-    if unfit := next(filter(_UNFIT.fullmatch, wanted.arguments), None):
-        raise Rejected(f"--engine-arg {unfit} cannot be used: jobtape names its jobs, takes their output and waits")
+    if forbidden := next(filter(_FORBIDDEN.fullmatch, wanted.arguments), None):
+        raise Rejected(f"--engine-arg {forbidden} cannot be used: jobtape names its jobs, takes their output and waits")
     if "%J" in request.folder or "%I" in request.folder:
         raise Rejected(f"LSF cannot write output to a path that holds %J or %I: {request.folder}")
     given, arguments = commands.take_option(wanted.arguments, "-R")
@@ -97,7 +97,7 @@ def _memory(wanted: Resources, unit_bytes: int, is_per_slot: bool, suffix: str) 
 
 
 def _requirements(given: list[str], wanted: Resources, rules: MemoryRules) -> list[str]:
-    """One string with each section once, since a second section is refused, and in volclava a second -R."""
+    """Merges all requirements into one string, since LSF refuses a second section and volclava a second -R."""
     avoided = [f"hname!='{name}'" for name in wanted.exclude if re.fullmatch(r"[\w.-]+", name)]
     memory = _memory(wanted, rules.reserve_unit_bytes, rules.reserves_per_slot, rules.suffix)
     if any("{" in text for text in given):

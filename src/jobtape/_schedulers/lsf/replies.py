@@ -1,7 +1,7 @@
-"""What LSF's three witnesses say of a job: bjobs, the report in its output file, and bhist. No I/O.
+"""Parses the three sources on an LSF job: bjobs, the report in its output file, and bhist. There is no I/O here.
 
-A TERM_ reason decides the verdict, since the exit codes of LSF's kills vary. volclava gives none, so there a kill
-is known from bhist, and the run limit from its signal.
+A TERM_ reason decides the verdict, since the exit codes of LSF's kills vary. volclava gives no such reason, so there a
+kill is known from bhist, and the run limit from its signal.
 """
 
 import json
@@ -71,7 +71,7 @@ def parse_json(out: str) -> list[Row]:
 
 
 def parse_delimited(out: str, fields: str) -> list[Row]:
-    """The name comes last, since it may hold the delimiter."""
+    """Parses an old bjobs's lines. The job's name comes last, since it may hold the delimiter."""
     names = fields.upper().split()
     lines = [line for line in out.splitlines() if line.strip() and not NOT_FOUND.search(line)]
     try:
@@ -81,13 +81,13 @@ def parse_delimited(out: str, fields: str) -> list[Row]:
 
 
 def parse_pending(out: str) -> dict[tuple[str, int], str]:
-    """From `bjobs -p -w`, where a job's reasons follow its line, indented."""
+    """Parses `bjobs -p -w`, where a job's reasons follow its line, indented."""
     found = re.findall(r"(?m)^(\d{1,12}) .*?(?:\[(\d{1,9})\].*)?\n((?: .*\n?)+)", out)
     return {(job_id, int(index or 0)): _tidy(reasons) for job_id, index, reasons in found}
 
 
 def parse_job_report(text: str, job_id: str, index: int) -> Row | None:
-    """The last report on this job. A file may hold others, with the job's own output above or below each."""
+    """Returns the last report on this job. A file may hold others, with output above or below each."""
     rows: list[Row] = []
     for part in re.split(r"(?m)^Subject: Job ", text)[1:]:
         head = re.match(rf"{_JOB}: <(.*?)>", part)
@@ -110,7 +110,7 @@ def parse_job_report(text: str, job_id: str, index: int) -> Row | None:
 
 
 def parse_history(out: str) -> list[Row]:
-    """From `bhist -l`, which wraps in mid-word, and indents by the width of its time stamps."""
+    """Parses `bhist -l`, which wraps in mid-word and indents by the width of its time stamps."""
     indent = 26 if re.search(r"(?m)^\w{3} \w{3} [ \d]\d [\d:]{8} \d{4}: ", out) else 21
     rows = []
     for part in re.split(r"(?m)^Job <(?=\d)", out.replace("\n" + " " * indent, ""))[1:]:
@@ -136,7 +136,7 @@ def parse_history(out: str) -> list[Row]:
     return rows
 
 
-def report_of(row: Row, has_terms: bool = True) -> Report:
+def report_of(row: Row, gives_kill_reasons: bool = True) -> Report:
     state = commands.one_line(row.state)
     if row.state in _WAITING:
         return Report(QUEUED, f"{state} ({row.reason})" if row.reason else state, reason=row.reason)
@@ -150,7 +150,7 @@ def report_of(row: Row, has_terms: bool = True) -> Report:
         verdict = launches.COMPLETED
     elif re.match(_KILL_REQUEST, cause) or not (row.host or cause):
         verdict = launches.CANCELLED
-    elif number == _RUN_LIMIT_SIGNAL and not has_terms:
+    elif number == _RUN_LIMIT_SIGNAL and not gives_kill_reasons:
         verdict = launches.TIME_LIMIT
     else:
         verdict = launches.EXITED if row.host else launches.LAUNCH_FAILURE
@@ -199,7 +199,7 @@ def _base_name(name: str) -> str:
 
 
 def _first_host(hosts: str | None) -> str | None:
-    """Of `a:a:b` or `4*a:2*b`."""
+    """Returns the first host of a list such as `a:a:b` or `4*a:2*b`."""
     return _first(r"^(?:\d+\*)?([\w.-]+)", hosts or "")
 
 
@@ -208,7 +208,7 @@ def _tidy(reasons: str) -> str:
 
 
 def _time_us(stamp: str | None) -> int | None:
-    """A report's times are local. Those of bjobs and bhist lack seconds or the year, and are not used."""
+    """Parses a report's local time. The times of bjobs and bhist lack seconds or the year, and are not used."""
     try:
         return int(time.mktime(time.strptime((stamp or "").strip(), "%a %b %d %H:%M:%S %Y"))) * SECOND_US
     except (ValueError, OverflowError):

@@ -1,7 +1,7 @@
-"""Calls to a Ray cluster, made through a process of their own.
+"""Makes calls to a Ray cluster through a separate process.
 
-A process that joins Ray gives up its signal handlers, may block for good, and is ended when the head node goes.
-None of that may befall a driver, whose own program may also have joined Ray in its own way.
+A process that joins Ray gives up its signal handlers, may block for good, and is ended when the head node goes. None of
+that may happen to a driver, whose own program may also have joined Ray in its own way.
 """
 
 import atexit
@@ -22,7 +22,7 @@ DEADLINE_S = 30.0
 
 
 class Bridge:
-    """Its methods are those of client.Client. After a failure, the next call joins afresh."""
+    """Calls the methods of `client.Client` in that process. After a failure, the next call joins the cluster afresh."""
 
     def __init__(self, address: str) -> None:
         self._address = address

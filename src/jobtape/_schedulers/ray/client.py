@@ -35,7 +35,7 @@ class Client:
         self._discarded: set[str] = set()  # A kill takes a while.
 
     def join(self, address: str) -> None:
-        """Given an address, even `auto`, Ray never starts a cluster."""
+        """Joins a cluster. Given an address, even `auto`, Ray never starts one."""
         ray.init(address, namespace=_NAMESPACE, log_to_driver=False, logging_level=logging.ERROR)
         for module in (launch_output, keeper, nodes, task):
             cloudpickle.register_pickle_by_value(module)  # type: ignore[no-untyped-call]
@@ -50,7 +50,7 @@ class Client:
             self._keepers[name] = actor.remote(order, size, at_once, options)
             ray.get(self._keepers[name].reports.remote())
         except (ValueError, ActorDiedError) as error:
-            raise Rejected(f"Ray refused it: {_gist(error)}") from None
+            raise Rejected(f"Ray refused it: {_one_line(error)}") from None
 
     def knows(self, name: str) -> bool:
         with contextlib.suppress(ValueError):
@@ -58,7 +58,7 @@ class Client:
         return name in self._keepers and name not in self._discarded
 
     def ask(self, names: list[str], method: str, *arguments: Any) -> dict[str, Any]:
-        """What the keepers of these requests say. One that is gone is left out."""
+        """Calls a method on the keepers of these requests, and leaves out those that are gone."""
         asked = {name: getattr(self._keepers[name], method).remote(*arguments) for name in filter(self.knows, names)}
         answers = {}
         for name, answer in asked.items():
@@ -81,7 +81,7 @@ def main() -> NoReturn:
     calls: queue.SimpleQueue[tuple[str, tuple[Any, ...]]] = queue.SimpleQueue()
 
     def listen() -> None:
-        """Apart, so that a call which hangs does not keep this process once its driver has gone."""
+        """Reads calls on a thread, so that one which hangs does not keep this process after its driver has gone."""
         with contextlib.suppress(EOFError, OSError, pickle.UnpicklingError):
             while True:
                 calls.put(pickle.load(sys.stdin.buffer))
@@ -95,10 +95,10 @@ def main() -> NoReturn:
         except Rejected as error:
             answer = error
         except Exception as error:
-            answer = Unanswered(_gist(error))
+            answer = Unanswered(_one_line(error))
         pickle.dump(answer, answers)
         answers.flush()
 
 
-def _gist(error: Exception) -> str:
+def _one_line(error: Exception) -> str:
     return without_colours(" ".join(str(error).split()))[:300].rstrip(".") or type(error).__name__

@@ -1,4 +1,4 @@
-"""Launches as tasks on a Ray cluster that is already running."""
+"""Runs launches as tasks on a Ray cluster that is already running."""
 
 import importlib.util
 import os
@@ -43,7 +43,7 @@ def connect(deadline_s: float) -> Engine:
 
 
 def _endpoint(address: str) -> tuple[str, int]:
-    """Ray takes other addresses too, and for `local` it starts a cluster."""
+    """Accepts only HOST:PORT. Ray takes other addresses too, and for `local` it would start a cluster."""
     match = re.fullmatch(r"(?:ray://)?\[?([^/\s\]]+)\]?:(\d{1,5})", address)
     if not match or int(match[2]) >= 1 << 16:
         raise Refused(f"RAY_ADDRESS is {address!r}, which names no cluster to join; {_ADVICE}")
@@ -62,13 +62,13 @@ class RayEngine(Engine):
 
     def capacity(self, resources: Resources) -> int | None:
         try:
-            return max(1, nodes.room_left(self._call("nodes"), resources))
+            return max(1, nodes.total_capacity(self._call("nodes"), resources))
         except Rejected:  # `submit` will say why.
             return 1
 
     def hosts(self, resources: Resources) -> list[str] | None:
         try:
-            return list(nodes.room(self._call("nodes"), resources))
+            return list(nodes.capacity_by_host(self._call("nodes"), resources))
         except Rejected:
             return None
 
@@ -108,5 +108,5 @@ def _describes_caller(name: str) -> bool:
 
 
 def _output_path(ticket: Ticket, index: int) -> str:
-    """Where a node that shares the folder writes."""
+    """Returns the file that a node writes if it shares the launch folder."""
     return f"{ticket.folder}/{ticket.name}.{index}.out"

@@ -62,7 +62,7 @@ class Keeper:
                     ray.cancel(self._results[index])
 
     async def begin(self, index: int, node_id: str) -> str | None:
-        """A task asks leave to start, and is told its host's name."""
+        """A task calls this before it starts. It returns the host's name, or None if the task was cancelled."""
         if self._reports[index]["phase"] != QUEUED:
             return None
         if node_id not in self._hosts:
@@ -71,7 +71,7 @@ class Keeper:
         self._reports[index].update(phase=ACTIVE, text="running", reason=None, host=host, start_us=_now_us())
         return host
 
-    async def hear(self, index: int, output: bytes) -> None:
+    async def note_output(self, index: int, output: bytes) -> None:
         if self._reports[index]["phase"] == ACTIVE:
             self._outputs[index] = output
 
@@ -80,11 +80,11 @@ class Keeper:
         await self._is_over[index].wait()
 
     async def _run(self, own_handle: Any) -> None:
-        await asyncio.gather(*(self._see_through(own_handle, index) for index in range(len(self._reports))))
+        await asyncio.gather(*(self._run_task(own_handle, index) for index in range(len(self._reports))))
         await asyncio.sleep(_REMEMBER_S)
         os._exit(0)  # No driver came to discard it.
 
-    async def _see_through(self, own_handle: Any, index: int) -> None:
+    async def _run_task(self, own_handle: Any, index: int) -> None:
         async with self._turns:
             if self._reports[index]["phase"] == ENDED:
                 return
@@ -121,7 +121,7 @@ class Keeper:
         self._end(index, verdict, text)
 
     async def _has_lost_node(self, index: int) -> bool:
-        """Ray may tell of a worker's death before it has noticed the node's."""
+        """Waits a little to see whether the node died, since Ray may notice its worker's death first."""
         for _ in range(_WAIT_FOR_NODES_DEATH_S if index in self._node_ids else 0):
             await asyncio.sleep(1)
             with contextlib.suppress(exceptions.RayError):

@@ -9,21 +9,21 @@ from jobtape._format.launches import Resources
 from jobtape._schedulers.interface import Rejected
 
 Node = Mapping[str, Any]
-"""As `ray.nodes()` lists it."""
+"""A node, as `ray.nodes()` lists it."""
 
 _NODE_ID_LABEL = "ray.io/node-id"
 
 
 def host_names(nodes: Sequence[Node]) -> dict[str, str]:
-    """By node id. Dead nodes count as sharing a machine too, so that a name does not change when its twin dies."""
+    """Names each node by its id. Dead nodes count as sharing a machine too, so that a name never changes."""
     machines = collections.Counter(node["NodeManagerHostname"] for node in nodes)
     names = {node["NodeID"]: node["NodeManagerHostname"] for node in nodes}
     return {key: name if machines[name] == 1 else f"{name}-{key[:6]}" for key, name in names.items()}
 
 
-def room(nodes: Sequence[Node], wanted: Resources) -> dict[str, int]:
-    """How many such launches each host could hold, for those that could hold any. `exclude` plays no part."""
-    (amounts, labels), names = _demands(wanted), host_names(nodes)
+def capacity_by_host(nodes: Sequence[Node], wanted: Resources) -> dict[str, int]:
+    """Returns how many such launches each host could hold, if any. `exclude` plays no part."""
+    (amounts, labels), names = _requirements(wanted), host_names(nodes)
     counts = {
         names[node["NodeID"]]: int(min(node["Resources"].get(name, 0) / amount for name, amount in amounts.items()))
         for node in nodes
@@ -32,20 +32,20 @@ def room(nodes: Sequence[Node], wanted: Resources) -> dict[str, int]:
     return {name: count for name, count in sorted(counts.items()) if count}
 
 
-def room_left(nodes: Sequence[Node], wanted: Resources) -> int:
-    """How many such launches the hosts that are not excluded could hold."""
+def total_capacity(nodes: Sequence[Node], wanted: Resources) -> int:
+    """Returns how many such launches the hosts that are not excluded could hold together."""
     excluded = set(_excluded(nodes, wanted).values())
-    return sum(count for name, count in room(nodes, wanted).items() if name not in excluded)
+    return sum(count for name, count in capacity_by_host(nodes, wanted).items() if name not in excluded)
 
 
 def task_options(nodes: Sequence[Node], wanted: Resources) -> dict[str, Any]:
-    """One that no node could run is accepted, since an autoscaler may add a node for it."""
+    """Returns the options of a launch's task. One that no node could run is accepted, since a node may be added."""
     if wanted.queue or wanted.account:
         flag = "--queue" if wanted.queue else "--account"
         raise Rejected(f"Ray has nothing like {flag}; to choose nodes, give --engine-arg label:KEY=VALUE")
-    if room(nodes, wanted) and not room_left(nodes, wanted):
+    if capacity_by_host(nodes, wanted) and not total_capacity(nodes, wanted):
         raise Rejected("every Ray node that could run it is excluded")
-    amounts, labels = _demands(wanted)
+    amounts, labels = _requirements(wanted)
     if excluded := _excluded(nodes, wanted):
         labels.setdefault(_NODE_ID_LABEL, f"!in({','.join(excluded)})")
     own = {"num_cpus": amounts.pop("CPU"), "num_gpus": amounts.pop("GPU", 0), "memory": amounts.pop("memory", None)}
@@ -53,13 +53,13 @@ def task_options(nodes: Sequence[Node], wanted: Resources) -> dict[str, Any]:
 
 
 def _excluded(nodes: Sequence[Node], wanted: Resources) -> dict[str, str]:
-    """A machine's name stands for all the nodes on it."""
+    """Returns the excluded nodes' names by id. A machine's name stands for all the nodes on it."""
     names, unwanted = host_names(nodes), set(wanted.exclude)
     ids = (node["NodeID"] for node in nodes if unwanted & {names[node["NodeID"]], node["NodeManagerHostname"]})
     return {key: names[key] for key in ids}
 
 
-def _demands(wanted: Resources) -> tuple[dict[str, float], dict[str, str]]:
+def _requirements(wanted: Resources) -> tuple[dict[str, float], dict[str, str]]:
     usual = {"CPU": wanted.cpus or 1, "GPU": wanted.gpus, "memory": wanted.memory_bytes}
     amounts: dict[str, float] = {name: amount for name, amount in usual.items() if amount}
     labels = {}

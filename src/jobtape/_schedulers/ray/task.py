@@ -31,7 +31,7 @@ exec /bin/sh -c "$1" sh 3<&-
 
 
 def run_launch(keeper: Any, index: int, order: dict[str, Any]) -> tuple[int, bool, bytes] | None:
-    """Its status, whether it ran out of time, and the end of its output. None if it was cancelled meanwhile."""
+    """Returns the script's status, whether it ran out of time and the end of its output, or None if cancelled."""
     host = ray.get(keeper.begin.remote(index, ray.get_runtime_context().get_node_id()))
     if host is None:
         return None
@@ -51,7 +51,7 @@ def run_launch(keeper: Any, index: int, order: dict[str, Any]) -> tuple[int, boo
         assert script.stdin
         with script.stdin as lifeline:
             keeper.cancellation.remote(index).future().add_done_callback(lambda _: lifeline.close())
-            is_late = _attend(script, lifeline, output, keeper, index, order["time_s"])
+            is_late = _wait_for_script(script, lifeline, output, keeper, index, order["time_s"])
             with contextlib.suppress(OSError, ValueError):
                 if lifeline.closed or script.returncode < 0:
                     os.killpg(script.pid, signal.SIGKILL)  # The watcher keeps the group's number from being used again.
@@ -62,16 +62,16 @@ def run_launch(keeper: Any, index: int, order: dict[str, Any]) -> tuple[int, boo
         return script.returncode, is_late, _end_of(output)
 
 
-def _attend(
+def _wait_for_script(
     script: "subprocess.Popen[bytes]", lifeline: IO[bytes], output: IO[bytes], keeper: Any, index: int, time_s: float
 ) -> bool:
-    """Until it ends. The keeper hears of its output as it comes, since the node may not last."""
+    """Returns whether it ran out of time. The keeper gets its output as it comes, since the node may not last."""
     waiter = threading.Thread(target=script.wait, daemon=True)
     waiter.start()
     began, told, is_late = time.monotonic(), b"", False
     while waiter.is_alive():
         if (end := _end_of(output)) != told:
-            keeper.hear.remote(index, told := end)
+            keeper.note_output.remote(index, told := end)
         if is_late := (age_s := time.monotonic() - began) > time_s:
             lifeline.close()
         waiter.join(min(0.05 + age_s / 20, 5))
@@ -79,7 +79,7 @@ def _attend(
 
 
 def _end_strays(mark: str) -> None:
-    """Ray has no cgroup for a task, so what left the group is known by the environment that it inherited."""
+    """Ends the processes that left the group. Ray has no cgroup for a task, so their environment tells them."""
     deadline = time.monotonic() + _STRAYS_GRACE_S
     _signal_marked(mark, signal.SIGTERM)
     while _signal_marked(mark, 0) and time.monotonic() < deadline:
@@ -88,7 +88,7 @@ def _end_strays(mark: str) -> None:
 
 
 def _signal_marked(mark: str, number: int) -> bool:
-    """Whether there were any."""
+    """Signals the processes that have the mark, and returns whether there were any."""
     entry, were_any = f"{_MARK_VARIABLE}={mark}".encode(), False
     for path in glob.glob("/proc/[0-9]*/environ"):
         with contextlib.suppress(OSError), open(path, "rb") as environment:

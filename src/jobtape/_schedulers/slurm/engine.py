@@ -1,7 +1,7 @@
-"""Launches as the elements of Slurm job arrays.
+"""Runs launches as the elements of Slurm job arrays.
 
-squeue knows a job until MinJobAge after its end. sacct is asked only for what it has forgotten, and its failure
-costs only a verdict: a job that squeue does not list is not running.
+squeue knows a job until MinJobAge after its end. sacct is asked only for what squeue has forgotten. If sacct fails,
+only a verdict is lost, since a job that squeue does not list is not running.
 """
 
 import contextlib
@@ -20,14 +20,14 @@ from jobtape._schedulers.interface import DEADLINE_S, Engine, Inquiry, Rejected,
 from jobtape._schedulers.slurm import options, replies
 from jobtape._schedulers.slurm.replies import SACCT_FIELDS, SACCT_PATH_FIELDS, SEPARATOR, SQUEUE_FIELDS, Row
 
-_PASSING = re.compile(
+_TEMPORARY = re.compile(
     r"unable to contact|timed out|zero bytes were|temporarily|try again|standby mode|rate limit|queue full|"
     r"maxjobcount|maxsubmit|grpsubmit|nodes are busy|connection (failure|refused|reset)|message (send|receive) failure|"
     r"communication|authentication|munge|unexpected m|unable to connect|i/o error writing|presently disabled",
     re.IGNORECASE,
 )
 _ALREADY_OVER = re.compile(r"already (completing|finished)|invalid job id", re.IGNORECASE)
-_SACCT_REST_S = 60.0
+_SACCT_RETRY_AFTER_S = 60.0
 
 
 def connect(deadline_s: float) -> Engine:
@@ -41,7 +41,7 @@ class SlurmEngine(Engine):
     def __init__(self, deadline_s: float = DEADLINE_S) -> None:
         self._deadline_s = deadline_s
         self._endings: dict[Ticket, dict[int, Report]] = {}
-        self._sacct_rests_until = 0.0
+        self._sacct_retry_at = 0.0
         self._sacct_version: tuple[int, ...] = ()
 
     def max_size(self) -> int:
@@ -57,7 +57,7 @@ class SlurmEngine(Engine):
         return "--nodelist", host
 
     def hosts(self, resources: Resources) -> list[str] | None:
-        return options.fit_hosts(self._sinfo(), resources)
+        return options.suitable_hosts(self._sinfo(), resources)
 
     def submit(self, request: Request) -> str:
         known_hosts = {row[0] for row in self._sinfo()} if request.resources.exclude else set()
@@ -66,7 +66,7 @@ class SlurmEngine(Engine):
         reply = commands.run(command, environment, self._deadline_s, options.script(request))
         if reply.status == 0 and (ids := re.findall(r"(?m)^(?:Submitted batch job )?(\d+)(?:;\S+)?$", reply.out)):
             return str(ids[-1])
-        if reply.status > 0 and re.search(r"(?i)sbatch:|error", reply.err) and not _PASSING.search(reply.err):
+        if reply.status > 0 and re.search(r"(?i)sbatch:|error", reply.err) and not _TEMPORARY.search(reply.err):
             raise Rejected(reply.complaint)
         raise Unanswered(reply.complaint)
 
@@ -76,11 +76,11 @@ class SlurmEngine(Engine):
 
     def poll(self, tickets: Sequence[Ticket]) -> dict[tuple[str, int], Report]:
         found = {ticket: dict(self._endings.get(ticket, {})) for ticket in tickets}
-        for lot in commands.in_lots(tickets):
-            listed = self._squeue("--me", f"--name={','.join(ticket.name for ticket in lot)}")
-            for ticket, index, row in _elements(lot, listed):
+        for chunk in commands.in_chunks(tickets):
+            listed = self._squeue("--me", f"--name={','.join(ticket.name for ticket in chunk)}")
+            for ticket, index, row in _elements(chunk, listed):
                 found[ticket][index] = _report(ticket, index, row)
-            if short := {ticket: found[ticket] for ticket in lot if len(found[ticket]) < ticket.size}:
+            if short := {ticket: found[ticket] for ticket in chunk if len(found[ticket]) < ticket.size}:
                 self._add_unlisted(short, listed)
         for ticket, reports in found.items():
             ended = ((index, report) for index, report in reports.items() if report.phase == ENDED)
@@ -92,9 +92,9 @@ class SlurmEngine(Engine):
         if not any(row.id == ticket.id for row in self._squeue("--me", f"--name={ticket.name}")):
             return
         is_whole = len(set(indices)) == ticket.size
-        for lot in commands.in_lots([ticket.id] if is_whole else [f"{ticket.id}_{index}" for index in indices]):
-            reply = self._run("scancel", *lot)
-            if reply.status and (_PASSING.search(reply.err) or not _ALREADY_OVER.search(reply.err)):
+        for chunk in commands.in_chunks([ticket.id] if is_whole else [f"{ticket.id}_{index}" for index in indices]):
+            reply = self._run("scancel", *chunk)
+            if reply.status and (_TEMPORARY.search(reply.err) or not _ALREADY_OVER.search(reply.err)):
                 raise Unanswered(reply.complaint)
 
     def output(self, ticket: Ticket, index: int, max_bytes: int) -> bytes | None:
@@ -108,7 +108,7 @@ class SlurmEngine(Engine):
         for typed in ids:
             if not re.fullmatch(r"[1-9]\d{0,8}(_\d{1,7})?", typed, re.ASCII):
                 raise InvalidArgument(f"{typed!r} is not a Slurm job id, such as 4711 or 4711_3")
-        found = [inquiry for lot in commands.in_lots(ids) for inquiry in self._inquire(set(lot))]
+        found = [inquiry for chunk in commands.in_chunks(ids) for inquiry in self._inquire(set(chunk))]
         return sorted(found, key=lambda one: (int(one.id), one.array_index or 0))
 
     def _inquire(self, ids: set[str]) -> list[Inquiry]:
@@ -129,16 +129,18 @@ class SlurmEngine(Engine):
         found = []
         for (job_id, index), (row, is_listed) in rows.items():
             paths = replies.output_paths(row, index)
-            words = launch_output.last_words(paths) if row.has_ended else ""
+            words = launch_output.output_tail(paths) if row.has_ended else ""
             report = self._with_dead_node(row, replies.report_of(row, words))
             past = pasts.get((job_id, (index,)))
             runs = [run for run in (*past.earlier, past) if run.restarts < row.restarts] if past else []
             earlier = tuple(self._with_dead_node(run, replies.report_of(run)) for run in runs if run.has_ended)
-            found.append(Inquiry(job_id, index, report if is_listed else self._qualified(report), paths, earlier))
+            found.append(
+                Inquiry(job_id, index, report if is_listed else self._with_ambiguity_noted(report), paths, earlier)
+            )
         return found
 
     def _with_dead_node(self, row: Row, report: Report) -> Report:
-        """If a job's output does not say which of its nodes failed, the only one that is still down did."""
+        """Names the node that failed, if the job's output does not and only one of its nodes is still down."""
         if report.verdict != NODE_FAILURE or report.host:
             return report
         with contextlib.suppress(Unanswered):
@@ -151,7 +153,7 @@ class SlurmEngine(Engine):
         ended = [row for row in self._sacct([ticket.id for ticket in found]) if row.has_ended]
         for ticket, index, row in reversed(_elements(list(found), ended)):
             if index not in found[ticket]:
-                found[ticket][index] = self._qualified(_report(ticket, index, row))
+                found[ticket][index] = self._with_ambiguity_noted(_report(ticket, index, row))
         # An element that is cancelled while it waits just drops out of its array's record.
         known, never_started = {(row.id, row.name) for row in listed + ended}, cancelled_unstarted("Slurm")
         for ticket, reports in found.items():
@@ -177,8 +179,8 @@ class SlurmEngine(Engine):
         return [] if "Invalid job id" in reply.err else replies.parse_squeue(_checked(reply))
 
     def _sacct(self, ids: Sequence[str]) -> list[Row]:
-        """Nothing if it fails, and then it is left alone for a while, or for good if the site has no accounting."""
-        if time.monotonic() < self._sacct_rests_until:
+        """Returns nothing if sacct fails, and then leaves it alone for a while, or for good if there is none."""
+        if time.monotonic() < self._sacct_retry_at:
             return []
         try:
             if not self._sacct_version:
@@ -190,10 +192,10 @@ class SlurmEngine(Engine):
             return replies.parse_sacct(_checked(reply), len(fields))
         except Unanswered as error:
             is_absent = "storage is disabled" in str(error) or str(error).startswith("cannot run")
-            self._sacct_rests_until = float("inf") if is_absent else time.monotonic() + _SACCT_REST_S
+            self._sacct_retry_at = float("inf") if is_absent else time.monotonic() + _SACCT_RETRY_AFTER_S
             return []
 
-    def _qualified(self, report: Report) -> Report:
+    def _with_ambiguity_noted(self, report: Report) -> Report:
         """Before 25.11, sacct takes 128 off an exit code, so that a segfault under a shell reads `11:0`."""
         if self._sacct_version >= (25, 11) or report.verdict != EXITED or not report.exit_code:
             return report
@@ -207,7 +209,7 @@ def _checked(reply: Reply) -> str:
 
 
 def _elements(tickets: Sequence[Ticket], rows: list[Row]) -> list[tuple[Ticket, int, Row]]:
-    """Ids come round again, so the name must match too. A started element's own row comes last, and wins."""
+    """Matches rows to tickets by id and name, since ids come round again. A started element's own row comes last."""
     by_key = {(ticket.id, ticket.name): ticket for ticket in tickets}
     return [
         (ticket, index or 0, row)
@@ -225,4 +227,4 @@ def _output_path(ticket: Ticket, index: int) -> str:
 def _report(ticket: Ticket, index: int, row: Row) -> Report:
     may_hide_cause = row.has_ended and row.state != "COMPLETED"
     paths = [_output_path(ticket, index)] if may_hide_cause else []
-    return replies.report_of(row, launch_output.last_words(paths))
+    return replies.report_of(row, launch_output.output_tail(paths))

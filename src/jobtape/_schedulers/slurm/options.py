@@ -19,7 +19,7 @@ _OURS_TO_SET = re.compile(r"SBATCH_(ARRAY_INX|WAIT|NO_REQUEUE|GET_USER_ENV|INPUT
 _OF_THE_CALLERS_JOB = re.compile(
     r"(SLURMD?|SRUN)_(?!(CONF|CONF_SERVER|CLUSTERS|JWT|SACK_SOCKET)$).*|SBATCH_\w+_BIND\w*"
 )
-_UNFIT = {
+_FORBIDDEN = {
     "--clusters": "set SLURM_CLUSTERS instead, so that every command asks the same cluster",
     "--wait": "jobtape does the waiting",
     "--test-only": "use --dry-run",
@@ -30,7 +30,7 @@ _UP = re.compile(r"(idle|mixed|allocated|completing|planned)[-+~#%]*")
 
 
 def environment() -> dict[str, str]:
-    """The caller's, less what would filter a listing or pass the caller's own allocation on to a launch."""
+    """Returns our environment, less what would filter a listing or pass our own allocation on to a launch."""
     is_in_job = "SLURM_JOB_ID" in os.environ or "SLURM_JOBID" in os.environ
     clusters = os.environ.get("SBATCH_CLUSTERS")
     return ({"SLURM_CLUSTERS": clusters} if clusters else {}) | {
@@ -50,7 +50,7 @@ def sbatch_command(request: Request, known_hosts: Collection[str]) -> list[str]:
     """Later options win, so the user's arguments can change the resources, but not how launches are tracked."""
     wanted = request.resources
     for word in wanted.arguments:
-        if advice := _UNFIT.get(_SHORT.get(word[:2], word.partition("=")[0])):
+        if advice := _FORBIDDEN.get(_SHORT.get(word[:2], word.partition("=")[0])):
             raise Rejected(f"--engine-arg {word} cannot be used: {advice}")
     if "\\" in request.folder:
         raise Rejected(f"Slurm cannot write an array's output to a path with a backslash: {request.folder}")
@@ -86,7 +86,7 @@ def sbatch_command(request: Request, known_hosts: Collection[str]) -> list[str]:
     ]
 
 
-def fit_hosts(sinfo_rows: list[list[str]], wanted: Resources) -> list[str] | None:
+def suitable_hosts(sinfo_rows: list[list[str]], wanted: Resources) -> list[str] | None:
     def given(*spellings: str) -> list[str]:
         return commands.take_option(wanted.arguments, *spellings)[0]
 

@@ -1,4 +1,4 @@
-"""What Slurm's replies mean, from version 20 on. No I/O.
+"""What Slurm's replies mean, from version 20 on. There is no I/O here.
 
 - An exit status is a raw wait status in older versions of squeue, and `code:signal` elsewhere.
 - Slurm's own error numbers pass for signals above 31: an output file that cannot be opened is `0:53`.
@@ -91,7 +91,7 @@ def parse_squeue(text: str) -> list[Row]:
 
 
 def parse_sacct(text: str, field_count: int) -> list[Row]:
-    """Each job's last run. Given --duplicates, sacct lists its earlier ones first."""
+    """Returns each job's last run. Given --duplicates, sacct lists the earlier ones first."""
     rows: dict[str, Row] = {}
     for label, *rest in _records("sacct", text, field_count):
         if not (match := re.fullmatch(r"(\d+)(?:_\[?([^]]+)\]?|\+\d+)?", label)):
@@ -103,8 +103,8 @@ def parse_sacct(text: str, field_count: int) -> list[Row]:
     return list(rows.values())
 
 
-def report_of(row: Row, last_words: str = "") -> Report:
-    """`last_words` is the end of the job's output file."""
+def report_of(row: Row, output_tail: str = "") -> Report:
+    """Turns a row into a report. `output_tail` is the end of the job's output file."""
     nodes = [] if row.nodes in ("None assigned", "(null)") else expand_hosts(row.nodes)
     reason = None if row.reason in ("", "None") else commands.one_line(row.reason)
     state, host, submit_us = commands.one_line(row.state), next(iter(nodes), None), _time_us(row.submit)
@@ -114,9 +114,9 @@ def report_of(row: Row, last_words: str = "") -> Report:
     start_us = _time_us(row.start) if nodes else None
     if not row.has_ended:
         return Report(ACTIVE, state, host, restarts=row.restarts, submit_us=submit_us, start_us=start_us)
-    verdict, code, number, detail = _ending(row, bool(nodes), last_words)
+    verdict, code, number, detail = _ending(row, bool(nodes), output_tail)
     if verdict == launches.NODE_FAILURE and len(nodes) > 1:
-        host = next(reversed(_DEAD_NODE.findall(last_words)), None)
+        host = next(reversed(_DEAD_NODE.findall(output_tail)), None)
     text = ", ".join(filter(None, (state, launch_output.ending_words(code, number), commands.one_line(detail))))
     return Report(ENDED, text, host, None, verdict, code, number, row.restarts, submit_us, start_us, _time_us(row.end))
 
@@ -133,7 +133,7 @@ def _row(job_id: str, indices: tuple[int | None, ...], restarts: int, fields: li
     return Row(job_id, indices, restarts, *fields)
 
 
-def _ending(row: Row, has_started: bool, last_words: str) -> tuple[str, int | None, int | None, str]:
+def _ending(row: Row, has_started: bool, output_tail: str) -> tuple[str, int | None, int | None, str]:
     verdict, (code, number) = _VERDICTS[row.state_word], _status(row.status)
     if not has_started and verdict != launches.CANCELLED:
         return launches.LAUNCH_FAILURE, None, None, f"never started ({row.reason})"
@@ -145,7 +145,7 @@ def _ending(row: Row, has_started: bool, last_words: str) -> tuple[str, int | No
     if code == 0 and verdict != launches.COMPLETED:
         code = None
     if verdict in (launches.COMPLETED, launches.EXITED, launches.CANCELLED):
-        if line := _OUT_OF_MEMORY.search(last_words):
+        if line := _OUT_OF_MEMORY.search(output_tail):
             return launches.OUT_OF_MEMORY, code, number, line[0]
         if _status(row.steps_status)[1] == _OUT_OF_MEMORY_SIGNAL:
             return launches.OUT_OF_MEMORY, code, number, "a step ran out of memory"
@@ -153,7 +153,7 @@ def _ending(row: Row, has_started: bool, last_words: str) -> tuple[str, int | No
 
 
 def _status(text: str) -> tuple[int | None, int | None]:
-    """The exit code, or else the signal."""
+    """Returns an exit code and a signal, of which at most one is set."""
     first, is_pair, second = text.partition(":")
     if not _is_number(first) or (is_pair and not _is_number(second)):
         return None, None
@@ -170,7 +170,7 @@ def _records(program: str, text: str, field_count: int) -> list[list[str]]:
 
 
 def _indices(program: str, text: str) -> tuple[int, ...]:
-    """`1,4-8:2%3` is 1, 4, 6 and 8, three at a time."""
+    """Expands a list of indices. `1,4-8:2%3` is 1, 4, 6 and 8, three at a time."""
     runs = []
     for part in text.partition("%")[0].split(","):
         match = re.fullmatch(r"(\d{1,7})(?:-(\d{1,7})(?::([1-9]\d{0,6}))?)?", part)

@@ -21,7 +21,12 @@ class Entry(NamedTuple):
     modified_us: int
 
 
-class Backend(Protocol):
+class Readable(Protocol):
+    def get(self, key: str, start: int = 0, end: int | None = None) -> bytes | None:
+        """Returns a range of an object, cut short at its end, or None if there is no such object."""
+
+
+class Backend(Readable, Protocol):
     """Objects under keys like `a/b/c`. A prefix is empty or ends in `/`.
 
     Any call may raise StoreUnavailable, and a write that raised may still have happened. No call
@@ -33,9 +38,6 @@ class Backend(Protocol):
 
     def create(self, key: str, data: bytes) -> bool:
         """Works like `put`, but only if `key` is absent. Of several racing callers, only one gets True."""
-
-    def get(self, key: str, start: int = 0, end: int | None = None) -> bytes | None:
-        """Reads a range of an object, cut short at its end. Returns None if there is no such object."""
 
     def walk(self, prefix: str) -> Iterator[Entry]:
         """Yields every object under `prefix` in the order of their keys. It is lazy, so the first few are cheap."""
