@@ -20,7 +20,7 @@ from jobtape._cli.main import commands
 from jobtape._diagnosis.causes import ADVICE
 from jobtape._diagnosis.findings import Evidence
 from jobtape._format.records import STATES
-from jobtape._web.answers import Answers
+from jobtape._web.routes import JsonRoutes
 
 # The Executor shares its type of keywords with `run`, but refuses these.
 REFUSED = {f"jobtape.Executor(*, {keyword}=)" for keyword in ("task", "quiet", "echo")}
@@ -96,7 +96,7 @@ def of_command(name, command):
 
 
 def of_routes():
-    for name, route in Answers(None, "").routes.items():
+    for name, route in JsonRoutes(None, "").routes.items():
         yield f"GET /api/v1/{name}"
         yield from (f"GET /api/v1/{name}?{parameter}" for parameter in route.parameters.split())
 

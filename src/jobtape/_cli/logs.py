@@ -94,7 +94,7 @@ def _check_streams(tapes: list[StoredTape], streams: tuple[str, ...], follow: bo
 
 
 def _only_stream(tapes: list[StoredTape], asked: tuple[str, ...]) -> str:
-    """The stream that a cursor must mean."""
+    """Returns the stream that a cursor must mean."""
     names = {name for tape in tapes for name in asked or tape.stream_names() if tape.extent(name).size}
     if len(names) > 1:
         raise InvalidArgument(f"a cursor is a place in one stream; add --stream with one of {', '.join(sorted(names))}")

@@ -31,8 +31,7 @@ def serve(host: str, port: int | None, allow_host: tuple[str, ...], store: str |
     if not all(map(importlib.util.find_spec, _NEEDED)):
         raise Refused(f"serve needs the extra 'web'; {install_hint('web')}")
     from jobtape._web import server
-    from jobtape._web.app import App
-    from jobtape._web.guards import Guard
+    from jobtape._web.guards import AccessGuard
     from jobtape._web.shared_store import SharedStore
 
     token = os.environ.get("JOBTAPE_TOKEN", "").strip() or secrets.token_urlsafe(24)
@@ -45,7 +44,7 @@ def serve(host: str, port: int | None, allow_host: tuple[str, ...], store: str |
     here = socket.gethostname()
     shown = here if address in ("0.0.0.0", "::") else host
     own_names = [] if server.is_loopback(listener) else [here, here.partition(".")[0]]
-    app = App(SharedStore(catalog), Guard(token, [shown, *own_names], allow_host), store_flag(store))
+    app = server.App(SharedStore(catalog), AccessGuard(token, [shown, *own_names], allow_host), store_flag(store))
     echo(f"http://{f'[{shown}]' if ':' in shown else shown}:{port}/?token={quote(token, safe='')}")
     if not server.is_loopback(listener):
         say("other hosts can reach this server, and its traffic is not encrypted; an SSH tunnel is safer")

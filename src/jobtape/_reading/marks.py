@@ -83,7 +83,7 @@ def find_time(text: str | None, tapes: Sequence[StoredTape] | None, tell: Callab
 
 
 def _intervals_of(tape: StoredTape) -> Iterator[Interval]:
-    """When its lines may have been written. What a watched file held at the start has that file's time."""
+    """Yields when a tape's lines may have been written. What a watched file held at the start has that file's time."""
     end_us = tape.outcome.time_us if tape.outcome else now_us() if tape.state == RUNNING else tape.status.time_us
     yield tape.start.time_us - _MARGIN_US, max(tape.start.time_us, end_us) + _MARGIN_US
     for name in tape.stream_names():

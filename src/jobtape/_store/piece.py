@@ -26,7 +26,7 @@ class StoredPiece:
         self._whole: bytes | None = None
 
     def frame_at(self, cursor: int) -> Frame | Gap:
-        """The frame that holds `cursor`, or the damage that lies there."""
+        """Returns the frame that holds `cursor`, or the damage that lies there."""
         if self._places is None:
             self._places = self._read_table() or self._scan()
         found = self._look_up(self._places, cursor)

@@ -15,7 +15,7 @@ _FRAMES_CACHED = 2
 
 
 class StreamReader:
-    """Holds two frames at most, however long the stream or its lines.
+    """Reads a stream from its spool or its store. It holds two frames at most, however long the stream.
 
     A patient reader, as a follower is, waits for a piece that a lagging file system may still show.
     """
@@ -36,12 +36,12 @@ class StreamReader:
         return self.tape.state != RUNNING and cursor >= self.size
 
     def unknown_gaps(self) -> list[Gap]:
-        """The places where an unknown amount was lost."""
+        """Returns the places where an unknown amount was lost."""
         declared = self.tape.extent(self.name).gaps if self.tape.exit else self._declared()
         return [gap for gap in declared if gap.start == gap.end]
 
     def known_gaps(self) -> list[Gap]:
-        """The declared gaps, and the holes that show without reading any piece."""
+        """Returns the declared gaps, and the holes that show without reading any piece."""
         extent, found = self.tape.extent(self.name), []
         covered: list[Gap | Span] = [*extent.gaps, *self.tape.pieces(self.name)]
         for hole in gaps.subtract(Span(0, extent.size), covered) if not self.tape.spool else ():
@@ -50,7 +50,7 @@ class StreamReader:
         return sorted([*extent.gaps, *found], key=lambda gap: (gap.start, gap.end))
 
     def frame_at(self, cursor: int) -> Frame | Gap | None:
-        """The frame or gap that `cursor` lies in. None if it is past what can be read so far."""
+        """Returns the frame or gap that `cursor` lies in, or None if it is past what can be read so far."""
         for pause_s in (*_PAUSES_BEFORE_DAMAGE_S, None):
             try:
                 if found := self._find(cursor):
@@ -67,7 +67,7 @@ class StreamReader:
         return None if self._is_on_its_way(cursor) else self._hole_at(cursor)
 
     def frames(self, start: int, end: int | None = None) -> Iterator[Frame | Gap]:
-        """Exactly what lies between two cursors, as far as it can be read so far."""
+        """Yields exactly what lies between two cursors, as far as it can be read so far."""
         while (end is None or start < end) and (found := self.frame_at(start)):
             stop = found.end if end is None else min(end, found.end)
             yield found.cut(start, stop) if isinstance(found, Frame) else Gap(start, stop, found.reason)

@@ -18,7 +18,7 @@ from jobtape._base.errors import Error, StoreUnavailable
 from jobtape._base.units import KIB, MIB
 from jobtape._store.tape import StoredTape
 
-_GATHER_S = 0.04  # Between reads, so that a job which writes often does not cost a send for each write.
+_GATHER_S = 0.04  # This pause between reads saves a send for each write of a job that writes often.
 _KEEP_ALIVE_S = 15.0
 _RETRY_S = 0.5
 _KEPT_BYTES = 4 * MIB
@@ -44,7 +44,7 @@ class _Feed:
         self._kept_bytes = 0
 
     def events_from(self, cursor: int) -> Iterator[_Event]:
-        """Some of those that begin at or after a cursor."""
+        """Yields the kept events that begin at or after a cursor, up to the size of one send."""
         later = []
         for event in reversed(self._events):
             if event.start < cursor:
@@ -56,7 +56,7 @@ class _Feed:
             room -= len(event.text)
 
     def read(self, cursor: int, max_bytes: int) -> _Event:
-        """Its reader is made anew each time, so that a follower who has stalled holds no frames."""
+        """The reader is made anew each time, so that a follower who has stalled holds no frames."""
         return _event(cursor, Tape(self.tape.copy).read(self.stream, cursor, max_bytes))
 
     async def _run(self) -> None:
@@ -66,14 +66,14 @@ class _Feed:
         except Exception as error:
             self.error = error
         finally:
-            self._announce()
+            self._wake_followers()
 
     async def _follow(self) -> bool:
-        """Whether it reached the end. `afollow` waits out a store that goes away, but not one that is away at first."""
+        """Returns False if the store was away at the start, which is the only outage that `afollow` raises for."""
         with contextlib.suppress(StoreUnavailable):
             async for chunk in Tape(self.tape.copy).afollow(self.stream, self.end):
                 self._keep(_event(self.end, chunk))
-                self._announce()
+                self._wake_followers()
                 await asyncio.sleep(_GATHER_S if len(chunk.data) < _SEND_BYTES else 0)
             return True
         return False
@@ -85,7 +85,7 @@ class _Feed:
         while self._kept_bytes > _KEPT_BYTES or len(self._events) > _KEPT_EVENTS:
             self._kept_bytes -= len(self._events.popleft().text)
 
-    def _announce(self) -> None:
+    def _wake_followers(self) -> None:
         self.changed.set()
         self.changed = asyncio.Event()
 
@@ -119,7 +119,7 @@ class Feeds:
                     del self._feeds[key]
 
     async def _next_events(self, feed: _Feed, cursor: int) -> list[_Event]:
-        """Empty if nothing has happened for a while."""
+        """Returns no events if nothing has happened for a while."""
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_KEEP_ALIVE_S):
                 while cursor >= feed.end and not feed.task.done():

@@ -1,4 +1,4 @@
-"""Who may ask. Other users share this host, and other sites share the browser."""
+"""Checking who may ask. Other users share this host, and other sites share the browser."""
 
 import hashlib
 import hmac
@@ -23,7 +23,7 @@ HEADERS = [
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")
 
 
-class Guard:
+class AccessGuard:
     """`own_names` are this server's. `proxy_names` are those that the user has vouched for."""
 
     def __init__(self, token: str, own_names: Collection[str], proxy_names: Collection[str]) -> None:
@@ -33,7 +33,7 @@ class Guard:
         self._names = {*_LOOPBACK, *map(str.lower, own_names), *self._proxy_names}
 
     def check_host(self, request: HTTPConnection) -> None:
-        """Or a site could point a name of its own at this address. Any port will do, as a tunnel changes it."""
+        """Refuses a name that another site has pointed at this address. Any port will do, as a tunnel changes it."""
         name = _host_in(f"//{request.headers.get('host', '')}")
         if name not in self._names and name != request.scope["server"][0]:
             raise HTTPException(403, f"this server does not answer to {name!r}; see jobtape serve --allow-host")
@@ -66,7 +66,7 @@ class Guard:
         return _equals(text, self._token)
 
     def cookie_for(self, request: HTTPConnection) -> str:
-        """It has no Path, so the browser keeps it to the page's folder, whatever prefix a proxy adds."""
+        """The cookie has no Path, so the browser keeps it to the page's folder, whatever prefix a proxy adds."""
         port = request.headers.get("host", "").rpartition(":")[2]
         is_secure = request.headers.get("x-forwarded-proto") == "https"
         name = f"jobtape-{port}" if port.isdecimal() else "jobtape"

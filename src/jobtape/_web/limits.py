@@ -27,8 +27,8 @@ class Busy(Error):
     """The server is at one of its limits. Trying again may help."""
 
 
-class Slots:
-    """Counts responses that last. Only the event loop uses it."""
+class ConnectionLimit:
+    """Counts long responses, and refuses any beyond the limit. Only the event loop uses it."""
 
     def __init__(self, count: int, what: str) -> None:
         self._free = count

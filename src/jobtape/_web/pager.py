@@ -27,15 +27,15 @@ _EXCERPT_CHARS_BEFORE = 140
 _EXCERPT_CHARS = 400
 
 
-class Stretch(NamedTuple):
+class LineRange(NamedTuple):
     """The lines between two positions."""
 
     start: Position
     end: Position
     lines: list[Line]
 
-    def then(self, later: "Stretch") -> "Stretch":
-        return Stretch(self.start, later.end, self.lines + later.lines)
+    def then(self, later: "LineRange") -> "LineRange":
+        return LineRange(self.start, later.end, self.lines + later.lines)
 
 
 class _SearchStep(NamedTuple):
@@ -58,7 +58,7 @@ class Pager:
         return self.clamp(reader.cursor_at(time_us) for reader in self.readers)
 
     def at_cursor(self, stream: str, cursor: int) -> Position:
-        """The line that a cursor lies in, and where the other streams stood then."""
+        """Returns the position of the line that a cursor lies in, with the other streams at the same time."""
         own = next(reader for reader in self.readers if reader.name == stream)
         start = own.line_start(max(0, min(cursor, own.size - 1)))
         line = next(own.lines(start, own.size), None)
@@ -73,31 +73,33 @@ class Pager:
     def clamp(self, cursors: Iterable[int]) -> Position:
         return list(map(min, cursors, self.settled))
 
-    def after(self, position: Position, count: int) -> Stretch:
+    def after(self, position: Position, count: int) -> LineRange:
         tracks = map(BoundedLineReader.lines, self.readers, position, self.settled)
-        lines = list(_enough(heapq.merge(*tracks, key=_time_of), count))
+        lines = list(_take_a_page(heapq.merge(*tracks, key=_time_of), count))
         ends = {line.stream: line.end for line in lines}
-        return Stretch(position, self._moved(position, ends), lines)
+        return LineRange(position, self._moved(position, ends), lines)
 
-    def before(self, position: Position, count: int) -> Stretch:
+    def before(self, position: Position, count: int) -> LineRange:
         tracks = [reader.lines(cursor, 0) for reader, cursor in zip(self.readers, position, strict=True)]
-        lines = list(_enough(heapq.merge(*reversed(tracks), key=_time_of, reverse=True), count))
+        lines = list(_take_a_page(heapq.merge(*reversed(tracks), key=_time_of, reverse=True), count))
         starts = {line.stream: line.start for line in lines}
-        return Stretch(self._moved(position, starts), position, lines[::-1])
+        return LineRange(self._moved(position, starts), position, lines[::-1])
 
-    def page(self, stretch: Stretch, pattern: Pattern | None) -> dict[str, object]:
-        is_at_end = stretch.end == self.settled
+    def page(self, line_range: LineRange, pattern: Pattern | None) -> dict[str, object]:
+        is_at_end = line_range.end == self.settled
         sizes = [reader.size for reader in self.readers]
         unended = self._open_lines(sizes) if is_at_end else []
-        drawings = {one.name: _Drawing(one, at, pattern) for one, at in zip(self.readers, stretch.start, strict=True)}
-        drawn = [(line, drawings[line.stream].feed(line)) for line in (*stretch.lines, *unended)]
-        told = [drawings[line.stream].tell(line, row) for line, row in drawn]
+        screens = {
+            one.name: _StreamScreen(one, at, pattern) for one, at in zip(self.readers, line_range.start, strict=True)
+        }
+        drawn = [(line, screens[line.stream].feed(line)) for line in (*line_range.lines, *unended)]
+        entries = [screens[line.stream].entries_of(line, row) for line, row in drawn]
         return {
-            "lines": [one for ones in told[: len(stretch.lines)] for one in ones],
-            "open": [one for ones in told[len(stretch.lines) :] for one in ones],
-            "redraws": [redraw for drawing in drawings.values() for redraw in drawing.redraws()],
-            "start": stretch.start,
-            "end": stretch.end,
+            "lines": [one for ones in entries[: len(line_range.lines)] for one in ones],
+            "open": [one for ones in entries[len(line_range.lines) :] for one in ones],
+            "redraws": [redraw for screen in screens.values() for redraw in screen.redraws()],
+            "start": line_range.start,
+            "end": line_range.end,
             "at_end": is_at_end,
             "sizes": sizes,
             "state": self.state,
@@ -129,7 +131,7 @@ class Pager:
         return [cursors.get(reader.name, cursor) for reader, cursor in zip(self.readers, position, strict=True)]
 
 
-class _Drawing:
+class _StreamScreen:
     """One stream's screen. The lines before the page are drawn first, for the colour and the cursor that they leave."""
 
     def __init__(self, reader: BoundedLineReader, cursor: int, pattern: Pattern | None) -> None:
@@ -146,18 +148,18 @@ class _Drawing:
             return None
         return self._screen.feed(line.content.removesuffix(b"\n").decode(errors="replace"))
 
-    def tell(self, line: Line, row: Row | None) -> list[dict[str, Any]]:
-        """A line, unless it left no row, with any gaps of unknown size that lie in it."""
-        told = [self._gap(line, gap) for gap in self._unknown_gaps if gap.start == line.start == 0]
+    def entries_of(self, line: Line, row: Row | None) -> list[dict[str, Any]]:
+        """Returns the JSON of a line, unless it left no row, and of any gaps of unknown size that lie in it."""
+        entries = [self._gap(line, gap) for gap in self._unknown_gaps if gap.start == line.start == 0]
         if isinstance(line.content, Gap):
-            told.append(self._gap(line, line.content))
+            entries.append(self._gap(line, line.content))
         elif row:
             self._rows_added += 1
-            told.append(_place_json(line) | {"spans": self._spans(row)})
-        return told + [self._gap(line, gap) for gap in self._unknown_gaps if line.start < gap.start <= line.end]
+            entries.append(_place_json(line) | {"spans": self._spans(row)})
+        return entries + [self._gap(line, gap) for gap in self._unknown_gaps if line.start < gap.start <= line.end]
 
     def redraws(self) -> Iterator[dict[str, object]]:
-        """The rows of earlier pages that this one drew over. `back` is 1 for the last of them."""
+        """Yields the rows of earlier pages that this one drew over. `back` is 1 for the last of them."""
         earlier = self._screen.rows[: len(self._screen.rows) - self._rows_added]
         for back, row in enumerate(reversed(earlier), 1):
             if row.is_drawn:
@@ -213,7 +215,7 @@ def _time_of(line: Line) -> int:
     return line.time_us
 
 
-def _enough(lines: Iterator[Line], count: int) -> Iterator[Line]:
+def _take_a_page(lines: Iterator[Line], count: int) -> Iterator[Line]:
     shown_bytes = passed_bytes = 0
     for line in lines:
         yield line

@@ -46,7 +46,7 @@ class Query:
         return text in ("1", "true")
 
     def states(self) -> Collection[str]:
-        """Empty if any will do."""
+        """Returns the states that were asked for, or none if any will do."""
         states = self._parameters.getlist("state")
         for state in states:
             if state not in STATES:

@@ -21,7 +21,7 @@ from jobtape._jobs.refs import Ref, Selection
 from jobtape._reading.merged_reader import Window
 from jobtape._reading.printer import Printer, print_so_far, print_to_the_end
 from jobtape._web import limits
-from jobtape._web.shared_store import SharedStore, Snapshot
+from jobtape._web.shared_store import JobSnapshot, SharedStore
 from jobtape._web.streaming import Write, from_thread, while_connected
 
 # Clients only compare these with the least that each of their features needs.
@@ -32,7 +32,7 @@ _URL_ESCAPES = str.maketrans({"#": "%23", "%": "%25", "?": "%3F"})  # Clients pu
 _FRAME_CHARS = 256 * KIB  # A client refuses a message of 4 MiB.
 
 
-def find(store: SharedStore, name: str) -> Snapshot:
+def find(store: SharedStore, name: str) -> JobSnapshot:
     """A Ray job has the name `ray-ID` unless it was given another. Then it is looked for among the newest."""
     for candidate in (name, default_job("", Placement("ray", name))):
         with contextlib.suppress(NotFound):
@@ -64,7 +64,7 @@ def select(store: SharedStore, name: str) -> Selection:
 
 
 async def logs(selection: Selection) -> AsyncGenerator[bytes]:
-    """One JSON string, which is never whole in our memory."""
+    """Yields the output as one JSON string, which is never whole in our memory."""
     yield b'{"logs":"'
     async with contextlib.aclosing(_text_of(selection, is_following=False)) as texts:
         async for text in texts:
@@ -98,7 +98,7 @@ async def _text_of(selection: Selection, is_following: bool) -> AsyncGenerator[s
 
 
 def _print(selection: Selection, is_following: bool, write: Write) -> None:
-    """As `jobtape logs` does. There is only the one channel, so gaps and new attempts are told in it."""
+    """Prints as `jobtape logs` does. There is only one channel, so notices of gaps and new attempts go into it too."""
     printer = Printer(
         with_tasks=len(selection.job.tasks) > 1,
         with_times=False,

@@ -1,17 +1,19 @@
-"""The store as the server's threads share it."""
+"""The store as the server's threads share it. Answers are cached, so that many requests cost what one does."""
 
 import contextlib
 import copy
 import functools
 import shlex
+import threading
+import time
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import msgspec
 
-from jobtape._base.errors import NotFound
+from jobtape._base.errors import Error, NotFound
 from jobtape._base.text import say
 from jobtape._format import keys
 from jobtape._format.names import LAST
@@ -24,8 +26,12 @@ from jobtape._schedulers.ray import submission_id
 from jobtape._store.listing import Lister
 from jobtape._store.tape import StoredTape
 from jobtape._web import limits
-from jobtape._web.memo import Memo
 
+T = TypeVar("T")
+
+_AGE_PER_COST = 10  # Keeping an answer fresh then takes about a tenth of a core.
+_MOST_STALE_S = 20.0
+_WORTH_WAITING_S = 0.3
 _FRESH_S = 0.5
 _ENDED_TAPE_FRESH_S = 10.0
 _HURRIED_S = 0.4
@@ -35,7 +41,79 @@ _SUMMARIES_HELD = 2000
 _OPEN_TAPES_HELD = 64
 
 
-class Snapshot:
+class _CachedValue(NamedTuple, Generic[T]):
+    value: T
+    cost_s: float
+    made_at: float
+    weight: int
+
+
+class _Entry(Generic[T]):
+    def __init__(self) -> None:
+        self.making = threading.Lock()
+        self.kept: _CachedValue[T] | None = None
+
+
+class StaleCache(Generic[T]):
+    """A cache that returns a slow value stale, and computes it again in the background. Errors are not cached."""
+
+    def __init__(self, fresh_s: Callable[[T], float], capacity: int, weigh: Callable[[T], int] = lambda _: 1) -> None:
+        self._fresh_s = fresh_s
+        self._capacity = capacity
+        self._weigh = weigh
+        self._lock = threading.Lock()
+        self._entries: dict[Hashable, _Entry[T]] = {}
+
+    def get(self, key: Hashable, make: Callable[[T | None], T]) -> T:
+        """`make` is given the answer before, if there was one."""
+        with self._lock:
+            entry = self._entries[key] = self._entries.pop(key, _Entry())
+        if (kept := entry.kept) and kept.cost_s > _WORTH_WAITING_S:
+            if not self._is_fresh(kept) and not entry.making.locked():
+                threading.Thread(target=self._recompute_in_background, args=(key, entry, make), daemon=True).start()
+            return kept.value
+        return self._recompute(key, entry, make)
+
+    def forget(self, key: Hashable) -> None:
+        with self._lock:
+            self._entries.pop(key, None)
+
+    def _is_fresh(self, kept: _CachedValue[T]) -> bool:
+        earned_s = min(kept.cost_s * _AGE_PER_COST, _MOST_STALE_S)
+        return time.monotonic() - kept.made_at < max(self._fresh_s(kept.value), earned_s)
+
+    def _recompute(self, key: Hashable, entry: _Entry[T], make: Callable[[T | None], T]) -> T:
+        with entry.making:
+            if entry.kept and self._is_fresh(entry.kept):
+                return entry.kept.value
+            began = time.monotonic()
+            try:
+                value = make(entry.kept.value if entry.kept else None)
+            except BaseException:
+                self.forget(key)
+                raise
+            entry.kept = _CachedValue(value, time.monotonic() - began, time.monotonic(), self._weigh(value))
+        self._evict(key)
+        return value
+
+    def _recompute_in_background(self, key: Hashable, entry: _Entry[T], make: Callable[[T | None], T]) -> None:
+        """If it fails, the next request meets the error for itself."""
+        with contextlib.suppress(Error):
+            self._recompute(key, entry, make)
+
+    def _evict(self, spared: Hashable) -> None:
+        with self._lock:
+            weights = {key: entry.kept.weight for key, entry in self._entries.items() if entry.kept}
+            excess = sum(weights.values()) - self._capacity
+            for key, weight in weights.items():
+                if excess <= 0:
+                    return
+                if key != spared:
+                    del self._entries[key]
+                    excess -= weight
+
+
+class JobSnapshot:
     """A whole job at one moment, and what is worked out from it."""
 
     def __init__(self, catalog: Catalog, job: StoredJob) -> None:
@@ -53,7 +131,7 @@ class Snapshot:
 
     @functools.cached_property
     def version(self) -> str:
-        """It changes when an attempt begins, or anything changes its state."""
+        """The version changes when an attempt begins, or anything changes its state."""
         return f"{zlib.crc32(msgspec.json.encode([self.states, [tape.state for tape in self.job.tapes]])):08x}"
 
     @functools.cached_property
@@ -87,22 +165,22 @@ class Snapshot:
 class SharedStore:
     def __init__(self, catalog: Catalog) -> None:
         self._catalog = catalog
-        self._snapshots = Memo[Snapshot](
+        self._snapshots = StaleCache[JobSnapshot](
             lambda _: _FRESH_S, _TAPES_HELD, lambda one: len(one.job.tasks) + _TAPES_HELD // _JOBS_HELD
         )
-        self._summaries = Memo[dict[str, Any]](lambda _: _FRESH_S, _SUMMARIES_HELD)
-        self._tapes = Memo[StoredTape](lambda tape: _ENDED_TAPE_FRESH_S * tape.is_complete, _OPEN_TAPES_HELD)
+        self._summaries = StaleCache[dict[str, Any]](lambda _: _FRESH_S, _SUMMARIES_HELD)
+        self._tapes = StaleCache[StoredTape](lambda tape: _ENDED_TAPE_FRESH_S * tape.is_complete, _OPEN_TAPES_HELD)
         self._readers = ThreadPoolExecutor(limits.THREADS["list"])
         self._readings: dict[str, Future[dict[str, Any]]] = {}
 
     def catalog(self) -> Catalog:
-        """One for a single job's use, since a lister remembers one job's packs."""
+        """Returns a catalog for a single job's use, since a lister remembers one job's packs."""
         self._catalog.check()
         own = copy.copy(self._catalog)
         own.lister = Lister(own.backend, own.location.is_export, say)
         return own
 
-    def snapshot(self, name: str) -> Snapshot:
+    def snapshot(self, name: str) -> JobSnapshot:
         name = self.catalog().last_name() if name == LAST else name
         return self._snapshot(keys.key_of(name), lambda catalog: catalog.job(name))
 
@@ -110,15 +188,15 @@ class SharedStore:
         return Selection(self.catalog(), ref)
 
     def tape(self, text: str) -> StoredTape:
-        """The caller's own copy of the one attempt that a REF names."""
+        """Returns the caller's own copy of the one attempt that a REF names."""
         if not isinstance((ref := parse_ref(text)).attempt, str):
             return self.select(ref).only_tape()
         return self._tapes.get(ref, lambda known: _renewed(known) if known else self.select(ref).only_tape()).copy()
 
     def summaries(self, after: str = "", is_hurried: bool = False) -> Iterator[tuple[str, dict[str, Any] | None]]:
-        """The newest first, each with its place in that order. Those up to a place are passed unread.
+        """Yields the newest jobs first, each with its place in that order. Those up to `after` are not read.
 
-        In a hurry, a job that is slow to read is None, and is read on for the next time.
+        If `is_hurried`, a job that is slow to read is None, and the reading goes on for the next request.
         """
         seen = set()
         for entry in self._catalog.recent():
@@ -141,11 +219,11 @@ class SharedStore:
             return reading.result(_HURRIED_S)
         return None
 
-    def _snapshot(self, job_key: str, otherwise: Callable[[Catalog], StoredJob]) -> Snapshot:
-        def load(before: Snapshot | None) -> Snapshot:
+    def _snapshot(self, job_key: str, otherwise: Callable[[Catalog], StoredJob]) -> JobSnapshot:
+        def load(before: JobSnapshot | None) -> JobSnapshot:
             catalog = before.catalog if before else self.catalog()
             ended = [tape for tape in before.job.tapes if tape.is_complete] if before else []
-            return Snapshot(catalog, catalog.load(job_key, known=ended) or otherwise(catalog))
+            return JobSnapshot(catalog, catalog.load(job_key, known=ended) or otherwise(catalog))
 
         return self._snapshots.get(job_key, load)
 

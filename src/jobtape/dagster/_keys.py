@@ -41,7 +41,7 @@ def may_hold_ticks(prefix: LogKey) -> bool:
 
 
 def job_under(prefix: LogKey) -> str:
-    """The job of the keys, other than ticks, that lie directly under a prefix."""
+    """Returns the job of the keys, other than ticks, that lie directly under a prefix."""
     name = _name(".".join(prefix[:1] if list(prefix[1:]) == [RUN_LOGS] else prefix)).replace("/", "_")
     return f"{name}_" if name == LAST else name
 
@@ -51,7 +51,7 @@ def task_of(log_key: LogKey) -> str:
 
 
 def with_steps(file_key: str, steps: Sequence[str]) -> str:
-    """A file key whose task is named after the steps."""
+    """Returns a file key whose task is named after the steps."""
     if not steps:
         return file_key
     return f"{steps[0]}@{file_key}" if len(steps) == 1 else f"{steps[0]}-and-{len(steps) - 1}-more@{file_key}"
@@ -62,7 +62,7 @@ def run_of(log_key: LogKey) -> str | None:
 
 
 def path_of(log_key: LogKey) -> str:
-    """The key as it is in a URL."""
+    """Returns the key as it is in a URL."""
     return "/".join(quote(part, safe="@", errors="surrogatepass") for part in log_key)
 
 
@@ -71,7 +71,7 @@ def values_of(log_key: LogKey) -> dict[str, str]:
 
 
 def key_in(start: Start) -> list[str]:
-    """Empty if the tape is not Dagster's."""
+    """Returns a tape's log key, which is empty if the tape is not Dagster's."""
     path = start.values.get(_VALUE) if start.kind == "capture" else None
     return [] if path is None else [unquote(part, errors="surrogatepass") for part in path.split("/")]
 

@@ -6,11 +6,15 @@ itself and knows nothing of gaps, so a chunk ends between characters and a gap r
 """
 
 import codecs
+import os
 import sys
+import tempfile
+import threading
 from collections.abc import Callable, Iterator
 
 from jobtape._base.errors import InvalidArgument, NotFound
 from jobtape._base.text import message_line
+from jobtape._base.units import MIB
 from jobtape._format import gaps, keys
 from jobtape._format.pieces import Frame
 from jobtape._format.records import RUNNING, Gap
@@ -22,12 +26,13 @@ from jobtape._store.tape import StoredTape
 from jobtape.dagster import _keys
 from jobtape.dagster._keys import LogKey
 
-_MAX_TRAILING_BYTES = 3  # Of a character in UTF-8.
+_MAX_TRAILING_BYTES = 3  # A character in UTF-8 has at most this many after its first.
 _TRAILING = bytes(range(0x80, 0xC0))
+_KEEP_S = 300.0  # This is long enough to open a copy. A download that is under way outlasts its name.
 
 
-class Log:
-    """A snapshot, empty until `refresh`. Only a spool on this host is read as it grows."""
+class ComputeLog:
+    """The tapes of one log key, as of the last `refresh`. Only a spool on this host is read as it grows."""
 
     def __init__(self, catalog: Catalog, log_key: LogKey) -> None:
         self.key = list(log_key)
@@ -53,7 +58,7 @@ class Log:
             tape.refresh()
         if not self.live_tapes:
             had_tapes = bool(self.tapes)
-            self.job = find(self._catalog, self._job_key, self._task_key, lambda key: key == self.key)
+            self.job = find_job(self._catalog, self._job_key, self._task_key, lambda key: key == self.key)
             self._readers.clear()
             if had_tapes and not self.tapes:
                 raise NotFound(f"the log {_keys.path_of(self.key)} has been removed")
@@ -68,7 +73,7 @@ class Log:
         return self.has_ended and offset >= self.size(stream)
 
     def read(self, stream: str, offset: int, max_bytes: int | None) -> tuple[bytes | None, int]:
-        """A chunk and the next offset. It passes `max_bytes` only to finish its one character, or to tell of a gap."""
+        """Returns a chunk and the next offset. It exceeds `max_bytes` only for one character, or to report a gap."""
         if offset < 0 or (max_bytes or 0) < 0:
             raise InvalidArgument(f"an offset or a limit cannot be negative, as {min(offset, max_bytes or 0)} is")
         if not self.has(stream):
@@ -95,7 +100,7 @@ class Log:
         return bytes(data[:size]), end - (len(data) - size)
 
     def _frames(self, stream: str, offset: int) -> Iterator[tuple[Frame | Gap, int]]:
-        """Each with the offset of its tape. What follows a live tape has no offset yet."""
+        """Yields each frame or gap with the offset of its tape. What follows a live tape has no offset yet."""
         base = 0
         for tape in self.tapes:
             if stream in tape.start.streams:
@@ -110,10 +115,10 @@ class Log:
                 base += reader.size
 
 
-def find(
+def find_job(
     catalog: Catalog, job_key: str, task_key: str | None, is_wanted: Callable[[list[str]], bool]
 ) -> StoredJob | None:
-    """A job with only the tapes whose log keys are wanted. None if that leaves it none."""
+    """Returns a job with only the tapes whose log keys are wanted, or None if that leaves it none."""
     job = catalog.load(job_key, task_key) if _exists(catalog) else None
     if job is None:
         return None
@@ -126,10 +131,12 @@ def find(
 
 
 def jobs_under(catalog: Catalog, prefix: LogKey) -> list[StoredJob]:
-    """Every tape whose key goes on from `prefix`. Their jobs' names begin alike, and so do those jobs' slugs."""
+    """Finds every tape whose key begins with `prefix`. Their jobs' names begin alike, and so do the slugs."""
     slug = keys.slug_of(keys.key_of(_keys.job_under(prefix[:1])))
     job_keys = [key for key in catalog.backend.folders(keys.JOBS) if key.startswith(slug)] if _exists(catalog) else []
-    jobs = (find(catalog, job_key, None, lambda key: key[:-1][: len(prefix)] == list(prefix)) for job_key in job_keys)
+    jobs = (
+        find_job(catalog, job_key, None, lambda key: key[:-1][: len(prefix)] == list(prefix)) for job_key in job_keys
+    )
     return list(filter(None, jobs))
 
 
@@ -137,13 +144,13 @@ def keys_directly_under(catalog: Catalog, prefix: LogKey, stream: str) -> list[l
     if _keys.may_hold_ticks(prefix):
         jobs = jobs_under(catalog, prefix)
     else:
-        jobs = list(filter(None, [find(catalog, keys.key_of(_keys.job_under(prefix)), None, bool)]))
+        jobs = list(filter(None, [find_job(catalog, keys.key_of(_keys.job_under(prefix)), None, bool)]))
     found = {tuple(_keys.key_in(tape.start)) for job in jobs for tape in job.tapes if stream in tape.start.streams}
     return [list(key) for key in sorted(found) if key[:-1] == tuple(prefix)]
 
 
 def for_display(chunk: bytes | None) -> bytes | None:
-    """Dagster 1.10's webserver shows nothing of a log that has one invalid byte."""
+    """Replaces invalid bytes, since Dagster 1.10's webserver shows nothing of a log that has one."""
     return chunk and chunk.decode(errors="replace").encode()
 
 
@@ -164,7 +171,7 @@ def _past_cut_character(reader: StreamReader, gap: Gap) -> Gap:
 
 
 def _whole_characters(data: bytearray, limit: int) -> int:
-    """The most bytes within `limit` that end between characters, or else the first character."""
+    """Returns the most bytes within `limit` that end between characters, or else the size of the first character."""
     for size in range(limit, limit + _MAX_TRAILING_BYTES + 1):
         size = min(size, len(data))
         if whole := size - _unfinished_bytes(data[max(0, size - _MAX_TRAILING_BYTES) : size]):
@@ -173,6 +180,39 @@ def _whole_characters(data: bytearray, limit: int) -> int:
 
 
 def _unfinished_bytes(data: bytearray) -> int:
-    """How many bytes at the end begin a character and do not finish it."""
+    """Counts the bytes at the end that begin a character and do not finish it."""
     last = data[-_MAX_TRAILING_BYTES:]
     return len(last) - codecs.utf_8_decode(last, "ignore", False)[1]
+
+
+class Downloads:
+    """Temporary copies of streams. Dagster's webserver can send only a plain file, and never says when it has."""
+
+    def __init__(self) -> None:
+        self._folders: dict[tempfile.TemporaryDirectory[str], threading.Timer] = {}
+
+    def write(self, log: ComputeLog, stream: str) -> str:
+        """Copies what there is of a stream to a private file, and returns its path."""
+        folder = tempfile.TemporaryDirectory(prefix="jobtape-download-")
+        timer = self._folders[folder] = threading.Timer(_KEEP_S, self._remove, [folder])
+        timer.daemon = True
+        path, offset, size = os.path.join(folder.name, stream), 0, log.size(stream)
+        try:
+            with open(path, "wb") as file:
+                while offset < size and (chunk := log.read(stream, offset, MIB))[0]:
+                    file.write(chunk[0])
+                    offset = chunk[1]
+        except BaseException:
+            self._remove(folder)
+            raise
+        timer.start()
+        return path
+
+    def clear(self) -> None:
+        for folder in list(self._folders):
+            self._remove(folder)
+
+    def _remove(self, folder: tempfile.TemporaryDirectory[str]) -> None:
+        if timer := self._folders.pop(folder, None):
+            timer.cancel()
+            folder.cleanup()

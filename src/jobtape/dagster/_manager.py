@@ -1,4 +1,4 @@
-"""Dagster's interface, in terms of tapes."""
+"""Dagster's interface for compute logs, in terms of tapes."""
 
 import contextlib
 import functools
@@ -6,10 +6,12 @@ import io
 import os
 import shlex
 import sys
+import threading
 from collections.abc import Generator, Iterator, Mapping, Sequence
+from types import FrameType
 from typing import IO, Any, Self, Unpack
 
-from dagster import BoolSource, Field, StringSource
+from dagster import BoolSource, DagsterEventType, EventLogEntry, Field, StringSource
 from dagster._core.storage.compute_log_manager import (
     CapturedLogContext,
     CapturedLogData,
@@ -20,22 +22,26 @@ from dagster._core.storage.compute_log_manager import (
 )
 from dagster._core.storage.local_compute_log_manager import LocalComputeLogManager
 from dagster._serdes import ConfigurableClass, ConfigurableClassData
+from dagster._utils.error import SerializableErrorInfo  # type: ignore[attr-defined]  # Its one home in all versions.
 from msgspec.structs import replace
 
-from jobtape._api.capture import PipedTape, Redirection
+from jobtape._api.capture import PipedTape, Redirection, failure_with
 from jobtape._base.errors import InvalidArgument
+from jobtape._base.units import now_us
 from jobtape._format.names import STDERR, STDOUT
+from jobtape._format.records import CANCELLED, STOPPED, Outcome
 from jobtape._jobs import removal
 from jobtape._jobs.catalog import Catalog
 from jobtape._runner.plan import Options, Plan, make_plan
 from jobtape.dagster import _keys
-from jobtape.dagster._download import Downloads
 from jobtape.dagster._keys import LogKey
-from jobtape.dagster._log import Log, for_display, jobs_under, keys_directly_under
-from jobtape.dagster._steps import StepResults, steps_planned_in
+from jobtape.dagster._log import ComputeLog, Downloads, for_display, jobs_under, keys_directly_under
 from jobtape.dagster._subscription import Subscription
 
 _EXTENSIONS = {STDOUT: "out", STDERR: "err"}
+_FAILURES = (DagsterEventType.STEP_FAILURE, DagsterEventType.STEP_UP_FOR_RETRY)
+_WRAPPERS = ("Dagster", "RetryRequested")
+_INTERRUPTIONS = ("DagsterExecutionInterruptedError", "KeyboardInterrupt")
 
 
 class JobtapeComputeLogManager(ComputeLogManager[Any], ConfigurableClass):
@@ -75,14 +81,14 @@ class JobtapeComputeLogManager(ComputeLogManager[Any], ConfigurableClass):
 
     def build_log_key_for_run(self, run_id: str, step_key: str) -> LogKey:
         """`step_key` is a random file key. Dagster hands back the one that we return, so it can name the step."""
-        return [run_id, _keys.RUN_LOGS, _keys.with_steps(step_key, steps_planned_in(sys._getframe(1)))]
+        return [run_id, _keys.RUN_LOGS, _keys.with_steps(step_key, _steps_planned_in(sys._getframe(1)))]
 
     @contextlib.contextmanager
     def capture_logs(self, log_key: LogKey) -> Generator[CapturedLogContext, None, None]:
-        plan, results = self._plan(log_key), StepResults()
+        plan, results = self._plan(log_key), _StepResults()
         if self.has_instance and (run_id := _keys.run_of(log_key)):
-            self._instance.add_event_listener(run_id, results.hear)
-        with Redirection(plan, _aliases()) as redirection:
+            self._instance.add_event_listener(run_id, results.handle_event)
+        with Redirection(plan, _descriptor_aliases()) as redirection:
             try:
                 yield CapturedLogContext(log_key)
             finally:
@@ -94,7 +100,7 @@ class JobtapeComputeLogManager(ComputeLogManager[Any], ConfigurableClass):
         config = replace(plan.config, start=replace(plan.config.start, streams=[io_type.value]), watch=None)
         with PipedTape(Plan(config)) as piped:
             (entrance,) = piped.entrances.values()
-            with _Stream(open(entrance, "wb"), "utf-8", "backslashreplace", line_buffering=True) as stream:
+            with _TextOrBytesStream(open(entrance, "wb"), "utf-8", "backslashreplace", line_buffering=True) as stream:
                 yield stream
 
     def is_capture_complete(self, log_key: LogKey) -> bool:
@@ -130,7 +136,7 @@ class JobtapeComputeLogManager(ComputeLogManager[Any], ConfigurableClass):
         )
 
     def get_captured_local_path(self, log_key: LogKey, extension: str) -> str | None:
-        """What the webserver sends for a download link."""
+        """Returns the file that the webserver sends for a download link."""
         stream = next((stream for stream, known in _EXTENSIONS.items() if known == extension), None)
         if stream and log_key and (log := self._log(log_key)).has(stream):
             return self._downloads.write(log, stream)
@@ -153,7 +159,7 @@ class JobtapeComputeLogManager(ComputeLogManager[Any], ConfigurableClass):
             removal.remove(self._catalog, job, is_whole_job=False)
 
     def subscribe(self, log_key: LogKey, cursor: str | None = None) -> CapturedLogSubscription:
-        subscription = Subscription(self, Log(self._catalog, log_key), cursor)
+        subscription = Subscription(self, ComputeLog(self._catalog, log_key), cursor)
         self._subscriptions.add(subscription)
         return subscription
 
@@ -172,11 +178,11 @@ class JobtapeComputeLogManager(ComputeLogManager[Any], ConfigurableClass):
 
     @functools.cached_property
     def _catalog(self) -> Catalog:
-        """Not until something is read, since a step's process has no use for a cloud's client."""
+        """The catalog is opened only when something is read, since a step's process has no use for a cloud's client."""
         return Catalog(self._location)
 
-    def _log(self, log_key: LogKey) -> Log:
-        log = Log(self._catalog, log_key)
+    def _log(self, log_key: LogKey) -> ComputeLog:
+        log = ComputeLog(self._catalog, log_key)
         log.refresh()
         return log
 
@@ -191,7 +197,7 @@ class JobtapeComputeLogManager(ComputeLogManager[Any], ConfigurableClass):
 LocalComputeLogManager.register(JobtapeComputeLogManager)
 
 
-class _Stream(io.TextIOWrapper):
+class _TextOrBytesStream(io.TextIOWrapper):
     """Dagster's interface says that it takes bytes, and Dagster writes text."""
 
     def write(self, data: str | bytes) -> int:
@@ -203,7 +209,7 @@ class _Stream(io.TextIOWrapper):
         return len(data)
 
 
-def _aliases() -> dict[int, int]:
+def _descriptor_aliases() -> dict[int, int]:
     """Under pytest, `sys.stdout` and `sys.stderr` reach the files of 1 and 2 through other descriptors."""
     aliases = {}
     for standard, stream in ((1, sys.stdout), (2, sys.stderr)):
@@ -211,3 +217,54 @@ def _aliases() -> dict[int, int]:
             if (fd := stream.fileno()) > 2 and os.path.sameopenfile(fd, standard):
                 aliases[fd] = standard
     return aliases
+
+
+def _steps_planned_in(frame: FrameType) -> list[str]:
+    """Returns the steps that the frame is about to run, if it is Dagster's executor.
+
+    The event that lists them comes only once the tape has its name. If Dagster moves them, tasks go
+    by its random file keys, and nothing else changes.
+    """
+    if frame.f_code.co_name != "inner_plan_execution_iterator":
+        return []
+    steps = frame.f_locals.get("step_keys")
+    return [str(step) for step in steps] if isinstance(steps, list) else []
+
+
+class _StepResults:
+    """Listens to a run's events for failures, since a step's exception becomes one and never leaves the capture."""
+
+    def __init__(self) -> None:
+        self._thread: int | None = threading.get_ident()
+        self._failures: dict[str, SerializableErrorInfo | None] = {}
+
+    def handle_event(self, entry: EventLogEntry) -> None:
+        event = entry.dagster_event
+        if event is None or event.step_key is None or threading.get_ident() != self._thread:
+            return
+        if event.event_type in _FAILURES:
+            self._failures[event.step_key] = getattr(event.event_specific_data, "error", None)
+        elif event.is_step_success:
+            self._failures.pop(event.step_key, None)
+
+    def close(self) -> Outcome | None:
+        """Returns the first failure that no retry made good. Dagster never drops a listener, so it ignores the rest."""
+        self._thread = None
+        if not self._failures:
+            return None
+        step, error = next(iter(self._failures.items()))
+        while error and error.cause and (error.cls_name or "").startswith(_WRAPPERS):
+            error = error.cause
+        if error and error.cls_name in _INTERRUPTIONS:
+            return Outcome(CANCELLED, now_us(), reason=STOPPED, message=f"Dagster interrupted the step {step}")
+        return failure_with(f"In the step {step}:\n{_traceback_of(error) if error else 'it failed'}")
+
+
+def _traceback_of(error: SerializableErrorInfo) -> str:
+    """Formats an error as Python prints it, which is the form that `why` reads."""
+    text = f"Traceback (most recent call last):\n{''.join(error.stack)}{error.message}"
+    if error.cause is None:
+        return text
+    return (
+        f"{_traceback_of(error.cause)}\nThe above exception was the direct cause of the following exception:\n\n{text}"
+    )

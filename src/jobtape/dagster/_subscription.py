@@ -19,13 +19,13 @@ from jobtape._format.names import STDERR, STDOUT
 from jobtape._reading.following import Follower, PollTimer
 from jobtape._store.outage import Outage
 from jobtape._store.tape import StoredTape
-from jobtape.dagster._log import Log, for_display
+from jobtape.dagster._log import ComputeLog, for_display
 
 
 class _LogFollower(Follower[tuple[bytes | None, bytes | None]]):
     """Yields what is new in stdout and stderr. The follower's thread and Dagster's share it under `lock`."""
 
-    def __init__(self, log: Log, offsets: tuple[int, int]) -> None:
+    def __init__(self, log: ComputeLog, offsets: tuple[int, int]) -> None:
         super().__init__(Outage(say))
         self.offsets = offsets
         self.lock = threading.RLock()
@@ -56,7 +56,7 @@ class _LogFollower(Follower[tuple[bytes | None, bytes | None]]):
 class Subscription(CapturedLogSubscription):
     """Calling it delivers all there is. A thread then delivers the rest, and waits out a store that is away."""
 
-    def __init__(self, manager: ComputeLogManager[Any], log: Log, cursor: str | None) -> None:
+    def __init__(self, manager: ComputeLogManager[Any], log: ComputeLog, cursor: str | None) -> None:
         super().__init__(manager, log.key, cursor)
         self._follower = _LogFollower(log, manager.parse_cursor(cursor))
         self._loop = _running_loop()

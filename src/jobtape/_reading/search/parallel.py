@@ -27,7 +27,7 @@ _YIELDED, _RETURNED, _RAISED = range(3)
 
 
 def chain_map(function: Callable[[T], Iterable[R]], items: Sequence[T]) -> Iterator[R]:
-    """What `function` yields for each item, and the first error that it raises. Both must pickle.
+    """Yields what `function` yields for each item, and raises its first error. Both must pickle.
 
     It may run in another process or on another thread, so it must neither change nor lock what it shares.
     """

@@ -6,26 +6,30 @@ import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import msgspec
+
 import jobtape
 from jobtape._api.tape import Tape
 from jobtape._api.why import MAX_BYTES_PER_LOG
 from jobtape._base.errors import InvalidArgument
 from jobtape._base.units import MIB
 from jobtape._batch.hosts.survey import node_json, survey
+from jobtape._diagnosis import tapes
+from jobtape._diagnosis.findings import Evidence, explain
+from jobtape._diagnosis.rules import load_rules
 from jobtape._format.records import RUNNING
 from jobtape._jobs import summaries
-from jobtape._jobs.job import StoredTask
+from jobtape._jobs.job import StoredJob, StoredTask
 from jobtape._jobs.refs import parse_ref
 from jobtape._reading.marks import marks_of
 from jobtape._web import limits
-from jobtape._web.findings import findings_of
-from jobtape._web.memo import Memo
 from jobtape._web.pager import Pager
 from jobtape._web.query import Query
-from jobtape._web.shared_store import SharedStore, Snapshot
+from jobtape._web.shared_store import JobSnapshot, SharedStore, StaleCache
 
 _SURVEY_FRESH_S = 2.0
 _ANSWERS_HELD = 64
+_LEAST_BYTES_PER_LOG = 4 * MIB
 
 
 class Route(NamedTuple):
@@ -34,14 +38,14 @@ class Route(NamedTuple):
     parameters: str = ""
 
 
-class Answers:
-    """`store_flag` is what a command that we suggest needs, to find the same store."""
+class JsonRoutes:
+    """`store_flag` goes into the commands that findings suggest, so that they find the same store."""
 
     def __init__(self, store: SharedStore, store_flag: str) -> None:
         self._store = store
         self._store_flag = store_flag
-        self._findings = Memo[tuple[object, object]](lambda _: 0, _ANSWERS_HELD)
-        self._surveys = Memo[object](lambda _: _SURVEY_FRESH_S, _ANSWERS_HELD)
+        self._findings = StaleCache[tuple[object, object]](lambda _: 0, _ANSWERS_HELD)
+        self._surveys = StaleCache[object](lambda _: _SURVEY_FRESH_S, _ANSWERS_HELD)
         self.routes = {
             "server": Route(self._server, "read"),
             "jobs": Route(self._jobs, "list", "state q after limit hurry"),
@@ -49,7 +53,7 @@ class Answers:
             "tasks": Route(self._tasks, "list", "job state host q after limit"),
             "overview": Route(self._overview, "list", "job"),
             "nodes": Route(self._nodes, "list", "job"),
-            "findings": Route(self._find, "diagnose", "ref max_bytes"),
+            "findings": Route(self._findings_json, "diagnose", "ref max_bytes"),
             "tape": Route(self._tape, "read", "ref"),
             "read": Route(self._read, "read", "ref stream cursor max_bytes"),
             "lines": Route(self._lines, "read", "ref stream after before in cursor time_us limit q regex"),
@@ -104,7 +108,7 @@ class Answers:
 
         return self._surveys.get(query.text("job"), nodes)
 
-    def _find(self, query: Query) -> object:
+    def _findings_json(self, query: Query) -> object:
         ref = parse_ref(query.required("ref"))
         max_bytes = query.limit(MAX_BYTES_PER_LOG, MAX_BYTES_PER_LOG, "max_bytes")
         if ref.attempt:
@@ -119,7 +123,7 @@ class Answers:
         def find(known: tuple[object, object] | None) -> tuple[object, object]:
             if known and known[0] == endings:
                 return known
-            return endings, findings_of(job, ref.attempt, max_bytes, self._store_flag)
+            return endings, _findings_of(job, ref.attempt, max_bytes, self._store_flag)
 
         basis, findings = self._findings.get((ref, max_bytes), find)
         return {"findings": findings, "stale": basis != endings}
@@ -172,7 +176,7 @@ class Answers:
         start = query.position("from", streams)
         return Pager(tape, streams).search(pattern, start, query.flag("backward"), count)
 
-    def _snapshot(self, query: Query) -> Snapshot:
+    def _snapshot(self, query: Query) -> JobSnapshot:
         return self._store.snapshot(query.required("job"))
 
 
@@ -199,3 +203,21 @@ def _words(query: Query) -> list[str]:
 def _has_all(words: list[str], *texts: str) -> bool:
     text = " ".join(texts).casefold()
     return all(word in text for word in words)
+
+
+def _findings_of(job: StoredJob, attempt: int | str | None, max_bytes: int, store_flag: str) -> list[dict[str, Any]]:
+    """Diagnoses all of a job's attempts, or one. `max_bytes` is shared between those that failed."""
+    by_source = {tapes.ref_of(tape): tape for tape in job.tapes if attempt in (None, tape.number, tape.start.id)}
+    attempts = [one for one in tapes.attempts_of(job, store_flag) if one.source in by_source]
+    if not (failures := sum(bool(one.has_failed) for one in attempts)):
+        return []
+
+    def placed(evidence: Evidence) -> dict[str, Any]:
+        # A name has no "@", so the reference ends at the first space after it.
+        names, _, rest = evidence.source.partition("@")
+        number, _, stream = rest.partition(" ")
+        ref = f"{names}@{by_source[f'{names}@{number}'].start.id}"
+        return msgspec.structs.asdict(evidence) | {"ref": ref, "stream": None if evidence.cursor is None else stream}
+
+    findings = explain(load_rules(), attempts, max(max_bytes // failures, min(max_bytes, _LEAST_BYTES_PER_LOG)))
+    return [msgspec.structs.asdict(one) | {"evidence": list(map(placed, one.evidence))} for one in findings]

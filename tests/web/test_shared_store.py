@@ -9,12 +9,12 @@ from tapes import record
 from jobtape._base.errors import NotFound
 from jobtape._base.settings import Settings
 from jobtape._jobs.catalog import Catalog
-from jobtape._web import memo, shared_store
-from jobtape._web.memo import Memo
+from jobtape._web import shared_store
+from jobtape._web.shared_store import StaleCache
 
 
 def test_the_least_recently_used_goes_first_and_errors_are_not_kept():
-    kept = Memo(lambda _: 1000, capacity=2)
+    kept = StaleCache(lambda _: 1000, capacity=2)
     with pytest.raises(NotFound):
         kept.get("a", shared_store._removed)
     asked = [kept.get(key, lambda _, number=number: number) for number, key in enumerate("abacab")]
@@ -22,9 +22,9 @@ def test_the_least_recently_used_goes_first_and_errors_are_not_kept():
 
 
 def test_a_slow_answer_is_given_stale_while_it_is_made_again(monkeypatch):
-    monkeypatch.setattr(memo, "_WORTH_WAITING_S", -1)
-    monkeypatch.setattr(memo, "_MOST_STALE_S", 0)
-    kept, may_finish = Memo(lambda _: 0, capacity=1), threading.Event()
+    monkeypatch.setattr(shared_store, "_WORTH_WAITING_S", -1)
+    monkeypatch.setattr(shared_store, "_MOST_STALE_S", 0)
+    kept, may_finish = StaleCache(lambda _: 0, capacity=1), threading.Event()
     assert kept.get("key", lambda _: "old") == kept.get("key", lambda _: may_finish.wait() and "new") == "old"
     may_finish.set()
     wait_for(lambda: kept.get("key", lambda before: before) == "new")
