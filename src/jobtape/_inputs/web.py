@@ -173,9 +173,10 @@ class _HttpClient:
         self._refuse_metadata(str(url.hostname))
         proxy, address = _proxy_for(url), _without_login(url)
         try:
+            peer = str(urllib3.util.parse_url(_without_login(proxy or url)).host).strip("[]")
             with _pool_manager(url, proxy) as manager, contextlib.ExitStack() as stack:
                 # A connection gets its socket from `_new_conn`, which urllib3's own SOCKS support overrides too.
-                hook = {"_new_conn": lambda one: self._connect((one.host, one.port), stack, is_proxy=bool(proxy))}
+                hook = {"_new_conn": lambda one: self._connect((peer, one.port), stack, is_proxy=bool(proxy))}
                 pool = manager.connection_from_url(address)
                 pool.ConnectionCls = type("Connection", (pool.ConnectionCls,), hook)
                 headers = headers | {"User-Agent": "jobtape", "Accept": "*/*", "Connection": "close"}
