@@ -15,9 +15,8 @@ from jobtape._format.names import new_id
 from jobtape._format.pieces import Frame
 from jobtape._format.records import Outcome, Start
 from jobtape._store.backends.connect import backend_for_writing, create_if_absent
-from jobtape._store.packing import Packer
+from jobtape._store.packing import Packer, make_short_tape
 from jobtape._store.recent import JobStart
-from jobtape._store.short_tapes import make_short_tape
 from jobtape._system import host
 
 

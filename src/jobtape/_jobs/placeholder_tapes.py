@@ -133,7 +133,7 @@ def _placeholder(
     verdict: Verdict, sibling: Start, task: str, tapes: list[StoredTape], paths: Sequence[str]
 ) -> "InMemoryTape":
     from jobtape._format.pieces import Frame
-    from jobtape._store.short_tapes import make_short_tape
+    from jobtape._store.packing import make_short_tape
 
     report, began_us = verdict.report, max(verdict.report.start_us or 0, sibling.time_us)
     output, has_started = launch_output.last_bytes(paths, _OUTPUT_BYTES), bool(tapes)

@@ -24,8 +24,7 @@ from jobtape._runner.taps import entrances_of
 from jobtape._spool.folder import RecordingConfig, TapeFolder
 from jobtape._spool.journal import Journal
 from jobtape._store.backends.connect import backend_for
-from jobtape._store.packing import InMemoryTape, Packer
-from jobtape._store.short_tapes import make_short_tape
+from jobtape._store.packing import InMemoryTape, Packer, make_short_tape
 from jobtape._system.descriptors import waiting_in
 from jobtape._system.loop import Callback, Loop
 

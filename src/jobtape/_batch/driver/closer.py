@@ -178,7 +178,7 @@ class LaunchCloser:
             missing, outcome = untaped[:_MOST_TAPES_PER_LAUNCH], self._never_started(ended)
         if missing:
             from jobtape._format.pieces import Frame
-            from jobtape._store.short_tapes import make_short_tape
+            from jobtape._store.packing import make_short_tape
 
             began_us = min(ended.progress.began_us or outcome.time_us, outcome.time_us)
             output = {STDERR: Frame(0, ended.output, [(0, began_us)])} if ended.output and not outcome.started else {}
