@@ -9,7 +9,7 @@ from jobtape._batch.driver import dispatch
 from jobtape._batch.driver.retry import Failure, RetryRequest, next_request
 from jobtape._batch.hosts.blame import FinishedAttempt, blame, program_of
 from jobtape._batch.options import make_terms
-from jobtape._batch.private.manifest import Terms
+from jobtape._batch.private.manifest import BatchOptions
 from jobtape._format import ranges
 from jobtape._format.batches import Halt, Round, Submission
 from jobtape._format.launches import Resources
@@ -139,7 +139,7 @@ demands = st.builds(RetryRequest, st.sampled_from([None, 8]), st.none(), st.froz
     st.sets(st.sampled_from(HOSTS)),
 )
 def test_drafts_keep_to_every_limit(due, free, max_size, chunk, excluded):
-    drafts = list(dispatch.drafts(due, Terms("slurm", chunk=chunk), free, max_size, HOSTS, excluded))
+    drafts = list(dispatch.drafts(due, BatchOptions("slurm", chunk=chunk), free, max_size, HOSTS, excluded))
     sent = [task for draft in drafts for launch in draft.launches for task in ranges.spread(launch)]
     assert sent and len(sent) == len(set(sent)) and set(sent) <= set(due)
     assert sum(draft.at_once for draft in drafts) <= free
@@ -176,6 +176,12 @@ def test_a_ledger_reads_the_same_in_any_order(entries):
 
 
 def test_exclude_takes_slurms_lists_and_refuses_a_long_run_of_digits():
-    assert make_terms(Terms(), exclude="n[08-10,3],gpu,n3").resources.exclude == ("n08", "n09", "n10", "n3", "gpu")
+    assert make_terms(BatchOptions(), exclude="n[08-10,3],gpu,n3").resources.exclude == (
+        "n08",
+        "n09",
+        "n10",
+        "n3",
+        "gpu",
+    )
     with pytest.raises(InvalidArgument, match="is not a host's name"):
-        make_terms(Terms(), exclude=f"n[{'1' * 100}x]")
+        make_terms(BatchOptions(), exclude=f"n[{'1' * 100}x]")

@@ -17,7 +17,7 @@ from jobtape._base.settings import Settings
 from jobtape._batch.private import encryption
 from jobtape._batch.private.encryption import Cipher, KeyFile
 from jobtape._batch.private.folder import PrivateFolder
-from jobtape._batch.private.manifest import Manifest, Terms
+from jobtape._batch.private.manifest import BatchOptions, Manifest
 from jobtape._format import keys, records
 from jobtape._format.batches import DriverRecord
 from jobtape._store.backends.connect import backend_for
@@ -166,7 +166,7 @@ class TestReaders:
         backend().delete(list(stored(PRIVATE)))
         words = [*UNTIL_MENDED, "--token", "{}"]
         manifest = Manifest("j", list(map(os.fsencode, words)), [*words[:-1], "***"], os.getcwdb(), {}, False, [])
-        released = {"manifest": manifest, "terms.1": Terms(setup=f"K={SECRET}"), "values.0": [SECRET.encode()]}
+        released = {"manifest": manifest, "terms.1": BatchOptions(setup=f"K={SECRET}"), "values.0": [SECRET.encode()]}
         for name, value in released.items():
             backend().put(PRIVATE + name, [msgspec.msgpack.encode(value)])
         jt("redo", "j", env=elsewhere())
@@ -196,7 +196,7 @@ class TestWriters:
         backend().delete(list(stored(PRIVATE)))
         manifest = Manifest("j", [b"mkdir", b"sprung"], ["true"], os.getcwdb(), {})
         backend().put(PRIVATE + "manifest", [msgspec.msgpack.encode(manifest)])
-        backend().put(PRIVATE + "terms.1", [msgspec.msgpack.encode(Terms())])
+        backend().put(PRIVATE + "terms.1", [msgspec.msgpack.encode(BatchOptions())])
         backend().put(PRIVATE + "calls/0/0000001.0.1", bundle(pickle.dumps(Trap())))
         assert "someone has replaced it" in jt.error("redo", "j/1")
         with pytest.raises(jobtape.Refused, match="someone has replaced it"):
@@ -215,7 +215,7 @@ class TestWriters:
         backend().put(PRIVATE + "manifest", [msgspec.msgpack.encode(manifest)])
         jt("redo", "j")
         backend().delete([key for key in stored(PRIVATE) if key.endswith("terms.2")])
-        backend().put(PRIVATE + "terms.2", [msgspec.msgpack.encode(Terms(setup="mkdir sprung"))])
+        backend().put(PRIVATE + "terms.2", [msgspec.msgpack.encode(BatchOptions(setup="mkdir sprung"))])
         jt.error("redo", "j/1")
         assert not os.path.exists("sprung")
 

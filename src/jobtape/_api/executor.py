@@ -23,7 +23,7 @@ from jobtape._batch.commands.values import Values
 from jobtape._batch.driver.creation import JobExists, create, make_manifest, take_over
 from jobtape._batch.driver.driver import Driver
 from jobtape._batch.options import make_terms
-from jobtape._batch.private.manifest import RUNNER, Terms
+from jobtape._batch.private.manifest import RUNNER, BatchOptions
 from jobtape._diagnosis import tapes
 from jobtape._diagnosis.causes import ADVICE, UNKNOWN
 from jobtape._diagnosis.findings import Evidence, Finding, explain
@@ -123,7 +123,7 @@ def _begin(request: PlacedRequest, resume: bool) -> Driver:
     manifest = make_manifest(start.job, python_command(RUNNER), request.recorded)
     manifest = replace(manifest, shown_words=start.command, secrets=hidden_values(_own_command(), start.command))
     try:
-        terms = make_terms(Terms(), **request.engine_options)
+        terms = make_terms(BatchOptions(), **request.engine_options)
         return create(catalog, EXECUTOR, manifest, terms, Values([], [], []), say)
     except JobExists:
         batch = catalog.ledger(keys.key_of(start.job)).batch

@@ -16,7 +16,7 @@ from jobtape._batch.commands.values import Values
 from jobtape._batch.driver.creation import create, detach_driver, make_manifest
 from jobtape._batch.driver.driver import Driver
 from jobtape._batch.options import EngineOptions, make_terms
-from jobtape._batch.private.manifest import Caller, InputFile, Terms
+from jobtape._batch.private.manifest import BatchOptions, Caller, InputFile
 from jobtape._batch.worker.caller import own_input
 from jobtape._batch.worker.caller_output import OutputReceiver
 from jobtape._format.records import SUCCEEDED
@@ -58,7 +58,7 @@ def make_request(kind: str, command: Sequence[str], program: str, given: Mapping
 def start_placed(command: Sequence[str], detach: bool, options: Mapping[str, object]) -> tuple[Plan, Driver]:
     """A new batch of one task. Nothing is submitted until its driver steps."""
     plan, engine_options, recorded = make_request("run", command, command[0], options)
-    start, location, terms = plan.config.start, plan.config.location, make_terms(Terms(), **engine_options)
+    start, location, terms = plan.config.start, plan.config.location, make_terms(BatchOptions(), **engine_options)
     manifest = replace(make_manifest(start.job, command, recorded), input_file=None if detach else own_input())
     return plan, create(Catalog(location), "run", manifest, terms, Values([[]], [], [start.task]), say)
 

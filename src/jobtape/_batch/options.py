@@ -10,7 +10,7 @@ from jobtape._base.errors import InvalidArgument
 from jobtape._base.settings import parse_from, parse_positive_duration
 from jobtape._base.text import is_utf8
 from jobtape._base.units import MIB, parse_size
-from jobtape._batch.private.manifest import Terms
+from jobtape._batch.private.manifest import BatchOptions
 from jobtape._format.launches import Resources
 from jobtape._runner.plan import Duration, Size
 from jobtape._schedulers import hostlists
@@ -35,7 +35,7 @@ class EngineOptions(TypedDict, total=False):
     engine_arg: str | Iterable[str] | None
 
 
-def make_terms(before: Terms, **options: Unpack[EngineOptions]) -> Terms:
+def make_terms(before: BatchOptions, **options: Unpack[EngineOptions]) -> BatchOptions:
     """An option that is not given stays as it was `before`, unless it meant something only to another engine."""
     engine, usual = options.get("on") or before.engine, before.resources
     if engine != before.engine:
@@ -53,7 +53,7 @@ def make_terms(before: Terms, **options: Unpack[EngineOptions]) -> Terms:
         arguments=tuple(_text("--engine-arg", one, "") or "" for one in _several(options.get("engine_arg") or ()))
         or usual.arguments,
     )
-    return Terms(
+    return BatchOptions(
         engine,
         _count("--retries", options.get("retries"), 0, before.retries) or 0,
         _count("--max-fails", options.get("max_fails"), 1, before.max_fails),

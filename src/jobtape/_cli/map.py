@@ -14,7 +14,7 @@ from jobtape._batch.commands.template import Command, Filling, check_names
 from jobtape._batch.commands.values import Values
 from jobtape._batch.driver.creation import create, make_manifest
 from jobtape._batch.options import EngineOptions, make_terms
-from jobtape._batch.private.manifest import Terms
+from jobtape._batch.private.manifest import BatchOptions
 from jobtape._cli.driving import drive
 from jobtape._cli.mistakes import doubts_about_map
 from jobtape._cli.options import (
@@ -82,7 +82,7 @@ def map(
     Output is recorded and not shown: `jobtape logs` prints it. Exits 1 if any task has not succeeded.
     """
     gc.set_threshold(50_000, 20, 20)  # A long table is millions of objects, and few of them are garbage.
-    terms = make_terms(Terms(), **{key: options.pop(key) for key in EngineOptions.__annotations__})
+    terms = make_terms(BatchOptions(), **{key: options.pop(key) for key in EngineOptions.__annotations__})
     sources = [*options["input"], *options["archive"]]
     command, listed = _split_at_separator(list(words), [each_line, array, table])
     if table is not None:

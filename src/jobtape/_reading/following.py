@@ -136,9 +136,9 @@ class Follower(abc.ABC, Generic[T]):
 
     def poll(self, timer: PollTimer) -> Iterator[T]:
         """Takes one turn of the loop, for a caller that does its own waiting."""
-        with self.outage.endured():
+        with self.outage.tolerate():
             if timer.is_refresh_due():
-                with self.outage.endured():  # A spool can still be read while the store cannot.
+                with self.outage.tolerate():  # A spool can still be read while the store cannot.
                     self.refresh()
             timer.watch(self.live_tapes())
             for item in self.read(timer):
@@ -241,7 +241,7 @@ class Waiter(Follower[bool]):
         `moment_us` is for a caller who waits for the tapes to be readable up to that time.
         """
         self._is_settled, self._deadline, self._moment_us = is_settled, time.monotonic() + timeout_s, moment_us
-        with self.outage.endured() if self._has_refreshed else contextlib.nullcontext():
+        with self.outage.tolerate() if self._has_refreshed else contextlib.nullcontext():
             self.refresh()
         self._has_refreshed, self.is_done, self._cpu_s = True, False, time.process_time()
         return any(self)

@@ -79,8 +79,8 @@ class Subscription(CapturedLogSubscription):
 
     def fetch(self) -> None:
         follower = self._follower
-        with follower.lock, follower.outage.endured():
-            with follower.outage.endured():
+        with follower.lock, follower.outage.tolerate():
+            with follower.outage.tolerate():
                 follower.refresh()
             for chunks in follower.read() if self._observer else ():
                 self._deliver(*chunks)

@@ -89,7 +89,7 @@ class DriverThread:
 
     def _step(self) -> bool:
         self._to_halt.update(self._queue.take(self._open))
-        with self._outage.endured():
+        with self._outage.tolerate():
             self._driver.standings.judge()
             self._place([call for call in list(self._open.values()) if self._advance(call)])
             if self._numbering.unasked and self._queue.is_exhausted:

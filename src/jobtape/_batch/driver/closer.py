@@ -18,7 +18,7 @@ from jobtape._base.units import SECOND_US, now_us
 from jobtape._batch.driver.attempt_index import AttemptIndex
 from jobtape._batch.driver.launcher import Launcher
 from jobtape._batch.private.encryption import KeyFile
-from jobtape._batch.private.manifest import Manifest, Terms
+from jobtape._batch.private.manifest import BatchOptions, Manifest
 from jobtape._batch.worker import script
 from jobtape._batch.worker.script import Progress
 from jobtape._batch.worker.start_records import Starts
@@ -208,7 +208,7 @@ class LaunchCloser:
         return Outcome(state, now_us(), started=False, reason=NOT_LAUNCHED, message=message, cause=cause, need=needed)
 
 
-def needs_of(manifest: Manifest, terms: Terms, location: Location) -> dict[str, str]:
+def needs_of(manifest: Manifest, terms: BatchOptions, location: Location) -> dict[str, str]:
     """Returns what each stage of a launch needs of its host."""
     return {
         script.FOLDER: need("folder", storable(os.fsdecode(manifest.folder))),

@@ -22,7 +22,7 @@ from jobtape._batch.driver.lease import HasDriver, Lease, has_driver
 from jobtape._batch.private.adoption import open_private_folder
 from jobtape._batch.private.encryption import KeyFile
 from jobtape._batch.private.folder import ROWS_PER_PART, PrivateFolder
-from jobtape._batch.private.manifest import Manifest, Terms
+from jobtape._batch.private.manifest import BatchOptions, Manifest
 from jobtape._format import keys, names, records
 from jobtape._format.batches import Batch, Roster
 from jobtape._jobs.catalog import Catalog
@@ -41,7 +41,7 @@ class JobExists(Refused):
 
 
 def create(
-    catalog: Catalog, kind: str, manifest: Manifest, terms: Terms, values: Values, tell: Callable[[str], None]
+    catalog: Catalog, kind: str, manifest: Manifest, terms: BatchOptions, values: Values, tell: Callable[[str], None]
 ) -> Driver:
     """Stores a new batch, whose `values` must have their names. Nothing is submitted until the driver takes a step."""
     job, job_key, url = manifest.job, keys.key_of(manifest.job), catalog.location.url

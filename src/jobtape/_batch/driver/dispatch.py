@@ -8,7 +8,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from jobtape._batch.driver.retry import RetryRequest
-from jobtape._batch.private.manifest import Terms
+from jobtape._batch.private.manifest import BatchOptions
 from jobtape._format.launches import Resources
 from jobtape._format.ranges import Ranges, gather
 from jobtape._schedulers import runs_locally
@@ -30,7 +30,7 @@ class SubmissionDraft(NamedTuple):
     time_s: float | None
 
 
-def most_at_once(terms: Terms, engines_capacity: int | None) -> int:
+def most_at_once(terms: BatchOptions, engines_capacity: int | None) -> int:
     return terms.at_once or engines_capacity or _AT_ONCE_ON_A_CLUSTER
 
 
@@ -44,7 +44,7 @@ def fair_share(due: Mapping[int, RetryRequest], queued: int, free: int, most: in
 
 def drafts(
     due: Mapping[int, RetryRequest],
-    terms: Terms,
+    terms: BatchOptions,
     free: int,
     max_size: int,
     hosts: Collection[str] | None,
@@ -100,7 +100,7 @@ def _by_request(due: Mapping[int, RetryRequest], can_avoid: bool) -> dict[RetryR
 
 
 def _to_exclude(
-    request: RetryRequest, terms: Terms, hosts: Collection[str] | None, excluded: Collection[str]
+    request: RetryRequest, terms: BatchOptions, hosts: Collection[str] | None, excluded: Collection[str]
 ) -> tuple[str, ...]:
     """Returns the hosts to exclude. The user's exclusions always hold, but ours give way if no host would be left."""
     for ours in ({*excluded, *request.avoid}, set(excluded)):

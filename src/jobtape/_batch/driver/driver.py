@@ -15,7 +15,7 @@ from jobtape._batch.driver.lease import Lease
 from jobtape._batch.driver.submitter import EligibleHosts, Submitter
 from jobtape._batch.driver.task_states import TaskStates
 from jobtape._batch.private.folder import PrivateFolder
-from jobtape._batch.private.manifest import Caller, Terms
+from jobtape._batch.private.manifest import BatchOptions, Caller
 from jobtape._batch.worker.start_records import drivers_starts
 from jobtape._format import ranges
 from jobtape._format.batches import Halt, Round, Submission
@@ -91,7 +91,7 @@ class Driver:
         """Makes the launches that are submitted from now on send their output to that caller."""
         self._submitter.caller = caller
 
-    def want(self, tasks: Iterable[int], terms: Terms | None = None) -> None:
+    def want(self, tasks: Iterable[int], terms: BatchOptions | None = None) -> None:
         """Asks for tasks to be run. With options they begin a new round, and without they join the last."""
         wanted = Round(self._schedule.last_round + (terms is not None), ranges.gather(tasks))
         if terms is not None:
@@ -103,7 +103,7 @@ class Driver:
         self.standings.reconsider(ranges.spread(wanted.tasks))
         self._look_at = 0
 
-    def redo(self, named: Collection[int], all_unsuccessful: bool, terms: Terms) -> list[int]:
+    def redo(self, named: Collection[int], all_unsuccessful: bool, terms: BatchOptions) -> list[int]:
         """Begins a new round, and returns its tasks. A task that a live launch still has is left to that launch."""
         self._launcher.poll()  # Launches may have died with the last driver.
         if self._launcher.is_in_doubt:
@@ -149,7 +149,7 @@ class Driver:
         while True:
             self._woken.clear()
             wake_at = time.monotonic() + _LONGEST_PAUSE_S
-            with outage.endured():
+            with outage.tolerate():
                 self.step()
                 wake_at = min(self._look_at, self._launcher.poll_at)
             if not (goes_on() if goes_on else not self.is_done):
@@ -209,7 +209,7 @@ class Driver:
 
         return HostWatch(self.ledger, self._location, self.manifest, self._starts, lambda text: self.tell(text))
 
-    def _excluded(self, terms: Terms, hosts: Collection[str] | None) -> list[str]:
+    def _excluded(self, terms: BatchOptions, hosts: Collection[str] | None) -> list[str]:
         return self._host_watch.excluded(terms, hosts)
 
     def _has_tapes(self, submission: Submission) -> bool:

@@ -15,7 +15,7 @@ from jobtape._batch.driver import dispatch
 from jobtape._batch.driver.attempt_index import AttemptIndex
 from jobtape._batch.driver.launcher import Launcher
 from jobtape._batch.driver.task_states import TaskStates
-from jobtape._batch.private.manifest import Assignment, Caller, Manifest, Terms
+from jobtape._batch.private.manifest import Assignment, BatchOptions, Caller, Manifest
 from jobtape._batch.worker.caller import fds_to_lend
 from jobtape._format import keys, ranges
 from jobtape._format.batches import Submission
@@ -40,9 +40,9 @@ class Submitter:
         launcher: Launcher,
         census: AttemptIndex,
         standings: TaskStates,
-        terms: Callable[[int], Terms],
+        terms: Callable[[int], BatchOptions],
         hosts: Callable[[int], list[str] | None],
-        excluded: Callable[[Terms, Collection[str] | None], list[str]],
+        excluded: Callable[[BatchOptions, Collection[str] | None], list[str]],
         tell: Callable[[str], None],
     ) -> None:
         self._schedule, self._job_key, self._manifest = ledger.schedule, ledger.job_key, manifest
@@ -136,7 +136,7 @@ _CACHE_FOR_S = 300.0
 class EligibleHosts:
     """The hosts that a batch's tasks could run on, as their engine last listed them."""
 
-    def __init__(self, terms: Callable[[int], Terms], engine: Callable[[str], Engine]) -> None:
+    def __init__(self, terms: Callable[[int], BatchOptions], engine: Callable[[str], Engine]) -> None:
         self._terms, self._engine = terms, engine
         self._seen: dict[int, tuple[float, list[str] | None]] = {}
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from jobtape._base.units import count_of
 from jobtape._batch.driver.attempt_index import AttemptIndex, launched
 from jobtape._batch.driver.retry import Failure, RetryRequest, next_request
-from jobtape._batch.private.manifest import Manifest, Terms
+from jobtape._batch.private.manifest import BatchOptions, Manifest
 from jobtape._format import launches, ranges
 from jobtape._format.batches import Halt
 from jobtape._format.packs import TapeSummary
@@ -43,7 +43,7 @@ class TaskStates:
         self,
         schedule: Schedule,
         census: AttemptIndex,
-        terms: Callable[[int], Terms],
+        terms: Callable[[int], BatchOptions],
         hosts: Callable[[int], list[str] | None],
         manifest: Manifest,
     ) -> None:
@@ -143,7 +143,7 @@ class TaskStates:
         """Tells whether only time will show how an attempt went, since its launch has ended and its tape has not."""
         return any(one.state == RUNNING and launched(one).id in self._schedule.ends for one in self._census.of(task))
 
-    def _first_request(self, task: int, terms: Terms) -> RetryRequest:
+    def _first_request(self, task: int, terms: BatchOptions) -> RetryRequest:
         """A task avoids the hosts where it failed in earlier rounds, and a worker that has just handed it back."""
         request = RetryRequest(terms.resources.memory_bytes, terms.resources.time_s)
         if runs_locally(terms.engine):

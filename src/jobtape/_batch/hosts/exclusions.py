@@ -11,7 +11,7 @@ from jobtape._batch.driver.attempt_index import AttemptIndex, launched
 from jobtape._batch.driver.closer import needs_of
 from jobtape._batch.hosts import blame
 from jobtape._batch.hosts.blame import FinishedAttempt
-from jobtape._batch.private.manifest import Manifest, Terms
+from jobtape._batch.private.manifest import BatchOptions, Manifest
 from jobtape._batch.worker.start_records import Starts
 from jobtape._format import keys, names, records
 from jobtape._format.batches import Eviction, Exclusion, Pardon
@@ -81,7 +81,7 @@ class HostWatch:
         self._told: set[str] = set()
         self._look_at = 0.0
 
-    def excluded(self, terms: Terms, hosts: Collection[str] | None) -> list[str]:
+    def excluded(self, terms: BatchOptions, hosts: Collection[str] | None) -> list[str]:
         """Returns the hosts that this batch should avoid. The user is told of each once."""
         needs = {*needs_of(self._manifest, terms, self._location).values(), *blame.program_needs(self._program_of(0))}
         needs.update([blame.GPU] * bool(terms.resources.gpus), [CACHE_NEED] * bool(self._manifest.sources))
@@ -98,7 +98,7 @@ class HostWatch:
         self,
         census: AttemptIndex,
         failed: dict[str, FinishedAttempt],
-        terms: Terms,
+        terms: BatchOptions,
         hosts: Collection[str] | None,
         is_last: bool,
     ) -> None:

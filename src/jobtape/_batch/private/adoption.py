@@ -21,7 +21,7 @@ from jobtape._base.text import printable
 from jobtape._batch.calls.transport import Transport
 from jobtape._batch.private.encryption import KeyFile
 from jobtape._batch.private.folder import ROWS_PER_PART, PrivateFolder, lacks_key, unpack_rows
-from jobtape._batch.private.manifest import RUNNER, Manifest, Terms
+from jobtape._batch.private.manifest import RUNNER, BatchOptions, Manifest
 from jobtape._format import keys
 from jobtape._jobs.ledger import Ledger
 from jobtape._secrets.detection import mask_command
@@ -67,7 +67,7 @@ def _adopt(private: PrivateFolder, manifest: Manifest, ledger: Ledger) -> None:
     schedule, has_secret = ledger.schedule, manifest.has_secret
     spent = [f"assignment.{number}" for number in schedule.submissions]
     for number in range(1, schedule.last_round + 1):
-        if terms := private.clear_copy(f"terms.{number}", Terms):
+        if terms := private.clear_copy(f"terms.{number}", BatchOptions):
             private.put_terms(number, terms)
             spent += [f"terms.{number}"] * terms.may_hold_secret
     firsts = range(0, 0 if manifest.columns is None else schedule.size, ROWS_PER_PART)

@@ -13,7 +13,7 @@ import msgspec
 
 from jobtape._base.errors import Refused
 from jobtape._batch.private.encryption import Cipher, KeyFile
-from jobtape._batch.private.manifest import Assignment, Manifest, Terms
+from jobtape._batch.private.manifest import Assignment, BatchOptions, Manifest
 from jobtape._format import keys
 from jobtape._format.batches import LaunchId, Receipt
 from jobtape._store.backends.folder import FolderBackend
@@ -64,16 +64,16 @@ class PrivateFolder:
     def put_manifest(self, manifest: Manifest, has_secret: bool) -> None:
         self._put_with_copy("manifest", manifest, has_secret)
 
-    def terms(self, round_number: int) -> Terms:
+    def terms(self, round_number: int) -> BatchOptions:
         """Reads a round's options. One begun on another machine has only a clear copy, used if it holds no commands."""
         name = f"terms.{round_number}"
-        if terms := _decode(self.get(name), Terms):
+        if terms := _decode(self.get(name), BatchOptions):
             return terms
-        if (terms := self.clear_copy(name, Terms)) and not terms.may_hold_secret:
+        if (terms := self.clear_copy(name, BatchOptions)) and not terms.may_hold_secret:
             return terms
         raise lacks_key("the job's --setup or --engine-arg")
 
-    def put_terms(self, round_number: int, terms: Terms) -> None:
+    def put_terms(self, round_number: int, terms: BatchOptions) -> None:
         self._put_with_copy(f"terms.{round_number}", terms, terms.may_hold_secret)
 
     def rows(self, first_task: int) -> list[list[str]]:

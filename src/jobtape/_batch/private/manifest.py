@@ -128,7 +128,7 @@ class Manifest(msgspec.Struct, frozen=True):
         return masked
 
 
-class Terms(msgspec.Struct, frozen=True):
+class BatchOptions(msgspec.Struct, frozen=True):
     """A round's engine options. `resources` are for each task."""
 
     engine: str = "local"
@@ -167,7 +167,7 @@ class Assignment(msgspec.Struct, frozen=True):
     """
 
     manifest: Manifest
-    terms: Terms
+    terms: BatchOptions
     submission: Submission
     resources: Resources
     time_s: float | None

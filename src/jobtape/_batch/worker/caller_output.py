@@ -156,7 +156,7 @@ class OutputReceiver:
         outage, pause_s, over_at = Outage(say), _SHORTEST_PAUSE_S, None
         while True:
             over_at = over_at or (time.monotonic() if is_job_over.is_set() else None)
-            with outage.endured():
+            with outage.tolerate():
                 pause_s = _SHORTEST_PAUSE_S if self._print_chunks() else min(1.5 * pause_s, _LONGEST_PAUSE_S)
                 if over_at:
                     tapes = self._tapes()
