@@ -15,7 +15,7 @@ from support import JOBTAPE, needs, numbered_lines, python, sh, wait_for
 
 import jobtape
 from jobtape._base.settings import Location
-from jobtape._cli.display import elapsed
+from jobtape._cli.printing import elapsed
 from jobtape._jobs.catalog import Catalog
 
 UNTIL_GO = "until [ -e go ]; do sleep 0.02; done"

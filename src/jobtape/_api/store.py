@@ -6,10 +6,9 @@ import os
 from datetime import datetime
 
 from jobtape._api.tape import Tape, check_at_least
-from jobtape._base.settings import Settings
 from jobtape._base.units import to_datetime
 from jobtape._jobs import removal
-from jobtape._jobs.catalog import Catalog
+from jobtape._jobs.catalog import open_catalog
 from jobtape._jobs.job import StoredJob, StoredTask
 from jobtape._jobs.refs import Selection, parse_ref
 from jobtape._store.backends.interface import StoreMissing
@@ -56,7 +55,7 @@ class Store:
     """A store at a path or URL, or wherever the settings say. Reading never creates one."""
 
     def __init__(self, store: str | os.PathLike[str] | None = None, *, credentials: str | None = None) -> None:
-        self._catalog = Catalog(Settings(store=store, credentials=credentials).location())
+        self._catalog = open_catalog(store, credentials)
         with contextlib.suppress(StoreMissing):  # A run may yet create it.
             self._catalog.check()
 

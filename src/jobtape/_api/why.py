@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from jobtape._base.errors import Error, InvalidArgument, NotFound
-from jobtape._base.settings import Settings, store_flag
+from jobtape._base.settings import store_flag
 from jobtape._base.units import GIB
 from jobtape._diagnosis import tapes
 from jobtape._diagnosis.evidence import Attempt
@@ -16,7 +16,7 @@ from jobtape._diagnosis.findings import Finding, explain
 from jobtape._diagnosis.rules import load_rules
 from jobtape._format.names import LAST
 from jobtape._format.records import RUNNING
-from jobtape._jobs.catalog import Catalog
+from jobtape._jobs.catalog import Catalog, open_catalog
 from jobtape._jobs.job import StoredJob
 from jobtape._jobs.refs import Selection, parse_ref
 from jobtape._jobs.verdicts import plain_placement
@@ -167,7 +167,7 @@ class _Jobs:
         return SchedulerQueries(self._tell)
 
     def _catalog(self) -> Catalog:
-        return Catalog(Settings(store=self._store, credentials=self._credentials).location())
+        return open_catalog(self._store, self._credentials)
 
     def _attempts_of(self, job: StoredJob) -> list[Attempt]:
         return tapes.attempts_of(job, store_flag(self._store))

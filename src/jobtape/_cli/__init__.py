@@ -1,25 +1,27 @@
-"""The command line. Each command parses, calls and prints, and is loaded only when it is used.
+"""The command line. A command parses its arguments, calls the layers below, and prints.
 
-main                        the list of commands, and how an error ends one. Each command has a module of its name
-options, refs               the options that commands share; from a REF to what it names
-mistakes                    what a wrong call is told
-display, findings           tables and JSON; findings in brief
-placed, epilogue            for `run`: with --on; what it says last if it failed
-driving, progress           for `map`, `redo` and `run --on`: seeing a batch through; its bar
-attending                   for `wait` and `stop`: taking over from a driver that has gone
-searching, matches          for `grep`: what it finds, in order; printing that
+Commands, each loaded only when it is used
+  run, watch, logs, grep, why, show, serve   the command of that name
+  map              `map` and `redo`
+  listing          `ls` and `nodes`
+  control          `wait`, `stop` and `mark`
+  cleanup          `rm`, `gc`, `export`, `ship` and `cache`
+  setup            `doctor` and `template`
+What they share
+  main             lists the commands, and turns an error into one line and an exit status
+  options          defines the options that several commands take
+  lookup           finds the job that a REF names
+  printing         prints tables, JSON, times and colours
+  batch_progress   drives a batch for `map`, `redo` and `run --on`, and reports on it
+  epilogue         explains a failed `run` in its last lines
 """
 
 import gc
-import os
-
-TYPE_CHECKING = False  # `typing` takes long to load, and until `main` begins Ctrl-C prints a traceback.
-if TYPE_CHECKING:
-    from typing import NoReturn
 
 
 def main() -> None:
-    gc.disable()  # Loading makes many objects and no garbage. Commands turn it back on.
+    """Runs the command line. It imports everything late, so that an early Ctrl-C prints no traceback."""
+    gc.disable()  # Importing makes many objects and no garbage. Loading a command turns collection back on.
     try:
         from jobtape._cli.main import main
 
@@ -27,13 +29,6 @@ def main() -> None:
     except KeyboardInterrupt:
         import signal
 
-        die_of(signal.SIGINT)
+        from jobtape._system.own_processes import exit_with
 
-
-def die_of(number: int) -> "NoReturn":
-    """Quietly, and so that a shell's loop ends too."""
-    import signal
-
-    signal.signal(number, signal.SIG_DFL)
-    signal.raise_signal(number)
-    os._exit(128 + number)
+        exit_with(-signal.SIGINT)

@@ -3,8 +3,8 @@ import click
 from jobtape._base.settings import Settings
 from jobtape._base.text import say
 from jobtape._base.units import count_of, format_size
-from jobtape._cli import display
 from jobtape._cli.options import cache_option, cache_size_option, json_option, unused_store_options
+from jobtape._cli.printing import local_time, print_json, print_table
 from jobtape._inputs.cache import CachedInput, clean_up, list_entries
 from jobtape._inputs.spec import CacheSpec
 from jobtape._jobs.summaries import rfc3339
@@ -24,9 +24,9 @@ def ls(as_json: bool, cache: str | None) -> None:
     spec = CacheSpec.of(Settings(cache=cache))
     entries = list_entries(spec)
     if as_json:
-        display.print_json([_json(one) for one in entries])
+        print_json([_json(one) for one in entries])
     elif entries:
-        display.print_table(("SOURCE", "KIND", "SIZE", "LAST USED"), [_row(one) for one in entries])
+        print_table(("SOURCE", "KIND", "SIZE", "LAST USED"), [_row(one) for one in entries])
     else:
         say(f"nothing is cached in {spec.path}")
 
@@ -51,7 +51,7 @@ def gc(cache: str | None, cache_size: str | None) -> int:
 
 
 def _row(one: CachedInput) -> tuple[str, ...]:
-    used = "in use" if one.is_in_use else display.local_time(one.used_us)
+    used = "in use" if one.is_in_use else local_time(one.used_us)
     return one.label.source, "archive" if one.label.unpacked else "input", format_size(one.label.bytes), used
 
 

@@ -14,10 +14,9 @@ from jobtape._base.errors import Error, InvalidArgument
 from jobtape._base.settings import Location, store_flag
 from jobtape._base.text import message_line, printable
 from jobtape._base.units import MIB
-from jobtape._cli.findings import details
 from jobtape._cli.mistakes import about_missing_program
 from jobtape._diagnosis import rules, tapes
-from jobtape._diagnosis.findings import explain
+from jobtape._diagnosis.findings import brief_details, explain
 from jobtape._diagnosis.lines import last_lines
 from jobtape._format.names import STDERR, STDOUT
 from jobtape._format.records import RUNNING, Start
@@ -71,7 +70,7 @@ def compose(tape: StoredTape, options: str, quiet: bool) -> bytes:
         if lines := last_lines(log, _LAST_LINES):
             text += message_line(f"the last lines of {log.source}:")
             text += "".join(f"  {printable(line.text.expandtabs())}\n" for line in lines).encode()
-    messages += [f"{finding.cause}: {finding.summary}", *details(finding)]
+    messages += [f"{finding.cause}: {finding.summary}", *brief_details(finding)]
     messages.append(f"  More: jobtape why {shlex.quote(attempt.source)}{options}")
     return text + b"".join(map(message_line, messages))
 

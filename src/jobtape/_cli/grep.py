@@ -11,12 +11,12 @@ from jobtape._base.errors import NotFound
 from jobtape._base.escapes import spell_out_controls
 from jobtape._base.text import printable, say
 from jobtape._base.units import KIB, format_size
-from jobtape._cli.display import write_all
+from jobtape._cli.lookup import check_was_ready, complete_ref, select
 from jobtape._cli.options import since_option, state_option, store_options, until_option, whole_number
-from jobtape._cli.refs import check_was_ready, complete_ref, open_catalog, select
+from jobtape._cli.printing import write_all
 from jobtape._format import gaps
 from jobtape._format.records import LOST, Gap
-from jobtape._jobs.catalog import Catalog
+from jobtape._jobs.catalog import Catalog, open_catalog
 from jobtape._jobs.job import StoredJob
 from jobtape._reading.lines import LineReader
 from jobtape._reading.marks import find_moment, find_time

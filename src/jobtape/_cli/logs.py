@@ -3,11 +3,12 @@ import click
 from jobtape._base.errors import InvalidArgument
 from jobtape._base.text import say
 from jobtape._base.units import count_of
-from jobtape._cli.display import write_all
+from jobtape._cli.lookup import check_was_ready, complete_ref, select
 from jobtape._cli.options import since_option, store_options, until_option, whole_number
-from jobtape._cli.refs import check_was_ready, complete_ref, open_catalog, select
+from jobtape._cli.printing import write_all
 from jobtape._format.names import FILE_PREFIX, STDOUT
 from jobtape._format.records import RUNNING
+from jobtape._jobs.catalog import open_catalog
 from jobtape._jobs.refs import Selection
 from jobtape._reading.following import Waiter
 from jobtape._reading.marks import find_moment, find_time

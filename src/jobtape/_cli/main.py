@@ -13,8 +13,7 @@ import click
 import jobtape
 from jobtape._base.errors import Error, InvalidArgument, describe
 from jobtape._base.text import say
-from jobtape._cli import die_of
-from jobtape._system.own_processes import prepare_own_process
+from jobtape._system.own_processes import exit_with, prepare_own_process
 
 SECTIONS = {
     "Record": ("run", "map", "redo", "watch"),
@@ -24,9 +23,19 @@ SECTIONS = {
 }
 _COMMANDS = [name for names in SECTIONS.values() for name in names]
 
+# Each other command is in the module of its own name.
+_SHARED_MODULES = {
+    "map": ("map", "redo"),
+    "listing": ("ls", "nodes"),
+    "control": ("wait", "stop", "mark"),
+    "cleanup": ("rm", "gc", "export"),
+    "setup": ("doctor", "template"),
+}
+
 
 def load_command(name: str) -> click.Command:
-    command: click.Command = getattr(importlib.import_module(f"jobtape._cli.{name}"), name)
+    module = next((module for module, names in _SHARED_MODULES.items() if name in names), name)
+    command: click.Command = getattr(importlib.import_module(f"jobtape._cli.{module}"), name)
     return command
 
 
@@ -56,7 +65,7 @@ class _Commands(click.Group):
         try:
             return super().invoke(ctx)
         except BrokenPipeError:  # click would make it exit status 1, which means something else here.
-            die_of(signal.SIGPIPE)
+            exit_with(-signal.SIGPIPE)
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
@@ -93,9 +102,9 @@ def main() -> NoReturn:
         say(str(error))
         status = 2
     except click.Abort:
-        die_of(signal.SIGINT)
+        exit_with(-signal.SIGINT)
     except BrokenPipeError:
-        die_of(signal.SIGPIPE)
+        exit_with(-signal.SIGPIPE)
     except OSError as error:
         say(describe(error) + (f": {error.filename}" if error.filename else ""))
         status = 2

@@ -1,3 +1,6 @@
+"""The commands that run a batch: `map` makes one, and `redo` runs its tasks again."""
+
+import collections
 import gc
 import os
 import shlex
@@ -12,10 +15,11 @@ from jobtape._base.text import printable, say
 from jobtape._batch.commands import values
 from jobtape._batch.commands.template import Command, Filling, check_names
 from jobtape._batch.commands.values import Values
-from jobtape._batch.driver.creation import create, make_manifest
+from jobtape._batch.driver.creation import create, make_manifest, take_over
 from jobtape._batch.options import EngineOptions, make_terms
 from jobtape._batch.private.manifest import BatchOptions
-from jobtape._cli.driving import drive
+from jobtape._cli.batch_progress import drive
+from jobtape._cli.lookup import complete_ref, select
 from jobtape._cli.mistakes import doubts_about_map
 from jobtape._cli.options import (
     CommandWithHeadings,
@@ -27,7 +31,10 @@ from jobtape._cli.options import (
     store_options,
     tape_options,
 )
-from jobtape._jobs.catalog import Catalog
+from jobtape._format import keys
+from jobtape._format.names import LAST
+from jobtape._jobs.catalog import Catalog, open_catalog
+from jobtape._jobs.refs import parse_ref
 from jobtape._runner.plan import make_plan
 from jobtape._schedulers.interface import ArrayShape
 
@@ -145,3 +152,43 @@ def _print_commands(command: Command, found: Values) -> None:
     for number, row in enumerate(found.rows, 1):
         line = shlex.join(command.fill(Filling(number, row)))
         sys.stdout.buffer.write(os.fsencode(printable(line) if is_shown else line) + b"\n")
+
+
+@click.command(cls=CommandWithHeadings)
+@click.argument("refs", metavar="REF...", nargs=-1, required=True, shell_complete=complete_ref)
+@click.option("--time", metavar="DURATION", help="A new limit for each task.")
+@detach_option()
+@engine_options
+@batch_options
+@store_options
+def redo(refs: tuple[str, ...], detach: bool, store: str | None, credentials: str | None, **options: Any) -> int:
+    """Run again what has not succeeded, or the tasks named.
+
+    It is for the jobs of `map`, `run --on` and the Executor. Tasks keep away from the hosts that they failed on.
+    Engine options stay as they were, unless given.
+    """
+    catalog = open_catalog(store, credentials)
+    named: dict[str, set[int]] = collections.defaultdict(set)
+    whole = set()
+    for text in refs:
+        if (ref := parse_ref(text)).attempt is not None:
+            raise InvalidArgument(f"{text!r} is an attempt; name its task")
+        if ref.task is None and ref.job != LAST and catalog.ledger(keys.key_of(ref.job)).batch:
+            job, places = ref.job, []  # A large job takes long to read whole.
+        else:
+            found = select(catalog, text).job
+            job, places = found.name, [task.place for task in found.tasks if ref.task is not None and task.ledger]
+        named[job].update(places)
+        whole.update([job] * (ref.task is None))
+    status = 0
+    for job, tasks in named.items():
+        driver = take_over(catalog, job, say)
+        try:
+            terms = make_terms(driver.terms(driver.ledger.schedule.last_round), **options)
+            if not driver.redo(tasks, job in whole, terms) and driver.is_done:
+                say(f"every task of {job} has succeeded; to run one again, name it")
+        except BaseException:
+            driver.leave()
+            raise
+        status |= drive(driver, catalog, detach, store, () if job in whole else tasks)
+    return status

@@ -10,7 +10,7 @@ from jobtape._base.errors import Error, InvalidArgument
 from jobtape._base.settings import store_flag
 from jobtape._base.text import say
 from jobtape._batch.driver.driver import Driver
-from jobtape._cli.driving import cancel_on_ctrl_c, hand_off
+from jobtape._cli.batch_progress import cancel_on_ctrl_c, drive_in_background
 from jobtape._format.records import OUT_OF_TIME, SUCCEEDED
 from jobtape._jobs.catalog import Catalog
 from jobtape._runner.outcomes import EXIT_OWN_FAILURE, EXIT_TIME_LIMIT
@@ -26,7 +26,7 @@ def run_placed(command: Sequence[str], detach: bool, options: dict[str, Any]) ->
         say(str(error))
         return EXIT_OWN_FAILURE
     if detach:
-        return hand_off(driver, Catalog(plan.config.location)) and EXIT_OWN_FAILURE
+        return drive_in_background(driver, Catalog(plan.config.location)) and EXIT_OWN_FAILURE
     was_interrupted = cancel_on_ctrl_c(driver)
     is_whole = see_through(plan, driver)
     if was_interrupted():

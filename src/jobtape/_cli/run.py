@@ -16,9 +16,10 @@ from jobtape._cli.options import (
     store_options,
     tape_options,
 )
-from jobtape._runner.command_supervisor import CommandSupervisor, exit_with
+from jobtape._runner.command_supervisor import CommandSupervisor
 from jobtape._runner.outcomes import EXIT_OWN_FAILURE
 from jobtape._runner.plan import Options, make_plan
+from jobtape._system.own_processes import exit_with
 
 
 @click.command(cls=CommandWithHeadings, context_settings={"allow_interspersed_args": False})

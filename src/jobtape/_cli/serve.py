@@ -9,9 +9,9 @@ import click
 from jobtape._base.errors import InvalidArgument, Refused, install_hint
 from jobtape._base.settings import store_flag
 from jobtape._base.text import say
-from jobtape._cli.display import echo
 from jobtape._cli.options import store_options, whole_number
-from jobtape._cli.refs import open_catalog
+from jobtape._cli.printing import echo
+from jobtape._jobs.catalog import open_catalog
 
 _NEEDED = ("starlette", "uvicorn", "websockets")
 

@@ -6,12 +6,13 @@ import click
 
 from jobtape._base.text import printable
 from jobtape._base.units import count_of, format_duration, format_size
-from jobtape._cli import display
+from jobtape._cli.lookup import complete_ref, select
 from jobtape._cli.options import json_option, store_options
-from jobtape._cli.refs import complete_ref, open_catalog, select
+from jobtape._cli.printing import coloured, echo, elapsed, format_values, local_time, print_json, print_table
 from jobtape._format import gaps
 from jobtape._format.records import PENDING, RUNNING, SUCCEEDED, Placement, Vitals
 from jobtape._jobs import summaries
+from jobtape._jobs.catalog import open_catalog
 from jobtape._reading.marks import marks_of
 from jobtape._store.stream import StreamReader
 from jobtape._store.tape import StoredTape
@@ -30,29 +31,29 @@ def show(ref: str, as_json: bool, store: str | None, credentials: str | None) ->
     job = select(catalog, ref).job
     marks = marks_of(catalog, job.name)
     if as_json:
-        display.print_json(summaries.whole_job_json(job, marks))
+        print_json(summaries.whole_job_json(job, marks))
         return
     tasks = count_of(len(job.tasks), "task")
-    display.echo(f"{printable(job.name)}: {display.coloured(job.state)}, {tasks}, by {printable(job.origin.user)}")
+    echo(f"{printable(job.name)}: {coloured(job.state)}, {tasks}, by {printable(job.origin.user)}")
     for mark in marks:
-        display.echo(f"  {'mark':<9}{printable(mark.name)} at {display.local_time(mark.time_us)}")
+        echo(f"  {'mark':<9}{printable(mark.name)} at {local_time(mark.time_us)}")
     if job.status.lacks_driver:
-        display.echo(f"  {'driver':<9}none; to carry on: jobtape wait {printable(shlex.quote(job.name))}")
+        echo(f"  {'driver':<9}none; to carry on: jobtape wait {printable(shlex.quote(job.name))}")
     unattempted = collections.Counter(
         (task.state, task.reason) for task in job.tasks if task.state == PENDING or not task.attempts
     )
     for (state, reason), count in unattempted.items():
-        display.echo(f"  {state:<8} {count_of(count, 'task')}{f': {printable(reason)}' if reason else ''}")
+        echo(f"  {state:<8} {count_of(count, 'task')}{f': {printable(reason)}' if reason else ''}")
     if len(job.tapes) > _ATTEMPTS_IN_FULL:
-        display.echo("")
+        echo("")
         header = ("ATTEMPT", "STATE", "HOST", "STARTED", "ELAPSED", "MEMORY", "OUTPUT", "END")
-        display.print_table(header, [_row(tape) for tape in job.tapes])
+        print_table(header, [_row(tape) for tape in job.tapes])
         return
     for tape in job.tapes:
         how = printable(summaries.ending(tape))
-        display.echo(f"\n{printable(tape.ref)}: {display.coloured(tape.state)}{f' ({how})' if how else ''}")
+        echo(f"\n{printable(tape.ref)}: {coloured(tape.state)}{f' ({how})' if how else ''}")
         for label, text in _facts(tape):
-            display.echo(f"  {printable(label):<8} {printable(text)}")
+            echo(f"  {printable(label):<8} {printable(text)}")
 
 
 def _row(tape: StoredTape) -> list[str]:
@@ -61,8 +62,8 @@ def _row(tape: StoredTape) -> list[str]:
         f"{tape.start.task}@{tape.number}",
         tape.state,
         tape.start.host,
-        display.local_time(tape.start.time_us),
-        display.elapsed([tape]),
+        local_time(tape.start.time_us),
+        elapsed([tape]),
         format_size(peak) if peak else "",
         format_size(sum(tape.extent(name).size for name in tape.stream_names())),
         summaries.ending(tape),
@@ -75,16 +76,16 @@ def _facts(tape: StoredTape) -> Iterator[tuple[str, str]]:
         yield "why", outcome.message.splitlines()[-1]
     yield "command", shlex.join(start.command)
     if len(start.values) > 1:
-        yield "values", display.spell_values(start.values)
+        yield "values", format_values(start.values)
     yield "folder", start.cwd
     yield "host", start.host
     if start.placement:
         yield start.placement.scheduler, _describe_placement(start.placement)
     if (end := tape.scheduler_end) and end.report.was_killed and tape.state != SUCCEEDED:
         yield "launch", end.report.text
-    yield "time", f"{display.local_time(start.time_us)}, for {display.elapsed([tape])}"
+    yield "time", f"{local_time(start.time_us)}, for {elapsed([tape])}"
     if status.ready:
-        yield "ready", display.local_time(status.ready.time_us)
+        yield "ready", local_time(status.ready.time_us)
     yield from _vital_facts(status.vitals)
     for name in tape.stream_names():
         reader = StreamReader(tape, name)
@@ -112,7 +113,7 @@ def _vital_facts(vitals: Vitals) -> Iterator[tuple[str, str]]:
         yield "oom", f"{count_of(vitals.oom_kills, 'kill')} in its cgroup"
     if vitals.signals:
         last = vitals.signals[-5:]
-        yield "signals", ", ".join(f"{signal_name(one.signal)} at {display.local_time(one.time_us)}" for one in last)
+        yield "signals", ", ".join(f"{signal_name(one.signal)} at {local_time(one.time_us)}" for one in last)
 
 
 def _describe_placement(placement: Placement) -> str:

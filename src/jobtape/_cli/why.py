@@ -5,10 +5,9 @@ import click
 from jobtape._api.why import Answer, answer
 from jobtape._base.text import printable, say
 from jobtape._base.units import count_of, format_size
-from jobtape._cli.display import echo, print_json
-from jobtape._cli.findings import whom
 from jobtape._cli.options import json_option, store_options
-from jobtape._diagnosis.findings import Evidence, Finding
+from jobtape._cli.printing import echo, print_json
+from jobtape._diagnosis.findings import Evidence, Finding, describe_tasks
 
 _FINDINGS_IN_FULL = 10
 
@@ -61,11 +60,11 @@ def _print(findings: list[Finding], is_one_attempt: bool) -> None:
         tag = " (recovered)" if finding.recovered else " (probably a consequence)" if finding.consequence else ""
         heading = f"{click.style(finding.cause, fg=colour, bold=True)}{tag}: {printable(finding.summary)}"
         if number >= _FINDINGS_IN_FULL:
-            echo(f"{heading} ({printable(whom(finding))})")
+            echo(f"{heading} ({printable(describe_tasks(finding))})")
             continue
         echo(heading)
         if not is_one_attempt or finding.hosts:
-            echo("  " + printable(f"on {finding.hosts[0]}" if is_one_attempt else whom(finding)))
+            echo("  " + printable(f"on {finding.hosts[0]}" if is_one_attempt else describe_tasks(finding)))
         for evidence in finding.evidence:
             _print_evidence(evidence)
         if finding.unread_bytes:

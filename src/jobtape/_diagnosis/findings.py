@@ -18,6 +18,7 @@ from jobtape._diagnosis.rules import Rulebook
 
 _SUBJECT_CHARS = 160
 _HOSTS_NAMED = 3
+_TASKS_NAMED = 8
 _LIMITS = ("time-limit", "out-of-memory")
 _NAMED_EXACTLY = ("missing-executable", "missing-library")
 _END_BYTES = 64 * KIB
@@ -103,6 +104,19 @@ def explain(
             )
         )
     return findings
+
+
+def describe_tasks(finding: Finding) -> str:
+    """Returns how many tasks a finding covers, where they ran, and the first few of their names."""
+    return f"{finding.spread}: {', '.join(finding.tasks[:_TASKS_NAMED])}{', …' * (len(finding.tasks) > _TASKS_NAMED)}"
+
+
+def brief_details(finding: Finding) -> list[str]:
+    """Returns the lines that go under a finding's summary: the telling line, if it adds anything, and the advice."""
+    if finding.cause == UNKNOWN:
+        return []
+    quotes = [one.text.strip() for one in finding.evidence[:1] if one.command]
+    return [*(f"  > {quote.expandtabs(1)}" for quote in quotes if quote not in finding.summary), f"  {finding.advice}"]
 
 
 def _task_of(attempt: Attempt) -> tuple[str, str]:

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
 from jobtape._base.errors import NotFound, StoreUnavailable, did_you_mean
-from jobtape._base.settings import Location, default_store
+from jobtape._base.settings import Location, Settings, default_store
 from jobtape._base.text import say
 from jobtape._base.units import now_us
 from jobtape._format import keys, records
@@ -34,6 +34,11 @@ _JOBS_TO_SUGGEST_FROM = 2000
 _JOBS_SEARCHED_FOR_AN_ID = 100
 _PARALLEL_REQUESTS = 16
 _RETRY_STORE_AFTER_S = 10.0  # Without a pause, each read of a spooled tape would wait for a frozen store.
+
+
+def open_catalog(store: str | os.PathLike[str] | None, credentials: str | None) -> "Catalog":
+    """Opens the given store, or else the one that the settings name."""
+    return Catalog(Settings(store=store, credentials=credentials).location())
 
 
 class Catalog:

@@ -59,6 +59,10 @@ class Selection:
     def newest(self) -> list[StoredTape]:
         return self.job.newest
 
+    @property
+    def is_whole_job(self) -> bool:
+        return self.ref.task is None and self.ref.attempt is None
+
     def only_tape(self) -> StoredTape:
         """Returns the attempt that is named, or its task's newest. The reference must come down to one task."""
         job, ref = self.job, str(self.ref)

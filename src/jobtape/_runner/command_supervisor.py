@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import resource
 import signal
 import sys
 import threading
@@ -140,17 +139,6 @@ class CommandSupervisor(Supervisor):
             if status == EXIT_TIME_LIMIT and outcome.started:
                 self._notify(f"{self.start.job} {intervention.message}")
         return status or (EXIT_OWN_FAILURE if self._recording.has_lost_output else 0)
-
-
-def exit_with(status: int) -> NoReturn:
-    """Ends by the same code or signal, and at once: a normal exit would only tidy memory, slowly."""
-    if status < 0:
-        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # The job's core file must not be overwritten by ours.
-        with contextlib.suppress(OSError):
-            signal.signal(-status, signal.SIG_DFL)
-        signal.raise_signal(-status)
-        status = 128 - status  # The first process of a container cannot kill itself.
-    os._exit(status)
 
 
 def _is_in_foreground() -> bool:

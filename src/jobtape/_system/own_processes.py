@@ -8,7 +8,7 @@ import signal
 import sys
 import time
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NoReturn
 
 from jobtape._base.units import MIB
 from jobtape._system import linux
@@ -61,6 +61,22 @@ def end_child(pid: int) -> None:
     with contextlib.suppress(ChildProcessError):
         if pid > 0:
             os.waitpid(pid, 0)
+
+
+def exit_with(status: int) -> NoReturn:
+    """Ends this process with an exit code, or by a signal if `status` is its number negated.
+
+    It skips Python's own shutdown, which would only tidy memory, slowly.
+    """
+    if status < 0:
+        import resource
+
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # The job's core file must not be overwritten by ours.
+        with contextlib.suppress(OSError):
+            signal.signal(-status, signal.SIG_DFL)
+        signal.raise_signal(-status)
+        status = 128 - status  # The first process of a container cannot kill itself.
+    os._exit(status)
 
 
 _THREAD_STACK_BYTES = 4 * MIB

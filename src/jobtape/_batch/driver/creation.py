@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 from msgspec.structs import replace
 
 from jobtape._base.errors import Error, Refused
-from jobtape._base.settings import Location, Settings
+from jobtape._base.settings import Location
 from jobtape._base.units import now_us
 from jobtape._batch.commands.values import Values
 from jobtape._batch.driver.driver import Driver
@@ -25,7 +25,7 @@ from jobtape._batch.private.folder import ROWS_PER_PART, PrivateFolder
 from jobtape._batch.private.manifest import BatchOptions, Manifest
 from jobtape._format import keys, names, records
 from jobtape._format.batches import Batch, Roster
-from jobtape._jobs.catalog import Catalog
+from jobtape._jobs.catalog import Catalog, open_catalog
 from jobtape._runner.capacity import check_room_for_one
 from jobtape._runner.plan import as_pairs
 from jobtape._schedulers import engine_named, runs_locally
@@ -135,7 +135,7 @@ def main() -> NoReturn:
     if os.fork() == 0:
         prepare_own_process("jobtape")
         with contextlib.suppress(Error):
-            driver = take_over(Catalog(Settings(store=url, credentials=credentials).location()), job, lambda _: None)
+            driver = take_over(open_catalog(url, credentials), job, lambda _: None)
             descriptors.point_at_null(1)
             driver.run()
     os._exit(0)

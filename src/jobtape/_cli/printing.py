@@ -52,7 +52,7 @@ def local_time(time_us: int) -> str:
     return to_datetime(time_us).astimezone().strftime("%Y-%m-%d %H:%M:%S")
 
 
-def spell_values(values: dict[str, str]) -> str:
+def format_values(values: dict[str, str]) -> str:
     return " ".join(value if len(values) == 1 else f"{name}={value}" for name, value in values.items())
 
 

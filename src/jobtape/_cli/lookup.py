@@ -6,18 +6,13 @@ import itertools
 import click
 
 from jobtape._base.errors import Error, NotFound
-from jobtape._base.settings import Settings
 from jobtape._base.text import say
 from jobtape._format.names import LAST
-from jobtape._jobs.catalog import Catalog
+from jobtape._jobs.catalog import Catalog, open_catalog
 from jobtape._jobs.refs import Selection, parse_ref
 from jobtape._store.tape import StoredTape
 
 _JOBS_COMPLETED = 100
-
-
-def open_catalog(store: str | None, credentials: str | None) -> Catalog:
-    return Catalog(Settings(store=store, credentials=credentials).location())
 
 
 def select(catalog: Catalog, text: str) -> Selection:
@@ -27,10 +22,6 @@ def select(catalog: Catalog, text: str) -> Selection:
     if ref.job == LAST:
         say(f"last is {selection.job.name}")
     return selection
-
-
-def is_whole_job(selection: Selection) -> bool:
-    return selection.ref.task is None and selection.ref.attempt is None
 
 
 def check_was_ready(name: str, tapes: list[StoredTape]) -> None:

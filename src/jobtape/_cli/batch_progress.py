@@ -1,19 +1,21 @@
 """What `map`, `redo` and `run --on` share: seeing a batch through."""
 
+import contextlib
 import os
 import shlex
 import signal
 import sys
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 
 import click
 
-from jobtape._base.text import say
+from jobtape._base.settings import store_flag
+from jobtape._base.text import printable, say
 from jobtape._base.units import count_of
 from jobtape._batch.driver.driver import Driver
-from jobtape._cli import die_of
-from jobtape._format.records import PENDING, STATES, SUCCEEDED
+from jobtape._format.records import CANCELLED, FAILED, LOST, PENDING, RUNNING, STATES, SUCCEEDED
 from jobtape._jobs.catalog import Catalog
+from jobtape._system.own_processes import exit_with
 
 _FINDINGS_IN_FULL = 3
 
@@ -21,23 +23,21 @@ _FINDINGS_IN_FULL = 3
 def drive(driver: Driver, catalog: Catalog, detach: bool, store: str | None, named: Collection[int] = ()) -> int:
     """Returns the exit status, which is for all the tasks unless some are named."""
     if detach:
-        return hand_off(driver, catalog)
+        return drive_in_background(driver, catalog)
     was_interrupted = cancel_on_ctrl_c(driver)
     if sys.stderr and sys.stderr.isatty():
-        from jobtape._cli.progress import progress_bar
-
-        with progress_bar(driver) as update:
+        with _progress_bar(driver) as update:
             driver.run(lambda: update() or not driver.is_done)
     else:
         driver.run()
     _summarise(driver, store)
     if was_interrupted():
-        die_of(signal.SIGINT)
+        exit_with(-signal.SIGINT)
     states = driver.standings.states
     return 0 if all(states[task] == SUCCEEDED for task in named or states) else 1
 
 
-def hand_off(driver: Driver, catalog: Catalog) -> int:
+def drive_in_background(driver: Driver, catalog: Catalog) -> int:
     from jobtape._batch.driver.creation import detach_driver
 
     driver.step()
@@ -77,16 +77,46 @@ def _summarise(driver: Driver, store: str | None) -> None:
 
 
 def _tell_what_next(driver: Driver, store: str | None, is_left_undone: bool) -> None:
-    from jobtape._base.settings import store_flag
     from jobtape._batch.driver.report import findings_of
-    from jobtape._cli.findings import print_briefly
+    from jobtape._diagnosis.findings import brief_details, describe_tasks
 
     options = store_flag(store)
     words = f"{shlex.quote(driver.batch.job)}{options}"
     has_failures = driver.standings.trials or is_left_undone
     findings = [one for one in findings_of(driver, options) if one.cause != "cancelled"] if has_failures else []
-    print_briefly(findings, _FINDINGS_IN_FULL)
+    for finding in findings[:_FINDINGS_IN_FULL]:
+        say(f"{finding.cause}{' (recovered)' * finding.recovered}: {finding.summary}")
+        for line in (f"  {describe_tasks(finding)}", *brief_details(finding)):
+            say(line)
+    if len(findings) > _FINDINGS_IN_FULL:
+        say(f"and {len(findings) - _FINDINGS_IN_FULL} more kinds of failure")
     if findings or is_left_undone:
         say(f"more: jobtape why {words}" + f"; again: jobtape redo {words}" * is_left_undone)
     elif os.isatty(2):
         say(f"for the output: jobtape logs {words}")
+
+
+@contextlib.contextmanager
+def _progress_bar(driver: Driver) -> Iterator[Callable[[], None]]:
+    """Yields the function that brings it up to date. The driver's notices go above it."""
+    from rich.console import Console
+    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+
+    console = Console(stderr=True, no_color=bool(os.environ.get("NO_COLOR")), highlight=False)
+    name, note = (TextColumn(f"{{task.{field}}}", markup=False) for field in ("description", "fields[note]"))
+    columns = (name, BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), note)
+    with Progress(*columns, console=console, transient=True, refresh_per_second=4, redirect_stdout=False) as bar:
+        console.show_cursor()  # Or it stays hidden after a signal that ends or suspends us.
+        row = bar.add_task(printable(driver.batch.job), total=driver.ledger.schedule.size, note="")
+        tell, driver.tell = driver.tell, lambda text: console.out(f"jobtape: {printable(text)}")
+
+        def update() -> None:
+            counts = driver.standings.counts
+            notes = [f"{counts[state]:,} {state}" for state in (RUNNING, FAILED, LOST, CANCELLED) if counts[state]]
+            notes += [f"waiting: {printable(reason)}"] if (reason := driver.waits_for) else []
+            bar.update(row, completed=counts.total() - counts[PENDING] - counts[RUNNING], note=", ".join(notes))
+
+        try:
+            yield update
+        finally:
+            driver.tell = tell

@@ -1,16 +1,23 @@
+"""The commands that print a table: `ls` for jobs or tasks, and `nodes` for hosts."""
+
 import itertools
 import shlex
+from typing import TYPE_CHECKING
 
 import click
 
 from jobtape._base.errors import InvalidArgument
-from jobtape._base.text import say
-from jobtape._cli import display
+from jobtape._base.text import printable, say
+from jobtape._cli.lookup import complete_ref, select
 from jobtape._cli.options import json_option, state_option, store_options, whole_number
-from jobtape._cli.refs import complete_ref, is_whole_job, open_catalog, select
+from jobtape._cli.printing import echo, elapsed, format_values, local_time, print_json, print_table
 from jobtape._format import ranges
 from jobtape._jobs import summaries
+from jobtape._jobs.catalog import open_catalog
 from jobtape._jobs.job import StoredJob, StoredTask
+
+if TYPE_CHECKING:
+    from jobtape._batch.hosts.survey import Node
 
 _JOBS_SHOWN = 20
 
@@ -36,7 +43,7 @@ def ls(
     if job is not None:
         selection = select(catalog, job)
         found = selection.job
-        if indices and is_whole_job(selection):
+        if indices and selection.is_whole_job:
             from jobtape._jobs.scheduler_queries import SchedulerQueries
 
             found = SchedulerQueries(say).update(
@@ -46,7 +53,7 @@ def ls(
             say(f"{found.name} has no driver; to carry on: jobtape wait {shlex.quote(found.name)}")
         tasks = [task for task in found.tasks if not states or task.state in states][:limit]
         if indices:
-            display.echo(ranges.spell(ranges.gather(sorted(set(map(_index_of, tasks))))))
+            echo(ranges.spell(ranges.gather(sorted(set(map(_index_of, tasks))))))
         else:
             _list_tasks(tasks, as_json)
     elif indices:
@@ -62,32 +69,31 @@ def ls(
 
 def _list_jobs(jobs: list[StoredJob], as_json: bool) -> None:
     if as_json:
-        display.print_json([summaries.job_json(job) for job in jobs])
+        print_json([summaries.job_json(job) for job in jobs])
     else:
-        display.print_table(("JOB", "STATE", "STARTED", "ELAPSED", "USER", "TASKS"), [_job_row(job) for job in jobs])
+        print_table(("JOB", "STATE", "STARTED", "ELAPSED", "USER", "TASKS"), [_job_row(job) for job in jobs])
 
 
 def _job_row(job: StoredJob) -> list[str]:
     origin, status = job.origin, job.status
     counts = ", ".join(f"{n} {state}" for state, n in status.counts.items()) + "; no driver" * status.lacks_driver
-    elapsed = display.elapsed(job.newest, job.counted)
-    return [job.name, status.state, display.local_time(origin.time_us), elapsed, origin.user, counts]
+    return [job.name, status.state, local_time(origin.time_us), elapsed(job.newest, job.counted), origin.user, counts]
 
 
 def _list_tasks(tasks: list[StoredTask], as_json: bool) -> None:
     if as_json:
-        display.print_json([summaries.task_json(task) for task in tasks])
+        print_json([summaries.task_json(task) for task in tasks])
     else:
         header = ("TASK", "STATE", "ATTEMPT", "HOST", "ELAPSED", "END", "VALUES")
         shown = len(header) - (not any(task.values for task in tasks))
-        display.print_table(header[:shown], [_task_row(task)[:shown] for task in tasks])
+        print_table(header[:shown], [_task_row(task)[:shown] for task in tasks])
 
 
 def _task_row(task: StoredTask) -> list[str]:
     tape = task.newest
-    attempt = [str(tape.number), tape.start.host, display.elapsed([tape])] if tape else ["", "", ""]
+    attempt = [str(tape.number), tape.start.host, elapsed([tape])] if tape else ["", "", ""]
     end = task.reason or (summaries.ending(tape) if tape else "")
-    return [task.name, task.state, *attempt, end, display.spell_values(task.values)]
+    return [task.name, task.state, *attempt, end, format_values(task.values)]
 
 
 def _index_of(task: StoredTask) -> int:
@@ -97,3 +103,43 @@ def _index_of(task: StoredTask) -> int:
     if not task.name.isdecimal():
         raise InvalidArgument(f"--indices: the task {task.name!r} is no element of an array, and its name is no number")
     return int(task.name)
+
+
+@click.command()
+@click.argument("job", required=False, shell_complete=complete_ref)
+@json_option()
+@click.option("--bad", is_flag=True, help="Print only the excluded hosts, as in n2,n7, for --exclude.")
+@click.option("--forgive", "forgiven", metavar="HOST", multiple=True, help="Hold nothing so far against this host.")
+@store_options
+def nodes(
+    job: str | None, as_json: bool, bad: bool, forgiven: tuple[str, ...], store: str | None, credentials: str | None
+) -> None:
+    """List failures by host, in one job or in your recent ones.
+
+    A host is excluded for six hours when tasks fail there and succeed elsewhere.
+    """
+    from jobtape._batch.hosts.survey import forgive, node_json, survey
+
+    if bad and as_json:
+        raise InvalidArgument("--bad prints a list of names, and --json prints everything; choose one")
+    catalog = open_catalog(store, credentials)
+    for name in (name for names in forgiven for name in names.split(",") if name):
+        forgive(catalog, name)
+        say(f"nothing that has happened on {name} is held against it now")
+    if forgiven and not (as_json or bad):
+        return
+    found = survey(catalog, None if job is None else select(catalog, job).job)
+    if bad:
+        echo(printable(",".join(node.host for node in found if node.exclusion)))
+    elif as_json:
+        print_json([node_json(node) for node in found])
+    elif found:
+        print_table(("HOST", "SUCCEEDED", "FAILED", "EXCLUDED UNTIL", "REASON"), [_node_row(node) for node in found])
+    else:
+        say("no attempt has ended on any host lately")
+
+
+def _node_row(node: "Node") -> list[str]:
+    exclusion = node.exclusion
+    held = [local_time(exclusion.until_us), exclusion.reason] if exclusion else ["", ""]
+    return [node.host, str(node.succeeded), str(node.failed), *held]

@@ -1,11 +1,13 @@
+"""The commands that help to set up a cluster: `doctor` and `template`."""
+
 from collections.abc import Iterator
+from importlib import resources
 
 import click
 
-from jobtape._base.errors import InvalidArgument
+from jobtape._base.errors import InvalidArgument, did_you_mean
 from jobtape._base.settings import Settings, parse_from, parse_positive_duration
 from jobtape._base.text import printable, say
-from jobtape._cli.display import echo
 from jobtape._cli.options import (
     account_option,
     cache_option,
@@ -13,7 +15,9 @@ from jobtape._cli.options import (
     queue_option,
     spool_option,
     store_options,
+    unused_store_options,
 )
+from jobtape._cli.printing import echo
 from jobtape._doctor.host_checks import FAILED, OK, Check, check_cache, check_spool, check_store
 from jobtape._format.launches import Resources
 from jobtape._inputs.spec import CacheSpec
@@ -72,3 +76,23 @@ def _report(part: str, checks: Iterator[Check]) -> bool:
         echo(f"{printable(part):<5}  {click.style(f'{check.level:<7}', fg=colour)}  {printable(check.text)}")
         has_passed &= check.level != FAILED
     return has_passed
+
+
+_TEMPLATES = ("batchtools-slurm", "batchtools-lsf")
+
+
+@click.command()
+@click.argument("name", shell_complete=lambda _, __, typed: [name for name in _TEMPLATES if name.startswith(typed)])
+@unused_store_options
+def template(name: str) -> None:
+    """Print a set-up file: batchtools-slurm or batchtools-lsf.
+
+    \b
+      jobtape template batchtools-slurm > slurm.tmpl
+    """
+    if name not in _TEMPLATES:
+        choices = f"; there are {' and '.join(_TEMPLATES)}"
+        raise InvalidArgument(f"no such template: {name!r}{did_you_mean(name, _TEMPLATES) or choices}")
+    folder = resources.files("jobtape._cli") / "templates"
+    shared = (folder / "batchtools.R").read_text()
+    click.echo((folder / f"{name}.tmpl").read_text().replace("SHARED_CODE\n", shared), nl=False)

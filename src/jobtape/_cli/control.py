@@ -1,0 +1,212 @@
+"""The commands that act on a running job: `wait`, `stop` and `mark`."""
+
+import contextlib
+import os
+import signal
+import threading
+from typing import TYPE_CHECKING
+
+import click
+
+from jobtape._base.errors import Error, InvalidArgument
+from jobtape._base.settings import parse_from
+from jobtape._base.text import say
+from jobtape._base.units import parse_duration
+from jobtape._cli.lookup import complete_ref, select
+from jobtape._cli.options import store_options, whole_number
+from jobtape._format import ranges
+from jobtape._format.batches import EXECUTOR, Halt
+from jobtape._format.names import LAST
+from jobtape._format.records import RUNNING, SUCCEEDED, Stop
+from jobtape._jobs.catalog import Catalog, open_catalog
+from jobtape._jobs.job import StoredTask
+from jobtape._jobs.refs import Selection, parse_ref
+from jobtape._jobs.stopping import request_stop
+from jobtape._jobs.summaries import ending
+from jobtape._reading.following import Waiter
+from jobtape._reading.marks import add_mark
+from jobtape._runner.outcomes import EXIT_TIME_LIMIT
+from jobtape._store.outage import Outage
+from jobtape._system import host
+from jobtape._system.host import REF_VARIABLE
+
+_MENTION_MISSING_AFTER_S = 2.0
+_TASKS_NAMED = 10
+
+
+@click.command()
+@click.argument("refs", metavar="REF...", nargs=-1, required=True, shell_complete=complete_ref)
+@click.option("--ready", is_flag=True, help="Only until each task's --ready pattern has matched.")
+@click.option("--count", metavar="N", type=whole_number(1), default=1, help="Also wait until there are N tasks.")
+@click.option("--timeout", metavar="DURATION", help="Give up after this long, and exit 124.")
+@store_options
+def wait(
+    refs: tuple[str, ...], ready: bool, count: int, timeout: str | None, store: str | None, credentials: str | None
+) -> int:
+    """Wait for tasks to end, or to be ready.
+
+    A job or task that does not exist yet is waited for too. A batch that has lost its driver is carried
+    on. Exits 1 if a task fails, or ends before it is ready.
+    """
+    timeout_s = float("inf") if timeout is None else parse_from("--timeout", parse_duration, timeout)
+    catalog = open_catalog(store, credentials)
+    parsed = [parse_ref(text) for text in refs]
+    if any(ref.job == LAST for ref in parsed):
+        last = select(catalog, LAST).job.name
+        parsed = [ref._replace(job=last) if ref.job == LAST else ref for ref in parsed]
+    waiter = Waiter(catalog, parsed, Outage(say))
+    takeover = DriverTakeover(catalog, waiter)
+
+    def is_there(task: StoredTask) -> bool:
+        return bool(task.newest and task.newest.status.ready) if ready else task.state == SUCCEEDED
+
+    def cannot_be_ready(task: StoredTask) -> bool:
+        return ready and task.newest is not None and task.state == RUNNING and not task.newest.start.awaits_ready
+
+    def failed() -> dict[str, StoredTask]:
+        over = ((ref, task) for ref, task in waiter.tasks.items() if task.is_settled or cannot_be_ready(task))
+        return {ref: task for ref, task in over if not is_there(task)}
+
+    def pending() -> list[str]:
+        tasks = waiter.tasks
+        busy = [ref for ref, task in tasks.items() if not task.is_settled and not is_there(task)]
+        too_few = [f"{count - len(tasks)} more of {count} tasks"] if tasks and len(tasks) < count else []
+        return [*map(str, waiter.missing), *too_few, *busy]
+
+    def is_settled() -> bool:
+        takeover.replace_lost_drivers()
+        return not pending() or (ready and bool(failed()))
+
+    first_s = min(timeout_s, _MENTION_MISSING_AFTER_S)
+    if not waiter.wait_until(is_settled, first_s):
+        for why in waiter.missing.values():
+            say(f"{why}{' Waiting for it.' if why.endswith('?') else '; waiting for it'}")
+        if not waiter.wait_until(is_settled, timeout_s - first_s):
+            say(f"gave up after {timeout}, still waiting for {', '.join(pending()[:_TASKS_NAMED])}")
+            return EXIT_TIME_LIMIT
+    failures = failed()
+    if not ready:
+        takeover.finish()
+    for ref, task in list(failures.items())[:_TASKS_NAMED]:
+        how = ", ".join(filter(None, (task.state, ending(task.newest) if task.newest else task.reason)))
+        if cannot_be_ready(task):
+            say(f"{ref} was started without --ready, so it will never be ready")
+        else:
+            say(f"{ref} {'ended before it was ready' if ready else 'did not succeed'}: {how}")
+    if len(failures) > _TASKS_NAMED:
+        say(f"and {len(failures) - _TASKS_NAMED} more")
+    return 1 if failures else 0
+
+
+if TYPE_CHECKING:
+    from jobtape._jobs.ledger import Ledger
+
+_MENTION_SILENCE_AFTER_S = 20.0
+
+
+@click.command()
+@click.argument("ref", shell_complete=complete_ref)
+@click.option("--grace", metavar="DURATION", default="5s", show_default=True, help="Time between SIGTERM and SIGKILL.")
+@click.option("--ok", is_flag=True, help="Count the stop as success, as for a server.")
+@store_options
+def stop(ref: str, grace: str, ok: bool, store: str | None, credentials: str | None) -> None:
+    """End a job's processes, from any host that sees the store.
+
+    Returns when they have ended.
+    """
+    grace_s = parse_from("--grace", parse_duration, grace)
+    catalog = open_catalog(store, credentials)
+    selection = select(catalog, ref)
+    running = [tape for tape in selection.job.tapes if tape.state == RUNNING]
+    if not running and selection.job.is_settled:
+        say(f"{selection.ref} has already ended: {selection.job.state}")
+        return
+    if (ledger := selection.job.ledger) and selection.ref.attempt is None:
+        _halt(ledger, selection, Stop(host.user_name(), grace_s, ok))
+    request_stop(catalog, running, grace_s, ok)
+
+    def have_ended() -> bool:
+        takeover.replace_lost_drivers()
+        return all(tape.state != RUNNING for tape in running) and (not ledger or _has_come_to_rest(selection))
+
+    waiter = Waiter.of(selection, Outage(say))
+    takeover = DriverTakeover(catalog, waiter)
+    if not waiter.wait_until(have_ended, grace_s + _MENTION_SILENCE_AFTER_S):
+        hosts = ", ".join(sorted({tape.start.host for tape in running if tape.state == RUNNING})) or "the engine"
+        say(f"no answer yet from {hosts}; a host that is silent for five minutes counts as lost")
+        waiter.wait_until(have_ended)
+
+
+def _halt(ledger: "Ledger", selection: Selection, stop: Stop) -> None:
+    """So that what has not started never does. The batch's driver then cancels the launches."""
+    named = ranges.gather(task.place for task in selection.job.tasks if task.ledger) if selection.ref.task else None
+    ledger.halt(Halt(ledger.schedule.last_round, f"stopped by {stop.user}", named, stop))
+    if (driver := ledger.claim.driver) and ledger.claim.is_alive and host.is_alive(driver.process):
+        with contextlib.suppress(OSError):
+            os.kill(driver.process.pid, signal.SIGCONT)  # It may be under Ctrl-Z.
+
+
+def _has_come_to_rest(selection: Selection) -> bool:
+    """A batch that is stopped whole is at rest when its driver has seen every launch end."""
+    job = selection.job
+    is_driven = job.ledger is not None and job.ledger.claim.is_alive and job.origin.kind != EXECUTOR
+    return job.is_settled and not (is_driven and selection.is_whole_job)
+
+
+@click.command()
+@click.argument("job", shell_complete=complete_ref)
+@click.argument("name")
+@store_options
+def mark(job: str, name: str, store: str | None, credentials: str | None) -> None:
+    """Name this moment in every stream of a job.
+
+    `logs --since NAME` and `--until NAME` then cut there.
+    """
+    if "/" in job and job != os.environ.get(REF_VARIABLE):
+        raise InvalidArgument(f"a mark belongs to a whole job; write {job.partition('/')[0]!r}")
+    catalog = open_catalog(store, credentials)
+    add_mark(catalog, select(catalog, job.partition("/")[0]).job, name, say)
+
+
+_WAIT_FOR_BOOKKEEPING_S = 30.0
+
+
+class DriverTakeover:
+    """Its drivers run on threads, and may end with the process: a driver can be killed at any point."""
+
+    def __init__(self, catalog: Catalog, waiter: Waiter) -> None:
+        self._location, self._waiter = catalog.location, waiter
+        self._threads: dict[str, threading.Thread] = {}
+
+    def replace_lost_drivers(self) -> None:
+        for job in (selection.job for selection in self._waiter.selections):
+            ledger = job.ledger
+            if ledger and job.name not in self._threads and not ledger.is_finished and not ledger.claim.is_alive:
+                self._take_over(job.name)
+
+    def finish(self) -> None:
+        """Lets the drivers of jobs that were waited for whole write their last records."""
+        for selection in self._waiter.selections:
+            if selection.ref.task is None and (thread := self._threads.get(selection.job.name)) and thread.ident:
+                thread.join(_WAIT_FOR_BOOKKEEPING_S)
+
+    def _take_over(self, job: str) -> None:
+        from jobtape._batch.driver.creation import take_over
+        from jobtape._batch.driver.lease import HasDriver
+
+        def run() -> None:
+            try:
+                driver.run()
+            except Error as error:
+                say(str(error))
+
+        thread = threading.Thread(target=run, name="driver", daemon=True)
+        try:
+            driver = take_over(Catalog(self._location), job, say, is_asked=False)
+            thread.start()
+        except HasDriver:
+            return
+        except Error as error:
+            say(f"{job} has no driver, so nothing is retried: {error}")
+        self._threads[job] = thread
+        self._waiter.refresh()
