@@ -17,7 +17,7 @@ from jobtape._base.units import now_us
 from jobtape._format.records import FAILED, RAISED, SUCCEEDED, Outcome, Start
 from jobtape._recorder.messages import Channel
 from jobtape._runner.plan import Options, Plan, make_plan
-from jobtape._runner.requests import Began, Capture, Ended, Release, next_answer
+from jobtape._runner.requests import BeganReply, CaptureRequest, EndedReply, ReleaseRequest, next_reply
 from jobtape._runner.spawning import line_buffering_variables
 from jobtape._system import descriptors, own_processes
 
@@ -47,37 +47,37 @@ def failure_with(traceback_text: str) -> Outcome:
     return Outcome(FAILED, now_us(), 1, reason=RAISED, message=message)
 
 
-class _Process:
-    """What all of this process's captures share: the descriptors, and so a lock, and one supervisor."""
+class _SharedState:
+    """The state that all of this process's captures share, since they share its descriptors and one supervisor."""
 
     def __init__(self) -> None:
         self.lock = threading.RLock()
         self.active: list[Redirection] = []
         self.channels: set[Channel] = set()
         self._supervisor: Channel | None = None
-        self._variables_set: dict[str, tuple[str | None, str]] = {}  # What each was, and what we made it.
+        self._variables_set: dict[str, tuple[str | None, str]] = {}  # Each has its old value, and ours.
 
     def set_variables(self, variables: dict[str, str]) -> None:
-        """Sets them for the children that are started during a capture."""
+        """Sets variables for the children that are started during a capture."""
         for name, value in variables.items():
             before, ours = self._variables_set.get(name, (None, None))
             self._variables_set[name] = (before if os.environ.get(name) == ours else os.environ.get(name), value)
             os.environ[name] = value
 
     def restore_environment(self) -> None:
-        """A variable that the program has changed meanwhile is left as it is."""
+        """Undoes `set_variables`, but leaves alone any variable that the program has changed meanwhile."""
         while self._variables_set:
             name, (before, ours) = self._variables_set.popitem()
             if os.environ.get(name) == ours:
                 del os.environ[name]
                 os.environ.update({} if before is None else {name: before})
 
-    def ask_supervisor(self, request: Capture, fds: list[int]) -> None:
+    def ask_supervisor(self, request: CaptureRequest, fds: list[int]) -> None:
         if self._supervisor is None or not self._supervisor.send(request, fds):
             if self._supervisor:
                 self._supervisor.close()
             self._supervisor, theirs = Channel.pair()
-            # By way of a shell that exits, so that it is no child of ours for `os.wait` to wait on.
+            # A shell starts it and exits, so that it is no child of ours for `os.wait` to wait on.
             command = own_processes.python_command("jobtape._runner.capture_boot")
             launch = ["/bin/sh", "-c", 'exec 3<&0; "$@" <&3 3<&- &', "jobtape", *command]
             null = subprocess.DEVNULL
@@ -86,7 +86,7 @@ class _Process:
             self._supervisor.send(request, fds)
 
     def forget_in_child(self) -> None:
-        """A forked child goes on writing to its parent's tapes, and has no say in their ending."""
+        """Makes a forked child forget its parent's captures. It still writes to their tapes, but cannot end them."""
         for channel in (self._supervisor, *self.channels):
             if channel:
                 channel.close()
@@ -104,7 +104,7 @@ class PipedTape:
     def __init__(self, plan: Plan, is_own_output: bool = False) -> None:
         self.outcome: Outcome | None = None
         self._is_overlapped = False
-        with _process.lock:
+        with _shared.lock:
             descriptors.fill_standard_fds()
             self._channel, theirs = Channel.pair()
             try:
@@ -112,29 +112,29 @@ class PipedTape:
             except BaseException:
                 self._channel.close()
                 raise
-            _process.channels.add(self._channel)
+            _shared.channels.add(self._channel)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, _kind: object, error: BaseException | None, _trace: object) -> None:
-        if self._channel not in _process.channels:
+        if self._channel not in _shared.channels:
             return
         try:
-            self._channel.send(Release(self.outcome or _outcome_of(error), self._is_overlapped))
-            if not isinstance(next_answer(self._channel)[0], Ended):
+            self._channel.send(ReleaseRequest(self.outcome or _outcome_of_block(error), self._is_overlapped))
+            if not isinstance(next_reply(self._channel)[0], EndedReply):
                 say(f"the supervisor of {self.start.job}/{self.start.task} was killed, so its tape may be incomplete")
         finally:
-            _process.channels.remove(self._channel)
+            _shared.channels.remove(self._channel)
             self._channel.close()
 
     def _begin(self, plan: Plan, theirs: int, targets: list[int]) -> tuple[Start, dict[int, int]]:
         try:
-            _process.ask_supervisor(Capture(plan, os.getpid(), sum(os.times()[:4])), [theirs, *targets])
+            _shared.ask_supervisor(CaptureRequest(plan, os.getpid(), sum(os.times()[:4])), [theirs, *targets])
         finally:
             os.close(theirs)
-        answer, fds = next_answer(self._channel)
-        if not isinstance(answer, Began):
+        answer, fds = next_reply(self._channel)
+        if not isinstance(answer, BeganReply):
             raise Error(f"cannot start jobtape's supervisor with {sys.executable}")
         return answer.start, dict(zip(answer.fds, fds, strict=True))
 
@@ -144,7 +144,7 @@ class Redirection(PipedTape):
 
     def __init__(self, plan: Plan, aliases: Mapping[int, int]) -> None:
         self._saved: dict[int, int] = {}
-        with _process.lock:
+        with _shared.lock:
             descriptors.flush_output()
             super().__init__(plan, is_own_output=True)
             for fd, standard in {1: 1, 2: 2, **aliases}.items():
@@ -152,16 +152,16 @@ class Redirection(PipedTape):
                     self._saved[fd] = descriptors.copy_of(fd)
                     os.dup2(self.entrances[standard], fd)
             if plan.line_buffer:
-                _process.set_variables(line_buffering_variables(os.environ, self.entrances.values()))
+                _shared.set_variables(line_buffering_variables(os.environ, self.entrances.values()))
             for entrance in self.entrances.values():
                 os.close(entrance)
             self._was_line_buffered = _set_line_buffering(True) if plan.line_buffer and 1 in self._saved else None
-            _process.active.append(self)
+            _shared.active.append(self)
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
-        with _process.lock:
-            if self in _process.active:
-                self._is_overlapped = self is not _process.active[-1]
+        with _shared.lock:
+            if self in _shared.active:
+                self._is_overlapped = self is not _shared.active[-1]
                 try:
                     descriptors.flush_output()
                 finally:
@@ -169,11 +169,11 @@ class Redirection(PipedTape):
         super().__exit__(kind, error, trace)
 
     def _restore(self) -> None:
-        """Threads may leave their captures in any order. One that began later then restores in our place."""
-        later = _process.active[_process.active.index(self) + 1 :]
-        _process.active.remove(self)
-        if not _process.active:
-            _process.restore_environment()
+        """Puts the descriptors back. Threads may leave in any order, so a later capture may have to do it for us."""
+        later = _shared.active[_shared.active.index(self) + 1 :]
+        _shared.active.remove(self)
+        if not _shared.active:
+            _shared.restore_environment()
         for fd, saved in self._saved.items():
             heir = next((redirection for redirection in later if fd in redirection._saved), None)
             if heir:
@@ -188,7 +188,7 @@ class Redirection(PipedTape):
                 _set_line_buffering(self._was_line_buffered)
 
 
-def _outcome_of(error: BaseException | None) -> Outcome:
+def _outcome_of_block(error: BaseException | None) -> Outcome:
     if isinstance(error, SystemExit) and isinstance(error.code, int | None):
         return Outcome(FAILED if error.code else SUCCEEDED, now_us(), (error.code or 0) & 0xFF)
     if error is None or isinstance(error, GeneratorExit):
@@ -197,7 +197,7 @@ def _outcome_of(error: BaseException | None) -> Outcome:
 
 
 def _set_line_buffering(wanted: bool) -> bool | None:
-    """Returns how it was, or None if stdout is not a kind of file that can be told."""
+    """Sets stdout's line buffering. Returns how it was, or None if stdout has no such setting."""
     with contextlib.suppress(OSError, ValueError):
         if isinstance(sys.stdout, io.TextIOWrapper):
             was = sys.stdout.line_buffering
@@ -206,5 +206,5 @@ def _set_line_buffering(wanted: bool) -> bool | None:
     return None
 
 
-_process = _Process()
-os.register_at_fork(after_in_child=_process.forget_in_child)
+_shared = _SharedState()
+os.register_at_fork(after_in_child=_shared.forget_in_child)

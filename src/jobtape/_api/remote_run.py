@@ -23,8 +23,7 @@ from jobtape._format.records import SUCCEEDED
 from jobtape._jobs.catalog import Catalog
 from jobtape._jobs.refs import Ref, Selection
 from jobtape._reading.following import Waiter
-from jobtape._runner.destination import destination_of
-from jobtape._runner.plan import Options, Plan, make_plan
+from jobtape._runner.plan import Options, Plan, destination_of, make_plan
 from jobtape._schedulers import runs_locally
 from jobtape._store.outage import Outage
 from jobtape._store.tape import StoredTape

@@ -11,7 +11,7 @@ from jobtape._base.errors import Error, InvalidArgument
 from jobtape._format.records import Start
 from jobtape._recorder.messages import Channel
 from jobtape._runner.plan import Options, Path, Plan, make_plan
-from jobtape._runner.requests import Began, Ended, Run, next_answer
+from jobtape._runner.requests import BeganReply, EndedReply, RunRequest, next_reply
 from jobtape._system import descriptors, own_processes
 
 if TYPE_CHECKING:
@@ -41,11 +41,11 @@ def run(command: Sequence[Path], *, detach: bool | None = False, **options: "Unp
             if name != "time" and given.pop(name, None) is not None:
                 raise InvalidArgument(f"{name} is for an engine; add on, as in on='local'")
     plan = make_plan("run", words, words[0], **given)
-    start, _ = run_apart(plan, words, bool(detach))
+    start, _ = run_in_new_process(plan, words, bool(detach))
     return own_tape(plan.config.location, start)
 
 
-def run_apart(plan: Plan, command: Sequence[str], detach: bool) -> tuple[Start, int]:
+def run_in_new_process(plan: Plan, command: Sequence[str], detach: bool) -> tuple[Start, int]:
     """Supervises in another process, and returns the tape's start and the status so far.
 
     A supervisor takes over its process's signals and children, so it cannot share the caller's.
@@ -66,27 +66,27 @@ def run_apart(plan: Plan, command: Sequence[str], detach: bool) -> tuple[Start, 
         finally:
             os.close(theirs)
         try:
-            channel.send(Run(plan, [os.fsencode(word) for word in command], detach))
+            channel.send(RunRequest(plan, [os.fsencode(word) for word in command], detach))
             return _await_end(channel, detach)
         except BaseException as error:
-            _end(supervisor, is_signalled=isinstance(error, KeyboardInterrupt))
+            _end_supervisor(supervisor, is_signalled=isinstance(error, KeyboardInterrupt))
             raise
         finally:
             supervisor.wait()
 
 
 def _await_end(channel: Channel, detach: bool) -> tuple[Start, int]:
-    first, _ = next_answer(channel)
-    if isinstance(first, Ended) and first.start:
+    first, _ = next_reply(channel)
+    if isinstance(first, EndedReply) and first.start:
         return first.start, first.status
-    if not isinstance(first, Began):
+    if not isinstance(first, BeganReply):
         raise Error("jobtape's supervisor ended before it had started the command")
-    last, _ = (None, []) if detach else next_answer(channel)
-    return first.start, last.status if isinstance(last, Ended) else 0
+    last, _ = (None, []) if detach else next_reply(channel)
+    return first.start, last.status if isinstance(last, EndedReply) else 0
 
 
-def _end(supervisor: "subprocess.Popen[bytes]", is_signalled: bool) -> None:
-    """Ctrl-C has reached the command too, so it is given time to act on that."""
+def _end_supervisor(supervisor: "subprocess.Popen[bytes]", is_signalled: bool) -> None:
+    """Kills the supervisor. After Ctrl-C, which has reached the command too, it first gives that time to act."""
     try:
         with contextlib.suppress(subprocess.TimeoutExpired):
             supervisor.wait(5 if is_signalled else 0)

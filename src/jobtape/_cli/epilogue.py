@@ -1,10 +1,9 @@
-"""What a failed `run` says last. Nothing here may change how the run ends, or hold it up for long."""
+"""The explanation that a failed `run` prints last. Nothing here may change how the run ends, or delay it much."""
 
 import contextlib
 import os
 import shlex
 import signal
-import threading
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -23,6 +22,7 @@ from jobtape._format.records import RUNNING, Start
 from jobtape._jobs.catalog import Catalog
 from jobtape._schedulers.placement import is_served_log
 from jobtape._store.tape import StoredTape
+from jobtape._system.loop import call_within
 
 T = TypeVar("T")
 
@@ -30,23 +30,25 @@ _LAST_LINES = 10
 _MAX_BYTES_PER_LOG = 16 * MIB
 _WAIT_FOR_TAPE_S = 3.0
 _WAIT_FOR_STDERR_S = 1.0
-_USERS_OWN_DOING = (signal.SIGINT, signal.SIGPIPE)
+_SIGNALS_FROM_THE_USER = (signal.SIGINT, signal.SIGPIPE)
 
 
-def tell_why(status: int, start: Start, location: Location, store: str | os.PathLike[str] | None, quiet: bool) -> None:
-    """`store` is the flag, if it was given."""
-    if any(status in (-number, 128 + number) for number in _USERS_OWN_DOING):
+def explain_failure(
+    status: int, start: Start, location: Location, store: str | os.PathLike[str] | None, quiet: bool
+) -> None:
+    """Prints why the run failed, unless its user ended it. `store` is the flag, if it was given."""
+    if any(status in (-number, 128 + number) for number in _SIGNALS_FROM_THE_USER):
         return
 
-    def tell_of(find: Callable[[Catalog, Start], StoredTape]) -> bytes | None:
+    def compose_from(find: Callable[[Catalog, Start], StoredTape]) -> bytes | None:
         return _within(_WAIT_FOR_TAPE_S, lambda: compose(find(Catalog(location), start), store_flag(store), quiet))
 
-    if text := tell_of(Catalog.own_tape) or tell_of(_spooled_tape):
+    if text := compose_from(Catalog.own_tape) or compose_from(_spooled_tape):
         _within(_WAIT_FOR_STDERR_S, lambda: os.write(2, text))
 
 
 def _spooled_tape(catalog: Catalog, start: Start) -> StoredTape:
-    """Asks the store nothing, for when it does not answer."""
+    """Reads the tape from the spool alone, for when the store does not answer."""
     return StoredTape.unshipped(catalog.backend, start)
 
 
@@ -83,15 +85,13 @@ def _is_cut_from_served_log(tape: StoredTape) -> bool:
 
 
 def _within(limit_s: float, work: Callable[[], T]) -> T | None:
-    """None if it fails or is late. A thread that is stuck ends with the process."""
-    results: list[T] = []
+    """Returns the result of `work`, or None if it fails, is late, or can get no thread."""
 
-    def attempt() -> None:
+    def try_work() -> T | None:
         with contextlib.suppress(Error, OSError):
-            results.append(work())
+            return work()
+        return None
 
-    thread = threading.Thread(target=attempt, daemon=True)
-    with contextlib.suppress(RuntimeError):  # There may be no thread to be had.
-        thread.start()
-        thread.join(limit_s)
-    return results[0] if results else None
+    with contextlib.suppress(RuntimeError):
+        return call_within(limit_s, try_work)
+    return None

@@ -56,9 +56,9 @@ def run(command: tuple[str, ...], detach: bool, **options: Any) -> int:
     plan = make_plan("run", command, command[0], **options)
     try:
         if detach:
-            from jobtape._api.run import run_apart
+            from jobtape._api.run import run_in_new_process
 
-            start, status = run_apart(replace(plan, echo_bytes=0), command, True)
+            start, status = run_in_new_process(replace(plan, echo_bytes=0), command, True)
             click.echo(start.job)
             return status
         supervisor = CommandSupervisor(plan, command, say)
@@ -68,8 +68,8 @@ def run(command: tuple[str, ...], detach: bool, **options: Any) -> int:
     status = supervisor.run()
     try:
         if status:
-            from jobtape._cli.epilogue import tell_why
+            from jobtape._cli.epilogue import explain_failure
 
-            tell_why(status, supervisor.start, plan.config.location, options["store"], bool(options["quiet"]))
+            explain_failure(status, supervisor.start, plan.config.location, options["store"], bool(options["quiet"]))
     finally:
         exit_with(status)

@@ -3,7 +3,7 @@ import click
 from jobtape._base.settings import Settings
 from jobtape._base.text import say
 from jobtape._cli.options import spool_option, store_options
-from jobtape._recorder.salvage import Salvaged, salvage
+from jobtape._recorder.salvage import SalvageResult, salvage
 from jobtape._spool.root import Spool
 from jobtape._store.backends.connect import backend_for_writing
 
@@ -32,7 +32,7 @@ def ship(spool: str | None, store: str | None, credentials: str | None) -> int:
     return 2 if any(problems) else 0
 
 
-def _describe(tape: Salvaged) -> str:
+def _describe(tape: SalvageResult) -> str:
     if tape.problem or not tape.config:
         can_move = tape.config and not tape.config.store_was_seen
         advice = "; if that is the wrong store, name another with --store" if can_move else ""

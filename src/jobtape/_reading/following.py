@@ -18,7 +18,7 @@ from jobtape._reading.merged_reader import MergedReader, Passage, Window
 from jobtape._store.backends.interface import StoreMissing
 from jobtape._store.outage import Outage
 from jobtape._store.tape import StoredTape
-from jobtape._system.file_changes import Changes
+from jobtape._system.file_changes import FileChanges
 
 T = TypeVar("T")
 
@@ -37,7 +37,7 @@ class PollTimer:
     """
 
     def __init__(self) -> None:
-        self.changes = Changes()
+        self.changes = FileChanges()
         self._is_watched: dict[str, bool] = {}
         self._longest_pause_s = self._longest_refresh_s = _STORE_PAUSE_S
         self._pause_s = self._refresh_every_s = _FIRST_PAUSE_S

@@ -1,10 +1,10 @@
-"""What jobtape's processes say to one another. Both ends are one release, so none of this is format.
+"""The messages between a supervisor and its recorder, and the channel that carries any of jobtape's messages.
 
-A supervisor keeps the last of each thing that it has said about a tape, and says it all again to a
-new recorder. So each message to a recorder must be safe to hear twice.
+Both ends are one release, so none of this is format. A supervisor keeps the last message of each kind about a tape,
+and sends them all again to a new recorder. So each message to a recorder must be safe to handle twice.
 """
 
-import _socket as socket  # All that we need, and `socket` spends 2% of `run -- true` on making enums.
+import _socket as socket  # It has all that we need, and `socket` spends 2% of `run -- true` on making enums.
 import os
 import struct
 from collections.abc import Sequence
@@ -28,15 +28,15 @@ class Message(msgspec.Struct, frozen=True):
     pass
 
 
-class AboutTape(Message, frozen=True):
+class TapeMessage(Message, frozen=True):
     id: str
 
 
 class TapFds(NamedTuple):
-    """`tally` is a file in memory that holds the stream's size. The last three are -1 if nothing passes through."""
+    """The descriptors of one tap. `size_file` holds the stream's size. The last three are -1 with no pass-through."""
 
     source: int
-    tally: int
+    size_file: int
     relay_out: int
     relay_in: int
     echo_out: int = -1
@@ -56,8 +56,8 @@ class TapInfo(msgspec.Struct, frozen=True):
 # From a supervisor to its recorder.
 
 
-class Open(AboutTape, frozen=True):
-    """Comes with each tap's descriptors, and then the spool lock if there is one.
+class Open(TapeMessage, frozen=True):
+    """Opens a tape. It comes with each tap's descriptors, and then the spool lock if there is one.
 
     `marker` is in the environment of a job that must not outlive its supervisor.
     """
@@ -68,28 +68,28 @@ class Open(AboutTape, frozen=True):
     marker: str | None
 
 
-class Observed(AboutTape, frozen=True):
+class VitalsUpdate(TapeMessage, frozen=True):
     vitals: Vitals
     processes: list[Process]
 
 
-class Hurry(AboutTape, frozen=True):
-    """Ship now, and keep shipping promptly for a while."""
+class Hurry(TapeMessage, frozen=True):
+    """Asks the recorder to ship now, and to keep shipping promptly for a while."""
 
     for_s: float
 
 
-class HangUp(AboutTape, frozen=True):
+class HangUp(TapeMessage, frozen=True):
     """Nobody reads this stream's pass-through any more, and the job should find that out."""
 
     stream: str
 
 
-class Mute(AboutTape, frozen=True):
-    """Stop passing output through."""
+class Mute(TapeMessage, frozen=True):
+    """Asks the recorder to stop passing output through."""
 
 
-class Finish(AboutTape, frozen=True):
+class Finish(TapeMessage, frozen=True):
     """The command has ended. Its children have `linger_s` to close its streams before the exit is recorded.
 
     Those that hold one for longer are still recorded, unless `lets_go`.
@@ -107,42 +107,42 @@ class Ping(Message, frozen=True):
 # From a recorder to its supervisor.
 
 
-class Announced(AboutTape, frozen=True):
+class Announced(TapeMessage, frozen=True):
     """The first try at making the tape known in the store is over."""
 
 
-class Notice(AboutTape, frozen=True):
+class Notice(TapeMessage, frozen=True):
     text: str
 
 
-class StopAsked(AboutTape, frozen=True):
+class StopAsked(TapeMessage, frozen=True):
     stop: Stop
 
 
-class EchoCut(AboutTape, frozen=True):
+class EchoLimitReached(TapeMessage, frozen=True):
     pass
 
 
-class StreamEnded(AboutTape, frozen=True):
+class StreamEnded(TapeMessage, frozen=True):
     """The recorder has let go of a tap. If it `is_left_behind`, some process can still write to it."""
 
     stream: str
     is_left_behind: bool
 
 
-class Outlived(AboutTape, frozen=True):
+class ExitShipped(TapeMessage, frozen=True):
     """The command's children keep its tape open. The store has its exit, or else `problem` says why not yet."""
 
     problem: str | None
 
 
-class CaughtUp(AboutTape, frozen=True):
-    """Comes before Outlived. Each stream had this size once all that the command itself wrote had been read."""
+class CaughtUp(TapeMessage, frozen=True):
+    """This comes before ExitShipped. Each stream had this size once the command's own output had been read."""
 
     sizes: dict[str, int]
 
 
-class Closed(AboutTape, frozen=True):
+class Closed(TapeMessage, frozen=True):
     """The store has the whole tape, or else `problem` says why the spool is kept."""
 
     problem: str | None
@@ -165,7 +165,7 @@ class Channel:
 
     @classmethod
     def pair(cls) -> tuple[Self, int]:
-        """A channel, and the descriptor of its other end. Neither takes the place of a closed 0, 1 or 2."""
+        """Returns a channel and the descriptor of its other end. Neither takes the place of a closed 0, 1 or 2."""
         ours, theirs = socket.socketpair()
         with closing(ours), closing(theirs):
             theirs.settimeout(None)
@@ -175,7 +175,7 @@ class Channel:
         self._socket.settimeout(timeout_s)
 
     def send(self, message: Message, fds: Sequence[int] = ()) -> bool:
-        """False if the other end has gone."""
+        """Returns False if the other end has gone."""
         body = msgspec.msgpack.encode((type(message).__name__, message))
         rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, b"".join(map(_FD.pack, fds)))] if fds else []
         quietly = getattr(socket, "MSG_NOSIGNAL", 0)
@@ -187,7 +187,7 @@ class Channel:
         return True
 
     def receive(self) -> tuple[Message | None, list[int]]:
-        """The next message and its descriptors. The message is None once the other end has gone."""
+        """Returns the next message and its descriptors. The message is None once the other end has gone."""
         fds: list[int] = []
         try:
             head, rights, _, _ = self._socket.recvmsg(_LENGTH_BYTES, socket.CMSG_LEN(_MAX_FDS * _FD.size))
@@ -200,7 +200,7 @@ class Channel:
                 os.close(fd)
             return None, []
         name, fields = msgspec.msgpack.decode(body)
-        return msgspec.convert(fields, _kinds(Message)[name]), fds
+        return msgspec.convert(fields, _message_classes(Message)[name]), fds
 
     def close(self) -> None:
         self._socket.close()
@@ -214,8 +214,8 @@ class Channel:
         return data
 
 
-def _kinds(base: type[Message]) -> dict[str, type[Message]]:
+def _message_classes(base: type[Message]) -> dict[str, type[Message]]:
     kinds = {base.__name__: base}
     for subclass in base.__subclasses__():
-        kinds |= _kinds(subclass)
+        kinds |= _message_classes(subclass)
     return kinds

@@ -12,11 +12,10 @@ from jobtape._format import gaps
 from jobtape._format.names import STDOUT
 from jobtape._format.records import FAILED, KILLED, LOST, STAGING, Exit, Extent, Gap, Outcome
 from jobtape._recorder import messages as m
-from jobtape._recorder.data_detector import DataDetector
-from jobtape._recorder.pump import Pump, Streak, make_pump
-from jobtape._recorder.ready import ReadyScanner
+from jobtape._recorder.detectors import DataDetector, ReadyScanner
+from jobtape._recorder.pump import Pump, ReadBatcher, make_pump
 from jobtape._recorder.shipping_thread import ShippingThread
-from jobtape._spool.folder import TapeFolder, Watch
+from jobtape._spool.folder import TapeFolder, WatchSpec
 from jobtape._spool.stream import SpooledStream
 from jobtape._spool.tape import SpooledTape
 from jobtape._system.host import Process
@@ -32,13 +31,13 @@ _WAIT_FOR_STORE_S = 10.0
 
 
 class OpenTape:
-    """It pumps until the command has ended and its streams are closed, writes the end record, and waits for shipping.
+    """An open tape pumps until its command has ended and its streams are closed. It then ends, and awaits shipping.
 
     If the command's children keep a stream open, an exit record tells readers the outcome meanwhile.
     """
 
     def __init__(
-        self, loop: Loop, opening: m.Open, fds: list[int], streak: Streak, report: Callable[[m.AboutTape], None]
+        self, loop: Loop, opening: m.Open, fds: list[int], batcher: ReadBatcher, report: Callable[[m.TapeMessage], None]
     ) -> None:
         config = opening.config
         assert config.start.spool is not None
@@ -56,16 +55,16 @@ class OpenTape:
         self._full_since: float | None = None
         self._is_dropping = False
         self._has_cut_echo = self._has_seen_job = self._has_noted_exit = False
-        self._told_of_drops: set[tuple[str, str]] = set()
+        self._reported_drops: set[tuple[str, str]] = set()
         self._pumps: list[Pump] = []
         for tap in opening.taps:
             # An earlier recorder may have taken bytes that left no trace in the spool.
             self._tape.stream(tap.stream).adopt(Extent(tap.size))
             if tap.fd_count:
-                self._pumps.append(make_pump(loop, self, self._tape, tap, fds[: tap.fd_count], streak))
+                self._pumps.append(make_pump(loop, self, self._tape, tap, fds[: tap.fd_count], batcher))
             fds = fds[tap.fd_count :]
         for pump, other in itertools.combinations(self._pumps, 2):
-            pump.meet(other)
+            pump.pair_with(other)
         self._lock_fds = fds
         self._stdout = next((pump for pump in self._pumps if pump.stream.name == STDOUT), None)
         self._data_detector = None
@@ -85,9 +84,9 @@ class OpenTape:
         for pump in self._pumps:
             pump.step()
 
-    def handle(self, message: m.AboutTape) -> None:
+    def handle(self, message: m.TapeMessage) -> None:
         match message:
-            case m.Observed():
+            case m.VitalsUpdate():
                 self._processes = message.processes
                 self._has_seen_job |= bool(message.processes)
                 if not self._is_drained:
@@ -106,7 +105,7 @@ class OpenTape:
             case m.Finish():
                 self._finish(message.outcome, message.linger_s, message.lets_go)
 
-    def outlive_supervisor(self) -> None:
+    def after_supervisor_dies(self) -> None:
         """Ends a job that was the supervisor's own. Any other is recorded for as long as it writes."""
         self.handle(m.Mute(self._id))
         if self._outcome is not None:
@@ -154,7 +153,7 @@ class OpenTape:
         self._after_growth(stream)
         if (limit := self._opening.echo_bytes) and not self._has_cut_echo and self._tapped_bytes() > limit:
             self._has_cut_echo = True
-            self._report(m.EchoCut(self._id))
+            self._report(m.EchoLimitReached(self._id))
 
     def after_pump_ends(self, pump: Pump, is_left_behind: bool) -> None:
         if is_left_behind:
@@ -198,7 +197,7 @@ class OpenTape:
         self._tape.free_what_is_shipped()
         self._shipping.hurry(1)
 
-    def _make_watcher(self, watch: Watch) -> "Watcher":
+    def _make_watcher(self, watch: WatchSpec) -> "Watcher":
         from jobtape._recorder.watcher import Watcher
 
         def notify(text: str) -> None:
@@ -210,7 +209,7 @@ class OpenTape:
         return Watcher(self._tape, watch, self._after_growth, self._after_search, self._make_room, notify, on_done)
 
     def _await_watcher(self, watcher: "Watcher") -> None:
-        """The job's own output is shipped meanwhile, since a kill may be coming."""
+        """Waits for the last look at watched files. The job's output is shipped meanwhile, since a kill may follow."""
         if not watcher.is_finishing:
             watcher.finish()
             self._shipping.hurry()
@@ -236,11 +235,11 @@ class OpenTape:
         elif self._shipping.is_awaited and not self._is_closed:
             self._loop.call_later(0.25, self._watch_shipping)
 
-    def _relay(self, message: m.AboutTape) -> None:
+    def _relay(self, message: m.TapeMessage) -> None:
         if self._is_closed:
             return
-        if isinstance(message, m.Closed | m.Outlived):
-            self._tell_of_drops()
+        if isinstance(message, m.Closed | m.ExitShipped):
+            self._report_drops()
         if isinstance(message, m.Closed):
             self._is_closed = True
             self._tape.close()
@@ -248,12 +247,12 @@ class OpenTape:
                 os.close(fd)
         self._report(message)
 
-    def _tell_of_drops(self) -> None:
-        """Of those that the user did not ask for."""
+    def _report_drops(self) -> None:
+        """Tells the user of output that was dropped, unless they asked for that."""
         for name, stream in self._tape.streams.items():
             for reason in (gaps.SPOOL_FULL, gaps.SPOOL_DAMAGED):
                 size = sum(gap.end - gap.start for gap in stream.gaps if gap.reason == reason)
-                if size and (name, reason) not in self._told_of_drops:
-                    self._told_of_drops.add((name, reason))
+                if size and (name, reason) not in self._reported_drops:
+                    self._reported_drops.add((name, reason))
                     amount = f"{format_size(size)} of {name}'s {format_size(stream.size)}"
                     self._report(m.Notice(self._id, f"the tape lacks {amount}: {gaps.EXPLANATIONS[reason]}"))

@@ -1,4 +1,4 @@
-"""The recorder process: any number of tapes in one loop. Its supervisor is on standard input."""
+"""The recorder process, which serves any number of tapes in one loop. Its supervisor is on standard input."""
 
 import os
 import signal
@@ -7,7 +7,7 @@ from typing import NoReturn
 from jobtape._recorder import messages as m
 from jobtape._recorder.messages import Channel
 from jobtape._recorder.open_tape import OpenTape
-from jobtape._recorder.pump import Streak
+from jobtape._recorder.pump import ReadBatcher
 from jobtape._system import descriptors, own_processes
 from jobtape._system.host import allow_open_files
 from jobtape._system.loop import Loop
@@ -18,7 +18,7 @@ class Recorder:
     def __init__(self, channel: Channel) -> None:
         self._channel = channel
         self._loop = Loop()
-        self._streak = Streak()
+        self._batcher = ReadBatcher()
         self._tapes: dict[str, OpenTape] = {}
         self._is_orphan = False
 
@@ -35,21 +35,21 @@ class Recorder:
             self._loop.forget(self._channel.fd)
             self._is_orphan = True
             for tape in list(self._tapes.values()):
-                tape.outlive_supervisor()
+                tape.after_supervisor_dies()
         elif isinstance(message, m.Open):
-            self._tapes[message.id] = OpenTape(self._loop, message, fds, self._streak, self._report)
-        elif not isinstance(message, m.AboutTape):
+            self._tapes[message.id] = OpenTape(self._loop, message, fds, self._batcher, self._report)
+        elif not isinstance(message, m.TapeMessage):
             self._channel.send(m.Ping())
         elif message.id in self._tapes:
             self._tapes[message.id].handle(message)
 
-    def _report(self, message: m.AboutTape) -> None:
+    def _report(self, message: m.TapeMessage) -> None:
         if isinstance(message, m.Closed):
             del self._tapes[message.id]
         self._channel.send(message)
 
     def _hurry(self, _: int) -> None:
-        """A scheduler signals every process, and SIGKILL is not far behind."""
+        """Ships every tape now, since a scheduler signals every process and SIGKILL is not far behind."""
         for attempt_id, tape in self._tapes.items():
             tape.handle(m.Hurry(attempt_id, m.HURRY_AFTER_WARNING_S))
 

@@ -33,15 +33,16 @@ _LARGE_PIPE_BYTES = MIB
 _RETRY_FOR_ROOM_S = 0.005
 
 
-_NAP_S = 0.001
-_NAP_AFTER_READS = 20
+_PAUSE_S = 0.001
+_PAUSE_AFTER_READS = 20
 _WAIT_FOR_LINE_END_S = 0.005
 _READS_FOR_LINE_END = 32
 
 
-class Streak:
-    """Notices one stream that writes a line at a time, without pause. A nap then gathers many lines into
-    one read. It would also scramble two streams, so a write to any other ends the nap and the streak.
+class ReadBatcher:
+    """Pauses between reads of a stream that writes many small pieces, so that one read gathers many lines.
+
+    A pause would scramble two streams, so a write to any other stream ends it.
     """
 
     def __init__(self) -> None:
@@ -49,17 +50,17 @@ class Streak:
         self._reads = 0
         self._read_at = 0.0
 
-    def nap_if_worthwhile(self, pump: "Pump", is_small_read: bool) -> None:
+    def pause_if_worthwhile(self, pump: "Pump", is_small_read: bool) -> None:
         now = time.monotonic()
-        goes_on = is_small_read and pump is self._pump and now - self._read_at < _NAP_S / 2
+        goes_on = is_small_read and pump is self._pump and now - self._read_at < _PAUSE_S / 2
         self._pump, self._reads, self._read_at = pump, self._reads + 1 if goes_on else 0, now
-        if self._reads >= _NAP_AFTER_READS:
-            _wait_for_input(pump.siblings, _NAP_S)
+        if self._reads >= _PAUSE_AFTER_READS:
+            _wait_for_input(pump.siblings, _PAUSE_S)
             self._read_at = time.monotonic()
 
 
-class Turns:
-    """The streams that share a sink. One gives it up only between lines, unless its line is slow to end.
+class SinkTurns:
+    """Makes the streams that share a sink take turns. A turn ends between lines, unless a line is slow to end.
 
     A program may write a line and its newline separately, and a full sink may take half a line.
     """
@@ -82,11 +83,11 @@ class Turns:
         return self._holder is pump
 
     def is_wanted_by(self, pump: "Pump") -> bool:
-        """A stream with nothing to say leaves the turn where it is."""
+        """Whether `pump` needs the turn. A stream with nothing to read leaves the turn where it is."""
         return pump in (self._holder, self._waiter) or _wait_for_input([pump], 0)
 
     def _finish_line(self, holder: "Pump") -> bool:
-        """False if the sink is full. Time spent waiting for the sink is not the line's fault."""
+        """Lets `holder` end its line, and returns False if the sink is full. Waiting for the sink costs it no time."""
         while not holder.has_ended:
             if not holder.flush_echo():
                 return False
@@ -109,7 +110,7 @@ def _wait_for_input(pumps: "Sequence[Pump]", timeout_s: float) -> bool:
     return bool(poll.poll(max(timeout_s, 0) * 1000))
 
 
-class Owner(Protocol):
+class PumpOwner(Protocol):
     def has_room(self) -> bool: ...
 
     def echo_allowance(self) -> int | None:
@@ -123,14 +124,16 @@ class Owner(Protocol):
 
 
 class Pump:
-    """The portable way, by read and write. A kill loses what is in hand."""
+    """Pumps by read and write, which works everywhere. A kill loses the bytes that are in hand."""
 
-    def __init__(self, loop: Loop, owner: Owner, tape: SpooledTape, stream: str, fds: TapFds, streak: Streak) -> None:
+    def __init__(
+        self, loop: Loop, owner: PumpOwner, tape: SpooledTape, stream: str, fds: TapFds, batcher: ReadBatcher
+    ) -> None:
         self.stream = tape.stream(stream)
         self.has_ended = self.has_caught_up = False
         self.siblings: list[Pump] = []
-        self._turns: Turns | None = None
-        self._loop, self._owner, self._tape, self.fds, self._streak = loop, owner, tape, fds, streak
+        self._turns: SinkTurns | None = None
+        self._loop, self._owner, self._tape, self.fds, self._batcher = loop, owner, tape, fds, batcher
         self.is_echoing = fds.sink >= 0
         self._unechoed = memoryview(b"")
         self._awaited = -1
@@ -138,12 +141,12 @@ class Pump:
         self._is_hung_up = self._lets_go = False
         self._pipe_bytes = _USUAL_PIPE_BYTES
 
-    def meet(self, other: "Pump") -> None:
-        """Introduces two streams of one tape."""
+    def pair_with(self, other: "Pump") -> None:
+        """Tells two pumps of one tape about each other, so that they keep their streams in order."""
         self.siblings.append(other)
         other.siblings.append(self)
         if self.is_echoing and other.is_echoing and os.path.sameopenfile(self.fds.sink, other.fds.sink):
-            self._turns = other._turns = Turns()
+            self._turns = other._turns = SinkTurns()
 
     def resume(self) -> None:
         """Finishes the round that the last recorder was killed in, if anything of it is left."""
@@ -177,7 +180,7 @@ class Pump:
                 self._end(is_left_behind=False)
             else:
                 self._await(self.fds.source if self.flush_echo() else self.fds.sink)
-                self._streak.nap_if_worthwhile(self, moved is not None and moved < _LARGE_PIPE_BYTES // 16)
+                self._batcher.pause_if_worthwhile(self, moved is not None and moved < _LARGE_PIPE_BYTES // 16)
             return
 
     def catch_up(self, lets_go: bool) -> None:
@@ -234,7 +237,7 @@ class Pump:
 
     def _after_append(self) -> None:
         with contextlib.suppress(OSError):
-            os.pwrite(self.fds.tally, self.stream.size.to_bytes(8), 0)
+            os.pwrite(self.fds.size_file, self.stream.size.to_bytes(8), 0)
         self._owner.after_append(self.stream)
 
     def _take(self, limit: int, with_echo: bool) -> int:
@@ -249,7 +252,7 @@ class Pump:
         return len(data)
 
     def flush_echo(self) -> bool:
-        """False if the sink is full, in which case the job waits, as it would without us."""
+        """Passes on what is pending. Returns False if the sink is full; the job then waits, as it would without us."""
         try:
             while self.is_echoing and self._echo_some():
                 pass
@@ -285,7 +288,7 @@ class Pump:
 
 
 class SplicePump(Pump):
-    """The Linux way. A kill loses nothing."""
+    """Pumps by splice and tee, on Linux. A kill loses nothing."""
 
     _unechoed_bytes = 0
     _may_grow = True
@@ -318,7 +321,7 @@ class SplicePump(Pump):
         return bool(self._unechoed_bytes)
 
     def _grow_pipes(self) -> None:
-        """Only for a job that fills them, since large pipes count against a quota that all of a user's share.
+        """Enlarges the pipes of a job that fills them. Large pipes count against a quota for all of a user's pipes.
 
         The echo pipe goes first: it must never be smaller than the relay.
         """
@@ -338,9 +341,11 @@ class SplicePump(Pump):
         return True
 
 
-def make_pump(loop: Loop, owner: Owner, tape: SpooledTape, tap: TapInfo, fds: Sequence[int], streak: Streak) -> Pump:
+def make_pump(
+    loop: Loop, owner: PumpOwner, tape: SpooledTape, tap: TapInfo, fds: Sequence[int], batcher: ReadBatcher
+) -> Pump:
     kind = SplicePump if not tap.is_pty and linux.is_available() and _can_splice(TapFds(*fds)) else Pump
-    return kind(loop, owner, tape, tap.stream, TapFds(*fds), streak)
+    return kind(loop, owner, tape, tap.stream, TapFds(*fds), batcher)
 
 
 def _can_splice(fds: TapFds) -> bool:

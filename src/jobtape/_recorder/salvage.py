@@ -19,7 +19,7 @@ from jobtape._format import gaps, keys
 from jobtape._format.names import time_of_id
 from jobtape._format.records import FORMAT_VERSION, Gap, abandoned
 from jobtape._jobs.catalog import Catalog
-from jobtape._recorder.messages import AboutTape, Closed
+from jobtape._recorder.messages import Closed, TapeMessage
 from jobtape._recorder.shipping_thread import ShippingThread
 from jobtape._secrets import detection
 from jobtape._spool.folder import RecordingConfig, TapeFolder
@@ -32,13 +32,13 @@ from jobtape._store.shipping import removed_us
 from jobtape._system import descriptors, host
 from jobtape._system.own_processes import prepare_own_process
 
-_BEING_MADE_US = 60 * SECOND_US
+_MAY_BE_NEW_FOR_US = 60 * SECOND_US
 _WAIT_FOR_RIVAL_S = 30.0
 _WAIT_FOR_STORE_S = 40.0
 
 
-class Salvaged(NamedTuple):
-    """`problem` is None if the spool is rid of it."""
+class SalvageResult(NamedTuple):
+    """What became of one tape. `problem` is None if it has left the spool."""
 
     name: str
     problem: str | None = None
@@ -48,20 +48,20 @@ class Salvaged(NamedTuple):
 
 def salvage(
     spool: Spool, credentials: str | None = None, likely: Location | None = None, redirects: bool = False
-) -> Iterator[Salvaged]:
-    """Each tape goes to the store that it was recorded for. Live tapes are left alone.
+) -> Iterator[SalvageResult]:
+    """Ships each abandoned tape to the store that it was recorded for. Live tapes are left alone.
 
-    A tape whose order is damaged is looked for in the `likely` store. If `redirects`, that store also
+    A tape whose config is damaged is looked for in the `likely` store. If `redirects`, that store also
     takes each tape whose own store never answered.
     """
     failing: dict[Location, str] = {}
     for folder in spool.folders():
         if folder.is_bare():
-            if now_us() > time_of_id(folder.id) + _BEING_MADE_US and not folder.is_locked():
+            if now_us() > time_of_id(folder.id) + _MAY_BE_NEW_FOR_US and not folder.is_locked():
                 folder.remove()
             continue
         with contextlib.suppress(FileNotFoundError):  # Its owner, or a rival, has just finished with it.
-            if (lock := _take_from_the_dead(folder)) is None:
+            if (lock := _lock_if_abandoned(folder)) is None:
                 continue
             try:
                 if not folder.is_bare():
@@ -73,8 +73,8 @@ def salvage(
                 os.close(lock)
 
 
-def _take_from_the_dead(folder: TapeFolder) -> int | None:
-    """Waits for a rival, so that when `ship` returns the work has been done by one of them."""
+def _lock_if_abandoned(folder: TapeFolder) -> int | None:
+    """Returns the folder's lock, or None. It waits for another `ship`, so that the work is done when we return."""
     config = folder.read_config()
     is_alive = host.is_alive(config.start.supervisor) if config and config.start.supervisor else None
     if is_alive and folder.is_recording():
@@ -87,7 +87,7 @@ def _take_from_the_dead(folder: TapeFolder) -> int | None:
 
 
 def _find_config(folder: TapeFolder, location: Location | None) -> RecordingConfig | None:
-    """The store's start record has all of an order that matters now."""
+    """Rebuilds a damaged config from the store's start record, which has all that still matters."""
     if location and not location.is_export:
         with contextlib.suppress(Error):
             catalog, began_us = Catalog(location), time_of_id(folder.id)
@@ -95,7 +95,7 @@ def _find_config(folder: TapeFolder, location: Location | None) -> RecordingConf
                 job = catalog.load(entry.job_key) if entry.time_us == began_us else None
                 for tape in job.tapes if job else ():
                     if tape.start.id == folder.id:
-                        ours = detection.values_to_mask([], os.environ)  # The job's own list has gone with its order.
+                        ours = detection.values_to_mask([], os.environ)  # The job's own list was in the lost config.
                         return RecordingConfig(
                             tape.start, location, Limits(keep_bytes=None), store_was_seen=True, secrets=ours
                         )
@@ -110,25 +110,25 @@ def _is_unclaimed(config: RecordingConfig, folder: TapeFolder) -> bool:
 
 def _salvage_one(
     folder: TapeFolder, config: RecordingConfig | None, credentials: str | None, failing: dict[Location, str]
-) -> Salvaged:
+) -> SalvageResult:
     if config is None:
         advice = "name its store with --store, or read its .seg files, which are raw output"
-        return Salvaged(folder.path, f"its order.json is damaged; {advice}")
+        return SalvageResult(folder.path, f"its order.json is damaged; {advice}")
     name = f"{config.start.job}'s short tasks" if config.is_journal else config.start.ref
     if config.format > FORMAT_VERSION:
-        return Salvaged(name, "a newer jobtape recorded it; upgrade jobtape")
+        return SalvageResult(name, "a newer jobtape recorded it; upgrade jobtape")
     if credentials:
         config = replace(config, location=replace(config.location, credentials=credentials))
     if config.location in failing:
-        return Salvaged(name, failing[config.location], config=config)
+        return SalvageResult(name, failing[config.location], config=config)
     closed = _ship_journal(config, folder) if config.is_journal else _ship(config, folder)
     if closed.problem and (closed.is_unanswered or not _takes_writes(config.location)):
         failing[config.location] = closed.problem
-    return Salvaged(name, closed.problem, closed.was_removed, config)
+    return SalvageResult(name, closed.problem, closed.was_removed, config)
 
 
 def _takes_writes(location: Location) -> bool:
-    """If it does, the trouble was one tape's own, and must not hold up the others."""
+    """Whether the store takes a write. If so, the trouble was one tape's own, and must not hold up the others."""
     with contextlib.suppress(Error):
         backend, probe = backend_for_writing(location), keys.probe(os.urandom(8).hex()) + "put"
         if check_format(backend, location.url):
@@ -157,7 +157,7 @@ def _ship(config: RecordingConfig, folder: TapeFolder) -> Closed:
             for stream in map(tape.stream, tape.exit.open_streams if tape.exit else ()):
                 tape.declare(stream, Gap(stream.size, stream.size, gaps.LEFT_BEHIND))
             tape.finish(tape.exit.outcome if tape.exit else abandoned(folder.modified_us()))
-        reports: queue.SimpleQueue[AboutTape] = queue.SimpleQueue()
+        reports: queue.SimpleQueue[TapeMessage] = queue.SimpleQueue()
         shipping = ShippingThread(tape, reports.put, is_late=True)
         shipping.finish()
         threading.Thread(target=shipping.run, name="shipping", daemon=True).start()
@@ -169,12 +169,12 @@ def _ship(config: RecordingConfig, folder: TapeFolder) -> Closed:
 
 
 def main() -> NoReturn:
-    """In the background, for a `run` that found leftovers. It is given the spool, and its lock's descriptor."""
+    """Ships in the background, for a `run` that found leftovers. It is given the spool and its lock's descriptor."""
     prepare_own_process("jobtape-ship")
     for fd in descriptors.open_fds():
         if fd > 2 and fd != int(sys.argv[2]):  # Whoever reads the other end would wait for us.
             os.close(fd)
-    for name in S3_ENDPOINT_VARIABLES:  # They are about that run's store, and each order names its own.
+    for name in S3_ENDPOINT_VARIABLES:  # They are about that run's store, and each config names its own.
         os.environ.pop(name, None)
     for _ in salvage(Spool(sys.argv[1])):
         pass

@@ -9,7 +9,7 @@ from jobtape._base.units import MIB
 from jobtape._format import keys, records
 from jobtape._format.names import STDOUT
 from jobtape._format.records import Stop
-from jobtape._recorder.messages import AboutTape, Announced, Closed, Notice, Outlived, StopAsked
+from jobtape._recorder.messages import Announced, Closed, ExitShipped, Notice, StopAsked, TapeMessage
 from jobtape._spool.stream import SpooledStream
 from jobtape._spool.tape import SpooledTape
 from jobtape._store.backends.connect import backend_for
@@ -19,7 +19,7 @@ from jobtape._store.shipping import HEARTBEAT_S, Shipper
 _GIVE_UP_IF_FAILING_S = 2.0
 
 _HURRIED_EVERY_S = 0.2
-_LISTEN_EVERY_S = 5.0
+_POLL_EVERY_S = 5.0
 _WARN_AFTER_S = 30.0
 _BACKLOG_BYTES = 4 * MIB
 _BURST_S = 1.0
@@ -29,7 +29,7 @@ _GOLDEN_RATIO = 0.618034
 class ShippingThread:
     """Its owner calls `run` on a new thread, where `report` is called. The last thing that it reports is Closed."""
 
-    def __init__(self, tape: SpooledTape, report: Callable[[AboutTape], None], is_late: bool = False) -> None:
+    def __init__(self, tape: SpooledTape, report: Callable[[TapeMessage], None], is_late: bool = False) -> None:
         self._is_late = is_late
         self._tape = tape
         self._start = tape.config.start
@@ -40,9 +40,9 @@ class ShippingThread:
         self._is_nudged = False
         self._is_abandoned = False
         self._finished_at: float | None = None
-        self._exited_at: float | None = None  # Set while a supervisor waits to hear that the exit record is shipped.
+        self._exited_at: float | None = None  # It is set while a supervisor waits for the exit record to be shipped.
         self._has_reported_exit = False
-        self._heard_at = self._advanced_at = self._listened_at = self._round_began_at = time.monotonic()
+        self._answered_at = self._advanced_at = self._polled_at = self._round_began_at = time.monotonic()
         self._shipped_bytes = 0
         # Ranks begin together. Each cuts its first interval short by its own share, or they would all ship together.
         self._head_start = ((self._start.placement and self._start.placement.rank) or 0) * _GOLDEN_RATIO % 1
@@ -73,18 +73,18 @@ class ShippingThread:
         self._wake.set()
 
     def ship_exit(self) -> None:
-        """Outlived is reported when the store has the tape's exit record, and before that if the store fails."""
+        """Ships the exit record, and then reports ExitShipped. If the store fails, it reports that sooner."""
         self._exited_at, self._has_reported_exit = time.monotonic(), False
         self._wake.set()
 
-    def abandon_if_silent(self, for_s: float) -> Closed | Outlived | None:
+    def abandon_if_silent(self, for_s: float) -> Closed | ExitShipped | None:
         """Gives up waiting if the command has ended, and the store has since said nothing for so long."""
         since = self._finished_at or self._exited_at
-        if since is None or time.monotonic() < max(since, self._heard_at) + for_s:
+        if since is None or time.monotonic() < max(since, self._answered_at) + for_s:
             return None
         if self._finished_at is None:
             self._exited_at = None
-            return Outlived(self._start.id, self._unanswered().problem)
+            return ExitShipped(self._start.id, self._unanswered().problem)
         self._is_abandoned = True
         return self._unanswered()
 
@@ -113,12 +113,12 @@ class ShippingThread:
             try:
                 if is_first:
                     shipper.announce()
-                elif self._round(shipper):
+                elif self._ship_once(shipper):
                     return Closed(self._start.id, None, shipper.was_removed)
                 failing_since = None
                 if shipper.has_shipped_exit and not self._has_reported_exit:
                     self._exited_at, self._has_reported_exit = None, True
-                    self._report(Outlived(self._start.id, None))
+                    self._report(ExitShipped(self._start.id, None))
             except Error as error:
                 now = time.monotonic()
                 failing_since = failing_since or now
@@ -126,29 +126,29 @@ class ShippingThread:
                     return Closed(self._start.id, str(error))
                 if self._exited_at and now > max(self._exited_at, self._advanced_at) + _GIVE_UP_IF_FAILING_S:
                     self._exited_at = None
-                    self._report(Outlived(self._start.id, str(error)))
+                    self._report(ExitShipped(self._start.id, str(error)))
                 if not has_warned and now > failing_since + _WARN_AFTER_S:
                     has_warned = True
                     self._report(Notice(self._start.id, f"{error}; output waits in the spool"))
             if is_first:
                 is_first = False
                 self._report(Announced(self._start.id))
-            self._rest(failing_since)
+            self._wait_for_next_round(failing_since)
         return self._unanswered()
 
-    def _round(self, shipper: Shipper) -> bool:
+    def _ship_once(self, shipper: Shipper) -> bool:
         self._wake.clear()
-        shipper.announce()  # First, since there may be no store to listen to until then.
-        self._listen(look_for_marks=True)
+        shipper.announce()  # This comes first, since there may be no store to poll until then.
+        self._poll_store(look_for_marks=True)
         self._stop_if_abandoned()
         is_complete = shipper.ship(with_heartbeat=self._owes_heartbeat)
         self._owes_heartbeat = False
         return is_complete
 
-    def _rest(self, failing_since: float | None) -> None:
+    def _wait_for_next_round(self, failing_since: float | None) -> None:
         every_s = min(self._tape.config.limits.ship_every_s, HEARTBEAT_S)
         if failing_since is not None:
-            retry_at = time.monotonic() + min((time.monotonic() - failing_since) / 4, every_s, _LISTEN_EVERY_S)
+            retry_at = time.monotonic() + min((time.monotonic() - failing_since) / 4, every_s, _POLL_EVERY_S)
             time.sleep(_HURRIED_EVERY_S)
             while time.monotonic() < retry_at and not self._is_urgent():
                 time.sleep(_HURRIED_EVERY_S)
@@ -157,19 +157,19 @@ class ShippingThread:
         if time.monotonic() < self._hurried_until:
             every_s = min(every_s, _HURRIED_EVERY_S)
         while self._finished_at is None and (left_s := self._round_began_at + every_s - time.monotonic()) > 0:
-            if self._wake.wait(min(left_s, _LISTEN_EVERY_S)) or left_s <= _LISTEN_EVERY_S:
+            if self._wake.wait(min(left_s, _POLL_EVERY_S)) or left_s <= _POLL_EVERY_S:
                 return
             try:
-                self._listen(look_for_marks=False)
+                self._poll_store(look_for_marks=False)
             except Error:
                 return
 
-    def _listen(self, look_for_marks: bool) -> None:
+    def _poll_store(self, look_for_marks: bool) -> None:
         """Looks for a stop, and for a new mark, whose readers wait to hear that shipping has passed it."""
-        is_due = look_for_marks or self._is_nudged or time.monotonic() > self._listened_at + 1
+        is_due = look_for_marks or self._is_nudged or time.monotonic() > self._polled_at + 1
         if self._finished_at is not None or self._tape.exit or not is_due:
             return
-        self._is_nudged, self._listened_at = False, time.monotonic()
+        self._is_nudged, self._polled_at = False, time.monotonic()
         stop = records.decode(self._backend.get(keys.stop(self._start.job, self._start.id)), Stop)
         if stop and stop != self._last_stop:
             self._last_stop = stop
@@ -181,14 +181,14 @@ class ShippingThread:
 
     def _after_write(self) -> None:
         self._stop_if_abandoned()
-        self._heard_at = time.monotonic()
+        self._answered_at = time.monotonic()
         shipped = sum(stream.shipped for stream in self._tape.streams.values())
         if shipped != self._shipped_bytes:
-            self._shipped_bytes, self._advanced_at = shipped, self._heard_at
-            self._listen(look_for_marks=False)  # A round may be long.
+            self._shipped_bytes, self._advanced_at = shipped, self._answered_at
+            self._poll_store(look_for_marks=False)  # A round may be long.
 
     def _stop_if_abandoned(self) -> None:
-        """The tape's lock has been let go by then, so `ship` may be its owner."""
+        """Raises if we have given up. The tape's lock has been let go by then, so `ship` may be its owner."""
         if self._is_abandoned:
             raise StoreUnavailable(self._unanswered().problem)
 

@@ -23,7 +23,7 @@ _COARSE_CLOCK_US = 10_000  # A file's time may be a clock tick early.
 
 
 class Bookmark(msgspec.Struct, frozen=True):
-    """Where in which file a stream stood at `cursor`, for the next recorder. `check` is of the bytes before.
+    """Tells the next recorder where in which file a stream stood at `cursor`. `check` sums the bytes before that.
 
     The stream up to `old_end` is from before the job began. `has_old` says whether the file still begins with that.
     """
@@ -37,7 +37,7 @@ class Bookmark(msgspec.Struct, frozen=True):
 
 
 class Tailer:
-    """`is_known` says whether any tailer of this tape has had a file, under whatever name."""
+    """Records one path. `is_known` says whether any tailer of this tape has read a file, under whatever name."""
 
     def __init__(
         self,
@@ -49,31 +49,31 @@ class Tailer:
     ) -> None:
         self.stream = stream
         self.path = path
-        self.arrivals = 0  # Files that the kernel says came to this path, less those that we have opened.
+        self.arrivals = 0  # This counts the files that the kernel says came to this path, less those opened.
         self._finished: dict[FileId, int] = {}
         self._tape, self._trims, self._is_known = tape, trims, is_known
-        self.may_have_missed_some = False  # Whether files may have come and gone untold before the first look.
+        self.may_have_missed_some = False  # It is set if files may have come and gone unnoticed before the first look.
         self._files: list[WatchedFile] = []
         self._looked_us = self._stamped_us = 0
         self._old_end = old_end_of(tape, stream)
-        self._olds = tape.config.watch.old_contents if tape.config.watch else ()
+        self._old_contents = tape.config.watch.old_contents if tape.config.watch else ()
 
-    def has_had(self, found: os.stat_result) -> bool:
-        """A closed file's inode number may have gone to a new file, so its time must match as well."""
+    def has_read(self, found: os.stat_result) -> bool:
+        """Whether we have read this file. A closed file's inode may have been reused, so its time must match too."""
         file_id = (found.st_dev, found.st_ino)
         return any(file.id == file_id for file in self._files) or self._finished.get(file_id) == found.st_mtime_ns
 
-    def look(self, hear_of_arrivals: Callable[[], None]) -> None:
+    def look(self, collect_arrivals: Callable[[], None]) -> None:
         """Notices new files at the path. Raises OSError if there is one that cannot be opened."""
         with contextlib.suppress(FileNotFoundError):
             found = os.stat(self.path)
             if all(file.id != (found.st_dev, found.st_ino) for file in self._files):
                 new = self._open(self.path)
-                hear_of_arrivals()  # Now, so that the count has this file and all before it.
-                self._succeed(new)
+                collect_arrivals()  # The count then has this file and all before it.
+                self._switch_to(new)
         if self.arrivals > 0:
             self._catch_up()
-        self.arrivals = 0  # Some come untold, as on NFS.
+        self.arrivals = 0  # Some files arrive without notice, as on NFS.
 
     def take(self, chunk_bytes: int) -> Iterator[None]:
         """Records what the files hold now, oldest file first. It yields after each chunk."""
@@ -83,7 +83,7 @@ class Tailer:
             try:
                 if not file.offset and not file.cut_at:
                     self._check_unread(file)
-                is_rewritten = self.stream.unscanned is not None and file.has_old_content_anew()
+                is_rewritten = self.stream.unscanned is not None and file.was_rewritten_in_place()
                 if is_rewritten and not file.offset:
                     file.old, is_rewritten = None, False
                 if is_rewritten or not (yield from self._take_from(file, end, chunk_bytes)):
@@ -103,7 +103,7 @@ class Tailer:
             file.trim(self.stream)
 
     def give_up(self, reason: str) -> None:
-        """Declares what has not been taken."""
+        """Declares a gap for all that has not been recorded yet."""
         for file in self._files:
             if (size := _size_of(file)) > file.offset:
                 self._skip(size - file.offset, reason)
@@ -118,11 +118,11 @@ class Tailer:
 
     def _open(self, path: bytes) -> WatchedFile:
         file = WatchedFile(path, self._trims)
-        file.old = next((old for old in self._olds if old.inode == file.id[1]), None)
+        file.old = next((old for old in self._old_contents if old.inode == file.id[1]), None)
         return file
 
     def _check_unread(self, file: WatchedFile) -> None:
-        """A file that we have nothing of cannot show that it was truncated, but a fresh copy beside it can."""
+        """Declares a gap if a file was truncated before our first read, which only a fresh copy beside it can show."""
         if (found := file.stat()).st_size or found.st_mtime_ns != file.modified_ns:
             since_us = max(self._tape.config.start.time_us, self._looked_us - _COARSE_CLOCK_US)
             for _, copy in rotated_from(self.path):
@@ -132,7 +132,7 @@ class Tailer:
 
     def _take_from(self, file: WatchedFile, end: int, chunk_bytes: int) -> Generator[None, None, bool]:
         """Returns False if the file turns out to have been truncated or rewritten."""
-        is_alone = len(self._files) == 1  # So it may be read past its size, which /proc says is 0.
+        is_alone = len(self._files) == 1  # It may then be read past its size, which /proc says is 0.
         while data := file.read(chunk_bytes if is_alone else max(0, min(chunk_bytes, end - file.offset))):
             if file.offset == 0 and 0 < file.cut_at <= (offset := file.leading_zeros()):
                 # A writer without O_APPEND goes on where it was, and the zeros before that are not its output.
@@ -147,7 +147,7 @@ class Tailer:
     def _record(self, file: WatchedFile, data: bytes) -> None:
         old_size = file.old.size if file.old else 0
         if self.stream.unscanned is not None and file.offset + len(data) > old_size:
-            old_size = max(old_size, file.copied_bytes(self._olds))
+            old_size = max(old_size, file.copied_bytes(self._old_contents))
         if file.offset < old_size:
             self._old_end = self.stream.size + min(len(data), old_size - file.offset)
             self._tape.note_scanned(self.stream, self._old_end)
@@ -160,10 +160,10 @@ class Tailer:
         file.advance(data, self.stream.size)
 
     def _start_again(self, file: WatchedFile, chunk_bytes: int) -> Iterator[None]:
-        """Takes the rest from the copy, if it was copied and truncated. What came between the two is still lost."""
+        """Starts a truncated file again, after taking the rest from any copy. What came between the two is lost."""
         for copy in self._open_rotated(file.modified_ns):
             with contextlib.closing(copy), contextlib.suppress(OSError):
-                if copy.carry_on(file):
+                if copy.take_over_from(file):
                     yield from self._take_from(copy, _size_of(copy), chunk_bytes)
                     break
         self.declare_unknown_gap(gaps.TRUNCATED)
@@ -171,11 +171,13 @@ class Tailer:
         file.old = None
         yield from self._take_from(file, _size_of(file), chunk_bytes)
 
-    def _succeed(self, new: WatchedFile) -> None:
+    def _switch_to(self, new: WatchedFile) -> None:
         self.arrivals -= 1
         if self._files:
             newest = self._files[-1]
-            if not newest.stat().st_nlink and new.carry_on(newest):  # A longer copy was moved over it, as rsync does.
+            if not newest.stat().st_nlink and new.take_over_from(
+                newest
+            ):  # A longer copy was moved over it, as rsync does.
                 self._forget(newest)
                 self.arrivals = 0
             else:
@@ -190,7 +192,7 @@ class Tailer:
         self._files.append(new)
 
     def _catch_up(self, new: WatchedFile | None = None) -> None:
-        """Files may have come and been rotated away between two looks. The first to be deleted are the oldest."""
+        """Opens the files that came and were rotated away between two looks, and declares a gap for any now deleted."""
         last = self._files[-1] if self._files else None
         since_ns = last.stat().st_mtime_ns if last else self._tape.config.start.time_us * 1000
         for file in self._open_rotated(since_ns):
@@ -228,7 +230,7 @@ class Tailer:
             new.rewind(cut_at=BLOCK_BYTES)
 
     def _open_rotated(self, since_ns: int) -> Iterator[WatchedFile]:
-        """Those that no tailer has had. Each is judged once open, since a rotation may be under way."""
+        """Yields the rotated files that no tailer has read. Each is judged once open, since it may be rotating now."""
         for path, found in rotated_from(self.path):
             try:
                 file = self._open(path) if found.st_mtime_ns >= since_ns else None
@@ -260,7 +262,7 @@ def old_end_of(tape: SpooledTape, stream: SpooledStream) -> int:
 
 
 def _size_of(file: WatchedFile) -> int:
-    """0 if the file has been lost, which reading it will show."""
+    """Returns 0 if the file has been lost, which reading it will show."""
     with contextlib.suppress(OSError):
         return file.stat().st_size
     return 0

@@ -45,7 +45,7 @@ class WatchedFile:
 
     def __init__(self, path: bytes, writable: bool) -> None:
         flags = (os.O_RDWR if writable else os.O_RDONLY) | os.O_NONBLOCK | os.O_NOCTTY
-        try:  # `has_old_content_anew` needs the access time left alone, which only the file's owner may ask for.
+        try:  # `was_rewritten_in_place` needs the access time left alone, which only the file's owner may ask for.
             self.fd = os.open(path, flags | getattr(os, "O_NOATIME", 0))
         except PermissionError:
             self.fd = os.open(path, flags)
@@ -55,7 +55,7 @@ class WatchedFile:
             raise OSError(errno.EINVAL, "it is not a regular file")
         self.path = path
         self.id: FileId = (found.st_dev, found.st_ino)
-        self.modified_ns = found.st_mtime_ns  # As of the last read.
+        self.modified_ns = found.st_mtime_ns  # This is its time as of the last read.
         self.is_before_gap = False
         self.old: OldContent | None = None
         self.rewind()
@@ -76,7 +76,7 @@ class WatchedFile:
     def continue_from(self, offset: int) -> None:
         self.offset, self._tail, self._checksum = offset, self.window_before(offset), None
 
-    def carry_on(self, other: "WatchedFile") -> bool:
+    def take_over_from(self, other: "WatchedFile") -> bool:
         """Goes on from where `other` stands, if this file begins with all that was taken from that one."""
         if not other.offset or not self._holds(other, throughout=True):
             return False
@@ -90,28 +90,28 @@ class WatchedFile:
         return OldContent(self.id[1], size, self.modified_ns, self.fingerprint(size), self.path, self._ends(size))
 
     def fingerprint(self, size: int) -> int:
-        """A checksum of the two ends of the first `size` bytes, and of which file this is."""
+        """Returns a checksum of the two ends of the first `size` bytes, and of which file this is."""
         return zlib.crc32(linux.inode_generation(self.fd) + b"%d %d" % self._ends(size))
 
-    def copied_bytes(self, olds: Sequence[OldContent]) -> int:
+    def copied_bytes(self, old_contents: Sequence[OldContent]) -> int:
         """How much of its start is a copy of what another file held before the job began.
 
         A job may well print the same as last time, to the same name or the next of a numbered series.
         That is no copy, unless the name is that of another file with an ending added, as a backup's is.
         """
         size, sources = self.stat().st_size, []
-        for old in olds:
+        for old in old_contents:
             head, tail = self._ends(old.size)
             is_under_way = size < old.size and size % BLOCK_BYTES == 0
             if head == old.ends[0] and (tail == old.ends[1] or is_under_way):
                 sources.append(old)
-        is_backup = any(self.path != old.path and self.path.startswith(old.path) for old in olds)
+        is_backup = any(self.path != old.path and self.path.startswith(old.path) for old in old_contents)
         series = _NUMBER.sub(b"0", self.path)
         if not is_backup and any(_NUMBER.sub(b"0", old.path).startswith(series) for old in sources):
             return 0
         return max((old.size for old in sources if old.path != self.path), default=0)
 
-    def has_old_content_anew(self) -> bool:
+    def was_rewritten_in_place(self) -> bool:
         """Whether it has been written since the job began, and yet is as long as it was.
 
         A job that prints the same as last time leaves no other trace. `touch` differs in that it sets the access time.
@@ -125,13 +125,13 @@ class WatchedFile:
         return self.stat().st_size == old.size or found.st_ino != old.inode
 
     def read(self, count: int) -> bytes | None:
-        """The next bytes, which `advance` then takes. None if the file no longer holds what was taken."""
+        """Returns the next bytes, which `advance` then takes, or None if the file no longer holds what was taken."""
         found = self.stat()
         data = os.pread(self.fd, count, self.offset)
         if self._head.strip(b"\0") and self.leading_hole():  # Another process is trimming it.
             self._head, self._checksum = b"", None
         is_worth_comparing = found.st_size == self.offset or self.offset <= _ALWAYS_COMPARED_BYTES
-        # Compared after the read, so that it vouches for the read.
+        # The comparison comes after the read, so that it vouches for the read.
         if not self._holds(self, throughout=is_worth_comparing and found.st_mtime_ns != self.modified_ns):
             return None
         if self.old and self.offset < self.old.size and self.fingerprint(self.old.size) != self.old.fingerprint:
@@ -175,12 +175,12 @@ class WatchedFile:
             return 0
 
     def leading_zeros(self) -> int:
-        """Those of a hole, and of the block after it."""
+        """Counts the zeros at the start: those of a hole, and of the block after it."""
         block = os.pread(self.fd, BLOCK_BYTES, hole := self.leading_hole())
         return hole + len(block) - len(block.lstrip(b"\0"))
 
     def _ends(self, size: int) -> tuple[int, int]:
-        """Checksums of the two ends of the first `size` bytes."""
+        """Returns checksums of the two ends of the first `size` bytes."""
         return zlib.crc32(self.window_before(min(size, _WINDOW_BYTES))), zlib.crc32(self.window_before(size))
 
     def _free_up_to(self, offset: int) -> None:
@@ -201,7 +201,7 @@ class WatchedFile:
 
 
 def rotated_from(path: bytes) -> list[tuple[bytes, os.stat_result]]:
-    """The uncompressed files beside `path` that are named as its rotated logs would be, oldest first."""
+    """Returns the uncompressed files beside `path` that are named as its rotated logs would be, oldest first."""
     folder, name = os.path.split(path)
     found = []
     with contextlib.suppress(OSError), os.scandir(folder) as entries:

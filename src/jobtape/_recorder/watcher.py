@@ -18,10 +18,10 @@ from jobtape._format import gaps
 from jobtape._format.names import FILE_PREFIX
 from jobtape._recorder.tailer import Tailer, old_end_of
 from jobtape._recorder.watched_file import WatchedFile
-from jobtape._spool.folder import Watch
+from jobtape._spool.folder import WatchSpec
 from jobtape._spool.stream import SpooledStream
 from jobtape._spool.tape import SpooledTape
-from jobtape._system.file_changes import WakeableChanges
+from jobtape._system.file_changes import WakeableFileChanges
 
 MAX_FILES = 256
 
@@ -33,7 +33,7 @@ _TRIM_WAIT_S = 2.0
 _SHARE_OF_SPOOL = 0.5  # A file can wait where it is, and the job's pipes cannot.
 
 
-def with_old_contents(watch: Watch) -> Watch:
+def with_old_contents(watch: WatchSpec) -> WatchSpec:
     """Notes what the files hold now. Call it before the job starts, since the first look may come after that."""
     found = []
     for pattern in watch.patterns:
@@ -51,7 +51,7 @@ class Watcher:
     def __init__(
         self,
         tape: SpooledTape,
-        watch: Watch,
+        watch: WatchSpec,
         after_append: Callable[[SpooledStream], None],
         after_search: Callable[[], None],
         needs_room: Callable[[], None],
@@ -63,14 +63,14 @@ class Watcher:
         self._after_append, self._after_search = after_append, after_search
         self._needs_room, self._notify, self._on_done = needs_room, notify, on_done
         self._tailers: dict[bytes, Tailer] = {}
-        self._told: set[str] = set()
-        self._changes = WakeableChanges()
+        self._notified: set[str] = set()
+        self._changes = WakeableFileChanges()
         self._arrived: collections.Counter[bytes] = collections.Counter()
         self.is_finishing = False
         self._hurried_us = 0
         self._moved_at = self._searched_at = self._next_search_at = time.monotonic()
         self._search_cost_s = 0.0
-        self._awaited: set[bytes] = set()  # Paths that were asked for by name, and had no file at first.
+        self._awaited: set[bytes] = set()  # These paths were asked for by name, and had no file at first.
         self._chunk_bytes = min(MIB, tape.config.limits.spool_bytes // 8)
         self._trims = watch.trim
         self._own_folders = tuple(
@@ -101,13 +101,13 @@ class Watcher:
         try:
             while not self.is_done:
                 is_last = self.is_finishing
-                self._hear()
+                self._collect_arrivals()
                 self._look(is_last)
                 if is_last:
                     self._trim_at_the_end()
                     break
                 time.sleep(_LEAST_PAUSE_S)
-                self._hear(min(_POLL_S, self._next_search_at - time.monotonic()))
+                self._collect_arrivals(min(_POLL_S, self._next_search_at - time.monotonic()))
         except Exception as error:  # Whatever it was, the job's own output is still recorded.
             self._notify(f"stopped watching files: {error!r}")
             for tailer in self._tailers.values():
@@ -119,7 +119,7 @@ class Watcher:
         self.is_done = True
         self._on_done()
 
-    def _hear(self, timeout_s: float = 0) -> None:
+    def _collect_arrivals(self, timeout_s: float = 0) -> None:
         self._arrived.update(self._changes.wait(timeout_s))
         for path, tailer in self._tailers.items():
             tailer.arrivals += self._arrived.pop(path, 0)
@@ -128,8 +128,8 @@ class Watcher:
         began_us = now_us()
         if self._arrived:
             self._next_search_at = min(self._next_search_at, self._searched_at + self._search_cost_s)
-        for tailer in self._tailers.values():  # First, so that a file they know is not new under another name.
-            self._notice(tailer)
+        for tailer in self._tailers.values():  # They go first, so that a renamed file is not taken for a new one.
+            self._look_for_new_file(tailer)
         is_hurried = is_last or self._hurried_us >= (self._tape.watched_us or 0)
         if is_searching := is_hurried or time.monotonic() >= self._next_search_at:
             self._search()
@@ -145,11 +145,11 @@ class Watcher:
             self._tape.set_watched(began_us)
             self._after_search()
 
-    def _notice(self, tailer: Tailer) -> None:
+    def _look_for_new_file(self, tailer: Tailer) -> None:
         try:
-            tailer.look(self._hear)
+            tailer.look(self._collect_arrivals)
         except OSError as error:
-            self._tell_once(f"cannot watch {tailer.stream.name.removeprefix(FILE_PREFIX)}: {describe(error)}")
+            self._notify_once(f"cannot watch {tailer.stream.name.removeprefix(FILE_PREFIX)}: {describe(error)}")
             tailer.declare_unknown_gap(gaps.UNREADABLE)
 
     def _trim(self, tailer: Tailer) -> None:
@@ -157,7 +157,7 @@ class Watcher:
             tailer.trim()
         except OSError as error:
             self._trims = False
-            self._tell_once(
+            self._notify_once(
                 f"cannot trim {tailer.stream.name.removeprefix(FILE_PREFIX)}, so it will grow: {describe(error)}"
             )
 
@@ -174,13 +174,13 @@ class Watcher:
                 self._trim(tailer)
 
     def _search(self) -> None:
-        """A search of a large tree is repeated less often, so that it takes a twentieth of the time at most."""
+        """Searches for new files. A large tree is searched less often, to take a twentieth of the time at most."""
         began = time.monotonic()
         for pattern in self._watch.patterns:
             literal = _ESCAPED.sub(rb"\1", pattern)
             self._changes.watch(os.path.dirname(path := os.path.join(self._watch.folder, literal)))
             for name in sorted(glob.glob(pattern, root_dir=self._watch.folder, recursive=True)):
-                self._consider(name, os.path.join(self._watch.folder, name))
+                self._follow_if_new(name, os.path.join(self._watch.folder, name))
             # A file that was asked for by name may have come and gone. One that only fits a pattern may be scratch.
             if not os.path.lexists(path):
                 self._awaited.add(path)
@@ -192,7 +192,7 @@ class Watcher:
         self._search_cost_s = 20 * (self._searched_at - began)
         self._next_search_at = self._searched_at + max(_POLL_S, self._search_cost_s)
 
-    def _consider(self, name: bytes, path: bytes) -> None:
+    def _follow_if_new(self, name: bytes, path: bytes) -> None:
         with contextlib.suppress(OSError):
             if path in self._tailers or not stat.S_ISREG((found := os.stat(path)).st_mode):
                 return
@@ -202,20 +202,20 @@ class Watcher:
 
     def _follow(self, name: bytes, path: bytes) -> None:
         if len(self._tailers) >= MAX_FILES:
-            self._tell_once(f"--watch matches over {MAX_FILES} files, and the rest are not recorded")
+            self._notify_once(f"--watch matches over {MAX_FILES} files, and the rest are not recorded")
             return
         stream = self._tape.stream(FILE_PREFIX + storable(os.fsdecode(name)))
         self._changes.watch(os.path.dirname(path))
         tailer = self._tailers[path] = Tailer(self._tape, stream, path, self._watch.trim, self._is_known)
-        self._hear()
+        self._collect_arrivals()
         tailer.may_have_missed_some = path in self._awaited and not tailer.arrivals
-        self._notice(tailer)
+        self._look_for_new_file(tailer)
 
     def _is_known(self, found: os.stat_result) -> bool:
-        return any(tailer.has_had(found) for tailer in self._tailers.values())
+        return any(tailer.has_read(found) for tailer in self._tailers.values())
 
     def _wait_for_room(self) -> bool:
-        """False if the tape is ending, and shipping has stalled."""
+        """Waits for room in the spool. Returns False if the tape is ending and shipping has stalled."""
         if self._tape.fullness() < _SHARE_OF_SPOOL:
             self._moved_at = time.monotonic()
             return not self.is_done
@@ -227,7 +227,7 @@ class Watcher:
         self._moved_at = time.monotonic()
         return not self.is_done
 
-    def _tell_once(self, text: str) -> None:
-        if text not in self._told:
-            self._told.add(text)
+    def _notify_once(self, text: str) -> None:
+        if text not in self._notified:
+            self._notified.add(text)
             self._notify(text)

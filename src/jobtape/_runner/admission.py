@@ -1,8 +1,7 @@
-"""What is asked of the store before a job starts. No answer is needed, and none is waited for long."""
+"""Settling an attempt's names with the store before its job starts. The job starts even if the store is silent."""
 
 import itertools
 import os
-import threading
 
 import msgspec
 
@@ -14,20 +13,22 @@ from jobtape._runner.plan import Plan
 from jobtape._schedulers import scheduler_named
 from jobtape._store.backends.connect import backend_for_writing, create_if_absent
 from jobtape._store.backends.interface import Backend
+from jobtape._system.loop import call_within
 
 WAIT_FOR_STORE_S = 2.0
 
 
 class Admission(msgspec.Struct, frozen=True):
+    """The names that an attempt is to use, and anything that its user should be told."""
+
+    job: str
     task: str
     store_was_seen: bool
     notice: str | None
-    job: str | None = None
-    """Set if the job's default name belongs to another job of the same id."""
 
 
-class _Owner(records.Record, frozen=True):
-    """What tells a scheduler's job from another of the same id. None is unknown."""
+class _JobIdentity(records.Record, frozen=True):
+    """These fields tell a scheduler's job from another of the same id. None means unknown."""
 
     cluster: str | None = None
     began: str | None = None
@@ -37,41 +38,37 @@ def admit(plan: Plan) -> Admission:
     """Creates the store if need be, and settles the names. Raises if the store must not be written."""
     start, url = plan.config.start, plan.config.location.url
     backend = backend_for_writing(plan.config.location)
-    answers: list[Admission | Error] = []
 
-    def ask() -> None:
+    def ask() -> Admission | Error:
         try:
             notice = f"created a store at {url}" if create_if_absent(backend, url) else None
             job = _claim_job(backend, start)
-            answers.append(Admission(_claim_task(backend, plan, job), True, notice, None if job == start.job else job))
+            return Admission(job, _claim_task(backend, plan, job), True, notice)
         except Error as error:
-            answers.append(error)
+            return error
 
-    thread = threading.Thread(target=ask, name="admission", daemon=True)
-    thread.start()
-    thread.join(WAIT_FOR_STORE_S)
-    answer = answers[0] if answers else StoreUnavailable(f"the store {url} is slow to answer")
+    answer = call_within(WAIT_FOR_STORE_S, ask) or StoreUnavailable(f"the store {url} is slow to answer")
     if isinstance(answer, Admission):
         return answer
     if not isinstance(answer, StoreUnavailable):
         raise answer
-    # Not knowing which names are taken, take one that cannot be.
+    # We cannot learn which names are taken, so we choose one that cannot be.
     task = f"{start.task}.{start.id[-8:]}" if plan.allocation else start.task
-    return Admission(task, False, f"{answer}; output will wait in the spool")
+    return Admission(start.job, task, False, f"{answer}; output will wait in the spool")
 
 
 def _claim_job(backend: Backend, start: Start) -> str:
-    """The default name, or NAME.2, NAME.3, … if the id has come round again, or another cluster has used it."""
+    """Returns the default name, or NAME.2, NAME.3, … if another job has had the same id, on any cluster."""
     if not start.placement or start.job != names.default_job("", start.placement):
         return start.job
-    ours, newest = _owner(start.placement), None
+    ours, newest = _identity_of(start.placement), None
     for number in itertools.count(1):
         name = start.job + f".{number}" * (number > 1)
         if (data := backend.get(keys.owner(name))) is None:
             if newest or backend.create(keys.owner(name), records.encode(ours)):
                 break
             data = backend.get(keys.owner(name))
-        theirs = records.decode(data, _Owner) or _Owner()
+        theirs = records.decode(data, _JobIdentity) or _JobIdentity()
         if _may_be_equal(ours.cluster, theirs.cluster):
             if ours.began is None:
                 newest = name
@@ -80,9 +77,9 @@ def _claim_job(backend: Backend, start: Start) -> str:
     return newest or name
 
 
-def _owner(placement: Placement) -> _Owner:
+def _identity_of(placement: Placement) -> _JobIdentity:
     began = scheduler_named(placement.scheduler).job_stamp(placement, os.environ)
-    return _Owner(placement.cluster and storable(placement.cluster), storable(began) if began else None)
+    return _JobIdentity(placement.cluster and storable(placement.cluster), storable(began) if began else None)
 
 
 def _may_be_equal(ours: str | None, theirs: str | None) -> bool:
@@ -90,7 +87,7 @@ def _may_be_equal(ours: str | None, theirs: str | None) -> bool:
 
 
 def _claim_task(backend: Backend, plan: Plan, job: str) -> str:
-    """The default name, or the first of NAME.2, NAME.3, … that this allocation has not used."""
+    """Returns the default name, or the first of NAME.2, NAME.3, … that this allocation has not used."""
     start = plan.config.start
     if plan.allocation is None:
         return start.task

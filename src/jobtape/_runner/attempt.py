@@ -21,9 +21,8 @@ from msgspec.structs import replace
 from jobtape._base.errors import InvalidArgument
 from jobtape._format.records import Outcome, Start, Stop
 from jobtape._recorder.messages import HURRY_AFTER_WARNING_S
-from jobtape._runner.destination import Destination
 from jobtape._runner.outcomes import GRACE_S, Intervention, out_of_time, outcome_of, stopped
-from jobtape._runner.plan import Plan
+from jobtape._runner.plan import Destination, Plan
 from jobtape._runner.recorder_link import RecorderLink
 from jobtape._runner.recording import WAIT_FOR_READER_S, Recording
 from jobtape._runner.spawning import SHORTAGES, failure_to_start, line_buffering_variables

@@ -9,7 +9,7 @@ _LEAST_LIMITS = (
     (resource.RLIMIT_NOFILE, 48, "open files (ulimit -n)"),
     (resource.RLIMIT_NPROC, 16, "processes (ulimit -u)"),
 )
-_FILES_PER_TAPE = 20  # In the recorder, which holds more of them than a supervisor does.
+_FILES_PER_TAPE = 20  # The recorder needs this many, which is more than a supervisor does.
 _FILES_FOR_THE_REST = 64
 _PROCESSES_PER_TAPE = 4  # Linux counts threads too, and the task needs some for itself.
 
@@ -26,7 +26,7 @@ def tapes_within(open_files: int) -> int:
 
 
 def most_open_tapes() -> tuple[int, str]:
-    """The number, and the limit that sets it."""
+    """Returns how many tapes may be open at once, and the limit that sets that number."""
     open_files, processes = resource.getrlimit(resource.RLIMIT_NOFILE)[1], resource.getrlimit(resource.RLIMIT_NPROC)[0]
     return min(
         (tapes_within(open_files), f"the hard limit on open files (ulimit -Hn) is {open_files}"),

@@ -14,7 +14,7 @@ from jobtape._recorder.messages import Channel
 from jobtape._runner.attempt import Attempt
 from jobtape._runner.recorder_link import RecorderLink
 from jobtape._runner.recording import WAIT_FOR_READER_S
-from jobtape._runner.requests import Began, Capture, Ended, Release, Told, report_failure
+from jobtape._runner.requests import BeganReply, CaptureRequest, EndedReply, NoticeReply, ReleaseRequest, report_failure
 from jobtape._runner.supervisor import Supervisor
 from jobtape._system import descriptors, host
 from jobtape._system.loop import Loop
@@ -40,17 +40,17 @@ class _Conversation:
         attempt = self._attempt
         if self._recording.is_open and not self._has_begun:
             self._has_begun = True
-            self._channel.send(Began(attempt.start, tuple(attempt.entrances)), list(attempt.entrances.values()))
+            self._channel.send(BeganReply(attempt.start, tuple(attempt.entrances)), list(attempt.entrances.values()))
             attempt.close_entrances()
         if attempt.outcome and self._recording.is_command_done:
-            self._channel.send(Ended())
+            self._channel.send(EndedReply())
             self._channel.close()
             return False
         return True
 
     def _receive(self) -> None:
         message, _ = self._channel.receive()
-        if isinstance(message, Release):
+        if isinstance(message, ReleaseRequest):
             self._loop.forget(self._channel.fd)
             self._attempt.release(message.outcome, _LINGER_S if message.is_overlapped else 0, message.is_overlapped)
         else:
@@ -96,7 +96,7 @@ class CaptureSupervisor(Supervisor):
 
     def _receive(self) -> None:
         request, fds = self._channel.receive()
-        if not isinstance(request, Capture):
+        if not isinstance(request, CaptureRequest):
             self.loop.forget(self._channel.fd)
             self._has_caller = False
             return
@@ -109,11 +109,11 @@ class CaptureSupervisor(Supervisor):
         for fd in targets:
             os.close(fd)
 
-    def _begin(self, request: Capture, channel: Channel, targets: list[int]) -> None:
+    def _begin(self, request: CaptureRequest, channel: Channel, targets: list[int]) -> None:
         """With no `targets` the tape is not the caller's own output, so the caller is neither sampled nor stopped."""
 
         def notify(text: str) -> None:
-            channel.send(Told(text))
+            channel.send(NoticeReply(text))
 
         caller = host.identify(request.pid)
         attempt = self._add(Attempt(self, request.plan, notify, targets=dict(enumerate(targets or _OWN_NULLS, 1))))

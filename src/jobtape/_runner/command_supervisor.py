@@ -4,7 +4,6 @@ import contextlib
 import os
 import signal
 import sys
-import threading
 import time
 from collections.abc import Callable, Sequence
 from typing import NoReturn
@@ -19,12 +18,12 @@ from jobtape._runner.outcomes import EXIT_OWN_FAILURE, EXIT_TIME_LIMIT, interrup
 from jobtape._runner.plan import Plan
 from jobtape._runner.recorder_link import RecorderLink
 from jobtape._runner.recording import WAIT_FOR_READER_S
-from jobtape._runner.requests import Began, Ended, Run, Told, report_failure
+from jobtape._runner.requests import BeganReply, EndedReply, NoticeReply, RunRequest, report_failure
 from jobtape._runner.signals import RELAYED
 from jobtape._runner.spawning import Inheritance, own_environment, store_variables
 from jobtape._runner.supervisor import Supervisor
 from jobtape._system import host, linux
-from jobtape._system.loop import Loop
+from jobtape._system.loop import Loop, call_within
 from jobtape._system.own_processes import prepare_own_process
 
 _SUSPEND_AFTER_S = 0.1  # The job's last output may reset the screen, and the relay must judge SIGTSTP first.
@@ -88,13 +87,10 @@ class CommandSupervisor(Supervisor):
 
     def _notify(self, text: str) -> None:
         """Notifies on a thread, since the reader of stderr may be stuck while we have signals to see to."""
-        thread = threading.Thread(target=self._notify_and_wait, args=(text,), daemon=True)
         try:
-            thread.start()
+            call_within(WAIT_FOR_READER_S, lambda: self._notify_and_wait(text))
         except RuntimeError:
             self._notify_and_wait(text)
-        else:
-            thread.join(WAIT_FOR_READER_S)
 
     def _after_signal(self, number: int) -> None:
         if number == signal.SIGTSTP:
@@ -151,15 +147,15 @@ def main() -> NoReturn:
     """Supervises in a process of its own, for `jobtape.run` and `run -d`. Its argument is a channel to the caller."""
     channel = Channel(int(sys.argv[1]))
     request, _ = channel.receive()
-    if not isinstance(request, Run) or (request.detach and os.fork()):
+    if not isinstance(request, RunRequest) or (request.detach and os.fork()):
         os._exit(0)
     prepare_own_process("jobtape")
     command = [os.fsdecode(word) for word in request.command]
     try:
-        supervisor = CommandSupervisor(request.plan, command, lambda text: channel.send(Told(text)))
+        supervisor = CommandSupervisor(request.plan, command, lambda text: channel.send(NoticeReply(text)))
     except (Error, OSError) as error:
         report_failure(channel, error)
         os._exit(EXIT_OWN_FAILURE)
-    status = supervisor.run(lambda: channel.send(Began(supervisor.start)))
-    channel.send(Ended(status, supervisor.start))
+    status = supervisor.run(lambda: channel.send(BeganReply(supervisor.start)))
+    channel.send(EndedReply(status, supervisor.start))
     os._exit(0)

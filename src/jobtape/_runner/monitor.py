@@ -1,4 +1,4 @@
-"""Watching a job's CPU, memory and signals, in a record that stays small however long it runs."""
+"""Sampling a job's CPU, memory and signals, in a record that stays small however long the job runs."""
 
 import os
 import resource
@@ -21,7 +21,7 @@ _NO_LIMIT_BYTES = 1 << 60
 
 
 class Monitor:
-    """Make it before the job starts, since OOM kills are counted from then."""
+    """Every sample of an attempt is taken here. Make it before the job starts, since OOM kills count from then."""
 
     def __init__(self, loop: Loop, on_change: Callable[[], None]) -> None:
         self.tree = ProcessTree([])
@@ -54,7 +54,7 @@ class Monitor:
         self._on_change()
 
     def stop(self, usage: resource.struct_rusage | None = None) -> None:
-        """`usage` is the kernel's account of the job, which also has what fell between samples."""
+        """Stops sampling. `usage` is the kernel's account of the job, which includes what fell between samples."""
         self._is_stopped = True
         if usage:
             self._cpu_s = max(self._cpu_s or 0, cpu_seconds(usage))
@@ -81,7 +81,9 @@ class Monitor:
         if usage.processes:
             self._cpu_s = max(self._cpu_s or 0, round(usage.cpu_s - self._cpu_before_s, 3))
             self._peak_bytes = max(self._peak_bytes or 0, usage.memory_bytes)
-            self._samples = thin([*self._samples, Sample(now_us(), self._cpu_s, usage.memory_bytes, usage.processes)])
+            self._samples = thin_samples(
+                [*self._samples, Sample(now_us(), self._cpu_s, usage.memory_bytes, usage.processes)]
+            )
             self._on_change()
         self._pause_s = min(self._pause_s * 1.5, _SAMPLE_EVERY_S)
         self._loop.call_later(self._pause_s, self._sample)
@@ -92,13 +94,13 @@ def cpu_seconds(usage: resource.struct_rusage) -> float:
 
 
 def _own_peak() -> int:
-    """In the unit of `ru_maxrss`, which itself would include the peak of whatever started us."""
+    """Returns our peak memory in the unit of `ru_maxrss`, which itself would include the peak of our parent."""
     _, found, rest = read_text("/proc/self/status").partition("\nVmHWM:")
     return int(rest.split()[0]) if found else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
-def thin(samples: list[Sample]) -> list[Sample]:
-    """Over the limit, joins the closest pair, keeping its peak. The newest quarter keeps its detail."""
+def thin_samples(samples: list[Sample]) -> list[Sample]:
+    """Joins the closest pair of samples if there are too many, keeping their peak. The newest quarter is spared."""
     if len(samples) <= MAX_SAMPLES:
         return samples
     at = min(range(1, MAX_SAMPLES * 3 // 4), key=lambda at: samples[at + 1].time_us - samples[at - 1].time_us)
@@ -108,7 +110,7 @@ def thin(samples: list[Sample]) -> list[Sample]:
 
 
 class MemoryCgroup:
-    """Every answer is None where there is no such cgroup."""
+    """Reads the limit and the OOM kills of our memory cgroup, v1 or v2. Each answer is None if there is none."""
 
     def __init__(self, proc: str = "/proc/self") -> None:
         self._folders = _folders_upwards(proc)
@@ -117,19 +119,19 @@ class MemoryCgroup:
         self._kills_at_first = self._kills()
 
     def oom_kills(self) -> int | None:
-        """The rise since this object was made."""
+        """Returns the number of OOM kills since this object was made."""
         kills = self._kills()
         return None if kills is None or self._kills_at_first is None else kills - self._kills_at_first
 
     def new_oom_kills(self) -> int | None:
-        """The rise since this was last asked."""
+        """Returns the number of OOM kills since the last call."""
         rise = self.oom_kills()
         if rise and self._kills_at_first is not None:
             self._kills_at_first += rise
         return rise
 
     def limit_bytes(self) -> int | None:
-        """The tightest limit on the way up: schedulers set it on the job, and run tasks below that."""
+        """Returns the tightest limit on the way up, since schedulers limit the job and run its tasks below that."""
         paths = (f"{folder}/{name}" for folder in self._folders for name in ("memory.max", "memory.limit_in_bytes"))
         limits = (int(text) for path in paths if (text := read_text(path).strip()).isdecimal())
         return min((limit for limit in limits if limit < _NO_LIMIT_BYTES), default=None)
@@ -140,7 +142,7 @@ class MemoryCgroup:
 
 
 def _folders_upwards(proc: str) -> list[str]:
-    """Our cgroup's folder, and then each above it. On a hybrid system, memory is in v1."""
+    """Returns our cgroup's folder, and then each above it. On a hybrid system, memory is in v1."""
     groups = [line.split(":", 2) for line in read_text(f"{proc}/cgroup").splitlines() if line.count(":") >= 2]
     in_v1 = [path for _, controllers, path in groups if "memory" in controllers.split(",")]
     paths = in_v1 or [path for _, controllers, path in groups if not controllers]

@@ -1,4 +1,4 @@
-"""Why jobtape ended a job, and what that makes of the way that it ended."""
+"""The reasons for which jobtape ends a job, and the outcomes and exit statuses that they lead to."""
 
 import msgspec
 
@@ -12,7 +12,7 @@ EXIT_OWN_FAILURE = 125
 
 
 class Intervention(msgspec.Struct, frozen=True):
-    """jobtape's own reason to end a job. `exit_status` replaces the job's own."""
+    """A reason for which jobtape ends a job. If `exit_status` is set, `run` exits with it in place of the job's."""
 
     state: str
     reason: str
@@ -32,7 +32,7 @@ def stopped(stop: Stop) -> Intervention:
 
 
 def interrupted(number: int) -> Intervention:
-    """For a signal that comes before there is a job to take it."""
+    """Describes a signal that comes before there is a job to take it."""
     return Intervention(CANCELLED, STOPPED, f"ended by {signal_name(number)}")
 
 

@@ -23,7 +23,7 @@ _SPLICE_FROM_BYTES = MIB // 16
 
 
 class Passthrough:
-    """Callbacks run in the loop. After a failure it keeps reading, so the recorder is never held."""
+    """Copies to one target, and runs callbacks in the loop. It reads on after a failure, so no recorder waits."""
 
     def __init__(
         self,
@@ -53,13 +53,13 @@ class Passthrough:
         return time.monotonic() > self._writing_since + for_s
 
     def inject(self, data: bytes) -> bool:
-        """Puts a short message of ours in line behind the job's output. False if there is no room."""
+        """Queues a short message of ours behind the job's output. Returns False if there is no room."""
         with contextlib.suppress(BlockingIOError):
             return self.sink >= 0 and os.write(self.sink, data) > 0
         return False
 
     def close(self) -> None:
-        """The thread ends once the recorder has closed its end too, and all is copied."""
+        """Closes our end. The thread ends once the recorder has closed its end too, and all is copied."""
         if self.sink >= 0:
             os.close(self.sink)
             self.sink = -1
@@ -70,7 +70,7 @@ class Passthrough:
             os.write(self._ask_pause, b"\0")
 
     def resume_in_child(self) -> None:
-        """One that had not paused by the time of the fork gives up, since its thread has taken some output along."""
+        """Starts the thread again after a fork. If it had not paused, it took some output along, so we give up."""
         if self.is_paused:
             os.read(self._pause_asked, 1)
             self.is_paused = False
@@ -100,7 +100,7 @@ class Passthrough:
         poll.register(self._source, select.POLLIN)
         poll.register(self._pause_asked, select.POLLIN)
         if stat.S_ISFIFO(self.target_stat.st_mode):
-            poll.register(self._target, 0)  # So the job's very next write fails, as it would without us.
+            poll.register(self._target, 0)  # This makes the job's very next write fail, as it would without us.
         while True:
             ready = dict(poll.poll())
             if self._pause_asked in ready:

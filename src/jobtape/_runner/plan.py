@@ -1,31 +1,41 @@
-"""From the options that a user gave to a plan for one tape. All that can be wrong with them is found here."""
+"""Checking the options that a user gave, and turning them into a plan for one attempt."""
 
 import os
 import re
+import stat
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import timedelta
 from typing import TypedDict, Unpack
 
 import msgspec
+from msgspec.structs import replace
 
 from jobtape._base.errors import InvalidArgument
 from jobtape._base.settings import Settings, parse_from, parse_positive_duration
 from jobtape._base.text import is_utf8, storable
 from jobtape._base.units import now_us, parse_size
 from jobtape._format import names
+from jobtape._format.names import STDERR, STDOUT
 from jobtape._format.records import Placement, Start
 from jobtape._inputs.spec import CacheSpec, Input, parse_inputs
 from jobtape._schedulers import scheduler_named
-from jobtape._schedulers.placement import JOB_VARIABLE_PREFIXES, find_placement, host_name, is_served_log, launcher_rank
+from jobtape._schedulers.placement import (
+    JOB_VARIABLE_PREFIXES,
+    find_placement,
+    host_name,
+    is_job_output,
+    is_served_log,
+    launcher_rank,
+)
 from jobtape._secrets import detection
-from jobtape._spool.folder import RecordingConfig, Watch
+from jobtape._spool.folder import RecordingConfig, WatchSpec
 from jobtape._system import host
 
 Path = str | os.PathLike[str]
 Size = str | int
 Duration = str | float | timedelta
 Sources = Mapping[str, Path] | Iterable[str]
-"""By name, or each as `NAME=SOURCE`."""
+"""Inputs are given by name, or each as `NAME=SOURCE`."""
 
 _INLINE_FLAGS = {"a": re.ASCII, "i": re.IGNORECASE, "m": re.MULTILINE, "s": re.DOTALL, "x": re.VERBOSE}
 
@@ -58,9 +68,10 @@ class Options(TypedDict, total=False):
 
 
 class Plan(msgspec.Struct, frozen=True):
-    """`allocation` is set if the task has a default name that its allocation may have used already.
+    """All that is needed to run and record one attempt.
 
-    A `merge` or `pty` of None is decided by where the output goes.
+    `allocation` is set if the task has a default name that its allocation may have used already. A `merge` or `pty`
+    of None is decided by where the output goes.
     """
 
     config: RecordingConfig
@@ -137,7 +148,7 @@ def as_pairs(sources: Sources | None) -> list[str]:
 
 
 def _allocation(placement: Placement) -> str:
-    """A requeue is another allocation, and so is an id that comes round again: they make attempts, not tasks."""
+    """Names the scheduler's allocation. A requeue or a reused id is a new one, and makes attempts and not tasks."""
     cluster, began = scheduler_named(placement.scheduler).run_stamp(placement, os.environ)
     return storable(f"{placement.scheduler}-{cluster}-{placement.job_id}-{placement.restarts}-{began}")
 
@@ -171,8 +182,39 @@ def _check_pattern(pattern: str | re.Pattern[str] | None) -> str | None:
     return pattern
 
 
-def _watch(patterns: Path | Iterable[Path] | None) -> Watch | None:
+def _watch(patterns: Path | Iterable[Path] | None) -> WatchSpec | None:
     listed = [patterns] if isinstance(patterns, str | os.PathLike) else list(patterns or ())
     if not listed:
         return None
-    return Watch(os.fsencode(_working_folder()), tuple(os.fsencode(os.path.expanduser(one)) for one in listed))
+    return WatchSpec(os.fsencode(_working_folder()), tuple(os.fsencode(os.path.expanduser(one)) for one in listed))
+
+
+class Destination(msgspec.Struct, frozen=True):
+    """Where a job's output would have gone without jobtape.
+
+    It `is_shared` if stdout and stderr lead to one file or pipe. It `may_take_data` if stdout has one of its own.
+    """
+
+    is_shared: bool = False
+    may_take_data: bool = False
+
+
+def destination_of(stdout: int, stderr: int) -> Destination:
+    found = os.fstat(stdout)
+    if not (stat.S_ISREG(found.st_mode) or stat.S_ISFIFO(found.st_mode) or stat.S_ISSOCK(found.st_mode)):
+        return Destination()
+    if os.path.samestat(found, os.fstat(stderr)):
+        return Destination(is_shared=True)
+    return Destination(may_take_data=not is_job_output(stdout))
+
+
+def fit_plan(plan: Plan, destination: Destination) -> Plan:
+    """Merges streams that share a destination, and lifts the limit on data unless all of it goes to another place."""
+    start, limits = plan.config.start, plan.config.limits
+    merge = plan.merge
+    if merge is None:
+        merge = destination.is_shared and plan.echo_bytes != 0 and start.streams == [STDOUT, STDERR]
+        start = replace(start, streams=[STDOUT]) if merge else start
+    if not destination.may_take_data or plan.echo_bytes is not None or merge:
+        limits = replace(limits, data_bytes=None)
+    return replace(plan, merge=merge, config=replace(plan.config, start=start, limits=limits))

@@ -6,32 +6,32 @@ import time
 from collections.abc import Sequence
 from typing import Protocol
 
-from jobtape._recorder.messages import AboutTape, Channel, Crashed, Message, Ping
+from jobtape._recorder.messages import Channel, Crashed, Message, Ping, TapeMessage
 from jobtape._system import descriptors, own_processes
 from jobtape._system.loop import Loop
 
 _PING_EVERY_S = 2.5
-_PINGS_MISSED_IF_HUNG = 2  # So a hung recorder holds the job for 7.5 s at most.
+_PINGS_MISSED_IF_HUNG = 2  # A hung recorder therefore holds the job for 7.5 s at most.
 _PINGS_MISSED_IF_LOADING = 24  # Python may be loading from a slow file system.
 _CRASHES_TOLERATED = 3
 _FAILING_TO_LOAD_S = 5.0
 _KILLED_WHILE_LOADING_S = 60.0
 
 
-class Listener(Protocol):
-    def handle(self, message: AboutTape) -> None: ...
+class TapeListener(Protocol):
+    def handle(self, message: TapeMessage) -> None: ...
 
     def resend_state(self) -> None:
         """Sends again all that a recorder must know about the tape."""
 
-    def do_without_recorder(self, why: str) -> None: ...
+    def continue_unrecorded(self, why: str) -> None: ...
 
 
 class RecorderLink:
     """Make it before any thread or store client exists, since the first recorder is a fork."""
 
     def __init__(self, loop: Loop) -> None:
-        self.listeners: dict[str, Listener] = {}
+        self.listeners: dict[str, TapeListener] = {}
         self.failure: str | None = None
         self.loop = loop
         self._crashes: list[str] = []
@@ -67,7 +67,7 @@ class RecorderLink:
         self._pings_missed, self._first_load_at = 0, None
         if isinstance(message, Crashed):
             self._crashes.append(message.text)
-        elif isinstance(message, AboutTape) and (listener := self.listeners.get(message.id)):
+        elif isinstance(message, TapeMessage) and (listener := self.listeners.get(message.id)):
             listener.handle(message)
 
     def _replace(self) -> None:
@@ -105,10 +105,10 @@ class RecorderLink:
     def _give_up(self, why: str) -> None:
         self.failure = why
         for listener in list(self.listeners.values()):
-            listener.do_without_recorder(why)
+            listener.continue_unrecorded(why)
 
     def _ping(self) -> None:
-        """Counts pings and not seconds, since a scheduler may suspend both of us for hours."""
+        """Kills a recorder that has hung. It counts pings, not seconds, since a scheduler may suspend us both."""
         if self._pings_missed >= (_PINGS_MISSED_IF_LOADING if self._first_load_at else _PINGS_MISSED_IF_HUNG):
             own_processes.kill_child(self.pid)
         self._pings_missed += 1
@@ -119,7 +119,7 @@ class RecorderLink:
 
 def _become_recorder(channel_fd: int) -> None:
     try:
-        os.setsid()  # Or a kill of the job's process group would leave the tape unfinished.
+        os.setsid()  # Otherwise a kill of the job's process group would leave the tape unfinished.
         os.dup2(channel_fd, 0)
         descriptors.point_at_null(1, 2)
         for fd in descriptors.open_fds():

@@ -16,10 +16,9 @@ from jobtape._base.units import format_size
 from jobtape._format.records import Outcome, Stop
 from jobtape._recorder import messages as m
 from jobtape._runner.admission import WAIT_FOR_STORE_S, Admission, admit
-from jobtape._runner.destination import Destination, destination_of, fit_plan
 from jobtape._runner.monitor import Monitor
 from jobtape._runner.passthrough import Passthrough
-from jobtape._runner.plan import Plan
+from jobtape._runner.plan import Destination, Plan, destination_of, fit_plan
 from jobtape._runner.recorder_link import RecorderLink
 from jobtape._runner.taps import Taps
 from jobtape._spool.root import Spool
@@ -56,15 +55,15 @@ class Recording:
         self._is_stdout_alone = plan.merge and not destination.is_shared  # Our own words must then stay out of it.
         assert plan.config.start.spool is not None
         self._spool = Spool(os.path.dirname(plan.config.start.spool))
-        admission = Admission(plan.config.start.task, True, None)
+        admission = Admission(plan.config.start.job, plan.config.start.task, True, None)
         if not plan.config.store_was_seen:  # A worker has seen to all this, once for all its tasks.
             self._spool.prepare()
             admission = admit(plan)
             ship_leftovers(self._spool)
         if admission.notice:
             notify(admission.notice)
-        job = admission.job or plan.config.start.job
-        self.start = replace(plan.config.start, job=job, task=admission.task, supervisor=host.identify(os.getpid()))
+        supervisor = host.identify(os.getpid())
+        self.start = replace(plan.config.start, job=admission.job, task=admission.task, supervisor=supervisor)
         self.is_open = not admission.store_was_seen
         self.has_lost_output = False
         self._loop, self._link, self._plan, self._notify = loop, link, plan, notify
@@ -76,7 +75,7 @@ class Recording:
 
             self._config = replace(self._config, watch=with_old_contents(self._config.watch))
         self._lock_fds = self._create_folder()
-        self._sent_state: dict[object, m.AboutTape] = {}
+        self._sent_state: dict[object, m.TapeMessage] = {}
         self.is_muted = self._is_tape_closed = self._has_announced_echo_limit = self._is_command_done = False
         self._is_exit_recorded = False
         self.shipping_problem: str | None = None  # This says why the store lacks the command's exit, while it does.
@@ -91,13 +90,13 @@ class Recording:
         self.resend_state()
         loop.call_later(WAIT_FOR_STORE_S, lambda: self.handle(m.Announced(self.start.id)))
         if link.failure:
-            self.do_without_recorder(link.failure)
+            self.continue_unrecorded(link.failure)
 
     @property
     def is_command_done(self) -> bool:
         """Whether all that the command itself wrote has been shipped and passed through, or given up on."""
         if not self._is_command_done and self._is_exit_recorded:
-            self._is_command_done = self.is_muted or not self.taps.owe_output(self._sizes_at_exit)
+            self._is_command_done = self.is_muted or not self.taps.has_undelivered_output(self._sizes_at_exit)
         return self._is_command_done or self.is_closed
 
     @property
@@ -128,7 +127,7 @@ class Recording:
 
     def check_passthrough(self) -> None:
         """Warns if the reader lacks some of the output. Call it when we will wait no longer."""
-        if (self.is_muted or not self.is_command_done) and self.taps.owe_output(self._sizes_at_exit):
+        if (self.is_muted or not self.is_command_done) and self.taps.has_undelivered_output(self._sizes_at_exit):
             self.has_lost_output = True
             self._notify(f"gave up waiting for the output to be read, so it is cut short; see: {self._logs_command()}")
 
@@ -139,7 +138,7 @@ class Recording:
         for message in self._sent_state.values():
             self._link.send(message)
 
-    def handle(self, message: m.AboutTape) -> None:
+    def handle(self, message: m.TapeMessage) -> None:
         match message:
             case m.Announced():
                 self.is_open = True
@@ -147,13 +146,13 @@ class Recording:
                 self._notify(message.text)
             case m.StopAsked():
                 self._on_stop(message.stop)
-            case m.EchoCut():
+            case m.EchoLimitReached():
                 self._announce_echo_limit()
             case m.StreamEnded():
                 self.taps.close(message.stream, message.is_left_behind)
             case m.CaughtUp():
                 self._sizes_at_exit = self._sizes_at_exit or message.sizes
-            case m.Outlived():
+            case m.ExitShipped():
                 if message.problem:
                     self._notify(f"{message.problem}; the tape waits in {self.start.spool} on {self.start.host}")
                 self._is_exit_recorded, self.shipping_problem = True, message.problem
@@ -162,7 +161,7 @@ class Recording:
                 self._close(message.problem)
         self._on_change()
 
-    def do_without_recorder(self, why: str) -> None:
+    def continue_unrecorded(self, why: str) -> None:
         self._notify(f"{why}; the job goes on, unrecorded")
         self.is_open = True
         for tap in self.taps.all:
@@ -177,13 +176,13 @@ class Recording:
             self._notify(f"cannot write the spool {self._spool.path}: {describe(error)}; recording through memory")
             return []
 
-    def _send_state(self, message: m.AboutTape) -> None:
+    def _send_state(self, message: m.TapeMessage) -> None:
         """Sends a message, and keeps the last of its kind for any later recorder."""
         self._sent_state[message if isinstance(message, m.HangUp) else type(message)] = message
         self._link.send(message)
 
     def _report_vitals(self) -> None:
-        self._send_state(m.Observed(self.start.id, self.monitor.vitals(), self.monitor.tree.members))
+        self._send_state(m.VitalsUpdate(self.start.id, self.monitor.vitals(), self.monitor.tree.members))
 
     def _after_passthrough_fails(self, passthrough: Passthrough, error: OSError) -> None:
         if isinstance(error, ConnectionError):

@@ -44,7 +44,7 @@ class PackingThread:
         self._journal = Journal(replace(config, is_journal=True), TapeFolder(config.start.spool))
         self._packer = Packer(backend_for(config.location), keys.key_of(config.start.job))
         self._lock = threading.Lock()
-        self._parcels: list[InMemoryTape] = []
+        self._tapes: list[InMemoryTape] = []
         self._loose: list[str] = []
         self._held_bytes = 0
         self._problem = f"the store {config.location.url} does not answer"
@@ -65,12 +65,12 @@ class PackingThread:
         with self._lock:
             self._journal.append([(_prefix_of(start) + keys.START, None)])
 
-    def add(self, parcel: InMemoryTape) -> None:
+    def add(self, tape: InMemoryTape) -> None:
         with self._lock:
-            self._journal.append([(member.key, member.data) for member in parcel.members])
-            self._parcels.append(parcel)
-            self._held_bytes += sum(len(member.data) for member in parcel.members)
-        if parcel.gist.state == FAILED or not self.has_room:
+            self._journal.append([(member.key, member.data) for member in tape.members])
+            self._tapes.append(tape)
+            self._held_bytes += sum(len(member.data) for member in tape.members)
+        if tape.gist.state == FAILED or not self.has_room:
             self._is_urgent.set()
 
     def add_loose(self, start: Start) -> None:
@@ -86,7 +86,7 @@ class PackingThread:
         self._is_closing.set()
         self._is_urgent.set()
         self._thread.join(_WAIT_FOR_STORE_S)
-        if self._parcels:
+        if self._tapes:
             return f"{self._problem}; tapes are kept in {self._journal.folder.path}; to send them: jobtape ship"
         self._journal.folder.remove()
         return None
@@ -109,14 +109,14 @@ class PackingThread:
 
     def _pack_once(self, is_last: bool) -> None:
         with self._lock:
-            parcels, loose, held_bytes = list(self._parcels), list(self._loose), self._held_bytes
+            tapes, loose, held_bytes = list(self._tapes), list(self._loose), self._held_bytes
             page = self._journal.turn_page()
-        if parcels or loose or is_last:
-            self._packer.add(parcels, loose, is_last)
+        if tapes or loose or is_last:
+            self._packer.add(tapes, loose, is_last)
             with self._lock:
-                del self._parcels[: len(parcels)], self._loose[: len(loose)]
+                del self._tapes[: len(tapes)], self._loose[: len(loose)]
                 self._held_bytes -= held_bytes
-        self._journal.drop_through(page - (not parcels))
+        self._journal.drop_through(page - (not tapes))
 
 
 class WriteWatcher:

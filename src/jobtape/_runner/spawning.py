@@ -1,4 +1,4 @@
-"""Starting the job so that it cannot tell that jobtape stands before it."""
+"""Starting a job so that it cannot tell that jobtape is there, but for a few variables in its environment."""
 
 import contextlib
 import errno
@@ -29,7 +29,7 @@ _MOST_OUTER_PIPES = 16
 
 
 class Inheritance:
-    """What this process was started with, set aside for the job and kept from our helpers.
+    """Sets aside the descriptors and the signal mask that this process inherited, for the job and not our helpers.
 
     From here on this process blocks the signals in `held`, and no others.
     """
@@ -59,7 +59,7 @@ def spawn(
     blocked: Iterable[int] = (),
     program: str | None = None,
 ) -> int:
-    """`program` is the file to run, if it has been looked up already."""
+    """Starts a command and returns its pid. `program` is the file to run, if it has been looked up already."""
     if not command[0]:
         raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT))
     try:
@@ -76,11 +76,11 @@ def spawn(
     except OSError as error:
         if error.errno != errno.ENOEXEC or not (path := _find(command[0])) or b"\0" in _first_line(path):
             raise
-    return spawn(["/bin/sh", path, *command[1:]], outputs, environment, blocked)  # A script with no `#!`.
+    return spawn(["/bin/sh", path, *command[1:]], outputs, environment, blocked)  # It is a script with no `#!`.
 
 
-def spawn_again(command: Sequence[str], outputs: dict[int, int], environment: Mapping[AnyStr, AnyStr]) -> int:
-    """For a program that is run many times. As a shell does, it remembers where on the PATH that was."""
+def spawn_cached(command: Sequence[str], outputs: dict[int, int], environment: Mapping[AnyStr, AnyStr]) -> int:
+    """Spawns a program that is run many times. As a shell does, it remembers where on the PATH that was."""
     with contextlib.suppress(FileNotFoundError, PermissionError):
         if program := _find_once(command[0]):
             return spawn(command, outputs, environment, program=program)
@@ -88,7 +88,7 @@ def spawn_again(command: Sequence[str], outputs: dict[int, int], environment: Ma
 
 
 def store_variables(location: Location) -> dict[str, str]:
-    """The variables by which a jobtape inside the job finds the same store."""
+    """Returns the variables by which a jobtape inside the job finds the same store."""
     names_credentials = location.credentials != "env" or "JOBTAPE_CREDENTIALS" in os.environ
     return {"JOBTAPE_STORE": location.url} | (
         {"JOBTAPE_CREDENTIALS": location.credentials} if names_credentials else {}
@@ -96,7 +96,7 @@ def store_variables(location: Location) -> dict[str, str]:
 
 
 def line_buffering_variables(environment: Mapping[str, str], pipes: Iterable[int]) -> dict[str, str]:
-    """The variables that make Python flush each line that it prints to one of `pipes`. See python_path/."""
+    """Returns the variables that make Python flush each line that it prints to one of `pipes`. See python_path/."""
     path = environment.get("PYTHONPATH", "")
     if path.partition(os.pathsep)[0] != _PYTHON_PATH_ENTRY:
         path = _PYTHON_PATH_ENTRY + (os.pathsep + path if path else "")
@@ -107,12 +107,12 @@ def line_buffering_variables(environment: Mapping[str, str], pipes: Iterable[int
 
 
 def own_environment() -> dict[str, str]:
-    """This process's environment, less any entry with no name, which cannot be passed on."""
+    """Returns this process's environment, less any entry with no name, which cannot be passed on."""
     return {name: value for name, value in os.environ.items() if name}
 
 
 def failure_to_start(program: str, error: OSError) -> Outcome:
-    """With a shell's exit codes, and a cause that a shell often gets wrong."""
+    """Returns the outcome of a command that could not start, with a shell's exit code and a more exact cause."""
     if error.errno in SHORTAGES:
         message = f"the command could not be started, for lack of processes or open files: {describe(error)}"
         return Outcome(FAILED, now_us(), EXIT_OWN_FAILURE, started=False, reason=NOT_STARTED, message=message)
@@ -137,7 +137,7 @@ def failure_to_start(program: str, error: OSError) -> Outcome:
 def _spawn_with_given_limits(
     command: Sequence[str], outputs: dict[int, int], environment: Mapping[AnyStr, AnyStr], program: str | None
 ) -> int:
-    """The slow way, for a worker that has had to raise its own limit on open files. `posix_spawn` cannot lower it."""
+    """Spawns slowly, for a worker that has raised its own limit on open files, which `posix_spawn` cannot lower."""
     import subprocess
 
     process = subprocess.Popen(
@@ -149,7 +149,7 @@ def _spawn_with_given_limits(
         close_fds=False,
         preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_NOFILE, _GIVEN_FILE_LIMITS),
     )
-    process.returncode = 0  # Or the object would wait for the process itself, and take its status from the worker.
+    process.returncode = 0  # Otherwise Popen would reap the process, and the worker would miss its status.
     return process.pid
 
 

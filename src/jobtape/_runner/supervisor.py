@@ -14,7 +14,7 @@ from jobtape._runner.attempt import Attempt
 from jobtape._runner.recorder_link import RecorderLink
 from jobtape._runner.recording import Recording
 from jobtape._runner.signals import SignalRelay
-from jobtape._runner.spawning import spawn_again
+from jobtape._runner.spawning import spawn_cached
 from jobtape._system import descriptors
 from jobtape._system.own_processes import WARNING_SIGNALS
 
@@ -36,7 +36,7 @@ class Supervisor:
 
     def spawn(self, command: Sequence[str], outputs: dict[int, int], environment: dict[str, str]) -> int:
         """Starts an attempt's command, and returns its pid."""
-        return spawn_again(command, outputs, environment)
+        return spawn_cached(command, outputs, environment)
 
     def owns_orphan(self, attempt: Attempt, pid: int) -> bool:
         """Whether an orphan that this process has adopted is part of `attempt`. Any thread may ask."""

@@ -30,7 +30,7 @@ _SIZE_WITHOUT_TERMINAL = struct.pack("HHHH", 24, 80, 0, 0)
 
 
 class Pty:
-    """Bytes come out of `master` exactly as they went into `slave`."""
+    """A pty that stands in for the user's terminal. Bytes leave `master` exactly as they went into `slave`."""
 
     def __init__(self, loop: Loop, target: int, carries_keys: bool) -> None:
         self.master, self.slave = os.openpty()
@@ -47,7 +47,7 @@ class Pty:
         self._watch_modes()
 
     def match_size(self) -> bool:
-        """Whether the terminal's size had changed."""
+        """Copies the terminal's size, and returns whether it had changed."""
         before = self._size
         with contextlib.suppress(OSError):
             size = _SIZE_WITHOUT_TERMINAL
@@ -74,7 +74,7 @@ class Pty:
             self._terminal = None
 
     def _watch_modes(self) -> None:
-        """Output is the usual sign of a change, but a job may set a mode and then only read."""
+        """Polls the modes. Output is the usual sign of a change, but a job may set a mode and then only read."""
         if self._terminal is not None:
             self.mirror_modes()
             self._loop.call_later(_CHECK_MODES_EVERY_S, self._watch_modes)
@@ -106,12 +106,12 @@ def _with_input_of(modes: list[Any], terminal: int) -> list[Any]:
 
 
 class Tap:
-    """One stream. The job writes to `entrance`, and without jobtape it would write to `target`."""
+    """The pipe or pty of one stream. The job writes to `entrance`, and without jobtape it would write to `target`."""
 
     def __init__(
         self, stream: str, target: int, pty: Pty | None, passthrough: Passthrough | None, source: int | None
     ) -> None:
-        """Given a `source`, the job has its entrance already."""
+        """If `source` is given, it is the reading end of a pipe that the job has already."""
         self.stream = stream
         self.pty = pty
         self.passthrough = passthrough
@@ -120,11 +120,11 @@ class Tap:
         source, self.entrance = (pty.master, pty.slave) if pty else os.pipe() if source is None else (source, -1)
         os.set_blocking(source, False)
         echo = (*os.pipe(), descriptors.copy_of(passthrough.sink)) if passthrough else ()
-        self.fds = [source, _open_tally(), *os.pipe(), *echo]  # In the order of TapFds.
+        self.fds = [source, _open_size_file(), *os.pipe(), *echo]  # These are in the order of TapFds.
 
     def info(self) -> TapInfo:
         if self.fds:
-            self._size = int.from_bytes(os.pread(TapFds(*self.fds).tally, 8, 0))
+            self._size = int.from_bytes(os.pread(TapFds(*self.fds).size_file, 8, 0))
         return TapInfo(self.stream, self.pty is not None, self._size, len(self.fds))
 
     def hang_up(self) -> None:
@@ -155,7 +155,7 @@ class Tap:
 
 
 class Taps:
-    """A tape's taps. Streams that share a target share a passthrough, which keeps them in order."""
+    """All the taps of a tape. Streams that share a target share a passthrough, which keeps them in order."""
 
     def __init__(
         self,
@@ -188,7 +188,7 @@ class Taps:
     def is_flushed(self) -> bool:
         return all(passthrough.is_done for passthrough in self.passthroughs)
 
-    def owe_output(self, up_to: Mapping[str, int]) -> bool:
+    def has_undelivered_output(self, up_to: Mapping[str, int]) -> bool:
         """Whether recorded output has yet to reach a reader who is still there. `up_to` may bound each stream."""
         working = [passthrough for passthrough in self.passthroughs if not passthrough.has_failed]
         sizes = [(up_to.get(tap.stream, tap.info().size), tap.passthrough in working) for tap in self.all]
@@ -206,7 +206,7 @@ class Taps:
                 tap.pty.mirror_modes()
 
     def match_size(self) -> bool:
-        """Whether the terminal's size had changed."""
+        """Copies the terminal's size, and returns whether it had changed."""
         return True in [tap.pty.match_size() for tap in self.all if tap.pty and tap.fds]
 
     def leave_terminal(self) -> None:
@@ -232,13 +232,13 @@ class Taps:
 
 
 def entrances_of(by_stream: dict[str, int], merges: bool) -> dict[int, int]:
-    """What the job's descriptors 1 and 2 should be."""
+    """Returns what the job's descriptors 1 and 2 should be."""
     entrances = {_FD_OF[stream]: entrance for stream, entrance in by_stream.items()}
     return entrances | {2: entrances[1]} if merges else entrances
 
 
 def _open_pty(loop: Loop, target: int, carries_keys: bool) -> Pty | None:
-    """None if the machine has no pty to give: a pipe will do."""
+    """Returns None if the machine has no pty to give, in which case a pipe will do."""
 
     try:
         return Pty(loop, target, carries_keys)
@@ -246,7 +246,7 @@ def _open_pty(loop: Loop, target: int, carries_keys: bool) -> Pty | None:
         return None
 
 
-def _open_tally() -> int:
+def _open_size_file() -> int:
     if linux.is_available() and hasattr(os, "memfd_create"):  # Some builds of Python lack it.
         with contextlib.suppress(OSError):
             return os.memfd_create("jobtape-tally")

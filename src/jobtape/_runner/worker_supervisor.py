@@ -14,10 +14,9 @@ from jobtape._base.units import MIB
 from jobtape._format.records import CUT_OFF, FAILED, Outcome, Start, Stop
 from jobtape._runner import capacity
 from jobtape._runner.attempt import SHORT_TASK_S, Attempt, Work
-from jobtape._runner.destination import Destination
 from jobtape._runner.monitor import MemoryCgroup
 from jobtape._runner.outcomes import Intervention
-from jobtape._runner.plan import Plan
+from jobtape._runner.plan import Destination, Plan
 from jobtape._runner.recorder_link import RecorderLink
 from jobtape._runner.recording import ship_leftovers
 from jobtape._runner.short_tapes import PackingThread, ShortTape, WriteWatcher

@@ -1,7 +1,7 @@
-"""The node-local folder that a tape is recorded into.
+"""The spool, which is the node-local folder that tapes are recorded into.
 
-root                    the spool as a whole
-folder                  one tape's folder, its lock, and the names of its files
-tape, stream, segment   a tape as its owner sees it, down to the raw files
-journal                 a worker's brief tapes, which get no folder
+root      is the spool as a whole
+folder    is one tape's folder, with its lock, its config and the names of its files
+tape      is one tape as its owner sees it; `stream` is one of its streams, and `segment` one raw file of that
+journal   holds a worker's short tapes, which get no folder
 """

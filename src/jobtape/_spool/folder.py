@@ -39,8 +39,8 @@ class OldContent(msgspec.Struct, frozen=True):
     ends: tuple[int, int]
 
 
-class Watch(msgspec.Struct, frozen=True):
-    """Files that others write: glob patterns, relative to `folder`."""
+class WatchSpec(msgspec.Struct, frozen=True):
+    """The files that a tape watches, as glob patterns relative to `folder`."""
 
     folder: bytes
     patterns: tuple[bytes, ...]
@@ -59,7 +59,7 @@ class RecordingConfig(msgspec.Struct, frozen=True):
     limits: Limits
     store_was_seen: bool = False
     ready_pattern: str | None = None
-    watch: Watch | None = None
+    watch: WatchSpec | None = None
     is_journal: bool = False
     format: int = records.FORMAT_VERSION
     secrets: tuple[bytes, ...] | None = ()
@@ -113,7 +113,7 @@ class TapeFolder:
         return False
 
     def take_lock(self) -> int | None:
-        """The lock's descriptor, or None if another process holds it. Where flock fails, nobody holds it."""
+        """Returns the lock's descriptor, or None if another process holds it. Where flock fails, nobody does."""
         try:
             lock = self._open_lock(os.O_RDWR)
         except FileNotFoundError:
@@ -174,14 +174,14 @@ class TapeFolder:
             self._write(_MATCH, match)
 
     def read_watched_us(self) -> int | None:
-        """While files are watched: all that they held by then has been taken."""
+        """Returns a time by which all that the watched files held has been taken, or None if none are watched."""
         try:
             return os.stat(self._path(_WATCHED)).st_mtime_ns // 1000
         except OSError:
             return None
 
     def write_watched_us(self, time_us: int | None) -> None:
-        """It is an empty file's time, since it changes at every look, and a write would wake every follower."""
+        """Keeps it as an empty file's time, since it changes at every look, and a write would wake every follower."""
         path = self._path(_WATCHED)
         with contextlib.suppress(OSError):
             if time_us is None:
@@ -191,7 +191,7 @@ class TapeFolder:
             os.utime(path, ns=(time_us * 1000, time_us * 1000))
 
     def modified_us(self) -> int:
-        """When a process last wrote here."""
+        """Returns when a process last wrote here."""
         times = [0]
         for name in self._names():
             with contextlib.suppress(OSError):
@@ -222,12 +222,12 @@ class TapeFolder:
         return sum(_size_of(self._path(name)) for name in self._names())
 
     def is_bare(self) -> bool:
-        """Whether it has neither an order nor output, as while it is being made or removed."""
+        """Whether it has neither a config nor output, as while it is being made or removed."""
         names = self._names()
         return not any(name == _CONFIG or (name.endswith(DATA_SUFFIX) and _size_of(self._path(name))) for name in names)
 
     def remove(self) -> None:
-        """The order goes last but for the lock, so a kill on the way leaves a tape that `ship` finishes."""
+        """Removes the config last but for the lock, so a kill on the way leaves a tape that `ship` finishes."""
         for name in sorted(self._names(), key=lambda name: (name == _LOCK, name == _CONFIG)):
             with contextlib.suppress(OSError):
                 os.unlink(self._path(name))

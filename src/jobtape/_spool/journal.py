@@ -1,4 +1,4 @@
-"""Where a worker keeps whole small tapes until they are in a pack: one append for each, and no folder."""
+"""The journal, where a worker keeps short tapes until they are in a pack. Each costs one append and no folder."""
 
 import contextlib
 import os
@@ -12,7 +12,7 @@ import msgspec
 from jobtape._spool.folder import RecordingConfig, TapeFolder
 
 Objects = list[tuple[str, bytes | None]]
-"""Keys in the store, and what they should hold. None takes back the whole tape that its key lies in."""
+"""Each pair is a key in the store and what it should hold. None withdraws the whole tape that the key lies in."""
 
 _HEAD = struct.Struct("<II")  # An entry's length and its CRC-32.
 _OPENING = re.compile(rb"[\x91-\x9f]\x92\xd9.jobs/", re.DOTALL)  # In MessagePack: a list, a pair, and a key.
@@ -20,7 +20,7 @@ _STREAM = "journal"  # Its pages are named as a stream's segments are, so that t
 
 
 class Journal:
-    """Trouble with the disk is never raised, since the tapes are in memory too."""
+    """A journal never raises on trouble with the disk, since the tapes are in memory too."""
 
     def __init__(self, config: RecordingConfig, folder: TapeFolder) -> None:
         self.folder, self._config = folder, config
@@ -53,9 +53,9 @@ class Journal:
                     os.unlink(self._path(number))
 
     def _make_folder(self) -> None:
-        """Tried until it works, since `ship` can do nothing with pages that have no order beside them."""
+        """Each append tries this until it works, since `ship` cannot use pages that have no config beside them."""
         if self._lock < 0:
-            self._lock = self.folder.create(self._config)  # Held until the process ends.
+            self._lock = self.folder.create(self._config)  # The lock is held until the process ends.
 
     def _path(self, page: int) -> str:
         return self.folder.segment_path(_STREAM, page)
@@ -68,7 +68,7 @@ def read_journal(folder: TapeFolder) -> Iterator[tuple[str, bytes | None]]:
 
 
 def _entries(page: bytes) -> Iterable[tuple[str, bytes | None]]:
-    """Without any that is cut short or damaged. After one, the next is searched for by how its data opens."""
+    """Yields the entries that are whole. After a damaged one, it searches for the next by how its data opens."""
     offset = 0
     while (start := offset + _HEAD.size) < len(page):
         length, checksum = _HEAD.unpack_from(page, offset)

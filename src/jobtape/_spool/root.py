@@ -39,7 +39,7 @@ class Spool:
         return TapeFolder(os.path.join(self.path, attempt_id))
 
     def folders(self) -> list[TapeFolder]:
-        """This user's tapes, oldest first."""
+        """Returns the folders of this user's tapes, oldest first."""
         found = []
         with contextlib.suppress(OSError):
             for name in filter(is_id, sorted(os.listdir(self.path))):
@@ -50,11 +50,11 @@ class Spool:
         return found
 
     def leftovers(self) -> list[TapeFolder]:
-        """The tapes that no process is recording or shipping."""
+        """Returns the tapes that no process is recording or shipping."""
         return [folder for folder in self.folders() if folder.is_whole() and not folder.is_locked()]
 
     def take_lock(self) -> int | None:
-        """A descriptor that only one process at a time can have, or None."""
+        """Locks the whole spool and returns the lock's descriptor, or None if another process has it."""
         with contextlib.suppress(OSError):
             lock = os.open(self.path, os.O_RDONLY | os.O_DIRECTORY)
             with contextlib.suppress(OSError):

@@ -24,7 +24,7 @@ _NEW_FILE = os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_NOFOLLOW
 
 
 class FileSegment:
-    """Files in the spool. Any thread may read; one writes."""
+    """A segment that is kept in files. Any thread may read it, and one writes."""
 
     def __init__(self, stem: str, start: int, size: int = 0) -> None:
         self.start = start
@@ -60,7 +60,7 @@ class FileSegment:
             raise
 
     def is_writable(self) -> bool:
-        """False once closed, and if someone deleted or cut the file: writing on would invent zeros."""
+        """Whether it is open and intact. If someone deleted or cut the file, writing on would invent zeros."""
         if not self._fds:
             return False
         found = os.fstat(self._fds[0])
@@ -81,15 +81,15 @@ class FileSegment:
         return os.splice(pipe, self._fds[0], count, offset_dst=self.size)
 
     def read(self, start: int, end: int) -> Frame | None:
-        """What is held from `start`, up to `end` and a frame at most. None if there is nothing."""
+        """Returns what is held from `start`, up to `end` and one frame at most, or None if there is nothing."""
         with contextlib.suppress(OSError), self._closing, contextlib.ExitStack() as opened:
             data_fd, stamps_fd = self._fds or (_open(path, opened) for path in self._paths)
             if data_fd < 0 or not (data := os.pread(data_fd, min(end - start, FRAME_BYTES), start - self.start)):
                 return None
             stamp_bytes = os.fstat(stamps_fd).st_size if stamps_fd >= 0 else 0
-            return _dated(start, data, stamp_bytes, lambda size, offset: os.pread(stamps_fd, size, offset)) or Frame(
-                start, data, [(start, os.fstat(data_fd).st_mtime_ns // 1000)]
-            )
+            return _stamped_frame(
+                start, data, stamp_bytes, lambda size, offset: os.pread(stamps_fd, size, offset)
+            ) or Frame(start, data, [(start, os.fstat(data_fd).st_mtime_ns // 1000)])
         return None
 
     def close(self) -> None:
@@ -143,7 +143,9 @@ class MemorySegment:
 
     def read(self, start: int, end: int) -> Frame | None:
         data = bytes(self._data[start - self.start : min(end, start + FRAME_BYTES) - self.start])
-        return _dated(start, data, self.stamp_bytes, lambda size, offset: bytes(self._stamps[offset : offset + size]))
+        return _stamped_frame(
+            start, data, self.stamp_bytes, lambda size, offset: bytes(self._stamps[offset : offset + size])
+        )
 
     def close(self) -> None:
         pass
@@ -167,8 +169,8 @@ def _open(path: str, opened: contextlib.ExitStack) -> int:
     return fd
 
 
-def _dated(start: int, data: bytes, stamp_bytes: int, read: Callable[[int, int], bytes]) -> Frame | None:
-    """`data` as a frame, cut short if it has too many stamps for one. None if no stamp dates it."""
+def _stamped_frame(start: int, data: bytes, stamp_bytes: int, read: Callable[[int, int], bytes]) -> Frame | None:
+    """Returns `data` as a frame, cut short if it has too many stamps for one, or None if no stamp dates it."""
 
     def cursor_of(index: int) -> int:
         return int.from_bytes(read(_STAMP.size // 2, index * _STAMP.size), "little")

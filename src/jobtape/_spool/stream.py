@@ -41,7 +41,7 @@ class SpooledStream:
         self.masked = known.masked
         self._masker = masker
         self.shipped = 0  # All before this is in the store or in a gap.
-        self.stored = 0  # The end of the last piece.
+        self.stored = 0  # This is the end of the last piece in the store.
         self.unscanned: int | None = None
         self._folder = folder
         self._segment_bytes = segment_bytes
@@ -84,13 +84,13 @@ class SpooledStream:
         self.write(os.read(pipe, count), time_us, must_stamp)
 
     def declare(self, gap: Gap) -> bool:
-        """Whether `gap` was news."""
+        """Adds a gap, and returns whether it was new."""
         with self._lock:
             before, self.gaps = self.gaps, add_gap(self.gaps, gap)
             return before != self.gaps
 
     def note_masked(self, ranges: Iterable[Range]) -> bool:
-        """Whether they were news."""
+        """Adds masked ranges, and returns whether any was new."""
         with self._lock:
             before, self.masked = self.masked, add_masked(self.masked, ranges)
             return before != self.masked
@@ -105,7 +105,7 @@ class SpooledStream:
                     self.declare(gap)
 
     def frames(self, start: int, end: int) -> Iterator[Frame]:
-        """The raw frames from `start`, as far towards `end` as the spool holds them without a break."""
+        """Yields the raw frames from `start`, as far towards `end` as the spool holds them without a break."""
         while start < end:
             segment = self._segment_from(start)
             frame = segment.read(start, min(end, segment.end)) if segment and start < segment.end else None
@@ -115,8 +115,8 @@ class SpooledStream:
             start = frame.end
 
     def masked_frames(self, start: int, end: int) -> Iterator[tuple[Frame, list[Range]]]:
-        """As `frames`, but with secrets overwritten, and each with the cursors of those."""
-        before = self._line_before(start)  # First, since a frame may be evicted as soon as it has been read.
+        """Yields the same as `frames`, but with secrets overwritten, and each frame with their cursors."""
+        before = self._line_before(start)  # This comes first, since a frame may be evicted once it is read.
         for frame in self.frames(start, end):
             found = self._secrets_in(frame, before)
             data = overwrite(frame.data, ((first - frame.start, last - frame.start) for first, last in found))
@@ -124,12 +124,12 @@ class SpooledStream:
             before = (before + frame.data[-REACH_BYTES:])[-REACH_BYTES:].rpartition(b"\n")[2]
 
     def decided_size(self) -> int:
-        """The size, less any last bytes that may be the start of a secret. Those wait for what comes next."""
+        """Returns the size, less any last bytes that may be the start of a secret. Those wait for what comes next."""
         size = self.size
         return size - self._masker.undecided_bytes(self._line_before(size)) if self._masker else size
 
     def next_segment_after(self, cursor: int) -> int:
-        """Where reading can go on if the spool fails at `cursor`."""
+        """Returns where reading can go on if the spool fails at `cursor`."""
         with self._lock:
             return next((segment.start for segment in self._segments if segment.start > cursor), self.size)
 
@@ -140,7 +140,7 @@ class SpooledStream:
                 self._begin_segment()
 
     def droppable(self, head_bytes: int) -> Span | None:
-        """The segment that costs least to lose: the oldest after the head, or else the head's last."""
+        """Returns the segment that costs least to lose: the oldest after the head, or else the head's last."""
         with self._lock:
             older = [segment for segment in self._segments[:-1] if segment.end > self.shipped]
         if not older:
@@ -168,13 +168,13 @@ class SpooledStream:
                 segment.release()
 
     def _segment_from(self, cursor: int) -> Segment | None:
-        """The last that starts at or before it."""
-        segments = self._segments.copy()  # With no lock, which the thread that appends holds nearly all the time.
+        """Returns the last segment that starts at or before `cursor`."""
+        segments = self._segments.copy()  # We take no lock, since the thread that appends nearly always holds it.
         index = bisect.bisect_right(segments, cursor, key=lambda segment: segment.start) - 1
         return segments[index] if index >= 0 else None
 
     def _line_before(self, cursor: int) -> bytes:
-        """What precedes `cursor` on its line, as far back as masking needs."""
+        """Returns what precedes `cursor` on its line, as far back as masking needs."""
         if not self._masker or not (segment := self._segment_from(cursor)) or cursor > segment.end:
             return b""
         first = max(segment.start, cursor - REACH_BYTES)

@@ -18,7 +18,7 @@ from jobtape._spool.root import Spool
 from jobtape._spool.stream import SpooledStream
 
 _MEMORY_BYTES = 8 * MIB
-_ASSURED_BYTES = 32 * MIB  # However much other tapes hold, so that one flood cannot stall a node's other jobs.
+_ASSURED_BYTES = 32 * MIB  # A tape always gets this much, so that one flood cannot stall a node's other jobs.
 _SEGMENTS_PER_SPOOL = 8
 _SEGMENTS_PER_DATA_LIMIT = 4
 
@@ -73,7 +73,7 @@ class SpooledTape:
             self.announce_change()
 
     def masked_frames(self, stream: SpooledStream, start: int, end: int) -> Iterator[Frame]:
-        """What was masked in a frame is on record by the time that it is given."""
+        """Yields masked frames. What was masked in each is on record by the time that it is yielded."""
         for frame, masked in stream.masked_frames(start, end):
             if masked and stream.note_masked(masked):
                 self.announce_change()
@@ -84,7 +84,7 @@ class SpooledTape:
             stream.unscanned = cursor if self._seeks_ready else None
 
     def note_match(self, stream: SpooledStream, cursor: int) -> bool:
-        """Whether it is the first. It is saved before its line can be evicted, for whoever owns the tape next."""
+        """Returns whether this is the first match. It is saved for the next owner before its line can be evicted."""
         with self._scanning:
             if not self._seeks_ready or self.match:
                 return False
@@ -94,13 +94,13 @@ class SpooledTape:
         return True
 
     def move_match_past_pipes(self) -> None:
-        """For a match in a watched file, once the pipes have been read of what they held by then."""
+        """Moves a match in a watched file past what the pipes held by then. Call it once they have been read."""
         if self.match and not self.ready:
             pipes = {name: size for name, size in self._sizes().items() if not name.startswith(FILE_PREFIX)}
             self._set_match(replace(self.match, cursors=self.match.cursors | pipes))
 
     def become_ready(self) -> bool:
-        """Tells readers of the match, if there is news of one. All that other watched files have given lies before."""
+        """Tells readers of a new match, and returns whether it did. All that other watched files gave lies before."""
         if (match := self.match) is None or self.ready:
             return False
         others = {name: size for name, size in self._sizes().items() if name != match.stream}
@@ -147,7 +147,7 @@ class SpooledTape:
         return Status(now_us(), shipped_us, extents, self.ready, self.vitals, scanned)
 
     def note_exit(self, record: Exit) -> None:
-        """The command has ended, and the tape goes on."""
+        """Records that the command has ended while its tape goes on."""
         self._stop_scanning()
         self.become_ready()
         self.apply_keep()
@@ -219,11 +219,11 @@ class SpooledTape:
                 stream = SpooledStream(
                     name, self.folder, self.config.masker, known, self._segment_bytes(name), self._repair
                 )
-                self.streams = self.streams | {name: stream}  # A new dict, since other threads may be in the old.
+                self.streams = self.streams | {name: stream}  # Other threads may be iterating over the old dict.
                 self.note_scanned(stream, 0)
 
     def _segment_bytes(self, stream: str) -> int:
-        """Only whole segments are evicted, so a stream that may be data has small ones."""
+        """Returns the size of a stream's segments. Only whole ones are evicted, so data gets small ones."""
         limits = self.config.limits
         most = min(limits.segment_bytes, limits.spool_bytes // _SEGMENTS_PER_SPOOL)
         if stream == STDOUT and limits.data_bytes:
@@ -244,7 +244,7 @@ class SpooledTape:
                 stream.unscanned = None
 
     def _stamp(self, stream: SpooledStream) -> tuple[int, bool]:
-        """The time, rising even if the clock is set back, and whether another stream came between."""
+        """Returns the time, which rises even if the clock is set back, and whether another stream came between."""
         self._last_written_us = max(now_us(), self._last_written_us + 1)
         before, self._last_written = self._last_written, stream
         return self._last_written_us, before is not stream
@@ -257,7 +257,7 @@ class SpooledTape:
         return gaps.head_size(keep_bytes, ready_cursor, self.config.ready_pattern is not None)
 
     def _share_bytes(self, held_bytes: int) -> int:
-        """The spool's limit less what other tapes hold, and half the disk's room at most: the job may need it."""
+        """Returns the spool's limit less what other tapes hold, and at most half of the room on the disk."""
         spool_bytes = self.config.limits.spool_bytes
         if held_bytes > _ASSURED_BYTES // 2 and time.monotonic() > self._measured_at + 1:
             spool = Spool(os.path.dirname(self.folder.path))

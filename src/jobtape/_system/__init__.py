@@ -1,1 +1,10 @@
-"""This host, its processes and its descriptors: the calls to the operating system that several packages share."""
+"""The calls to the operating system that several packages share.
+
+host            tells of our user, this host's processes, and how much of it we may use
+process_tree    finds, measures and ends the processes of a job
+own_processes   starts and ends jobtape's own processes
+descriptors     looks at file descriptors, and keeps them out of the wrong places
+file_changes    waits for files to change
+loop            is a small event loop
+linux           has the Linux-only calls that Python lacks
+"""

@@ -9,7 +9,7 @@ import termios
 
 
 def flush_output() -> None:
-    """What this process has printed so far goes out first, whether Python or C is holding it."""
+    """Flushes what this process has printed so far, whether Python or C is holding it."""
     import ctypes
 
     for stream in filter(None, (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__)):
@@ -25,7 +25,7 @@ def open_fds() -> list[int]:
 
 
 def inheritable_fds() -> list[int]:
-    """Those beyond 0, 1 and 2. None of our own is inheritable, so these came from whoever started us."""
+    """Returns the inheritable descriptors beyond 2. None of our own is, so these came from whoever started us."""
     return [fd for fd in open_fds() if fd > 2 and os.get_inheritable(fd)]
 
 
@@ -38,7 +38,7 @@ def _is_open(fd: int) -> bool:
 
 
 def fill_standard_fds() -> list[int]:
-    """If 0, 1 or 2 is closed, the next pipe would land there. Returns those that were. No filler is inherited."""
+    """Fills any of 0, 1 and 2 that is closed, so that no pipe lands there, and returns those. None is inherited."""
     return [os.open(os.devnull, os.O_RDWR) for fd in (0, 1, 2) if not _is_open(fd)]
 
 
@@ -51,7 +51,7 @@ def point_at_null(*fds: int) -> None:
 
 
 def copy_of(fd: int) -> int:
-    """A duplicate that is neither inherited nor one of 0, 1 and 2."""
+    """Returns a duplicate that is neither inherited nor one of 0, 1 and 2."""
     return fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, 3)
 
 
@@ -74,7 +74,7 @@ def is_readable(fd: int, timeout_s: float = 0) -> bool:
 
 
 def waiting_in(pipe: int) -> int:
-    """How many bytes there are to read."""
+    """Returns how many bytes the pipe holds."""
     try:
         return int.from_bytes(fcntl.ioctl(pipe, termios.FIONREAD, bytes(4)), sys.byteorder)
     except OSError:

@@ -14,7 +14,7 @@ _EVENTS = _IN_MODIFY | _IN_MOVED_TO | _IN_CREATE | _IN_DELETE | _IN_DELETE_SELF
 _EVENT = struct.Struct("iIII")
 
 
-class Changes:
+class FileChanges:
     """Ends a wait early when a file in a watched folder changes.
 
     It is only a hint. It misses writes from other NFS clients, and where inotify is missing or used up it
@@ -57,8 +57,8 @@ class Changes:
             self.fd = None
 
 
-class WakeableChanges(Changes):
-    """Another thread can end a wait too. If none is under way, it ends the next."""
+class WakeableFileChanges(FileChanges):
+    """Another thread can end a wait too. If no wait is under way, it ends the next one."""
 
     def __init__(self) -> None:
         super().__init__()

@@ -13,7 +13,7 @@ from jobtape._base.units import MIB
 from jobtape._system import linux
 
 REF_VARIABLE = "JOBTAPE_REF"
-"""Tells a job which attempt it is, and marks each of its processes as that attempt's."""
+"""This variable tells a job which attempt it is, and marks each of its processes as that attempt's."""
 
 
 class Process(msgspec.Struct, frozen=True):
@@ -27,7 +27,7 @@ class Process(msgspec.Struct, frozen=True):
     born: int
 
 
-class Sighting(msgspec.Struct, frozen=True):
+class ProcessState(msgspec.Struct, frozen=True):
     parent: int
     born: int
     has_exited: bool
@@ -47,7 +47,7 @@ def identify(pid: int) -> Process:
 
 
 def is_alive(process: Process) -> bool | None:
-    """None if `process` is out of sight: on another host, in another container, or from another boot."""
+    """Returns None if `process` is out of sight: on another host, in another container, or from another boot."""
     if process.space != _pid_space():
         return None
     if found := look_up(process.pid):
@@ -55,17 +55,17 @@ def is_alive(process: Process) -> bool | None:
     return None if _is_hidden(process.pid) else False
 
 
-def look_up(pid: int) -> Sighting | None:
-    """Linux is asked directly, since psutil is slow to load."""
+def look_up(pid: int) -> ProcessState | None:
+    """Returns the state of a process, or None if there is none. Linux is asked directly, as psutil is slow to load."""
     if linux.is_available():
         fields = read_text(f"/proc/{pid}/stat").rpartition(")")[2].split()
-        return Sighting(int(fields[1]), int(fields[19]), fields[0] in "ZX", fields[0] == "T") if fields else None
+        return ProcessState(int(fields[1]), int(fields[19]), fields[0] in "ZX", fields[0] == "T") if fields else None
     import psutil
 
     try:
         process = psutil.Process(pid)
         status, born = process.status(), round(process.create_time() * 100)
-        return Sighting(process.ppid(), born, status == psutil.STATUS_ZOMBIE, status == psutil.STATUS_STOPPED)
+        return ProcessState(process.ppid(), born, status == psutil.STATUS_ZOMBIE, status == psutil.STATUS_STOPPED)
     except psutil.Error:
         return None
 
@@ -76,7 +76,7 @@ def is_stopped(pid: int | None) -> bool:
 
 
 def boot_id() -> str:
-    """Empty where the kernel gives none."""
+    """Returns the id of this boot, which is empty where the kernel gives none."""
     return read_text("/proc/sys/kernel/random/boot_id").strip() if linux.is_available() else ""
 
 
@@ -94,9 +94,9 @@ def allow_open_files() -> None:
 
 
 def keep_freed_memory() -> None:
-    """glibc would hand each frame's memory back to the kernel and fault it in again, which doubles the time.
+    """Stops glibc from returning each frame's memory to the kernel and faulting it in again, which doubles the time.
 
-    It keeps twice as much as the largest block that it has seen freed. This one is never touched.
+    glibc keeps twice as much as the largest block that it has seen freed. This block is never touched.
     """
     bytes(8 * MIB)
 
@@ -106,7 +106,7 @@ def signal_name(number: int) -> str:
 
 
 def read_text(path: str) -> str:
-    """A small file from /proc or /sys, or nothing where there is no such file."""
+    """Reads a small file from /proc or /sys. The text is empty if there is no such file."""
     try:
         with open(path, "rb", buffering=0) as file:
             return os.fsdecode(file.read())
@@ -124,7 +124,7 @@ def _pid_space() -> str:
 
 
 def _is_hidden(pid: int) -> bool:
-    """Shared machines often mount /proc so that it hides other users' processes."""
+    """Whether the process exists though /proc hides it, as shared machines often do with other users' processes."""
     try:
         os.kill(pid, 0)
     except OSError as error:

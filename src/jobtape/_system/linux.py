@@ -30,7 +30,7 @@ def tee(source: int, target: int, count: int) -> int:
 
 
 def inode_generation(fd: int) -> bytes:
-    """What tells a file from an earlier one that had its inode number. It is empty where the system does not say."""
+    """Returns what tells a file from an earlier one with its inode number, or nothing if the system does not say."""
     with contextlib.suppress(OSError):
         if is_available():
             return fcntl.ioctl(fd, _FS_IOC_GETVERSION, bytes(8))
@@ -63,7 +63,7 @@ def punch_hole(fd: int, start: int, length: int) -> None:
 
 
 def contains(data: bytes, needle: bytes) -> bool:
-    """As `needle in data`, but two to four times as fast on long text."""
+    """Does what `needle in data` does, but two to four times as fast on long text."""
     import ctypes
 
     memmem = _libc().memmem

@@ -10,7 +10,9 @@ import signal
 import threading
 import time
 from collections.abc import Callable
+from typing import TypeVar
 
+T = TypeVar("T")
 Callback = Callable[[], object]
 
 _RETRY_THREAD_S = 0.1
@@ -58,14 +60,14 @@ class Loop:
             os.write(self._wake, b"\0")
 
     def start_thread(self, work: Callback, name: str) -> None:
-        """If the system has no thread to give, it tries again until it has."""
+        """Starts a thread. If the system has none to give, it tries again until it has."""
         try:
             threading.Thread(target=work, name=name, daemon=True).start()
         except RuntimeError:
             self.call_later(_RETRY_THREAD_S, lambda: self.start_thread(work, name))
 
     def forget_timers_and_signals(self) -> None:
-        """Signals that had handlers are ignored from now on."""
+        """Drops every timer. Signals that had handlers are ignored from now on."""
         self._timers.clear()
         self._signal_handlers.clear()
 
@@ -86,3 +88,15 @@ class Loop:
                 handler(number)
         while self._from_threads:
             self._from_threads.popleft()()
+
+
+def call_within(limit_s: float, work: Callable[[], T]) -> T | None:
+    """Calls `work` on a thread and returns its result, or None if that is late. A stuck thread ends with the process.
+
+    It raises RuntimeError if the system has no thread to give.
+    """
+    results: list[T] = []
+    thread = threading.Thread(target=lambda: results.append(work()), daemon=True)
+    thread.start()
+    thread.join(limit_s)
+    return results[0] if results else None

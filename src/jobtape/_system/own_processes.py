@@ -19,17 +19,17 @@ _NOT_FATAL = {signal.SIGCHLD, signal.SIGURG, signal.SIGWINCH, signal.SIGCONT}
 _SUSPENDING = {signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU}
 _FROM_OWN_FAULTS = {signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGPIPE, signal.SIGXFSZ}
 
-# All that would kill us and can be caught, since a scheduler can be told to warn a job with any of them.
+# These are all that would kill us and can be caught. A scheduler can be told to warn a job with any of them.
 WARNING_SIGNALS = signal.valid_signals() - _UNCATCHABLE - _NOT_FATAL - _SUSPENDING - _FROM_OWN_FAULTS
 ENDING_SIGNALS = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT}
 RECORDER_NAME = "jobtape-rec"
 
 pids: set[int] = set()
-"""The helpers that this process has started, which are its children and yet no part of a job."""
+"""These are the helpers that this process has started, which are its children and yet no part of a job."""
 
 
 def python_command(module: str, *arguments: str) -> list[str]:
-    """Runs a module's `main` in a fresh interpreter that finds the same packages as this one."""
+    """Returns a command that runs a module's `main` in a new interpreter, with the same packages as this one."""
     code = (
         "import sys; sys.path[:] = sys.argv.pop(1).split(':')\n"
         f"try: import {module} as m; m.main()\n"
@@ -50,7 +50,7 @@ def spawn_helper(command: list[str], stdin: int | None, stdout: int | None = Non
 
 
 def kill_child(pid: int) -> None:
-    """Only while the pid is an unreaped child of ours, and so cannot be anyone else's."""
+    """Kills the process only if it is an unreaped child of ours, so that the pid cannot be anyone else's."""
     with contextlib.suppress(ChildProcessError, ProcessLookupError):
         if pid > 0 and os.waitpid(pid, os.WNOHANG) == (0, 0):
             os.kill(pid, signal.SIGKILL)
@@ -83,7 +83,7 @@ _THREAD_STACK_BYTES = 4 * MIB
 
 
 def prepare_own_process(name: str | None = None) -> None:
-    """`name` is what `top` shows for it."""
+    """Sets up a process of jobtape's own. `name` is what `top` shows for it."""
     _thread.stack_size(_THREAD_STACK_BYTES)  # The default is `ulimit -s`, which Fortran users set to gigabytes.
     _undo_locale_coercion()
     if name:
@@ -101,7 +101,7 @@ def _undo_locale_coercion() -> None:
 
 
 def spawn_apart(command: list[str], environment: Mapping[str, str], **attributes: Any) -> int:
-    """As `posix_spawn` with `setsid`, which conda's Pythons lack, being built for the oldest C libraries."""
+    """Spawns a process in a new session, even on conda's Pythons, whose `posix_spawn` lacks `setsid`."""
     if not linux.is_turned_off():
         with contextlib.suppress(NotImplementedError):
             return os.posix_spawn(command[0], command, environment, setsid=True, **attributes)

@@ -16,7 +16,7 @@ _POLL_S = 0.02
 _GIVE_UP_KILLING_S = 5.0  # A process that is stuck in the kernel cannot be killed.
 
 
-class Usage(msgspec.Struct, frozen=True):
+class TreeUsage(msgspec.Struct, frozen=True):
     cpu_s: float
     memory_bytes: int
     processes: int
@@ -45,7 +45,7 @@ class ProcessTree:
         with self._lock:
             return list(self._members.values())
 
-    def measure(self) -> Usage:
+    def measure(self) -> TreeUsage:
         import psutil
 
         cpu_s, memory_bytes, pids = 0.0, 0, self._update()
@@ -54,25 +54,25 @@ class ProcessTree:
                 process = psutil.Process(pid)
                 cpu_s += sum(process.cpu_times()[:4])  # With the children that it has reaped.
                 memory_bytes += process.memory_info().rss
-        return Usage(cpu_s, memory_bytes, len(pids))
+        return TreeUsage(cpu_s, memory_bytes, len(pids))
 
     def end(self, grace_s: float) -> bool:
-        """SIGTERM to each, and SIGKILL to what is left after `grace_s`. Waits, and says whether there were any.
+        """Sends SIGTERM to each, and SIGKILL to what is left after `grace_s`. Waits, and says whether there were any.
 
         A nested run's recorder is waited for and not killed: it has a tape to finish, and then ends by itself.
         """
         self.shorten_grace(grace_s)
-        _send(at_first := self._update(is_thorough=True), signal.SIGTERM, signal.SIGCONT)
+        _signal_all(at_first := self._update(is_thorough=True), signal.SIGTERM, signal.SIGCONT)
         while pids := self._update() or self._update(is_thorough=True):
             if time.monotonic() > self._kill_at + _GIVE_UP_KILLING_S:
                 break
             if time.monotonic() >= self._kill_at:
-                _send([pid for pid in pids if not _is_recorder(pid)], signal.SIGKILL)
+                _signal_all([pid for pid in pids if not _is_recorder(pid)], signal.SIGKILL)
             time.sleep(_POLL_S)
         return bool(at_first)
 
     def end_on_a_thread(self, grace_s: float, then: Callable[[], None]) -> None:
-        """`then` is called on that thread, however it goes."""
+        """Ends the tree on another thread, and calls `then` there however that goes."""
 
         def run() -> None:
             try:
@@ -89,29 +89,29 @@ class ProcessTree:
         self._kill_at = min(self._kill_at, time.monotonic() + grace_s)
 
     def _update(self, is_thorough: bool = False) -> list[int]:
-        """Looks only at pids that are new, unless thorough: a node may have thousands of others."""
+        """Returns the members' pids. Unless thorough it looks only at new ones, since a node may have thousands."""
         import psutil
 
         with self._lock:
             pids = set(psutil.pids())
             members = {pid: process for pid, process in self._members.items() if host.is_alive(process)}
             new = pids - members.keys() - (set() if is_thorough else self._seen) - {os.getpid()}
-            strangers = {pid: found for pid in new if (found := host.look_up(pid)) and not found.has_exited}
-            joining = [pid for pid in strangers if self._is_adopted(pid, strangers[pid])]
-            joining += [pid for pid in strangers if is_thorough and self._marker and marker_of(pid) == self._marker]
-            while joining := joining or [pid for pid, found in strangers.items() if found.parent in members]:
-                if strangers.pop(pid := joining.pop(), None):
+            candidates = {pid: found for pid in new if (found := host.look_up(pid)) and not found.has_exited}
+            joining = [pid for pid in candidates if self._is_adopted(pid, candidates[pid])]
+            joining += [pid for pid in candidates if is_thorough and self._marker and marker_of(pid) == self._marker]
+            while joining := joining or [pid for pid, found in candidates.items() if found.parent in members]:
+                if candidates.pop(pid := joining.pop(), None):
                     members[pid] = host.identify(pid)
             self._members, self._seen = members, pids
             return list(members)
 
-    def _is_adopted(self, pid: int, found: host.Sighting) -> bool:
+    def _is_adopted(self, pid: int, found: host.ProcessState) -> bool:
         is_ours = found.parent == os.getpid() and found.born >= self._first_born
         return is_ours and pid not in own_processes.pids and self._owns_orphan(pid)
 
 
 def marker_of(pid: int) -> str | None:
-    """The reference of the attempt that a process belongs to, unless it has cleared its environment."""
+    """Returns the reference of the attempt that a process belongs to, unless it has cleared its environment."""
     import psutil
 
     with contextlib.suppress(psutil.Error, OSError):
@@ -123,7 +123,7 @@ def _is_recorder(pid: int) -> bool:
     return host.read_text(f"/proc/{pid}/comm").rstrip() == own_processes.RECORDER_NAME
 
 
-def _send(pids: list[int], *numbers: int) -> None:
+def _signal_all(pids: list[int], *numbers: int) -> None:
     for number in numbers:
         for pid in sorted(pids):
             with contextlib.suppress(OSError):

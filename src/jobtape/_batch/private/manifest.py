@@ -11,7 +11,7 @@ from jobtape._base.text import storable
 from jobtape._batch.commands.template import VALUE, Command, Filling, Template
 from jobtape._format.batches import Submission
 from jobtape._format.launches import Resources
-from jobtape._runner.destination import Destination
+from jobtape._runner.plan import Destination
 from jobtape._schedulers.interface import ArrayShape
 from jobtape._secrets.detection import (
     MASK,

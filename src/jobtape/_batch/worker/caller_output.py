@@ -50,7 +50,7 @@ class _Chunk(msgspec.Struct, frozen=True):
 
 
 class OutputSender:
-    """A worker's end. The loop reads the pipes, and a thread stores the chunks."""
+    """Sends output from a worker. The loop reads the pipes, and a thread stores the chunks."""
 
     def __init__(self, loop: Loop, private: PrivateFolder, caller: Caller, launch: Launched, every_s: float) -> None:
         self.is_done = False
@@ -68,36 +68,36 @@ class OutputSender:
     def open_pipe(self, fd: int) -> int:
         """Returns the entrance of a pipe whose bytes reach the caller's descriptor `fd`."""
         self._sources[fd], entrance = os.pipe()
-        self._await(fd)
+        self._resume_reading(fd)
         return entrance
 
     def finish(self, is_whole: bool) -> None:
         """Sends what the pipes hold by now, and nothing later."""
         for fd, source in self._sources.items():
             self._loop.forget(source)
-            self._take(fd, descriptors.waiting_in(source))
+            self._read_some(fd, descriptors.waiting_in(source))
         self._is_whole = is_whole
         self._is_due.set()
 
-    def _await(self, fd: int) -> None:
+    def _resume_reading(self, fd: int) -> None:
         if self._is_whole is None and fd in self._sources:
             self._loop.on_readable(self._sources[fd], lambda: self._read(fd))
 
     def _read(self, fd: int) -> None:
         if self._read_bytes - self._sent_bytes >= _MOST_HELD_BYTES:
             self._loop.forget(self._sources[fd])
-            self._loop.call_later(_SHORTEST_PAUSE_S, lambda: self._await(fd))
-        elif not self._take(fd, MIB):
+            self._loop.call_later(_SHORTEST_PAUSE_S, lambda: self._resume_reading(fd))
+        elif not self._read_some(fd, MIB):
             self._loop.forget(self._sources[fd])
         elif self._read_bytes - self._sent_bytes >= _CHUNK_BYTES:
             self._is_due.set()
 
-    def _close(self, names: list[str]) -> None:
+    def _close_pipes(self, names: list[str]) -> None:
         for fd in [fd for fd in self._sources if f"{_CLOSED_FOLDER}{fd}" in names]:
             self._loop.forget(self._sources[fd])
             os.close(self._sources.pop(fd))
 
-    def _take(self, fd: int, most_bytes: int) -> bool:
+    def _read_some(self, fd: int, most_bytes: int) -> bool:
         if data := os.read(self._sources[fd], most_bytes):
             self._writes.append((fd, data))
             self._read_bytes += len(data)
@@ -122,11 +122,11 @@ class OutputSender:
         self._loop.wake()
 
     def _send(self, number: int, chunk: _Chunk) -> bool:
-        """Outwaits a slow caller and a store that is away. Returns False if the caller has gone."""
+        """Stores a chunk, waiting out a slow caller or a store that is away. Returns False if the caller has gone."""
         while True:
             with contextlib.suppress(Error):
                 if number and (closed := self._private.names(_CLOSED_FOLDER)):
-                    self._loop.call_from_thread(functools.partial(self._close, closed))
+                    self._loop.call_from_thread(functools.partial(self._close_pipes, closed))
                 may_be_full = number >= _MOST_UNREAD_CHUNKS and self._is_whole is None
                 if not may_be_full or len(unread := self._private.names(self._prefix)) < _MOST_UNREAD_CHUNKS:
                     self._private.put(f"{self._prefix}{number:012}", msgspec.msgpack.encode(chunk))
@@ -140,7 +140,7 @@ class OutputSender:
 
 
 class OutputReceiver:
-    """The caller's end. If `is_direct`, the worker has the caller's descriptors, and sends only its last chunk."""
+    """Prints output in the caller. If `is_direct`, the worker has the caller's descriptors and sends only its end."""
 
     def __init__(self, catalog: Catalog, private: PrivateFolder, is_direct: bool, echo_bytes: int | None) -> None:
         self._catalog, self._private, self._is_direct, self._echo_bytes = catalog, private, is_direct, echo_bytes
@@ -169,7 +169,7 @@ class OutputReceiver:
                 is_job_over.wait(pause_s)
 
     def _print_chunks(self) -> bool:
-        """Returns whether there were any."""
+        """Prints and deletes the chunks that have come, and returns whether there were any."""
         names = self._private.names(_FOLDER)
         for name in names:
             prefix, number = name[:-12], name[-12:]
@@ -233,5 +233,5 @@ class OutputReceiver:
 
 
 def _prefix_of(launch: Launched | None) -> str:
-    """The prefixes of a task's attempts sort in their order."""
+    """Returns where an attempt's chunks are kept. The prefixes of a task's attempts sort in their order."""
     return f"{_FOLDER}{launch.submission:06}.{launch.run + 1:06}/" if launch else ""

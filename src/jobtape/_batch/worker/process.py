@@ -33,8 +33,8 @@ from jobtape._format.batches import Receipt
 from jobtape._format.records import CUT_OFF, FAILED, KILLED, LOST, NOT_STARTED, RUNNING, Launched, Outcome, Start
 from jobtape._jobs.ledger import Ledger
 from jobtape._runner.attempt import Work
-from jobtape._runner.destination import Destination
 from jobtape._runner.outcomes import EXIT_OWN_FAILURE
+from jobtape._runner.plan import Destination
 from jobtape._runner.recorder_link import RecorderLink
 from jobtape._runner.worker_supervisor import WorkerSupervisor
 from jobtape._schedulers import runs_locally

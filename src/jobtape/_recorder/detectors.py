@@ -1,9 +1,11 @@
-"""The mark `ready`: the first line that matches `--ready`, and where that falls in each stream."""
+"""Looking at output as it is recorded: for the first line that matches `--ready`, and for data on stdout."""
 
 import re
+import time
 from collections.abc import Callable
 
 from jobtape._base.units import KIB
+from jobtape._format import gaps
 from jobtape._format.names import FILE_PREFIX
 from jobtape._spool.stream import SpooledStream
 from jobtape._spool.tape import SpooledTape
@@ -12,10 +14,13 @@ from jobtape._system.loop import Callback, Loop
 _MAX_LINE_BYTES = 64 * KIB
 _WAIT_FOR_FILES_S = 5.0
 _SHOW_PROGRESS_AFTER_S = 0.1
+_BULK_WITHIN_S = 60.0
+_SAMPLE_BYTES = 64 * KIB
+_BINARY_HAS_A_NUL_EVERY = 1024  # Compressed data has one in 256 bytes.
 
 
 class ReadyScanner:
-    """A line is matched when it ends, without its colours, and by its last 64 KiB if it is longer.
+    """Sets the mark `ready`. A line is matched when it ends, without its colours, and by its last 64 KiB at most.
 
     Watched files may hold start-up output that has not been read by then, so the tape is ready only once
     they have had one more look. The watcher's thread calls it too, and leaves the rest to the loop.
@@ -84,3 +89,38 @@ class ReadyScanner:
             if self._pattern.search(text) or ("\x1b" in text and self._pattern.search(self._without_colours(text))):
                 return cursor
         return None
+
+
+class DataDetector:
+    """Tells data on stdout from a log, so that a second copy of it does not take the room that the job needs.
+
+    It judges a stretch at a time, each half as long as the limit on data. The first stretch is always kept.
+    From the first later stretch that is binary, or that came within a minute, the stream is data.
+    """
+
+    def __init__(self, tape: SpooledTape, stream: SpooledStream, limit_bytes: int) -> None:
+        self._tape, self._stream, self._stretch_bytes = tape, stream, limit_bytes // 2
+        self._stretch_start = max(stream.size, self._stretch_bytes)
+        self._stretch_began_at: float | None = None
+        self._trimmed_at = stream.size
+        tape.data_from = next((gap.start for gap in reversed(stream.gaps) if gap.reason == gaps.DATA), None)
+
+    def notice_growth(self, has_other_copy: bool) -> None:
+        tape, size = self._tape, self._stream.size
+        if not has_other_copy:
+            tape.data_from = None
+            return
+        if tape.data_from is None and size >= self._stretch_start:
+            self._stretch_began_at = self._stretch_began_at or time.monotonic()
+            if size > self._stretch_start + self._stretch_bytes:
+                if time.monotonic() < self._stretch_began_at + _BULK_WITHIN_S or self._is_binary():
+                    tape.data_from = self._stretch_start
+                self._stretch_start, self._stretch_began_at = size, time.monotonic()
+        if tape.data_from is not None and size > self._trimmed_at + self._stretch_bytes // 2:
+            self._trimmed_at = size
+            tape.apply_keep()  # This frees the spool, so it cannot wait until shipping comes to it.
+
+    def _is_binary(self) -> bool:
+        size = self._stream.size
+        sample = b"".join(frame.data for frame in self._stream.frames(max(0, size - _SAMPLE_BYTES), size))
+        return sample.count(0) * _BINARY_HAS_A_NUL_EVERY > len(sample)

@@ -10,7 +10,7 @@ import pytest
 from support import needs_linux, needs_root, python, sh, wait_for
 
 from jobtape._format.records import Sample
-from jobtape._runner.monitor import MAX_SAMPLES, MemoryCgroup, thin
+from jobtape._runner.monitor import MAX_SAMPLES, MemoryCgroup, thin_samples
 
 RUN = ("run", "--job", "j")
 MIB = 1 << 20
@@ -67,13 +67,13 @@ class TestSamples:
 class TestThin:
     def test_leaves_a_short_record_alone(self):
         samples = [Sample(at, at, 1, 1) for at in range(MAX_SAMPLES)]
-        assert thin(samples) == samples
+        assert thin_samples(samples) == samples
 
     def test_bounded_however_long_the_job_and_keeps_the_peaks_the_start_and_the_newest(self):
         taken = [Sample(at, at / 2, 999 if at == 300 else 1, 99 if at == 701 else 1) for at in range(3000)]
         kept = []
         for sample in taken:
-            kept = thin([*kept, sample])
+            kept = thin_samples([*kept, sample])
         assert len(kept) == MAX_SAMPLES
         assert kept[0] == taken[0]
         assert kept[-60:] == taken[-60:]
