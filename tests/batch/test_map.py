@@ -293,6 +293,18 @@ class TestKills:
         worker_of(jt).send_signal(signal.SIGUSR1)
         assert driver.wait() == 0 and outputs() == [b"\nNone\n"]
 
+    def test_a_warning_to_every_process_reaches_a_task_in_a_group_of_its_own_once(self, jt):
+        code = (
+            "import os, signal as s; os.setpgid(0, 0); s.pthread_sigmask(0, [10]); print(); s.sigwait([10]);"
+            "print(s.sigtimedwait([10], .5))"
+        )
+        driver = jt.start("map", "--job", "j", "--", *python(code), ":::", "a")
+        wait_for(lambda: states(jt) == ["running"] and jt("logs", "j").stdout)
+        worker = worker_of(jt)
+        for process in (*worker.children(), worker):
+            process.send_signal(signal.SIGUSR1)
+        assert driver.wait() == 0 and outputs() == [b"\nNone\n"]
+
     def test_detached_it_has_a_driver_of_its_own(self, jt):
         script = f"{UNTIL_GO}; [ -e once ] || {{ touch once; exit 1; }}"
         job = jt("map", "-d", "--retries", "1", "--", *sh(script), ":::", "a").stdout.decode().strip()
