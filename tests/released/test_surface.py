@@ -21,6 +21,7 @@ from jobtape._diagnosis.causes import ADVICE
 from jobtape._diagnosis.findings import Evidence
 from jobtape._format.records import STATES
 from jobtape._web.routes import JsonRoutes
+from jobtape._web.server import STREAM_ROUTES
 
 # The Executor shares its type of keywords with `run`, but refuses these.
 REFUSED = {f"jobtape.Executor(*, {keyword}=)" for keyword in ("task", "quiet", "echo")}
@@ -96,9 +97,10 @@ def of_command(name, command):
 
 
 def of_routes():
-    for name, route in JsonRoutes(None, "").routes.items():
+    json_routes = {name: route.parameters.split() for name, route in JsonRoutes(None, "").routes.items()}
+    for name, parameters in (json_routes | STREAM_ROUTES).items():
         yield f"GET /api/v1/{name}"
-        yield from (f"GET /api/v1/{name}?{parameter}" for parameter in route.parameters.split())
+        yield from (f"GET /api/v1/{name}?{parameter}" for parameter in parameters)
 
 
 if __name__ == "__main__":

@@ -54,6 +54,9 @@ _USUAL_PORT = 8273
 
 _BACKLOG = 2048
 
+# These routes answer with a stream, not a JSON document. Each has its parameters listed.
+STREAM_ROUTES = {"events": ("ref", "stream", "cursor"), "download": ("ref", "stream")}
+
 
 class App:
     def __init__(self, store: SharedStore, guard: guards.AccessGuard, store_flag: str) -> None:
@@ -117,20 +120,20 @@ class App:
         return Response(self._files[name], 200 if token is None else 403, etag, _media_type(name))
 
     async def _answer_api(self, request: HTTPConnection, name: str) -> Response:
-        if name in ("events", "download"):
+        if name in STREAM_ROUTES:
             return await self._on_thread("read", self._events if name == "events" else self._download, request)
         if (route := self._routes.get(name)) is None:
-            raise NotFound(f"there is no route {name!r}{did_you_mean(name, [*self._routes, 'events', 'download'])}")
+            raise NotFound(f"there is no route {name!r}{did_you_mean(name, [*self._routes, *STREAM_ROUTES])}")
         query = Query(request.query_params, route.parameters.split())
         return await self._on_thread(route.threads, _as_json, request, functools.partial(route.answer, query))
 
     def _download(self, request: HTTPConnection) -> Response:
-        query = Query(request.query_params, ("ref", "stream"))
+        query = Query(request.query_params, STREAM_ROUTES["download"])
         tape = self._store.tape(query.required("ref"))
         return download(tape, query.stream(tape), request.headers, self._transfers)
 
     def _events(self, request: HTTPConnection) -> Response:
-        query = Query(request.query_params, ("ref", "stream", "cursor"))
+        query = Query(request.query_params, STREAM_ROUTES["events"])
         tape, resumed = self._store.tape(query.required("ref")), request.headers.get("last-event-id")
         reader = StreamReader(tape, query.stream(tape))
         cursor = whole_number("Last-Event-ID", resumed) if resumed else query.number("cursor") or 0
