@@ -2,12 +2,12 @@ import os
 
 import click
 
-from jobtape._api.why import Answer, answer
 from jobtape._base.text import printable, say
 from jobtape._base.units import count_of, format_size
 from jobtape._cli.options import json_option, store_options
 from jobtape._cli.printing import echo, print_json
 from jobtape._diagnosis.findings import Evidence, Finding, describe_tasks
+from jobtape._diagnosis.targets import WhyResult, explain_targets
 
 _FINDINGS_IN_FULL = 10
 
@@ -31,7 +31,7 @@ def why(
       jobtape why slurm:4711
     """
     is_piped = not targets and not os.isatty(0)
-    result = answer(["-"] if is_piped else targets, exit_code, store, credentials, say)
+    result = explain_targets(["-"] if is_piped else targets, exit_code, store, credentials, say)
     if result.running:
         say(f"{count_of(result.running, 'attempt')} still running")
     if result.vanished:
@@ -39,12 +39,12 @@ def why(
     if as_json:
         print_json({"findings": result.findings})
     elif not result.findings:
-        echo(_all_is_well(result))
+        echo(_no_failure_message(result))
     else:
-        _print(result.findings, is_one_attempt=result.attempts == 1)
+        _print_findings(result.findings, is_one_attempt=result.attempts == 1)
 
 
-def _all_is_well(result: Answer) -> str:
+def _no_failure_message(result: WhyResult) -> str:
     if result.vanished:
         return "no failure found in what is left"
     if not result.attempts:
@@ -52,7 +52,7 @@ def _all_is_well(result: Answer) -> str:
     return "no failure found" + (f" in {result.attempts} attempts" if result.attempts > 1 else "")
 
 
-def _print(findings: list[Finding], is_one_attempt: bool) -> None:
+def _print_findings(findings: list[Finding], is_one_attempt: bool) -> None:
     for number, finding in enumerate(findings):
         if 0 < number <= _FINDINGS_IN_FULL:
             echo("")
@@ -74,17 +74,17 @@ def _print(findings: list[Finding], is_one_attempt: bool) -> None:
 
 def _print_evidence(evidence: Evidence) -> None:
     if not (evidence.command or evidence.before or evidence.after or evidence.note):
-        echo(f"\n  {printable(evidence.source)}: {_shown(evidence.text)}")
+        echo(f"\n  {printable(evidence.source)}: {_printable_line(evidence.text)}")
         return
     echo(f"\n  {printable(evidence.source)}{f', {evidence.note}' if evidence.note else ''}:")
     for line in evidence.before:
-        echo(click.style(f"    {_shown(line)}", dim=True))
-    echo(click.style(f"  > {_shown(evidence.text)}", bold=True))
+        echo(click.style(f"    {_printable_line(line)}", dim=True))
+    echo(click.style(f"  > {_printable_line(evidence.text)}", bold=True))
     for line in evidence.after:
-        echo(click.style(f"    {_shown(line)}", dim=True))
+        echo(click.style(f"    {_printable_line(line)}", dim=True))
     if evidence.command:
         echo(f"  More: {printable(evidence.command)}")
 
 
-def _shown(line: str) -> str:
+def _printable_line(line: str) -> str:
     return printable(line.expandtabs(4))

@@ -9,4 +9,5 @@ endings                            what an exit code, a signal or an OOM count s
 judge                              which line or ending is believed
 diagnosis                          one attempt, read until its cause is settled
 findings                           many attempts, grouped and put in order
+targets                            from what a user names (REFs, files, a scheduler's ids) to findings
 """

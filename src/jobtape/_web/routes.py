@@ -10,13 +10,13 @@ import msgspec
 
 import jobtape
 from jobtape._api.tape import Tape
-from jobtape._api.why import MAX_BYTES_PER_LOG
 from jobtape._base.errors import InvalidArgument
 from jobtape._base.units import MIB
 from jobtape._batch.hosts.survey import node_json, survey
 from jobtape._diagnosis import tapes
 from jobtape._diagnosis.findings import Evidence, explain
 from jobtape._diagnosis.rules import load_rules
+from jobtape._diagnosis.targets import MAX_BYTES_PER_LOG
 from jobtape._format.records import RUNNING
 from jobtape._jobs import summaries
 from jobtape._jobs.job import StoredJob, StoredTask

@@ -1,0 +1,175 @@
+"""Finds the attempts behind what a user names, and explains them. A target is a REF, a log file or a scheduler's id."""
+
+import contextlib
+import functools
+import os
+import re
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+from jobtape._base.errors import Error, InvalidArgument, NotFound
+from jobtape._base.settings import store_flag
+from jobtape._base.units import GIB
+from jobtape._diagnosis import tapes
+from jobtape._diagnosis.evidence import Attempt
+from jobtape._diagnosis.findings import Finding, explain
+from jobtape._diagnosis.rules import load_rules
+from jobtape._format.names import LAST
+from jobtape._format.records import RUNNING
+from jobtape._jobs.catalog import Catalog, open_catalog
+from jobtape._jobs.job import StoredJob
+from jobtape._jobs.refs import Selection, parse_ref
+from jobtape._jobs.verdicts import plain_placement
+from jobtape._schedulers import schedulers_with_history
+from jobtape._store.tape import StoredTape
+
+if TYPE_CHECKING:
+    from jobtape._diagnosis.scheduler_jobs import SchedulerJob
+    from jobtape._jobs.scheduler_queries import SchedulerQueries
+
+Target = str | os.PathLike[str]
+
+MAX_BYTES_PER_LOG = 16 * GIB
+
+_SCHEDULER_NAMES = "|".join(scheduler.name for scheduler in schedulers_with_history())
+_SCHEDULER_ID = re.compile(rf"({_SCHEDULER_NAMES}):(\d[^/@]*)")
+_DEFAULT_NAME = re.compile(rf"({_SCHEDULER_NAMES})-(\d+)")
+_LOOKS_LIKE_A_PATH = re.compile(r"^[./~]|\.(?:out|err|log|txt|gz|zst|[oe]\d+)$")
+
+
+class WhyResult(NamedTuple):
+    """It holds the findings, and counts the attempts or logs that they were drawn from."""
+
+    findings: list[Finding]
+    attempts: int
+    running: int
+    vanished: int
+    """This many of a batch's tasks have no tape left to explain them."""
+
+
+def explain_targets(
+    targets: Sequence[Target],
+    exit_code: int | None,
+    store: Target | None,
+    credentials: str | None,
+    tell: Callable[[str], None],
+) -> WhyResult:
+    """Diagnoses all the targets together. `tell` receives the notices that are meant for the user."""
+    if not targets:
+        raise InvalidArgument("name a job or a log file, as in: jobtape why last")
+    rulebook = load_rules()
+    jobs = _JobTargets(store, credentials, tell)
+    paths = [os.fspath(target) for target in targets if not jobs.add(target)]
+    if exit_code is not None and not paths:
+        raise InvalidArgument("--exit-code is for log files; a tape has its own")
+    with contextlib.ExitStack() as stack:
+        attempts = jobs.attempts() + [one for job in jobs.scheduler_jobs for one in job.unrecorded(rulebook, stack)]
+        if paths:
+            from jobtape._diagnosis.log_files import attempts_in
+
+            attempts += stack.enter_context(attempts_in(paths, exit_code))
+        findings = explain(rulebook, attempts, MAX_BYTES_PER_LOG, jobs.successes)
+        return WhyResult(findings, len(attempts), jobs.running(), jobs.vanished)
+
+
+class _NamedTapes(NamedTuple):
+    """It holds the tapes of a job that one target names.
+
+    `job` has at least every attempt of their tasks, and `whole` loads the rest of the job.
+    """
+
+    job: StoredJob
+    tapes: list[StoredTape]
+    whole: Callable[[], StoredJob]
+
+
+class _JobTargets:
+    """It collects the targets that turn out to be REFs or a scheduler's ids."""
+
+    def __init__(self, store: Target | None, credentials: str | None, tell: Callable[[str], None]) -> None:
+        self.scheduler_jobs: list[SchedulerJob] = []
+        self.vanished = 0
+        self._store, self._credentials, self._tell = store, credentials, tell
+        self._parts: list[_NamedTapes] = []
+        self._attempts_by_job: dict[str, list[Attempt]] = {}
+
+    def add(self, target: Target) -> bool:
+        """Adds a target, or returns False if it is a path.
+
+        A file wins over a job of the same name. A folder does not, since jobs often make one that is named after them.
+        """
+        if not isinstance(target, str) or target == "-" or (os.path.exists(target) and not os.path.isdir(target)):
+            return False
+        if found := _SCHEDULER_ID.fullmatch(target):
+            from jobtape._diagnosis.scheduler_jobs import SchedulerJob
+
+            self.scheduler_jobs.append(SchedulerJob(found[1], found[2], self._catalog(), self._tell))
+            self._parts += [_part_of(job, own) for job, own in self.scheduler_jobs[-1].jobs]
+            return True
+        try:
+            ref = parse_ref(target)
+            selection = Selection(self._catalog(), ref)
+        except Error as error:
+            if os.path.isdir(target):
+                return False
+            if _LOOKS_LIKE_A_PATH.search(target):
+                raise NotFound(f"no such file or job: {target!r}") from error
+            if isinstance(error, NotFound) and (found := _DEFAULT_NAME.fullmatch(target)):
+                raise NotFound(
+                    f"no such job: {target!r}; to ask the scheduler: jobtape why {found[1]}:{found[2]}"
+                ) from None
+            raise
+        if ref.job == LAST:
+            self._tell(f"last is {selection.job.name}")
+        self._parts.append(self._part(selection))
+        self.vanished += sum(task.has_vanished for task in selection.job.tasks)
+        return True
+
+    def attempts(self) -> list[Attempt]:
+        """Returns each attempt once, however many targets name it."""
+        found: dict[str, Attempt] = {}
+        for part in self._parts:
+            named = {tape.ref for tape in part.tapes}
+            found |= {one.source: one for one in self._attempts_of(part.job) if one.source in named}
+        return list(found.values())
+
+    def successes(self) -> list[Attempt]:
+        """Returns the attempts that succeeded anywhere in these jobs, even where a target named only a part."""
+        for part in self._parts:
+            if part.job.key not in self._attempts_by_job:
+                self._attempts_by_job[part.job.key] = self._attempts_of(part.whole())
+        return [
+            attempt for attempts in self._attempts_by_job.values() for attempt in attempts if not attempt.has_failed
+        ]
+
+    def running(self) -> int:
+        return len({tape.prefix for part in self._parts for tape in part.tapes if tape.state == RUNNING})
+
+    def _part(self, selection: Selection) -> _NamedTapes:
+        job, ref = selection.job, selection.ref
+        is_whole = selection.is_whole_job
+
+        def whole() -> StoredJob:
+            return job if is_whole else selection.catalog.load(job.key, known=job.tapes) or job
+
+        if any(plain_placement(tape.start) for tape in job.tapes):
+            updated, named = self._queries.update(selection.catalog, whole()), {tape.prefix for tape in job.tapes}
+            return _part_of(updated, [tape for tape in updated.tapes if is_whole or tape.prefix in named])
+        # Whether one attempt was recovered from shows only in the others.
+        return _NamedTapes(job if ref.attempt is None else whole(), job.tapes, whole)
+
+    @functools.cached_property
+    def _queries(self) -> "SchedulerQueries":
+        from jobtape._jobs.scheduler_queries import SchedulerQueries
+
+        return SchedulerQueries(self._tell)
+
+    def _catalog(self) -> Catalog:
+        return open_catalog(self._store, self._credentials)
+
+    def _attempts_of(self, job: StoredJob) -> list[Attempt]:
+        return tapes.attempts_of(job, store_flag(self._store))
+
+
+def _part_of(whole: StoredJob, named: list[StoredTape]) -> _NamedTapes:
+    return _NamedTapes(whole, named, lambda: whole)
