@@ -41,7 +41,7 @@ __all__ = [
     "why",
 ]
 
-_HOMES = {
+_NAMES_BY_MODULE = {
     "_api.capture": ("capture",),
     "_api.executor": ("Executor", "TaskFailed"),
     "_api.run": ("run",),
@@ -59,9 +59,9 @@ _HOMES = {
 def __getattr__(name: str) -> object:
     import importlib
 
-    for home, names in _HOMES.items():
+    for module, names in _NAMES_BY_MODULE.items():
         if name in names:
-            globals()[name] = getattr(importlib.import_module(f"jobtape.{home}"), name)
+            globals()[name] = getattr(importlib.import_module(f"jobtape.{module}"), name)
             return globals()[name]
     raise AttributeError(f"module 'jobtape' has no attribute {name!r}")
 

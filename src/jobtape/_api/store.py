@@ -1,4 +1,4 @@
-"""The public face of a store, its jobs and their tasks."""
+"""`jobtape.Store`, `Job` and `Task`, through which Python code lists and removes jobs."""
 
 import contextlib
 import itertools
@@ -12,7 +12,6 @@ from jobtape._jobs.catalog import open_catalog
 from jobtape._jobs.job import StoredJob, StoredTask
 from jobtape._jobs.refs import Selection, parse_ref
 from jobtape._store.backends.interface import StoreMissing
-from jobtape._store.tape import StoredTape
 from jobtape._system import host
 
 
@@ -29,8 +28,8 @@ class Task:
         return f"<jobtape.Task {self.name}: {self.state}>"
 
     def attempts(self) -> list[Tape]:
-        """A tape for each attempt, oldest first."""
-        return [_public(tape) for tape in self._stored.attempts]
+        """Returns a tape for each attempt, oldest first."""
+        return [Tape(tape.copy) for tape in self._stored.attempts]
 
 
 class Job:
@@ -67,7 +66,7 @@ class Store:
         return self._catalog.location.url
 
     def jobs(self, limit: int | None = None) -> list[Job]:
-        """Newest first."""
+        """Returns the store's jobs, newest first."""
         check_at_least(0, limit=0 if limit is None else limit)
         return [Job(job) for job in itertools.islice(self._catalog.recent_jobs(), limit)]
 
@@ -75,15 +74,11 @@ class Store:
         return Job(self._catalog.job(name))
 
     def tape(self, ref: str) -> Tape:
-        """The attempt that `ref` names, or its task's newest. It must come down to one task."""
-        return _public(Selection(self._catalog, parse_ref(ref)).only_tape())
+        """Returns the attempt that `ref` names, or its task's newest. `ref` must match just one task."""
+        return Tape(Selection(self._catalog, parse_ref(ref)).only_tape().copy)
 
     def delete(self, job: str, *, all_users: bool = False) -> None:
         """Removes a job for good. Refuses one that is running, and another user's unless `all_users`."""
         stored = self._catalog.job(job)
         removal.check_removable(stored, None if all_users else host.user_name())
         removal.remove(self._catalog, stored)
-
-
-def _public(tape: StoredTape) -> Tape:
-    return Tape(tape.copy)

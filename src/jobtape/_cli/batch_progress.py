@@ -1,4 +1,4 @@
-"""What `map`, `redo` and `run --on` share: seeing a batch through."""
+"""Drives a batch for `map`, `redo` and `run --on`, and tells the user how it goes."""
 
 import contextlib
 import os
@@ -21,7 +21,7 @@ _FINDINGS_IN_FULL = 3
 
 
 def drive(driver: Driver, catalog: Catalog, detach: bool, store: str | None, named: Collection[int] = ()) -> int:
-    """Returns the exit status, which is for all the tasks unless some are named."""
+    """Runs a batch to its end, or detaches it. The exit status covers the tasks in `named`, or else all of them."""
     if detach:
         return drive_in_background(driver, catalog)
     was_interrupted = cancel_on_ctrl_c(driver)
@@ -30,7 +30,7 @@ def drive(driver: Driver, catalog: Catalog, detach: bool, store: str | None, nam
             driver.run(lambda: update() or not driver.is_done)
     else:
         driver.run()
-    _summarise(driver, store)
+    _print_summary(driver, store)
     if was_interrupted():
         exit_with(-signal.SIGINT)
     states = driver.standings.states
@@ -38,6 +38,7 @@ def drive(driver: Driver, catalog: Catalog, detach: bool, store: str | None, nam
 
 
 def drive_in_background(driver: Driver, catalog: Catalog) -> int:
+    """Submits the first launches, leaves the rest to a background driver, and prints the job's name."""
     from jobtape._batch.driver.creation import detach_driver
 
     driver.step()
@@ -51,10 +52,13 @@ def drive_in_background(driver: Driver, catalog: Catalog) -> int:
 
 
 def cancel_on_ctrl_c(driver: Driver) -> Callable[[], bool]:
-    """Ctrl-C cancels the batch, and another leaves at once. Any other signal ends only the driver."""
+    """Makes Ctrl-C cancel the batch, and returns a function that tells whether it has.
+
+    A second Ctrl-C exits at once. Any other signal ends only the driver.
+    """
     received = []
 
-    def after(number: int, _: object) -> None:
+    def on_interrupt(number: int, _: object) -> None:
         received.append(number)
         signal.signal(number, signal.SIG_DFL)
         if os.isatty(2):
@@ -63,20 +67,21 @@ def cancel_on_ctrl_c(driver: Driver) -> Callable[[], bool]:
         driver.interrupt("cancelled by Ctrl-C")
 
     if signal.getsignal(signal.SIGINT) is not signal.SIG_IGN:
-        signal.signal(signal.SIGINT, after)
+        signal.signal(signal.SIGINT, on_interrupt)
     return lambda: bool(received)
 
 
-def _summarise(driver: Driver, store: str | None) -> None:
+def _print_summary(driver: Driver, store: str | None) -> None:
     counts, job = driver.standings.counts, driver.batch.job
     is_left_undone = counts[SUCCEEDED] < counts.total()
     if driver.standings.trials or is_left_undone or os.isatty(2):
-        _tell_what_next(driver, store, is_left_undone)
+        _print_next_steps(driver, store, is_left_undone)
     states = ", ".join(f"{counts[state]:,} {state}" for state in STATES if counts[state] and state != PENDING)
     say(f"{job}: {count_of(counts.total(), 'task')}: {states}")
 
 
-def _tell_what_next(driver: Driver, store: str | None, is_left_undone: bool) -> None:
+def _print_next_steps(driver: Driver, store: str | None, is_left_undone: bool) -> None:
+    """Prints the first few findings, and the commands that the user is likely to want next."""
     from jobtape._batch.driver.report import findings_of
     from jobtape._diagnosis.findings import brief_details, describe_tasks
 
@@ -98,7 +103,7 @@ def _tell_what_next(driver: Driver, store: str | None, is_left_undone: bool) -> 
 
 @contextlib.contextmanager
 def _progress_bar(driver: Driver) -> Iterator[Callable[[], None]]:
-    """Yields the function that brings it up to date. The driver's notices go above it."""
+    """Shows a progress bar, and yields the function that updates it. The driver's notices appear above it."""
     from rich.console import Console
     from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
@@ -106,7 +111,7 @@ def _progress_bar(driver: Driver) -> Iterator[Callable[[], None]]:
     name, note = (TextColumn(f"{{task.{field}}}", markup=False) for field in ("description", "fields[note]"))
     columns = (name, BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), note)
     with Progress(*columns, console=console, transient=True, refresh_per_second=4, redirect_stdout=False) as bar:
-        console.show_cursor()  # Or it stays hidden after a signal that ends or suspends us.
+        console.show_cursor()  # A hidden cursor would stay hidden after a signal that ends or suspends us.
         row = bar.add_task(printable(driver.batch.job), total=driver.ledger.schedule.size, note="")
         tell, driver.tell = driver.tell, lambda text: console.out(f"jobtape: {printable(text)}")
 

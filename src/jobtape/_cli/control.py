@@ -57,7 +57,7 @@ def wait(
     waiter = Waiter(catalog, parsed, Outage(say))
     takeover = DriverTakeover(catalog, waiter)
 
-    def is_there(task: StoredTask) -> bool:
+    def has_reached_goal(task: StoredTask) -> bool:
         return bool(task.newest and task.newest.status.ready) if ready else task.state == SUCCEEDED
 
     def cannot_be_ready(task: StoredTask) -> bool:
@@ -65,11 +65,11 @@ def wait(
 
     def failed() -> dict[str, StoredTask]:
         over = ((ref, task) for ref, task in waiter.tasks.items() if task.is_settled or cannot_be_ready(task))
-        return {ref: task for ref, task in over if not is_there(task)}
+        return {ref: task for ref, task in over if not has_reached_goal(task)}
 
     def pending() -> list[str]:
         tasks = waiter.tasks
-        busy = [ref for ref, task in tasks.items() if not task.is_settled and not is_there(task)]
+        busy = [ref for ref, task in tasks.items() if not task.is_settled and not has_reached_goal(task)]
         too_few = [f"{count - len(tasks)} more of {count} tasks"] if tasks and len(tasks) < count else []
         return [*map(str, waiter.missing), *too_few, *busy]
 
@@ -122,12 +122,12 @@ def stop(ref: str, grace: str, ok: bool, store: str | None, credentials: str | N
         say(f"{selection.ref} has already ended: {selection.job.state}")
         return
     if (ledger := selection.job.ledger) and selection.ref.attempt is None:
-        _halt(ledger, selection, Stop(host.user_name(), grace_s, ok))
+        _halt_batch(ledger, selection, Stop(host.user_name(), grace_s, ok))
     request_stop(catalog, running, grace_s, ok)
 
     def have_ended() -> bool:
         takeover.replace_lost_drivers()
-        return all(tape.state != RUNNING for tape in running) and (not ledger or _has_come_to_rest(selection))
+        return all(tape.state != RUNNING for tape in running) and (not ledger or _is_stop_complete(selection))
 
     waiter = Waiter.of(selection, Outage(say))
     takeover = DriverTakeover(catalog, waiter)
@@ -137,8 +137,8 @@ def stop(ref: str, grace: str, ok: bool, store: str | None, credentials: str | N
         waiter.wait_until(have_ended)
 
 
-def _halt(ledger: "Ledger", selection: Selection, stop: Stop) -> None:
-    """So that what has not started never does. The batch's driver then cancels the launches."""
+def _halt_batch(ledger: "Ledger", selection: Selection, stop: Stop) -> None:
+    """Keeps the tasks that have not started from ever starting. The batch's driver then cancels their launches."""
     named = ranges.gather(task.place for task in selection.job.tasks if task.ledger) if selection.ref.task else None
     ledger.halt(Halt(ledger.schedule.last_round, f"stopped by {stop.user}", named, stop))
     if (driver := ledger.claim.driver) and ledger.claim.is_alive and host.is_alive(driver.process):
@@ -146,8 +146,8 @@ def _halt(ledger: "Ledger", selection: Selection, stop: Stop) -> None:
             os.kill(driver.process.pid, signal.SIGCONT)  # It may be under Ctrl-Z.
 
 
-def _has_come_to_rest(selection: Selection) -> bool:
-    """A batch that is stopped whole is at rest when its driver has seen every launch end."""
+def _is_stop_complete(selection: Selection) -> bool:
+    """Tells whether a stop is complete. For a whole batch, its driver must also have seen every launch end."""
     job = selection.job
     is_driven = job.ledger is not None and job.ledger.claim.is_alive and job.origin.kind != EXECUTOR
     return job.is_settled and not (is_driven and selection.is_whole_job)
@@ -172,7 +172,10 @@ _WAIT_FOR_BOOKKEEPING_S = 30.0
 
 
 class DriverTakeover:
-    """Its drivers run on threads, and may end with the process: a driver can be killed at any point."""
+    """It drives the batches that have lost their driver, while `wait` or `stop` waits for them.
+
+    The new drivers run on threads and may end with the process, which is safe: a driver can be killed at any point.
+    """
 
     def __init__(self, catalog: Catalog, waiter: Waiter) -> None:
         self._location, self._waiter = catalog.location, waiter

@@ -46,9 +46,8 @@ def ls(
         if indices and selection.is_whole_job:
             from jobtape._jobs.scheduler_queries import SchedulerQueries
 
-            found = SchedulerQueries(say).update(
-                catalog, found
-            )  # Elements that never reached jobtape must run again too.
+            # The scheduler knows of elements that never reached jobtape, and those must run again too.
+            found = SchedulerQueries(say).update(catalog, found)
         if found.status.lacks_driver:
             say(f"{found.name} has no driver; to carry on: jobtape wait {shlex.quote(found.name)}")
         tasks = [task for task in found.tasks if not states or task.state in states][:limit]
@@ -97,6 +96,7 @@ def _task_row(task: StoredTask) -> list[str]:
 
 
 def _index_of(task: StoredTask) -> int:
+    """Returns a task's index in its scheduler's array, or else the number that is its name."""
     placement = task.newest.start.placement if task.newest and not task.ledger else None
     if placement and placement.array_index is not None:
         return placement.array_index

@@ -1,4 +1,4 @@
-"""From a REF on the command line to what it names."""
+"""Finds the job that a REF on the command line names, and completes REFs for the shell."""
 
 import contextlib
 import itertools
@@ -16,7 +16,7 @@ _JOBS_COMPLETED = 100
 
 
 def select(catalog: Catalog, text: str) -> Selection:
-    """Says which job `last` was."""
+    """Returns what a REF names. If the REF was `last`, it tells the user which job that is."""
     ref = parse_ref(text)
     selection = Selection(catalog, ref)
     if ref.job == LAST:

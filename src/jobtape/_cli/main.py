@@ -1,4 +1,4 @@
-"""The `jobtape` group, and how a command's errors become one line and an exit status."""
+"""Defines the `jobtape` group, and turns a command's errors into one line and an exit status."""
 
 import contextlib
 import gc
@@ -39,7 +39,9 @@ def load_command(name: str) -> click.Command:
     return command
 
 
-class _Commands(click.Group):
+class _LazyGroup(click.Group):
+    """This group imports a command only when it is used, and lists the commands in sections."""
+
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(_COMMANDS)
 
@@ -68,7 +70,7 @@ class _Commands(click.Group):
             exit_with(-signal.SIGPIPE)
 
 
-@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.group(cls=_LazyGroup, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
 @click.version_option(jobtape.__version__, message="jobtape %(version)s")
 def commands() -> None:
     """A flight recorder for cluster jobs.

@@ -124,7 +124,7 @@ def map(
 
 
 def _split_at_separator(words: list[str], other_ways: list[str | None]) -> tuple[list[str], list[str]]:
-    """Returns the command and the values after it. `other_ways` are the options that give values."""
+    """Returns the command and the values after `:::`. `other_ways` are the other options that give values."""
     if theirs := next((word for word in words if word in _PARALLELS_SEPARATORS), None):
         raise InvalidArgument(f"{theirs} is GNU parallel's, and map has only :::; {_PARALLELS_SEPARATORS[theirs]}")
     at = words.index(_SEPARATOR) if _SEPARATOR in words else len(words)

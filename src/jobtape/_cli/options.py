@@ -1,4 +1,4 @@
-"""Options that several commands share. Each set has a heading of its own in --help, and in docs/cli.md."""
+"""Defines the options that several commands take. Each set has its own heading in --help and in docs/cli.md."""
 
 import contextlib
 import sys
@@ -18,13 +18,15 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 class SharedOption(click.Option):
+    """An option that --help lists under a heading, with others of its kind."""
+
     def __init__(self, *arguments: Any, heading: str, **settings: Any) -> None:
         super().__init__(*arguments, **settings)
         self.heading = heading
 
 
 class CommandWithHeadings(click.Command):
-    """For one with too many options to read as one list."""
+    """A command that has too many options for one list, so its help groups them under headings."""
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         sections: dict[str, list[tuple[str, str]]] = {"Options": []}
@@ -38,7 +40,7 @@ class CommandWithHeadings(click.Command):
 
 
 def whole_number(least: int = 0, most: int = sys.maxsize) -> Callable[[str], int]:
-    """An option's type. Unlike click's IntRange, it puts no formula in --help."""
+    """Returns a type for an option. Unlike click's IntRange, it puts no formula in --help."""
 
     def parse(text: str) -> int:
         with contextlib.suppress(ValueError):
@@ -51,16 +53,18 @@ def whole_number(least: int = 0, most: int = sys.maxsize) -> Callable[[str], int
 
 
 def complete_path(context: click.Context, parameter: click.Parameter, typed: str) -> "list[CompletionItem]":
-    """The shell lists them. A store may be a file too, if it is an export."""
+    """Asks the shell to complete a path. Files count too, except for the spool and the cache."""
     return click.Path(file_okay=parameter.name not in ("spool", "cache")).shell_complete(context, parameter, typed)
 
 
 def _option(*names: str, **settings: Any) -> "partial[Callable[[Any], Any]]":
-    """Call it for a decorator."""
+    """Returns `click.option` with these arguments filled in, so that a command can still override some."""
     return partial(click.option, *names, **settings)
 
 
-def _under(heading: str, *options: "partial[Callable[[Any], Any]]") -> Callable[[F], F]:
+def _option_group(heading: str, *options: "partial[Callable[[Any], Any]]") -> Callable[[F], F]:
+    """Returns a decorator that adds all these options, under one heading."""
+
     def decorate(function: F) -> F:
         for option in reversed(options):
             function = option(cls=SharedOption, heading=heading)(function)
@@ -106,11 +110,13 @@ _STORE = (
     ),
     _option("--credentials", metavar="HOW", help="For an object store: env, profile:NAME or instance.  [default: env]"),
 )
-store_options = _under("Store options", *_STORE)
+store_options = _option_group("Store options", *_STORE)
 # Every command takes them, so that a wrapper can always add them.
-unused_store_options = _under("Store options", *(partial(one, hidden=True, expose_value=False) for one in _STORE))
+unused_store_options = _option_group(
+    "Store options", *(partial(one, hidden=True, expose_value=False) for one in _STORE)
+)
 
-tape_options = _under(
+tape_options = _option_group(
     "Recording options",
     _option(
         "--keep", metavar="SIZE|all", help="Bytes held per stream: the head and the newest.  [default: 1G; 16M of data]"
@@ -127,7 +133,7 @@ tape_options = _under(
     ),
 )
 
-process_options = _under(
+process_options = _option_group(
     "Recording options",
     _option("--time", metavar="DURATION", help="End each task after this long, as in 90s or 1h30m."),
     _option(
@@ -145,7 +151,7 @@ process_options = _under(
     _option("--watch", metavar="GLOB", multiple=True, help="Also record matching files, as streams named file:PATH."),
 )
 
-input_options = _under(
+input_options = _option_group(
     "Input options",
     _option("--input", metavar="NAME=SOURCE", multiple=True, help="Copy a file, folder or URL to the node, as {NAME}."),
     _option("--archive", metavar="NAME=SOURCE", multiple=True, help="The same for a tar or zip file, unpacked."),
@@ -153,7 +159,7 @@ input_options = _under(
     cache_size_option,
 )
 
-engine_options = _under(
+engine_options = _option_group(
     "Engine options",
     _option("--on", metavar="ENGINE", help=f"Where to run: {', '.join(SCHEDULERS)}."),
     _count("--retries", help="Try a task that fails N more times.  [default: 0]"),
@@ -168,7 +174,7 @@ engine_options = _under(
     engine_arg_option,
 )
 
-batch_options = _under(
+batch_options = _option_group(
     "Engine options",
     _count("-j", "--jobs", help="Tasks that run at once.  [default: the CPUs; 1000 on a cluster]"),
     _count("--chunk", help="Tasks in each launch (a scheduler's job).  [default: the tasks divided by -j]"),

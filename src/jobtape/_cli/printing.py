@@ -1,4 +1,4 @@
-"""Tables and JSON for people and for programs. Names and commands are only ever text."""
+"""Prints tables, JSON, times and colours. Control characters in names and commands never reach the terminal."""
 
 import os
 import select
@@ -22,7 +22,7 @@ def print_json(value: object) -> None:
 
 
 def print_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
-    """Nothing is ever cut short, since a name is only of use whole."""
+    """Prints aligned columns. No cell is ever cut short, since a name is of use only if it is whole."""
     lines = [[printable(cell) for cell in row] for row in (header, *rows)]
     widths = [max(map(_width, column)) for column in zip(*lines, strict=True)]
     for index, line in enumerate(lines):
@@ -36,6 +36,7 @@ def echo(line: str) -> None:
 
 
 def write_all(data: bytes | bytearray | memoryview) -> None:
+    """Writes to standard output, and waits for room if that is a non-blocking pipe."""
     data = memoryview(data)
     while data:
         try:
@@ -57,7 +58,7 @@ def format_values(values: dict[str, str]) -> str:
 
 
 def elapsed(tapes: Sequence[StoredTape], counted: CountedTasks | None = None) -> str:
-    """From the first start to the last end, or to the last sign of life."""
+    """Formats the time from the first start to the last end, or to the last sign of life."""
     spans = [(tape.start.time_us, last_seen_us(tape)) for tape in tapes]
     if counted:
         spans.append((counted.began_us, counted.ended_us))

@@ -1,3 +1,5 @@
+"""The `show` command, which prints what is known about a job's attempts."""
+
 import collections
 import shlex
 from collections.abc import Iterator
@@ -71,6 +73,7 @@ def _row(tape: StoredTape) -> list[str]:
 
 
 def _facts(tape: StoredTape) -> Iterator[tuple[str, str]]:
+    """Yields a label and a text for each line that describes one attempt."""
     start, status, outcome = tape.start, tape.status, tape.outcome
     if outcome and outcome.message:
         yield "why", outcome.message.splitlines()[-1]
@@ -94,10 +97,8 @@ def _facts(tape: StoredTape) -> Iterator[tuple[str, str]]:
         if name in tape.masked_streams():
             yield "", "secrets in it are masked"
     if not tape.is_complete and tape.state != RUNNING and not tape.exit:
-        yield (
-            "note",
-            f"the store lacks this tape's end; `jobtape ship` on {start.host} sends what its spool still has",
-        )
+        advice = f"`jobtape ship` on {start.host} sends what its spool still has"
+        yield "note", f"the store lacks this tape's end; {advice}"
     yield "id", start.id
 
 

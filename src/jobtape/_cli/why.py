@@ -1,3 +1,5 @@
+"""The `why` command, which prints findings with their evidence."""
+
 import os
 
 import click

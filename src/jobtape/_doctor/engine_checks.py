@@ -32,7 +32,9 @@ _TELL_AFTER_S = 5.0
 _SLOWEST_POLL_S = 5.0
 
 
-class _Result(NamedTuple):
+class _ProbeResult(NamedTuple):
+    """It holds the engine's report on a probe job, and the job's output if there is any."""
+
     report: Report
     output: str | None
 
@@ -43,7 +45,7 @@ class _Result(NamedTuple):
 
 
 class EngineDoctor:
-    """It tells the user why a job waits. `timeout_s` applies to each of the two jobs."""
+    """It runs the probe jobs, and tells the user why one waits. `timeout_s` applies to each of the two."""
 
     def __init__(self, name: str, resources: Resources, timeout_s: float, tell: Callable[[str], None]) -> None:
         self._name, self._timeout_s, self._tell = name, timeout_s, tell
@@ -56,7 +58,7 @@ class EngineDoctor:
         try:
             with contextlib.ExitStack() as stack:
                 engine, backend = engine_named(self._name), backend_for_writing(location)
-                engine.max_size()  # It is what tells that no cluster is set up.
+                engine.max_size()  # This raises if no cluster is set up.
                 os.makedirs(self._folder, 0o700)
                 stack.callback(shutil.rmtree, self._folder, ignore_errors=True)
                 backend.put(probe.key, [])
@@ -93,10 +95,10 @@ class EngineDoctor:
                 return
         yield Check(WARNING, f"a second job on {node} could not tell whether the spool outlives a job: {problem}")
 
-    def _run(self, engine: Engine, probe: ProbeRequest, resources: Resources) -> _Result:
+    def _run(self, engine: Engine, probe: ProbeRequest, resources: Resources) -> _ProbeResult:
         name = f"jobtape-{self._token}-{1 + probe.is_second}"
         ticket = Ticket(
-            engine.submit(Request(name, _script(probe), 1, 1, resources, self._folder)), name, 1, self._folder
+            engine.submit(Request(name, _probe_script(probe), 1, 1, resources, self._folder)), name, 1, self._folder
         )
         try:
             report = self._await_end(engine, ticket)
@@ -108,7 +110,7 @@ class EngineDoctor:
         while (output := engine.output(ticket, 0, _OUTPUT_BYTES)) is None and time.monotonic() < deadline:
             time.sleep(engine.least_poll_s)
         engine.discard(ticket)
-        return _Result(report, None if output is None else output.decode(errors="replace"))
+        return _ProbeResult(report, None if output is None else output.decode(errors="replace"))
 
     def _await_end(self, engine: Engine, ticket: Ticket) -> Report:
         began, said, told = time.monotonic(), "not listed", ""
@@ -128,7 +130,7 @@ class EngineDoctor:
         )
 
 
-def _script(probe: ProbeRequest) -> str:
+def _probe_script(probe: ProbeRequest) -> str:
     python = sys.executable
     lacking = Check(FAILED, f"the node does not have {python}; install jobtape in a folder that all nodes share")
     complaint = shlex.quote(LINE_START + msgspec.json.encode(lacking).decode())

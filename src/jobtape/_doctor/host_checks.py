@@ -103,6 +103,7 @@ def _try_spool(spool: Spool, limits: Limits) -> Iterator[Check]:
 
 
 def within_deadline(checks: Callable[[], Iterator[Check]], place: str, advice: str) -> Iterator[Check]:
+    """Runs checks on a thread, and turns an error or a long silence into a failed check that gives `advice`."""
     found: queue.SimpleQueue[Check | None] = queue.SimpleQueue()
 
     def run() -> None:

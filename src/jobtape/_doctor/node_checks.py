@@ -18,7 +18,11 @@ LINE_START = "jobtape-probe: "
 
 
 class ProbeRequest(msgspec.Struct, frozen=True):
-    """The first job of two leaves `marker` in the spool, and the second looks for it. `key` is in the store."""
+    """It tells a probe job what to try.
+
+    `key` names an object in the store. The first job leaves the file `marker` in the spool, and the second looks for
+    it.
+    """
 
     location: Location
     key: str
