@@ -66,7 +66,7 @@ class Masker:
         return self.mask(text.encode(errors="surrogateescape")).decode(errors="replace")
 
     def undecided_bytes(self, data: bytes) -> int:
-        """How many of the last bytes may be the start of a secret, depending on what comes next."""
+        """Counts the last bytes that may be the start of a secret, depending on what comes next."""
         line = data[-REACH_BYTES:].rpartition(b"\n")[2]
         starts = [len(line)]
         if any(prefix in line for prefix in _SHAPES) and (token := _unfinished_token().search(line)):

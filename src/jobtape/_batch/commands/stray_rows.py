@@ -84,7 +84,7 @@ class _Columns:
         return [place for place in places if kinds[place] == "empty" and "empty" not in self.kinds[place]]
 
     def count_new(self, kinds: Sequence[str]) -> int:
-        """How many cells are of a kind that their column has not had."""
+        """Counts the cells that are of a kind that their column has not had."""
         return sum(kind not in seen | _BLANK for kind, seen in zip(kinds, self.kinds, strict=True))
 
 

@@ -45,7 +45,7 @@ class FolderBackend:
         return None
 
     def get_own(self, key: str) -> bytes | None:
-        """Like `get`, but refuses an object that anyone but this user may have written."""
+        """Reads like `get`, but refuses an object that anyone but this user may have written."""
         path = self._path(key)
         with self._errors("read"), self._absence_allowed():
             before = os.lstat(path)

@@ -43,7 +43,7 @@ class Backend(Readable, Protocol):
         """Yields every object under `prefix` in the order of their keys. It is lazy, so the first few are cheap."""
 
     def folders(self, prefix: str) -> list[str]:
-        """The names of the folders directly under `prefix`, sorted."""
+        """Returns the names of the folders directly under `prefix`, sorted."""
 
     def delete(self, keys: Sequence[str]) -> None:
         """Deletes objects, in no particular order. One that is missing is no error."""
