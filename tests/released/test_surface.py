@@ -14,8 +14,8 @@ from pathlib import Path
 import click
 
 import jobtape
-from jobtape._api.remote_run import PlacedOptions
 from jobtape._base.settings import _FROM_CONFIG, _FROM_ENVIRONMENT
+from jobtape._batch.client import RecordingAndEngineOptions
 from jobtape._cli.main import commands
 from jobtape._diagnosis.causes import ADVICE
 from jobtape._diagnosis.findings import Evidence
@@ -76,7 +76,7 @@ def of_parameters(name, function):
     parameters = [one for one in inspect.signature(function).parameters.values() if one.name != "self"]
     for place, one in enumerate(parameters):
         if one.kind is one.VAR_KEYWORD and "Options" in str(one.annotation):
-            (options,) = typing.get_args(one.annotation) or [PlacedOptions]  # `run` imports its own late.
+            (options,) = typing.get_args(one.annotation) or [RecordingAndEngineOptions]  # `run` imports its own late.
             yield from (f"{name}(*, {keyword}=)" for keyword in options.__annotations__)
         else:
             where = "*" if one.kind is one.KEYWORD_ONLY else place

@@ -12,13 +12,13 @@ from typing import ParamSpec, TypeVar, Unpack
 
 from msgspec.structs import replace
 
-from jobtape._api.remote_run import PlacedOptions, PlacedRequest, make_request
 from jobtape._api.tape import Tape, own_tape
 from jobtape._base.errors import Error, InvalidArgument, Refused
 from jobtape._base.settings import Location, store_flag
 from jobtape._base.text import say
 from jobtape._base.units import MIB
 from jobtape._batch.calls.driver_thread import DriverThread
+from jobtape._batch.client import BatchRequest, RecordingAndEngineOptions, make_request
 from jobtape._batch.commands.values import Values
 from jobtape._batch.driver.creation import JobExists, create, make_manifest, take_over
 from jobtape._batch.driver.driver import Driver
@@ -66,7 +66,7 @@ class Executor(concurrent.futures.Executor):
     """
 
     def __init__(
-        self, max_workers: int | None = None, *, resume: bool = False, **options: Unpack[PlacedOptions]
+        self, max_workers: int | None = None, *, resume: bool = False, **options: Unpack[RecordingAndEngineOptions]
     ) -> None:
         if unknown := options.keys() & _ONLY_FOR_RUN:
             raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
@@ -117,10 +117,10 @@ def _own_command() -> list[str]:
     return [sys.executable, *sys.argv]
 
 
-def _begin(request: PlacedRequest, resume: bool) -> Driver:
+def _begin(request: BatchRequest, resume: bool) -> Driver:
     """Creates or resumes the job, and returns a driver whose last round is this executor's own."""
     start, catalog = request.plan.config.start, Catalog(request.plan.config.location)
-    manifest = make_manifest(start.job, python_command(RUNNER), request.recorded)
+    manifest = make_manifest(start.job, python_command(RUNNER), request.worker_options)
     manifest = replace(manifest, shown_words=start.command, secrets=hidden_values(_own_command(), start.command))
     try:
         terms = make_terms(BatchOptions(), **request.engine_options)

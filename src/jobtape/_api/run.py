@@ -15,10 +15,12 @@ from jobtape._runner.requests import BeganReply, EndedReply, RunRequest, next_re
 from jobtape._system import descriptors, own_processes
 
 if TYPE_CHECKING:
-    from jobtape._api.remote_run import PlacedOptions
+    from jobtape._batch.client import RecordingAndEngineOptions
 
 
-def run(command: Sequence[Path], *, detach: bool | None = False, **options: "Unpack[PlacedOptions]") -> Tape:
+def run(
+    command: Sequence[Path], *, detach: bool | None = False, **options: "Unpack[RecordingAndEngineOptions]"
+) -> Tape:
     """Records a command, as `jobtape run` does, and returns its tape. Keywords mirror the flags.
 
     It waits for the command to end, unless `detach`. A command that fails or cannot start raises
@@ -32,11 +34,11 @@ def run(command: Sequence[Path], *, detach: bool | None = False, **options: "Unp
         raise InvalidArgument("a command cannot hold a NUL character")
     given: dict[str, Any] = dict(options)
     if given.keys() - {*Options.__annotations__, "time"}:
-        from jobtape._api.remote_run import run_placed
+        from jobtape._batch.client import run_single_task
         from jobtape._batch.options import EngineOptions
 
         if given.get("on") is not None:
-            return run_placed(words, bool(detach), given)
+            return Tape(run_single_task(words, bool(detach), given))
         for name in EngineOptions.__annotations__:
             if name != "time" and given.pop(name, None) is not None:
                 raise InvalidArgument(f"{name} is for an engine; add on, as in on='local'")

@@ -39,14 +39,10 @@ def drive(driver: Driver, catalog: Catalog, detach: bool, store: str | None, nam
 
 def drive_in_background(driver: Driver, catalog: Catalog) -> int:
     """Submits the first launches, leaves the rest to a background driver, and prints the job's name."""
-    from jobtape._batch.driver.creation import detach_driver
+    from jobtape._batch.client import start_detached
 
-    driver.step()
-    if refusal := driver.refusal:
-        driver.run()
+    if refusal := start_detached(driver, catalog.location):
         say(refusal)
-    else:
-        detach_driver(driver, catalog.location)
     click.echo(driver.batch.job)
     return 1 if refusal else 0
 

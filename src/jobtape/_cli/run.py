@@ -47,9 +47,9 @@ def run(command: tuple[str, ...], detach: bool, **options: Any) -> int:
     ran out, and 125 that jobtape itself failed. With --on, an engine runs it, and the engine options apply.
     """
     if options["on"]:
-        from jobtape._cli.remote_run import run_placed
+        from jobtape._cli.remote_run import run_on_engine
 
-        exit_with(run_placed(command, detach, options))
+        exit_with(run_on_engine(command, detach, options))
     for name in [name for name in options if name not in (*Options.__annotations__, "time")]:
         if options.pop(name) not in (None, ()):
             raise InvalidArgument(f"--{name.replace('_', '-')} is for an engine; add --on, as in --on local")

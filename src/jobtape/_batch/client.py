@@ -1,4 +1,4 @@
-"""Work that an engine places, from Python: the keywords that `run` and `Executor` share, and `run(on=…)` itself."""
+"""Starts batches on behalf of the command line and the Python API, and drives the one-task batch of `run --on`."""
 
 import os
 import threading
@@ -9,8 +9,8 @@ from typing import Any, NamedTuple, TypeVar
 
 from msgspec.structs import replace
 
-from jobtape._api.tape import Tape
 from jobtape._base.errors import NotFound
+from jobtape._base.settings import Location
 from jobtape._base.text import say
 from jobtape._batch.commands.values import Values
 from jobtape._batch.driver.creation import create, detach_driver, make_manifest
@@ -34,49 +34,55 @@ T = TypeVar("T")
 _NOT_FOR_THE_WORKER = ("job", "task", "store", "credentials", "quiet", "echo")
 
 
-class PlacedOptions(Options, EngineOptions, total=False):
-    """The recording options and the engine options."""
+class RecordingAndEngineOptions(Options, EngineOptions, total=False):
+    """The keywords of `jobtape.run` and `jobtape.Executor`."""
 
 
-class PlacedRequest(NamedTuple):
-    """`recorded` are the options that a manifest carries to its workers."""
+class BatchRequest(NamedTuple):
+    """It holds a caller's options, sorted by who needs them. A manifest carries `worker_options` to the workers."""
 
     plan: Plan
     engine_options: EngineOptions
-    recorded: dict[str, object]
+    worker_options: dict[str, object]
 
 
-def make_request(kind: str, command: Sequence[str], program: str, given: Mapping[str, object]) -> PlacedRequest:
-    options: dict[str, Any] = {name: _plain(value) for name, value in given.items()}
+def make_request(kind: str, command: Sequence[str], program: str, given: Mapping[str, object]) -> BatchRequest:
+    options: dict[str, Any] = {name: _serialisable(value) for name, value in given.items()}
     engine_options: Any = {name: options.pop(name, None) for name in EngineOptions.__annotations__}
     plan = make_plan(kind, command, program, is_scheduled=False, **options)
-    recorded = {name: value for name, value in options.items() if name not in _NOT_FOR_THE_WORKER}
-    return PlacedRequest(plan, engine_options, recorded | {"ready": plan.config.ready_pattern})
+    worker_options = {name: value for name, value in options.items() if name not in _NOT_FOR_THE_WORKER}
+    return BatchRequest(plan, engine_options, worker_options | {"ready": plan.config.ready_pattern})
 
 
-def start_placed(command: Sequence[str], detach: bool, options: Mapping[str, object]) -> tuple[Plan, Driver]:
-    """A new batch of one task. Nothing is submitted until its driver steps."""
-    plan, engine_options, recorded = make_request("run", command, command[0], options)
+def create_single_task(command: Sequence[str], detach: bool, options: Mapping[str, object]) -> tuple[Plan, Driver]:
+    """Creates a batch of one task. Nothing is submitted until its driver takes a step."""
+    plan, engine_options, worker_options = make_request("run", command, command[0], options)
     start, location, terms = plan.config.start, plan.config.location, make_terms(BatchOptions(), **engine_options)
-    manifest = replace(make_manifest(start.job, command, recorded), input_file=None if detach else own_input())
+    manifest = replace(make_manifest(start.job, command, worker_options), input_file=None if detach else own_input())
     return plan, create(Catalog(location), "run", manifest, terms, Values([[]], [], [start.task]), say)
 
 
-def run_placed(command: Sequence[str], detach: bool, options: Mapping[str, object]) -> Tape:
-    plan, driver = start_placed(command, detach, options)
-    start, location = plan.config.start, plan.config.location
+def run_single_task(command: Sequence[str], detach: bool, options: Mapping[str, object]) -> Callable[[], StoredTape]:
+    """Runs one command on an engine, and returns a function that loads the tape of its newest attempt."""
+    plan, driver = create_single_task(command, detach, options)
     if detach:
-        driver.step()
-        if driver.refusal:
-            driver.run()
-        else:
-            detach_driver(driver, location)
+        start_detached(driver, plan.config.location)
     else:
-        see_through(plan, driver)
-    return Tape(lambda: _newest_tape(Catalog(location), start.job))
+        drive_with_output(plan, driver)
+    return lambda: _newest_tape(Catalog(plan.config.location), plan.config.start.job)
 
 
-def see_through(plan: Plan, driver: Driver) -> bool:
+def start_detached(driver: Driver, location: Location) -> str | None:
+    """Submits the first launches and leaves the rest to a background driver. Returns the engine's refusal, if any."""
+    driver.step()
+    if refusal := driver.refusal:
+        driver.run()
+    else:
+        detach_driver(driver, location)
+    return refusal
+
+
+def drive_with_output(plan: Plan, driver: Driver) -> bool:
     """Drives a batch of one task, and prints its output. Returns False if some of that was lost on the way.
 
     The driver has a thread of its own, so that Ctrl-C never cuts one of its steps in half.
@@ -85,8 +91,8 @@ def see_through(plan: Plan, driver: Driver) -> bool:
     descriptors.flush_output()
     driver.attach(Caller(host.identify(os.getpid()), destination_of(1, 2), plan.echo_bytes))
     receiver = OutputReceiver(Catalog(plan.config.location), driver.private, runs_locally(engine), plan.echo_bytes)
-    driving = _on_a_thread(driver.run)
-    receiving = _on_a_thread(lambda: plan.echo_bytes == 0 or receiver.run(is_over))
+    driving = _start_thread(driver.run)
+    receiving = _start_thread(lambda: plan.echo_bytes == 0 or receiver.run(is_over))
     try:
         driving.exception()
     except BaseException:
@@ -103,8 +109,8 @@ def see_through(plan: Plan, driver: Driver) -> bool:
     return is_whole
 
 
-def _on_a_thread(work: Callable[[], T]) -> Future[T]:
-    """Unlike a pool's thread, it does not hold up the exit that a second Ctrl-C asks for."""
+def _start_thread(work: Callable[[], T]) -> Future[T]:
+    """Runs `work` on a daemon thread. A pool's thread would delay the exit that a second Ctrl-C asks for."""
     future: Future[T] = Future()
 
     def run() -> None:
@@ -118,7 +124,7 @@ def _on_a_thread(work: Callable[[], T]) -> Future[T]:
 
 
 def _newest_tape(catalog: Catalog, job: str) -> StoredTape:
-    """Waits for the first, if the task is still queued."""
+    """Returns the tape of the job's newest attempt. If the task is still queued, it waits for the first."""
     selection = Selection(catalog, Ref(job))
     Waiter.of(selection, Outage(say)).wait_until(lambda: bool(selection.job.newest) or selection.job.is_settled)
     if not selection.job.newest:
@@ -126,14 +132,14 @@ def _newest_tape(catalog: Catalog, job: str) -> StoredTape:
     return selection.job.newest[0]
 
 
-def _plain(value: object) -> object:
-    """As a manifest can hold it."""
+def _serialisable(value: object) -> object:
+    """Converts paths, durations and iterables to types that a manifest can hold."""
     if isinstance(value, os.PathLike):
         return os.fsdecode(value)
     if isinstance(value, timedelta):
         return value.total_seconds()
     if isinstance(value, Mapping):
-        return {name: _plain(one) for name, one in value.items()}
+        return {name: _serialisable(one) for name, one in value.items()}
     if isinstance(value, Iterable) and not isinstance(value, str | bytes):
-        return [_plain(one) for one in value]
+        return [_serialisable(one) for one in value]
     return value
