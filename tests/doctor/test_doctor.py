@@ -1,8 +1,13 @@
-"""`doctor` on the input cache, and with probe jobs."""
+"""`doctor`, on this host and with probe jobs."""
 
 import os
 
 import pytest
+from support import needs_linux, needs_root
+
+import jobtape
+from jobtape._base.settings import Settings
+from jobtape._doctor import host_checks
 
 
 def report(jt, *options, status=0):
@@ -12,6 +17,46 @@ def report(jt, *options, status=0):
 
 def said(lines, part, verdict):
     return " | ".join(text for *kind, text in lines if kind == [part, verdict])
+
+
+def failures(jt, *options):
+    return {part: text for part, verdict, text in report(jt, *options, status=1) if verdict == "FAILED"}
+
+
+def test_it_passes_what_works_and_leaves_nothing_behind(jt, both_stores):
+    passed = {part for part, verdict, _ in report(jt) if verdict == "ok"}
+    assert passed == {"store", "spool", "cache"}
+    assert [entry.key for entry in jobtape.Store()._catalog.backend.walk("")] == ["jobtape.json"]
+    assert os.listdir(jt.spool) == []
+
+
+def test_it_names_each_failure_with_a_remedy(jt):
+    (jt.folder / "file").touch()
+    failed = failures(jt, "--store", "file/store", "--spool", "file")
+    assert failed["store"].endswith("Not a directory; choose another with --store")
+    assert failed["spool"].endswith("is not a folder; choose another with --spool")
+
+
+def test_it_tells_a_missing_bucket_from_missing_keys(jt, s3, monkeypatch):
+    assert "no such bucket" in failures(jt, "--store", "s3://no-such-bucket")["store"]
+    monkeypatch.delenv("AWS_ACCESS_KEY_ID")
+    assert "no S3 credentials" in failures(jt)["store"]
+
+
+def test_it_gives_up_on_a_frozen_store(s3, monkeypatch):
+    monkeypatch.setattr(host_checks, "_DEADLINE_S", 0.2)
+    s3.freeze()
+    (check,) = host_checks.check_store(Settings().location())
+    assert check.level == "FAILED" and "has not answered" in check.text
+
+
+@needs_root
+@needs_linux
+def test_it_finds_a_full_spool(jt, small_disk):
+    small_disk.fill()
+    with open(f"{small_disk.path}/filler", "r+b") as filler:
+        filler.truncate((1 << 20) - 4096)  # So that a write is cut short, and raises nothing.
+    assert "No space left" in failures(jt, "--spool", small_disk.path)["spool"]
 
 
 @pytest.mark.parametrize("engine", ["local", "lsf", pytest.param("slurm", marks=pytest.mark.slow)])

@@ -1,4 +1,4 @@
-"""`ship`, trouble in the spool itself, and `doctor`."""
+"""`ship`, and trouble in the spool itself."""
 
 import contextlib
 import fcntl
@@ -15,9 +15,7 @@ from support import needs_linux, needs_root, numbered_lines, python, sh, wait_fo
 from tapes import Taping
 
 import jobtape
-from jobtape._base.settings import Settings
 from jobtape._base.units import now_us
-from jobtape._doctor import host_checks
 from jobtape._format.names import new_id
 from jobtape._runner.plan import make_plan
 from jobtape._spool.folder import TapeFolder
@@ -328,54 +326,16 @@ class TestAFullSpool:
         assert b"dropped because the spool was full" in jt("logs", "j").stderr
 
 
-class TestDoctor:
-    def report(self, jt, *options, status):
-        return [line.split(None, 2) for line in jt("doctor", *options, status=status).stdout.decode().splitlines()]
-
-    def failures(self, jt, *options):
-        return {part: text for part, verdict, text in self.report(jt, *options, status=1) if verdict == "FAILED"}
-
-    def test_it_passes_what_works_and_leaves_nothing_behind(self, jt, both_stores):
-        passed = {part for part, verdict, _ in self.report(jt, status=0) if verdict == "ok"}
-        assert passed == {"store", "spool", "cache"}
-        assert [entry.key for entry in jobtape.Store()._catalog.backend.walk("")] == ["jobtape.json"]
-        assert os.listdir(jt.spool) == []
-
-    def test_it_names_each_failure_with_a_remedy(self, jt):
-        (jt.folder / "file").touch()
-        failures = self.failures(jt, "--store", "file/store", "--spool", "file")
-        assert failures["store"].endswith("Not a directory; choose another with --store")
-        assert failures["spool"].endswith("is not a folder; choose another with --spool")
-
-    def test_it_tells_a_missing_bucket_from_missing_keys(self, jt, s3, monkeypatch):
-        assert "no such bucket" in self.failures(jt, "--store", "s3://no-such-bucket")["store"]
-        monkeypatch.delenv("AWS_ACCESS_KEY_ID")
-        assert "no S3 credentials" in self.failures(jt)["store"]
-
-    def test_it_gives_up_on_a_frozen_store(self, s3, monkeypatch):
-        monkeypatch.setattr(host_checks, "_DEADLINE_S", 0.2)
-        s3.freeze()
-        (check,) = host_checks.check_store(Settings().location())
-        assert check.level == "FAILED" and "has not answered" in check.text
-
-    def test_it_warns_of_leftovers_and_of_a_public_store_and_changes_neither(self, jt):
-        folder = killed_job(jt)
-        jt.store.chmod(0o755)
-        (jt.store / "jobtape.json").chmod(0o644)
-        warnings = " ".join(text for _, verdict, text in self.report(jt, status=0) if verdict == "warning")
-        assert "1 tape that nothing is shipping" in warnings and "every user may read" in warnings
-        assert folder.exists()
-        with open(folder / "lock") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            assert b"nothing is shipping" not in jt("doctor").stdout
-
-    @needs_root
-    @needs_linux
-    def test_it_finds_a_full_spool(self, jt, small_disk):
-        small_disk.fill()
-        with open(f"{small_disk.path}/filler", "r+b") as filler:
-            filler.truncate((1 << 20) - 4096)  # So that a write is cut short, and raises nothing.
-        assert "No space left" in self.failures(jt, "--spool", small_disk.path)["spool"]
+def test_doctor_warns_of_leftovers_and_of_a_public_store_and_changes_neither(jt):
+    folder = killed_job(jt)
+    jt.store.chmod(0o755)
+    (jt.store / "jobtape.json").chmod(0o644)
+    warnings = " ".join(line for line in jt("doctor").stdout.decode().splitlines() if line.split()[1] == "warning")
+    assert "1 tape that nothing is shipping" in warnings and "every user may read" in warnings
+    assert folder.exists()
+    with open(folder / "lock") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        assert b"nothing is shipping" not in jt("doctor").stdout
 
 
 def test_a_journal_goes_on_after_an_entry_that_a_full_disk_cut_short(jt, small_disk):
