@@ -1,6 +1,8 @@
 """The shape of the package's imports. `make lint` checks the layers between its folders."""
 
 import graphlib
+import subprocess
+import sys
 
 import grimp
 import pytest
@@ -15,3 +17,19 @@ def test_no_modules_import_each_other_in_a_circle():
         graphlib.TopologicalSorter(imports).prepare()
     except graphlib.CycleError as error:
         pytest.fail(f"these modules form a circle: {' -> '.join(reversed(error.args[1]))}")
+
+
+@pytest.mark.parametrize(
+    ("call", "unwanted"),
+    [
+        (["run", "--", "true"], ["rich", "jobtape._batch", "jobtape._diagnosis", "jobtape._jobs", "jobtape._reading"]),
+        (["ls"], ["rich", "jobtape._batch", "jobtape._diagnosis", "jobtape._runner", "jobtape._reading"]),
+        (["--help"], ["rich", "starlette", "jobtape._web"]),
+    ],
+)
+def test_a_command_does_not_load_what_only_its_neighbours_need(jt, call, unwanted):
+    jt("run", "--", "true")  # This makes a store to list.
+    command = [sys.executable, "-X", "importtime", "-m", "jobtape", *call]
+    report = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+    loaded = {line.rpartition("|")[2].strip() for line in report.splitlines()}
+    assert "jobtape._cli.main" in loaded and loaded.isdisjoint(unwanted)
