@@ -156,6 +156,14 @@ def test_a_search_sees_through_colours_and_ignores_case_until_given_a_capital():
     assert found("^", True) == ["ok", "ERROR: a.c", "error: abc"]
 
 
+def test_an_excerpt_is_the_text_around_the_match_or_the_last_state_of_a_bar():
+    long_line = b"a" * 1000 + b"hit" + b"z" * 1000
+    pager = pager_of([("stdout", long_line + b"\r\n\rhit 1\rhit 2\rover\n", 1)])
+    matches = pager.search(ViewerPattern("hit", False), None, False, 10)["matches"]
+    assert texts(matches) == [long_line[860:1260].decode(), "hit 2"]
+    assert [span.text for one in matches for span in one["spans"] if span.match] == ["hit", "hit"]
+
+
 def test_a_search_that_runs_out_of_time_says_where_to_go_on(monkeypatch):
     monkeypatch.setattr(limits, "SECONDS_PER_SCAN", 0)
     pager, pattern = pager_of([("stdout", b"a" * 99 + b"!\n", 1)] * 2000), ViewerPattern("(a+)+$", True)

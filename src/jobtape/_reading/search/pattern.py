@@ -44,7 +44,7 @@ _USUAL_MEMORY, _MOST_MEMORY = 8 * MIB, 256 * MIB
 _Finder = Callable[[int], int]
 
 
-class _Plan(NamedTuple):
+class _Engines(NamedTuple):
     """`fast` passes every line that matches. `exact` passes no other, and is often the same engine."""
 
     fast: Re2Engine
@@ -59,70 +59,73 @@ class Pattern:
         self._text, self._is_fixed, self._ignores_case = text, is_fixed, ignores_case
         self._needles: list[bytes] = []
         self._is_only_needle = False
-        self._plan = functools.cache(self._make_plan)
-        self._plan(ASCII)  # Classes of all Unicode are slow to build, so they wait for a line that needs them.
+        self._engines_for = functools.cache(self._choose_engines)
+        self._engines_for(ASCII)  # Classes of all Unicode are slow to build, so they wait for a line that needs them.
 
     def matching_lines(self, data: bytes) -> list[bytes]:
         """Takes whole lines, and returns those that match without their newlines."""
         lines = self._lines_with_needles(data)
         if lines == [] or (lines and self._is_only_needle):
             return lines
-        plan = self._plan(ASCII if (all(map(bytes.isascii, lines)) if lines else data.isascii()) else UNICODE)
+        engines = self._engines_for(ASCII if (all(map(bytes.isascii, lines)) if lines else data.isascii()) else UNICODE)
         if lines is None:
             end = len(data) - data.endswith(b"\n")
-            lines = _rare_lines(data, [lambda start: plan.fast.find(data, start, end)], _BYTES_PER_MATCH)
-        lines = plan.fast.matching_lines(_split(data) if lines is None else lines)
-        if plan.exact is plan.fast or not lines:
+            lines = _rare_lines(data, [lambda start: engines.fast.find(data, start, end)], _BYTES_PER_MATCH)
+        lines = engines.fast.matching_lines(_split(data) if lines is None else lines)
+        if engines.exact is engines.fast or not lines:
             return lines
-        if plan is self._plan(ASCII) or not (plain := list(filter(bytes.isascii, lines))):
-            return plan.exact.matching_lines(lines)
+        if engines is self._engines_for(ASCII) or not (plain := list(filter(bytes.isascii, lines))):
+            return engines.exact.matching_lines(lines)
         others = [line for line in lines if not line.isascii()]  # Only these need the slower engine.
-        found = {*self._plan(ASCII).exact.matching_lines(plain), *plan.exact.matching_lines(others)}
+        found = {*self._engines_for(ASCII).exact.matching_lines(plain), *engines.exact.matching_lines(others)}
         return [line for line in lines if line in found]
 
     def highlights(self, line: str) -> list[tuple[int, int]]:
         """Returns where a line matches. Beyond ASCII, a line that matches may get too many, as word edges are loose."""
         if not self.matching_lines(line.encode() + b"\n"):
             return []
-        return self._plan(ASCII if line.isascii() else UNICODE).fast.spans_in(line, _MAX_HIGHLIGHTS)
+        return self._engines_for(ASCII if line.isascii() else UNICODE).fast.spans_in(line, _MAX_HIGHLIGHTS)
 
     def matches_long_line(self, read_parts: Callable[[], Iterator[bytes]]) -> bool | None:
         """Searches a line that is too long to hold, through a moving window. None means that it may yet match."""
-        plan = self._plan(UNICODE)
-        steps, window, start, has_needle = plan.steps(), b"", 0, False
+        engines = self._engines_for(UNICODE)
+        steps, window, start, has_needle = engines.steps(), b"", 0, False
         may_outreach = any(term.longest >= WINDOW_OVERLAP_CHARS for _, term in steps)
+        is_one_step = len(steps) == 1
         parts = read_parts()
         part = next(parts, None)
         while part is not None:
             window, part = window + part, next(parts, None)
             end = len(window) - (0 if part is None else _WINDOW_MARGIN_BYTES)
-            while (found := steps[0][0].end_of_match(window, start, end) if start <= end else None) is not None:
+            has_needle |= (holds_needle := self._lines_with_needles(window) != [])
+            while start <= end and (holds_needle or not is_one_step):
+                if (found := steps[0][0].end_of_match(window, start, end)) is None:
+                    break
                 steps, start = steps[1:], found
                 if not steps:
                     return True
-            has_needle = has_needle or (may_outreach and self._lines_with_needles(window) != [])
             if (dropped := len(window) - _WINDOW_OVERLAP_BYTES) > 0:
                 window, start = window[dropped:], max(start - dropped, _WINDOW_MARGIN_BYTES)
-        return plan.exact.matches_long_line(read_parts()) if has_needle else False
+        return engines.exact.matches_long_line(read_parts()) if has_needle and may_outreach else False
 
-    def _make_plan(self, alphabet: int) -> _Plan:
+    def _choose_engines(self, alphabet: int) -> _Engines:
         try:
             for max_memory in (_USUAL_MEMORY, _MOST_MEMORY):
                 try:
-                    return self._plan_with_re2(alphabet, max_memory)
+                    return self._re2_engines(alphabet, max_memory)
                 except (re2.error, TooManyRepeats):
                     continue
-            return self._plan_to_backtrack(Re2Engine("", False, _USUAL_MEMORY), alphabet)
+            return self._backtracking_engines(Re2Engine("", False, _USUAL_MEMORY), alphabet)
         except (RecursionError, OverflowError):
             raise InvalidArgument("bad pattern: it is nested too deeply") from None
 
-    def _plan_with_re2(self, alphabet: int, max_memory: int) -> _Plan:
+    def _re2_engines(self, alphabet: int, max_memory: int) -> _Engines:
         dialect = Re2Engine.DIALECT if alphabet == ASCII else Re2Engine.DIALECT_WITHOUT_WORD_EDGES
         translation, has_bad_bytes = self._translate(dialect, alphabet), not is_utf8(self._text)
         self._note_needles(translation)
         fast = Re2Engine("" if has_bad_bytes else translation.whole.regex, self._ignores_case, max_memory)
         if translation.refers_back:
-            return self._plan_to_backtrack(fast, alphabet)
+            return self._backtracking_engines(fast, alphabet)
         engine: type[Re2Engine | WordEdgeEngine] = Re2Engine
         exact = fast
         if has_bad_bytes or translation.tokens.intersection((r"\<", r"\>") if alphabet == ASCII else WORD_EDGES):
@@ -132,12 +135,12 @@ class Pattern:
         def steps() -> list[tuple[Engine, Term]]:
             return [(engine(term.regex, self._ignores_case, max_memory), term) for term in translation.steps()]
 
-        return _Plan(fast, exact, functools.cache(steps))
+        return _Engines(fast, exact, functools.cache(steps))
 
-    def _plan_to_backtrack(self, fast: Re2Engine, alphabet: int) -> _Plan:
+    def _backtracking_engines(self, fast: Re2Engine, alphabet: int) -> _Engines:
         whole = self._translate(BacktrackingEngine.dialect(alphabet), alphabet).whole
         exact = BacktrackingEngine(whole.regex, self._ignores_case)
-        return _Plan(fast, exact, lambda: [(exact, whole)])
+        return _Engines(fast, exact, lambda: [(exact, whole)])
 
     def _translate(self, dialect: Dialect, alphabet: int) -> Translation:
         return Translation(self._text, self._is_fixed, self._ignores_case, dialect, alphabet)
@@ -152,8 +155,7 @@ class Pattern:
 
     def _lines_with_needles(self, data: bytes) -> list[bytes] | None:
         """Returns None if needles do not narrow the lines down."""
-        has_odd_letters = self._ignores_case and not data.isascii() and any(odd in data for odd in _FOLD_INTO_ASCII)
-        if not (needles := self._needles) or has_odd_letters:
+        if not (needles := self._needles) or (self._ignores_case and _may_fold_into_ascii(data)):
             return None
         folded = data.lower() if self._ignores_case else data
         if len(data) > _LONG_TEXT_BYTES and linux.is_available():
@@ -174,11 +176,11 @@ class ViewerPattern(Pattern):
         letters = re.sub(r"\\.", "", text) if is_regex else text
         super().__init__(text, not is_regex, ignores_case=letters == letters.lower())
 
-    def _make_plan(self, alphabet: int) -> _Plan:
+    def _choose_engines(self, alphabet: int) -> _Engines:
         if self._is_fixed or not syntax.needs_re2_syntax(self._text):
             try:
                 if self._translate(Re2Engine.DIALECT, ASCII).whole.copies <= RE2_MAX_COUNT:
-                    return self._plan_with_re2(alphabet, _USUAL_MEMORY)
+                    return self._re2_engines(alphabet, _USUAL_MEMORY)
             except (re2.error, TooManyRepeats, RecursionError):
                 pass
         try:
@@ -186,7 +188,7 @@ class ViewerPattern(Pattern):
         except re2.error as error:
             reason = error.args[0] if isinstance(error.args[0], str) else error.args[0].decode(errors="replace")
             raise InvalidArgument(f"bad pattern: {reason.replace('(?m)', '')}") from None
-        return _Plan(engine, engine)
+        return _Engines(engine, engine)
 
 
 def _rare_lines(data: bytes, finders: list[_Finder], bytes_per_line: int) -> list[bytes] | None:
@@ -201,6 +203,11 @@ def _rare_lines(data: bytes, finders: list[_Finder], bytes_per_line: int) -> lis
             start = data.find(b"\n", position) + 1 or len(data) + 1
             spans.add((data.rfind(b"\n", 0, position) + 1, start - 1))
     return [data[start:end] for start, end in sorted(spans)]
+
+
+def _may_fold_into_ascii(data: bytes) -> bool:
+    """Each letter's bytes are looked for one by one, which is many times as fast as looking for the letter."""
+    return any(all(byte in data for byte in letter) for letter in _FOLD_INTO_ASCII)
 
 
 def _split(data: bytes) -> list[bytes]:
