@@ -1,8 +1,7 @@
 """The recorder process, which moves output from pipes and watched files into the spool and ships it.
 
-process           is the recorder's main loop
+process           is the recorder's main loop, and each tape in it from its first byte to its end record
 messages          has what it and its supervisor send each other, and the channel that carries that
-open_tape         is one tape in the recorder, from its first byte to its end record
 pump              moves bytes from a pipe to the spool, and keeps two streams in order
 detectors         finds the line that matches `--ready`, and tells data on stdout from a log
 watcher           records a tape's watched files; `tailer` follows one path, and `watched_file` reads one file

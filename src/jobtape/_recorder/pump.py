@@ -31,8 +31,6 @@ from jobtape._system.loop import Loop
 _USUAL_PIPE_BYTES = 64 * KIB
 _LARGE_PIPE_BYTES = MIB
 _RETRY_FOR_ROOM_S = 0.005
-
-
 _PAUSE_S = 0.001
 _PAUSE_AFTER_READS = 20
 _WAIT_FOR_LINE_END_S = 0.005
@@ -190,7 +188,7 @@ class Pump:
             if self._is_hung_up and not self._reopen_source(os.O_RDONLY):
                 self._end(is_left_behind=False)
                 return
-            self._drain_bytes = waiting_in(self.fds.source) + 2 * _USUAL_PIPE_BYTES  # A pty tells of only part.
+            self._drain_bytes = waiting_in(self.fds.source) + 2 * _USUAL_PIPE_BYTES  # A pty reports only part.
             self.step()
 
     def mute(self) -> None:

@@ -249,7 +249,7 @@ def _open_pty(loop: Loop, target: int, carries_keys: bool) -> Pty | None:
 def _open_size_file() -> int:
     if linux.is_available() and hasattr(os, "memfd_create"):  # Some builds of Python lack it.
         with contextlib.suppress(OSError):
-            return os.memfd_create("jobtape-tally")
+            return os.memfd_create("jobtape-size")
     import tempfile
 
     with contextlib.suppress(OSError), tempfile.TemporaryFile() as file:

@@ -22,7 +22,7 @@ from jobtape._spool.segment import DATA_SUFFIX, FileSegment
 T = TypeVar("T")
 
 _LOCK = "lock"
-_CONFIG = "order.json"
+_CONFIG = "order.json"  # The name is part of the format.
 _BOOKMARK = ".place"
 _MATCH = "match.json"
 _WATCHED = "watched"
