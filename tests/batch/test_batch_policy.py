@@ -8,7 +8,7 @@ from jobtape._base.errors import InvalidArgument
 from jobtape._batch.driver import dispatch
 from jobtape._batch.driver.retry import Failure, RetryRequest, next_request
 from jobtape._batch.hosts.blame import FinishedAttempt, blame, program_of
-from jobtape._batch.options import make_terms
+from jobtape._batch.options import make_options
 from jobtape._batch.private.manifest import BatchOptions
 from jobtape._format import ranges
 from jobtape._format.batches import Halt, Round, Submission
@@ -64,12 +64,12 @@ def test_memory_that_was_never_asked_for_is_doubled_from_the_limit_met():
 
 def blamed(story, program="align", launch=None):
     """`a:n2:exception b:n1` is task a failing on n2, and then task b succeeding on n1."""
-    trials = []
+    attempts = []
     for time_us, word in enumerate(story.split(), 1):
         task, host, *cause = word.split(":")
         failure = Failure(host, cause[0].rstrip("!"), started=not cause[0].endswith("!")) if cause else None
-        trials.append(FinishedAttempt(task, host, time_us, program, launch or word, failure))
-    return {exclusion.host: exclusion.need for exclusion in blame(trials)}
+        attempts.append(FinishedAttempt(task, host, time_us, program, launch or word, failure))
+    return {exclusion.host: exclusion.need for exclusion in blame(attempts)}
 
 
 @pytest.mark.parametrize(
@@ -176,7 +176,7 @@ def test_a_ledger_reads_the_same_in_any_order(entries):
 
 
 def test_exclude_takes_slurms_lists_and_refuses_a_long_run_of_digits():
-    assert make_terms(BatchOptions(), exclude="n[08-10,3],gpu,n3").resources.exclude == (
+    assert make_options(BatchOptions(), exclude="n[08-10,3],gpu,n3").resources.exclude == (
         "n08",
         "n09",
         "n10",
@@ -184,4 +184,4 @@ def test_exclude_takes_slurms_lists_and_refuses_a_long_run_of_digits():
         "gpu",
     )
     with pytest.raises(InvalidArgument, match="is not a host's name"):
-        make_terms(BatchOptions(), exclude=f"n[{'1' * 100}x]")
+        make_options(BatchOptions(), exclude=f"n[{'1' * 100}x]")

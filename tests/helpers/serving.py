@@ -69,7 +69,7 @@ def events_in(response):
 def pack_job(job, attempts, command=("./align.sh",), store=None):
     """Each attempt is a task's name, its host, when it began and ended, its exit code, and its stderr."""
     location = Settings(store=store).location()
-    backend, parcels = backend_for_writing(location), []
+    backend, tapes = backend_for_writing(location), []
     create_if_absent(backend, location.url)
     for task, where, start_us, end_us, code, text in attempts:
         streams, values = ["stdout", "stderr"], {"sample": f"data/{task}.fq"}
@@ -78,8 +78,8 @@ def pack_job(job, attempts, command=("./align.sh",), store=None):
         )
         outcome = Outcome("failed" if code else "succeeded", end_us, code)
         output = {"stderr": Frame(0, text, [(0, end_us)])} if text else {}
-        parcels.append(make_short_tape(replace(start, values=values), outcome, output, masker=None))
-    Packer(backend, keys.key_of(job)).add(parcels, is_last=True)
+        tapes.append(make_short_tape(replace(start, values=values), outcome, output, masker=None))
+    Packer(backend, keys.key_of(job)).add(tapes, is_last=True)
     backend.put(JobStart(start.user, start.id, "run", job).key, [])
 
 

@@ -22,7 +22,7 @@ from jobtape._batch.client import BatchRequest, RecordingAndEngineOptions, make_
 from jobtape._batch.commands.values import Values
 from jobtape._batch.driver.creation import JobExists, create, make_manifest, take_over
 from jobtape._batch.driver.driver import Driver
-from jobtape._batch.options import make_terms
+from jobtape._batch.options import make_options
 from jobtape._batch.private.manifest import RUNNER, BatchOptions
 from jobtape._diagnosis import tapes
 from jobtape._diagnosis.causes import ADVICE, UNKNOWN
@@ -123,8 +123,8 @@ def _begin(request: BatchRequest, resume: bool) -> Driver:
     manifest = make_manifest(start.job, python_command(RUNNER), request.worker_options)
     manifest = replace(manifest, shown_words=start.command, secrets=hidden_values(_own_command(), start.command))
     try:
-        terms = make_terms(BatchOptions(), **request.engine_options)
-        return create(catalog, EXECUTOR, manifest, terms, Values([], [], []), say)
+        batch_options = make_options(BatchOptions(), **request.engine_options)
+        return create(catalog, EXECUTOR, manifest, batch_options, Values([], [], []), say)
     except JobExists:
         batch = catalog.ledger(keys.key_of(start.job)).batch
         if batch is None or batch.kind != EXECUTOR:
@@ -133,7 +133,7 @@ def _begin(request: BatchRequest, resume: bool) -> Driver:
             raise Refused(f"the job {start.job} exists; to compute only what it lacks, pass resume=True") from None
     driver = take_over(catalog, start.job, say, manifest)
     try:
-        driver.want((), terms)
+        driver.want((), batch_options)
         driver.look()
     except BaseException:
         driver.leave()
@@ -144,7 +144,7 @@ def _begin(request: BatchRequest, resume: bool) -> Driver:
 def _blame(driver: Driver, location: Location, flag: str, task: int, tape: StoredTape | None) -> TaskFailed:
     job, name = driver.batch.job, str(task + 1)
     attempts = [tapes.attempt_of(tape, flag)] if tape else []
-    if findings := explain(driver.standings.rulebook, attempts, _MAX_BYTES_PER_LOG):
+    if findings := explain(driver.task_states.rulebook, attempts, _MAX_BYTES_PER_LOG):
         finding = findings[0]
     else:
         halt = driver.ledger.schedule.halt_of(task)

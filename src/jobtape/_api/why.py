@@ -12,4 +12,4 @@ def why(
     A target is a REF, a scheduler's job such as `slurm:4711`, a log file or a folder of them. `exit_code` is that
     of the job that wrote the files.
     """
-    return explain_targets(targets, exit_code, store, credentials, tell=lambda _: None).findings
+    return explain_targets(targets, exit_code, store, credentials, notify=lambda _: None).findings

@@ -15,7 +15,7 @@ from jobtape._base.text import say
 from jobtape._batch.commands.values import Values
 from jobtape._batch.driver.creation import create, detach_driver, make_manifest
 from jobtape._batch.driver.driver import Driver
-from jobtape._batch.options import EngineOptions, make_terms
+from jobtape._batch.options import EngineOptions, make_options
 from jobtape._batch.private.manifest import BatchOptions, Caller, InputFile
 from jobtape._batch.worker.caller import own_input
 from jobtape._batch.worker.caller_output import OutputReceiver
@@ -57,9 +57,13 @@ def make_request(kind: str, command: Sequence[str], program: str, given: Mapping
 def create_single_task(command: Sequence[str], detach: bool, options: Mapping[str, object]) -> tuple[Plan, Driver]:
     """Creates a batch of one task. Nothing is submitted until its driver takes a step."""
     plan, engine_options, worker_options = make_request("run", command, command[0], options)
-    start, location, terms = plan.config.start, plan.config.location, make_terms(BatchOptions(), **engine_options)
+    start, location, batch_options = (
+        plan.config.start,
+        plan.config.location,
+        make_options(BatchOptions(), **engine_options),
+    )
     manifest = replace(make_manifest(start.job, command, worker_options), input_file=None if detach else own_input())
-    return plan, create(Catalog(location), "run", manifest, terms, Values([[]], [], [start.task]), say)
+    return plan, create(Catalog(location), "run", manifest, batch_options, Values([[]], [], [start.task]), say)
 
 
 def run_single_task(command: Sequence[str], detach: bool, options: Mapping[str, object]) -> Callable[[], StoredTape]:
@@ -87,7 +91,7 @@ def drive_with_output(plan: Plan, driver: Driver) -> bool:
 
     The driver has a thread of its own, so that Ctrl-C never cuts one of its steps in half.
     """
-    engine, is_over = driver.terms(1).engine, threading.Event()
+    engine, is_over = driver.options(1).engine, threading.Event()
     descriptors.flush_output()
     driver.attach(Caller(host.identify(os.getpid()), destination_of(1, 2), plan.echo_bytes))
     receiver = OutputReceiver(Catalog(plan.config.location), driver.private, runs_locally(engine), plan.echo_bytes)
@@ -103,8 +107,8 @@ def drive_with_output(plan: Plan, driver: Driver) -> bool:
         is_over.set()
     driving.result()
     is_whole = receiving.result()
-    has_had_input = runs_locally(engine) and len(driver.census.of(0)) == 1
-    if driver.manifest.input_file == InputFile() and not has_had_input and not driver.standings.counts[SUCCEEDED]:
+    has_had_input = runs_locally(engine) and len(driver.attempt_index.of(0)) == 1
+    if driver.manifest.input_file == InputFile() and not has_had_input and not driver.task_states.counts[SUCCEEDED]:
         say("a pipe reaches only the first attempt, and only on this host; if the command reads input, use < FILE")
     return is_whole
 

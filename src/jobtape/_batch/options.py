@@ -35,7 +35,7 @@ class EngineOptions(TypedDict, total=False):
     engine_arg: str | Iterable[str] | None
 
 
-def make_terms(before: BatchOptions, **options: Unpack[EngineOptions]) -> BatchOptions:
+def make_options(before: BatchOptions, **options: Unpack[EngineOptions]) -> BatchOptions:
     """An option that is not given stays as it was `before`, unless it meant something only to another engine."""
     engine, usual = options.get("on") or before.engine, before.resources
     if engine != before.engine:

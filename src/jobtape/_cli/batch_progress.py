@@ -33,7 +33,7 @@ def drive(driver: Driver, catalog: Catalog, detach: bool, store: str | None, nam
     _print_summary(driver, store)
     if was_interrupted():
         exit_with(-signal.SIGINT)
-    states = driver.standings.states
+    states = driver.task_states.states
     return 0 if all(states[task] == SUCCEEDED for task in named or states) else 1
 
 
@@ -68,9 +68,9 @@ def cancel_on_ctrl_c(driver: Driver) -> Callable[[], bool]:
 
 
 def _print_summary(driver: Driver, store: str | None) -> None:
-    counts, job = driver.standings.counts, driver.batch.job
+    counts, job = driver.task_states.counts, driver.batch.job
     is_left_undone = counts[SUCCEEDED] < counts.total()
-    if driver.standings.trials or is_left_undone or os.isatty(2):
+    if driver.task_states.failed_attempts or is_left_undone or os.isatty(2):
         _print_next_steps(driver, store, is_left_undone)
     states = ", ".join(f"{counts[state]:,} {state}" for state in STATES if counts[state] and state != PENDING)
     say(f"{job}: {count_of(counts.total(), 'task')}: {states}")
@@ -83,7 +83,7 @@ def _print_next_steps(driver: Driver, store: str | None, is_left_undone: bool) -
 
     options = store_flag(store)
     words = f"{shlex.quote(driver.batch.job)}{options}"
-    has_failures = driver.standings.trials or is_left_undone
+    has_failures = driver.task_states.failed_attempts or is_left_undone
     findings = [one for one in findings_of(driver, options) if one.cause != "cancelled"] if has_failures else []
     for finding in findings[:_FINDINGS_IN_FULL]:
         say(f"{finding.cause}{' (recovered)' * finding.recovered}: {finding.summary}")
@@ -109,10 +109,10 @@ def _progress_bar(driver: Driver) -> Iterator[Callable[[], None]]:
     with Progress(*columns, console=console, transient=True, refresh_per_second=4, redirect_stdout=False) as bar:
         console.show_cursor()  # A hidden cursor would stay hidden after a signal that ends or suspends us.
         row = bar.add_task(printable(driver.batch.job), total=driver.ledger.schedule.size, note="")
-        tell, driver.tell = driver.tell, lambda text: console.out(f"jobtape: {printable(text)}")
+        notify, driver.notify = driver.notify, lambda text: console.out(f"jobtape: {printable(text)}")
 
         def update() -> None:
-            counts = driver.standings.counts
+            counts = driver.task_states.counts
             notes = [f"{counts[state]:,} {state}" for state in (RUNNING, FAILED, LOST, CANCELLED) if counts[state]]
             notes += [f"waiting: {printable(reason)}"] if (reason := driver.waits_for) else []
             bar.update(row, completed=counts.total() - counts[PENDING] - counts[RUNNING], note=", ".join(notes))
@@ -120,4 +120,4 @@ def _progress_bar(driver: Driver) -> Iterator[Callable[[], None]]:
         try:
             yield update
         finally:
-            driver.tell = tell
+            driver.notify = notify

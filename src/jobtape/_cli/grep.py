@@ -164,7 +164,7 @@ class _MatchPrinter:
         self._write(b"\n" * is_mid_line)
         self._has_printed = True
 
-    def tell(self, message: str) -> None:
+    def notify(self, message: str) -> None:
         self.flush()
         say(message)
 
@@ -209,7 +209,7 @@ class _GrepReport:
         context, lines = ContextReader(section, *self._context), 0
         for found in results:
             if not isinstance(found, Matches):
-                self._printer.tell(f"{section.tape.ref} {section.stream}: {_explain(found)}")
+                self._printer.notify(f"{section.tape.ref} {section.stream}: {_explain(found)}")
                 continue
             lines += found.lines
             if found.text:
@@ -231,9 +231,9 @@ class _GrepReport:
         elif self._detail is Detail.ANY and lines:
             self._printer.print_lines("", [label.encode()])
         if tape.state == LOST:
-            self._printer.tell(loss_notice(tape))
+            self._printer.notify(loss_notice(tape))
         elif isinstance(time_range.until, int) and not tape.is_readable_up_to(time_range.until):
-            self._printer.tell(f"{tape.ref} is running, and some of its output before --until may be yet to come")
+            self._printer.notify(f"{tape.ref} is running, and some of its output before --until may be yet to come")
 
 
 def _explain(found: UnsureLine | Gap) -> str:

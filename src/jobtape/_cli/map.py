@@ -16,7 +16,7 @@ from jobtape._batch.commands import values
 from jobtape._batch.commands.template import Command, Filling, check_names
 from jobtape._batch.commands.values import Values
 from jobtape._batch.driver.creation import create, make_manifest, take_over
-from jobtape._batch.options import EngineOptions, make_terms
+from jobtape._batch.options import EngineOptions, make_options
 from jobtape._batch.private.manifest import BatchOptions
 from jobtape._cli.batch_progress import drive
 from jobtape._cli.lookup import complete_ref, select
@@ -89,7 +89,7 @@ def map(
     Output is recorded and not shown: `jobtape logs` prints it. Exits 1 if any task has not succeeded.
     """
     gc.set_threshold(50_000, 20, 20)  # A long table is millions of objects, and few of them are garbage.
-    terms = make_terms(BatchOptions(), **{key: options.pop(key) for key in EngineOptions.__annotations__})
+    batch_options = make_options(BatchOptions(), **{key: options.pop(key) for key in EngineOptions.__annotations__})
     sources = [*options["input"], *options["archive"]]
     command, listed = _split_at_separator(list(words), [each_line, array, table])
     if table is not None:
@@ -120,7 +120,7 @@ def map(
         _print_commands(Command(command, shell, found.columns, has_escapes=manifest.has_escapes), found)
         return 0
     catalog = Catalog(plan.config.location)
-    return drive(create(catalog, "map", manifest, terms, found, say), catalog, detach, options["store"])
+    return drive(create(catalog, "map", manifest, batch_options, found, say), catalog, detach, options["store"])
 
 
 def _split_at_separator(words: list[str], other_ways: list[str | None]) -> tuple[list[str], list[str]]:
@@ -184,8 +184,8 @@ def redo(refs: tuple[str, ...], detach: bool, store: str | None, credentials: st
     for job, tasks in named.items():
         driver = take_over(catalog, job, say)
         try:
-            terms = make_terms(driver.terms(driver.ledger.schedule.last_round), **options)
-            if not driver.redo(tasks, job in whole, terms) and driver.is_done:
+            batch_options = make_options(driver.options(driver.ledger.schedule.last_round), **options)
+            if not driver.redo(tasks, job in whole, batch_options) and driver.is_done:
                 say(f"every task of {job} has succeeded; to run one again, name it")
         except BaseException:
             driver.leave()

@@ -38,9 +38,9 @@ def _final_status(driver: Driver, store: str | None, is_quiet: bool) -> int:
     """Explains the last attempt if it failed, and returns the status that it stands for."""
     from jobtape._cli.epilogue import compose
 
-    if not (gists := driver.census.of(0)):
+    if not (summaries := driver.attempt_index.of(0)):
         return EXIT_OWN_FAILURE
-    tape = driver.census.tape(gists[-1])
+    tape = driver.attempt_index.tape(summaries[-1])
     if (outcome := tape.outcome) and outcome.state == SUCCEEDED:
         return 0
     if not outcome or outcome.signal != signal.SIGPIPE:  # That is the user's own `| head`.

@@ -35,9 +35,9 @@ _CLOCK_SLACK_US = 300 * SECOND_US
 class SchedulerJob:
     """A scheduler's job or array element, by its id as typed. `jobs` has each of our jobs with its tapes from there."""
 
-    def __init__(self, scheduler: str, typed: str, catalog: Catalog, tell: Callable[[str], None]) -> None:
-        self._scheduler, self._tell = scheduler, tell
-        queries = SchedulerQueries(tell, _PATIENCE_S)
+    def __init__(self, scheduler: str, typed: str, catalog: Catalog, notify: Callable[[str], None]) -> None:
+        self._scheduler, self._notify = scheduler, notify
+        queries = SchedulerQueries(notify, _PATIENCE_S)
         self._inquiries = queries.ask(scheduler, [typed])
         self._verdicts = {one.element: one for one in (verdict_of(scheduler, one) for one in self._inquiries)}
         job_id, *indices = re.findall(r"\d+", typed)
@@ -55,7 +55,7 @@ class SchedulerJob:
             file = scheduler_named(scheduler).output_file_hint.format(typed)
             raise NotFound(f"{problem}; pass its output file: jobtape why {file}")
         if trouble:
-            tell(f"cannot ask {name}, so this is from the store alone: {trouble}")
+            notify(f"cannot ask {name}, so this is from the store alone: {trouble}")
 
     def unrecorded(self, rulebook: Rulebook, stack: contextlib.ExitStack) -> Iterator[Attempt]:
         """Yields the runs that have ended, and whose end no tape accounts for."""
@@ -66,7 +66,7 @@ class SchedulerJob:
         for text in dict.fromkeys(one.report.text for one in going):
             alike = [one for one in going if one.report.text == text]
             others = f" and {len(alike) - 1:,} more" * (len(alike) > 1)
-            self._tell(f"{label_of((self._scheduler, alike[0].id, alike[0].array_index))}{others}: {text}")
+            self._notify(f"{label_of((self._scheduler, alike[0].id, alike[0].array_index))}{others}: {text}")
         for inquiry in self._inquiries:
             element, report = (self._scheduler, inquiry.id, inquiry.array_index), inquiry.report
             is_completed = report.verdict == COMPLETED
@@ -103,7 +103,7 @@ class SchedulerJob:
         if (diagnosis := diagnose(rulebook, by_text, 0)) is None or diagnosis.rank is not CauseRank.ROOT:
             return attempt
         if len(self._inquiries) == 1:
-            self._tell(f"{attempt.source} exited 0, but its output ends in trouble")
+            self._notify(f"{attempt.source} exited 0, but its output ends in trouble")
         return by_text
 
     def _candidates(self, catalog: Catalog) -> list[StoredJob]:

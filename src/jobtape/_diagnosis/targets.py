@@ -52,13 +52,13 @@ def explain_targets(
     exit_code: int | None,
     store: Target | None,
     credentials: str | None,
-    tell: Callable[[str], None],
+    notify: Callable[[str], None],
 ) -> WhyResult:
-    """Diagnoses all the targets together. `tell` receives the notices that are meant for the user."""
+    """Diagnoses all the targets together. `notify` receives the notices that are meant for the user."""
     if not targets:
         raise InvalidArgument("name a job or a log file, as in: jobtape why last")
     rulebook = load_rules()
-    jobs = _JobTargets(store, credentials, tell)
+    jobs = _JobTargets(store, credentials, notify)
     paths = [os.fspath(target) for target in targets if not jobs.add(target)]
     if exit_code is not None and not paths:
         raise InvalidArgument("--exit-code is for log files; a tape has its own")
@@ -86,10 +86,10 @@ class _NamedTapes(NamedTuple):
 class _JobTargets:
     """It collects the targets that turn out to be REFs or a scheduler's ids."""
 
-    def __init__(self, store: Target | None, credentials: str | None, tell: Callable[[str], None]) -> None:
+    def __init__(self, store: Target | None, credentials: str | None, notify: Callable[[str], None]) -> None:
         self.scheduler_jobs: list[SchedulerJob] = []
         self.vanished = 0
-        self._store, self._credentials, self._tell = store, credentials, tell
+        self._store, self._credentials, self._notify = store, credentials, notify
         self._parts: list[_NamedTapes] = []
         self._attempts_by_job: dict[str, list[Attempt]] = {}
 
@@ -103,7 +103,7 @@ class _JobTargets:
         if found := _SCHEDULER_ID.fullmatch(target):
             from jobtape._diagnosis.scheduler_jobs import SchedulerJob
 
-            self.scheduler_jobs.append(SchedulerJob(found[1], found[2], self._catalog(), self._tell))
+            self.scheduler_jobs.append(SchedulerJob(found[1], found[2], self._catalog(), self._notify))
             self._parts += [_part_of(job, own) for job, own in self.scheduler_jobs[-1].jobs]
             return True
         try:
@@ -120,7 +120,7 @@ class _JobTargets:
                 ) from None
             raise
         if ref.job == LAST:
-            self._tell(f"last is {selection.job.name}")
+            self._notify(f"last is {selection.job.name}")
         self._parts.append(self._part(selection))
         self.vanished += sum(task.has_vanished for task in selection.job.tasks)
         return True
@@ -162,7 +162,7 @@ class _JobTargets:
     def _queries(self) -> "SchedulerQueries":
         from jobtape._jobs.scheduler_queries import SchedulerQueries
 
-        return SchedulerQueries(self._tell)
+        return SchedulerQueries(self._notify)
 
     def _catalog(self) -> Catalog:
         return open_catalog(self._store, self._credentials)

@@ -47,8 +47,8 @@ class _ProbeResult(NamedTuple):
 class EngineDoctor:
     """It runs the probe jobs, and tells the user why one waits. `timeout_s` applies to each of the two."""
 
-    def __init__(self, name: str, resources: Resources, timeout_s: float, tell: Callable[[str], None]) -> None:
-        self._name, self._timeout_s, self._tell = name, timeout_s, tell
+    def __init__(self, name: str, resources: Resources, timeout_s: float, notify: Callable[[str], None]) -> None:
+        self._name, self._timeout_s, self._notify = name, timeout_s, notify
         self._resources = replace(resources, time_s=_JOB_TIME_S)
         self._token = f"doctor-{os.urandom(6).hex()}"
         self._folder = launch_folder(self._token)
@@ -122,7 +122,7 @@ class EngineDoctor:
             except Unanswered as error:
                 said = str(error)
             if waited_s > _TELL_AFTER_S and said != told:
-                self._tell(f"waiting for job {ticket.id}: {(told := said)}")
+                self._notify(f"waiting for job {ticket.id}: {(told := said)}")
             time.sleep(max(engine.least_poll_s, min(waited_s / 10, _SLOWEST_POLL_S)))
         waited = format_duration(self._timeout_s)
         raise Unanswered(

@@ -22,19 +22,19 @@ _PAUSE_S = 0.01
 _MARGIN_US = 60 * SECOND_US  # A time may be cut to the minute, and output may come just after the end.
 
 
-def add_mark(catalog: Catalog, job: StoredJob, name: str, tell: Callable[[str], None]) -> None:
+def add_mark(catalog: Catalog, job: StoredJob, name: str, notify: Callable[[str], None]) -> None:
     check_name("mark", name)
     if name == READY:
         raise InvalidArgument(f"a mark cannot be named {READY!r}: --ready sets that one, on each tape")
     if parse_time(name) is not None or not name.strip("0123456789:-."):
         raise InvalidArgument(f"a mark cannot be named {name!r}: --since would take it for a time")
-    _wait_for_watchers(job.tapes, tell)
+    _wait_for_watchers(job.tapes, notify)
     if not catalog.backend.create(keys.mark(job.name, name), records.encode(Mark(name, now_us()))):
         raise InvalidArgument(f"{job.name} already has a mark {name!r}")
     nudge(job.tapes)
 
 
-def _wait_for_watchers(tapes: Sequence[StoredTape], tell: Callable[[str], None]) -> None:
+def _wait_for_watchers(tapes: Sequence[StoredTape], notify: Callable[[str], None]) -> None:
     """Lines that are found in one look share one time, so this host's watchers must look once before the mark."""
     asked_us = now_us()
 
@@ -53,10 +53,10 @@ def _wait_for_watchers(tapes: Sequence[StoredTape], tell: Callable[[str], None])
     behind = [tape for tape in tapes if is_behind(tape) and tape.state == RUNNING]
     nudge(behind)
     if not catch_up_within(_MENTION_WATCHERS_AFTER_S):
-        tell("waiting for watched files to be read")
+        notify("waiting for watched files to be read")
         catch_up_within(_WAIT_FOR_WATCHERS_S - _MENTION_WATCHERS_AFTER_S)
     for tape in filter(is_behind, behind):
-        tell(f"{tape.ref} is behind on its watched files, so some earlier lines may fall after the mark")
+        notify(f"{tape.ref} is behind on its watched files, so some earlier lines may fall after the mark")
 
 
 def marks_of(catalog: Catalog, job: str) -> list[Mark]:
@@ -65,7 +65,7 @@ def marks_of(catalog: Catalog, job: str) -> list[Mark]:
     return sorted(filter(None, found), key=lambda mark: mark.time_us)
 
 
-def find_time(text: str | None, tapes: Sequence[StoredTape] | None, tell: Callable[[str], None]) -> int | str | None:
+def find_time(text: str | None, tapes: Sequence[StoredTape] | None, notify: Callable[[str], None]) -> int | str | None:
     """Turns the text of `--since` or `--until` into a time if it is one, and otherwise leaves it for `find_moment`.
 
     A time that lacks its day or zone is placed while `tapes` were recorded. They are None if any job may be meant.
@@ -78,7 +78,7 @@ def find_time(text: str | None, tapes: Sequence[StoredTape] | None, tell: Callab
     time_us = parse_time(text, intervals)
     assert time_us is not None
     if intervals and lacks_date(text) and not any(start <= time_us <= end for start, end in intervals):
-        tell(f"{text} is taken as {to_datetime(time_us).astimezone().isoformat()}, when the job was not running")
+        notify(f"{text} is taken as {to_datetime(time_us).astimezone().isoformat()}, when the job was not running")
     return time_us
 
 

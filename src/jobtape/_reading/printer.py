@@ -28,14 +28,14 @@ class Printer:
         with_times: bool,
         plain: bool,
         write: Callable[[bytes | bytearray], None],
-        tell: Callable[[str], None],
+        notify: Callable[[str], None],
     ) -> None:
         self.with_tasks = with_tasks
         self.printed_bytes = 0
         self.with_times = with_times
         self._plain = plain
         self._output = write
-        self._tell = tell
+        self._notify = notify
         self._plain_texts: dict[_Source, tuple[PlainText, Passage]] = {}
         self._open_line: _Source | None = None
         self._buffer = bytearray()
@@ -43,7 +43,7 @@ class Printer:
     def print(self, tape: StoredTape, passage: Passage) -> None:
         if isinstance(passage.content, Gap):
             self._flush_plain_text(tape, passage.stream)
-            self.tell(f"{tape.ref} {passage.stream}: {gaps.explain(passage.content)}")
+            self.notify(f"{tape.ref} {passage.stream}: {gaps.explain(passage.content)}")
             if self._open_line and (self.with_tasks or self.with_times or self._plain):
                 self._write(b"\n")
             self._open_line = None
@@ -62,9 +62,9 @@ class Printer:
             self._write(b"\n")
             self._open_line = None
 
-    def tell(self, message: str) -> None:
+    def notify(self, message: str) -> None:
         self.flush()
-        self._tell(message)
+        self._notify(message)
 
     def flush(self) -> None:
         data, self._buffer = self._buffer, bytearray()
@@ -109,12 +109,12 @@ def print_so_far(selection: Selection, window: Window, printer: Printer) -> None
 
 def print_to_the_end(selection: Selection, window: Window, printer: Printer) -> None:
     seen = {tape.prefix for tape in selection.newest}
-    for tape, passage in JobFollower(selection, window, printer.with_times, Outage(printer.tell), printer.flush):
+    for tape, passage in JobFollower(selection, window, printer.with_times, Outage(printer.notify), printer.flush):
         if tape.prefix not in seen:
             seen.add(tape.prefix)
             printer.with_tasks = len(selection.job.tasks) > 1
             if tape.number > 1:
-                printer.tell(f"{tape.ref} is a new attempt, on {tape.start.host}")
+                printer.notify(f"{tape.ref} is a new attempt, on {tape.start.host}")
         if passage:
             printer.print(tape, passage)
         else:
@@ -128,11 +128,11 @@ def loss_notice(tape: StoredTape) -> str:
 def _finish_tape(tape: StoredTape, window: Window, printer: Printer) -> None:
     printer.end_tape(tape)
     if masked := [name for name in tape.masked_streams() if name in (window.streams or [name])]:
-        printer.tell(f"{tape.ref} {' and '.join(masked)}: secrets were overwritten with asterisks")
+        printer.notify(f"{tape.ref} {' and '.join(masked)}: secrets were overwritten with asterisks")
     if window.streams and STDERR in window.streams and STDOUT not in window.streams and tape.start.is_merged:
-        printer.tell(f"{tape.ref} has its stderr in stdout, as one stream")
+        printer.notify(f"{tape.ref} has its stderr in stdout, as one stream")
     outcome = tape.outcome
     if tape.state == LOST:
-        printer.tell(loss_notice(tape))
+        printer.notify(loss_notice(tape))
     elif outcome and not outcome.started:
-        printer.tell(f"{tape.ref} never started: {outcome.message}")
+        printer.notify(f"{tape.ref} never started: {outcome.message}")

@@ -70,7 +70,7 @@ class PackingThread:
             self._journal.append([(member.key, member.data) for member in tape.members])
             self._tapes.append(tape)
             self._held_bytes += sum(len(member.data) for member in tape.members)
-        if tape.gist.state == FAILED or not self.has_room:
+        if tape.summary.state == FAILED or not self.has_room:
             self._is_urgent.set()
 
     def add_loose(self, start: Start) -> None:

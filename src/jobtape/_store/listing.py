@@ -28,10 +28,10 @@ class Listing(NamedTuple):
 class Lister:
     """Lists tapes. Packing writes a pack and then deletes the loose tapes, so loose ones are listed first."""
 
-    def __init__(self, backend: Backend, is_export: bool, tell: Callable[[str], None]) -> None:
+    def __init__(self, backend: Backend, is_export: bool, notify: Callable[[str], None]) -> None:
         self._backend = backend
         self._is_export = is_export
-        self._tell = tell
+        self._notify = notify
         self._read_packs: dict[Entry, dict[str, Listing] | None] = {}
 
     def tapes(self, job_key: str, task_key: str | None = None) -> dict[str, Listing]:
@@ -85,7 +85,7 @@ class Lister:
         if task_key is None or not first <= task_key <= last:
             return task_key is None
         summaries = None if pack in self._read_packs else self.summaries_in(pack)
-        return summaries is None or any(gist.task_key == task_key for gist in summaries)
+        return summaries is None or any(summary.task_key == task_key for summary in summaries)
 
     def _read_pack(self, pack: Entry) -> dict[str, Listing] | None:
         from jobtape._store.backends.zip_file import ArchiveGone, BadArchive, open_stored
@@ -94,7 +94,7 @@ class Lister:
             try:
                 archive = open_stored(self._backend, pack)
             except BadArchive:
-                self._tell(f"the pack {pack.key} is damaged, so its tapes are left out")
+                self._notify(f"the pack {pack.key} is damaged, so its tapes are left out")
                 return {}
             return _group(archive.walk(keys.tasks(keys.job_key_in(pack.key))), Listing(archive, {}, pack, True))
         return None

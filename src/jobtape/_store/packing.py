@@ -34,7 +34,7 @@ class SourceGone(Exception):
 class InMemoryTape(NamedTuple):
     """A finished tape that is ready to go into a pack."""
 
-    gist: TapeSummary
+    summary: TapeSummary
     members: list[Member]
 
 
@@ -138,7 +138,7 @@ def _split_into_packs(tapes: Iterable[InMemoryTape]) -> Iterator[tuple[list[Tape
         if summaries and size + tape_bytes > MAX_PACK_BYTES:
             yield summaries, members
             summaries, members, size = [], [], 0
-        summaries.append(tape.gist)
+        summaries.append(tape.summary)
         members += tape.members
         size += tape_bytes
     if summaries:

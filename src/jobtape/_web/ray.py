@@ -104,7 +104,7 @@ def _print(selection: Selection, is_following: bool, write: Write) -> None:
         with_times=False,
         plain=False,
         write=write,
-        tell=lambda message: write(message_line(message)),
+        notify=lambda message: write(message_line(message)),
     )
     (print_to_the_end if is_following else print_so_far)(selection, Window(), printer)
     printer.flush()

@@ -41,10 +41,10 @@ class DriverThread:
         self._schedule, self._round = driver.ledger.schedule, driver.ledger.schedule.last_round
         self._transport = Transport(driver.private)
         self._numbering = TaskNumbering(
-            driver.standings.states, self._transport.fingerprints() if self._schedule.size else {}
+            driver.task_states.states, self._transport.fingerprints() if self._schedule.size else {}
         )
         self._queue = CallQueue(self._transport, self._numbering, driver.wake)
-        self._outage = Outage(driver.tell)
+        self._outage = Outage(driver.notify)
         self._open: dict[int, PendingCall] = {}
         self._to_halt: set[int] = set()
         self._withdrawn: set[int] = set()
@@ -90,7 +90,7 @@ class DriverThread:
     def _step(self) -> bool:
         self._to_halt.update(self._queue.take(self._open))
         with self._outage.tolerate():
-            self._driver.standings.judge()
+            self._driver.task_states.update()
             self._place([call for call in list(self._open.values()) if self._advance(call)])
             if self._numbering.unasked and self._queue.is_exhausted:
                 self._cancel_unasked()
@@ -104,13 +104,13 @@ class DriverThread:
 
     def _cancel_unasked(self) -> None:
         """Cancels the earlier tasks that no call asked for and that have yet to start."""
-        driver, states = self._driver, self._driver.standings.states
+        driver, states = self._driver, self._driver.task_states.states
         left = ranges.gather(task for task in self._numbering.unasked if states[task] not in (SUCCEEDED, RUNNING))
         if pending := ranges.gather(task for task in ranges.spread(left) if states[task] == PENDING):
             driver.halt(Halt(self._round, "the resumed run did not ask for it", pending))
         if count := sum(end - first for first, end in left):
             job, tasks = driver.batch.job, count_of(count, "task")
-            driver.tell(f"{job} still has {tasks} that did not succeed earlier, and that this run did not ask for")
+            driver.notify(f"{job} still has {tasks} that did not succeed earlier, and that this run did not ask for")
         self._numbering.unasked.clear()
 
     def _advance(self, call: PendingCall) -> bool:
@@ -118,51 +118,51 @@ class DriverThread:
         task = call.task
         if task >= self._schedule.size:
             return True
-        state = self._driver.standings.states.get(task, PENDING)
+        state = self._driver.task_states.states.get(task, PENDING)
         if call.is_withdrawn:
             del self._open[task]
         elif state == RUNNING:
             call.begin()
         elif state != PENDING:
             launch = self._schedule.launch_of(task)
-            gist = self._driver.census.of_launch(task, launch) if launch else None
-            if launch and not gist and launch not in self._schedule.ends:
+            summary = self._driver.attempt_index.of_launch(task, launch) if launch else None
+            if launch and not summary and launch not in self._schedule.ends:
                 return False  # It is halted, but its worker may not have heard in time.
             if self._schedule.round_of(task) < self._round:
-                return not (gist and state == SUCCEEDED and self._deliver(call, gist))
-            if not (gist and self._deliver(call, gist)):
-                self._fail(call, state, gist)
+                return not (summary and state == SUCCEEDED and self._deliver(call, summary))
+            if not (summary and self._deliver(call, summary)):
+                self._fail(call, state, summary)
         return False
 
-    def _deliver(self, call: PendingCall, gist: TapeSummary) -> bool:
+    def _deliver(self, call: PendingCall, summary: TapeSummary) -> bool:
         """Settles a call from this attempt's reply, and returns whether there was one to use.
 
         An exception counts only if nothing else, such as a limit, ended the attempt.
         """
         task, is_earlier = call.task, self._schedule.round_of(call.task) < self._round
         data = self._transport.result(task) if is_earlier else None
-        if not (reply := _reply_of(call, gist, data)):
-            reply = _reply_of(call, gist, data := self._transport.reply(task))
-            if reply and data and (gist.state != SUCCEEDED or len(data) <= _BUNDLE_UP_TO_BYTES):
-                self._to_bundle[task] = data if gist.state == SUCCEEDED else b""
-        if reply is None or (reply.traceback is None) != (gist.state == SUCCEEDED):
+        if not (reply := _reply_of(call, summary, data)):
+            reply = _reply_of(call, summary, data := self._transport.reply(task))
+            if reply and data and (summary.state != SUCCEEDED or len(data) <= _BUNDLE_UP_TO_BYTES):
+                self._to_bundle[task] = data if summary.state == SUCCEEDED else b""
+        if reply is None or (reply.traceback is None) != (summary.state == SUCCEEDED):
             return False
-        if gist.state != SUCCEEDED:
-            outcome = self._driver.census.tape(gist).outcome
-            if gist.state != FAILED or outcome is None or outcome.reason:
+        if summary.state != SUCCEEDED:
+            outcome = self._driver.attempt_index.tape(summary).outcome
+            if summary.state != FAILED or outcome is None or outcome.reason:
                 return False
         self._settle(call, *reply.open())
         return True
 
-    def _fail(self, call: PendingCall, state: str, gist: TapeSummary | None) -> None:
+    def _fail(self, call: PendingCall, state: str, summary: TapeSummary | None) -> None:
         task = call.task
-        if state == SUCCEEDED and not runs_locally(self._driver.terms(self._round).engine):
+        if state == SUCCEEDED and not runs_locally(self._driver.options(self._round).engine):
             missing_s = time.monotonic() - self._missing_since.setdefault(task, time.monotonic())
             if missing_s < LISTING_LAG_US / SECOND_US:
                 return  # A shared file system may show the tape before the reply.
         if state != CANCELLED:
-            gist = gist or self._driver.census.of(task)[-1]
-        tape = self._driver.census.tape(gist) if gist else None
+            summary = summary or self._driver.attempt_index.of(task)[-1]
+        tape = self._driver.attempt_index.tape(summary) if summary else None
         has_started = tape is not None and (tape.outcome is None or tape.outcome.started)
         if self.is_interrupted and state == CANCELLED and not has_started and call.drop():
             del self._open[task]
@@ -199,9 +199,9 @@ class DriverThread:
         driver.wake()
 
 
-def _reply_of(call: PendingCall, gist: TapeSummary, data: bytes | None) -> pickles.Reply | None:
+def _reply_of(call: PendingCall, summary: TapeSummary, data: bytes | None) -> pickles.Reply | None:
     reply = pickles.load_reply(data, call.fingerprint)
-    return reply if reply and reply.ref.endswith(f"@{gist.id}") else None
+    return reply if reply and reply.ref.endswith(f"@{summary.id}") else None
 
 
 def _stop() -> Stop:

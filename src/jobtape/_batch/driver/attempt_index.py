@@ -38,9 +38,9 @@ class AttemptIndex:
                 self._loose[prefix] = has_end
         self._loose = {prefix: has_end for prefix, has_end in self._loose.items() if prefix in loose}
         for pack in set(lister.packs(self._job_key)) - self._packs:
-            for gist in self._summaries_in(pack):
-                self._pack_of[gist.id] = pack
-                self._add(gist)
+            for summary in self._summaries_in(pack):
+                self._pack_of[summary.id] = pack
+                self._add(summary)
             self._packs.add(pack)
         changed, self._changed = self._changed, set()
         return changed
@@ -51,17 +51,17 @@ class AttemptIndex:
 
     def of_launch(self, task: int, launch: LaunchId) -> TapeSummary | None:
         """Returns a task's newest attempt in one launch."""
-        return next((gist for gist in reversed(self.of(task)) if launched(gist).id == launch), None)
+        return next((summary for summary in reversed(self.of(task)) if launched(summary).id == launch), None)
 
     def __iter__(self) -> Iterator[TapeSummary]:
-        return (gist for summaries in self._summaries.values() for gist in summaries)
+        return (summary for summaries in self._summaries.values() for summary in summaries)
 
-    def tape(self, gist: TapeSummary) -> StoredTape:
-        prefix, lister = f"{keys.task(self._job_key, gist.task_key)}{gist.id}/", self._catalog.lister
-        pack = self._pack_of.get(gist.id)
+    def tape(self, summary: TapeSummary) -> StoredTape:
+        prefix, lister = f"{keys.task(self._job_key, summary.task_key)}{summary.id}/", self._catalog.lister
+        pack = self._pack_of.get(summary.id)
         listing = (lister.in_pack(pack) or {}).get(prefix) if pack else None
         tape = self._catalog.tape(prefix, listing or lister.tape(prefix))
-        tape.join_task(self._position(gist), self._ledger)
+        tape.join_task(self._position(summary), self._ledger)
         return tape
 
     def facts(self, task: int) -> list[AttemptFacts]:
@@ -79,9 +79,9 @@ class AttemptIndex:
                 facts.append(AttemptFacts(one.launch, one.state))
         return facts
 
-    def _position(self, gist: TapeSummary) -> Position:
-        attempts = self.of(launched(gist).task)
-        return _positions(attempts)[[one.id for one in attempts].index(gist.id)]
+    def _position(self, summary: TapeSummary) -> Position:
+        attempts = self.of(launched(summary).task)
+        return _positions(attempts)[[one.id for one in attempts].index(summary.id)]
 
     def _summaries_in(self, pack: Entry) -> list[TapeSummary]:
         lister = self._catalog.lister
@@ -90,23 +90,23 @@ class AttemptIndex:
         return [self._summarize(self._catalog.tape(*one)) for one in (lister.in_pack(pack) or {}).items()]
 
     def _summarize(self, tape: StoredTape, state: str | None = None) -> TapeSummary:
-        gist = packs.summarize(tape.prefix, tape.start, None if state else tape.outcome)
-        return TapeSummary(gist.task_key, gist.id, state, gist.host, gist.launch) if state else gist
+        summary = packs.summarize(tape.prefix, tape.start, None if state else tape.outcome)
+        return TapeSummary(summary.task_key, summary.id, state, summary.host, summary.launch) if state else summary
 
-    def _add(self, gist: TapeSummary) -> None:
-        if gist.launch and gist not in (known := self._summaries[gist.launch.task]):
-            if gist.state == RUNNING and any(one.id == gist.id for one in known):
+    def _add(self, summary: TapeSummary) -> None:
+        if summary.launch and summary not in (known := self._summaries[summary.launch.task]):
+            if summary.state == RUNNING and any(one.id == summary.id for one in known):
                 return  # It is being moved into a pack.
-            known[:] = [*(one for one in known if one.id != gist.id), gist]
+            known[:] = [*(one for one in known if one.id != summary.id), summary]
             if len(known) > 1:
                 known[:] = [one for _, one in sorted(zip(_positions(known), known, strict=True))]
-            self._changed.add(gist.launch.task)
+            self._changed.add(summary.launch.task)
 
 
 def _positions(attempts: list[TapeSummary]) -> list[Position]:
     return states.positions([(one.id, one.launch, None) for one in attempts])
 
 
-def launched(gist: TapeSummary) -> Launched:
-    assert gist.launch
-    return gist.launch
+def launched(summary: TapeSummary) -> Launched:
+    assert summary.launch
+    return summary.launch

@@ -21,7 +21,7 @@ from jobtape._batch.private.encryption import KeyFile
 from jobtape._batch.private.manifest import BatchOptions, Manifest
 from jobtape._batch.worker import script
 from jobtape._batch.worker.script import Progress
-from jobtape._batch.worker.start_records import Starts
+from jobtape._batch.worker.start_records import StartRecords
 from jobtape._format import launches, ranges
 from jobtape._format.batches import Halt, LaunchEnd, LaunchId, Receipt, Submission, need
 from jobtape._format.launches import Report
@@ -63,12 +63,12 @@ class LaunchCloser:
         ledger: Ledger,
         location: Location,
         manifest: Manifest,
-        starts: Starts,
-        census: AttemptIndex,
+        start_records: StartRecords,
+        attempt_index: AttemptIndex,
         launcher: Launcher,
     ) -> None:
-        self._ledger, self._location, self._manifest, self._starts = ledger, location, manifest, starts
-        self._schedule, self._census, self._launcher = ledger.schedule, census, launcher
+        self._ledger, self._location, self._manifest, self._start_records = ledger, location, manifest, start_records
+        self._schedule, self._attempt_index, self._launcher = ledger.schedule, attempt_index, launcher
         self._private = launcher.private
         self._first_seen_at: dict[LaunchId, float] = {}
 
@@ -84,12 +84,12 @@ class LaunchCloser:
         local = (ended for ended in closing if runs_locally(ended.submission.engine))
         if any(ended.progress.receipt or not ended.receipt for ended in local):
             self._salvage()
-        news = self._census.look()
+        news = self._attempt_index.look()
         if in_memory := [tape for ended in closing for tape in self._missing_tapes(ended)]:
             from jobtape._store.packing import Packer
 
             Packer(self._ledger.backend, self._ledger.job_key).add(in_memory)
-            news |= self._census.look()
+            news |= self._attempt_index.look()
         self._halt_cancelled([ended for ended in closing if ended.report.verdict == launches.CANCELLED])
         outputs = {ended.launch: ended.output for ended in closing if _is_worth_keeping(ended)}
         ends = [
@@ -115,8 +115,8 @@ class LaunchCloser:
         if self._manifest.options.get("mask") is False:
             return output
         values = [*self._manifest.secrets, *values_to_mask([], os.environ)]
-        if (terms := self._private.terms(submission.round)).setup:
-            values += [*terms.secrets, *self._private.secrets_of(launch)]
+        if (options := self._private.options(submission.round)).setup:
+            values += [*options.secrets, *self._private.secrets_of(launch)]
         return Masker(values).mask(output)
 
     def _can_close(self, ended: _EndedLaunch) -> bool:
@@ -124,12 +124,14 @@ class LaunchCloser:
 
         A shared file system may hide it for a while, and a scheduler may forget a launch that still runs.
         """
-        census = self._census
+        attempt_index = self._attempt_index
         if runs_locally(ended.submission.engine):
             return True
         if ended.receipt is None and ended.report.verdict is None:
-            summaries = (census.of_launch(task, ended.launch) for task in self._schedule.tasks_of(ended.launch))
-            return not any(gist and gist.state == RUNNING == census.tape(gist).state for gist in summaries)
+            summaries = (attempt_index.of_launch(task, ended.launch) for task in self._schedule.tasks_of(ended.launch))
+            return not any(
+                summary and summary.state == RUNNING == attempt_index.tape(summary).state for summary in summaries
+            )
         if time.monotonic() > self._first_seen_at[ended.launch] + LISTING_LAG_US / SECOND_US:
             return True
         if ended.receipt is None and ended.report.is_unexplained_kill:
@@ -137,8 +139,8 @@ class LaunchCloser:
             return self._launcher.polled_at > self._first_seen_at[ended.launch] + _WAIT_FOR_REASON_S
         if ended.receipt is None:
             return ended.report.verdict != launches.COMPLETED or ended.progress.problem is not None
-        summaries = (census.of_launch(task, ended.launch) for task in ranges.spread(ended.receipt.tasks))
-        return all(gist and gist.state != RUNNING for gist in summaries)
+        summaries = (attempt_index.of_launch(task, ended.launch) for task in ranges.spread(ended.receipt.tasks))
+        return all(summary and summary.state != RUNNING for summary in summaries)
 
     def _salvage(self) -> None:
         """Ships what a dead worker left in this host's spool. Otherwise its finished tasks would run again."""
@@ -165,7 +167,7 @@ class LaunchCloser:
 
     def _missing_tapes(self, ended: _EndedLaunch) -> Iterator["InMemoryTape"]:
         tasks = list(self._schedule.tasks_of(ended.launch))
-        untaped = [task for task in tasks if self._census.of_launch(task, ended.launch) is None]
+        untaped = [task for task in tasks if self._attempt_index.of_launch(task, ended.launch) is None]
         if ended.receipt:
             missing = sorted(set(ranges.spread(ended.receipt.tasks)).intersection(untaped))
             outcome = Outcome(LOST, now_us(), message="it ran, and its tape has not reached the store")
@@ -184,7 +186,7 @@ class LaunchCloser:
             output = {STDERR: Frame(0, ended.output, [(0, began_us)])} if ended.output and not outcome.started else {}
             for task in missing:
                 yield make_short_tape(
-                    self._starts.of(Launched(task, *ended.launch, -1), ended.host, began_us),
+                    self._start_records.of(Launched(task, *ended.launch, -1), ended.host, began_us),
                     outcome,
                     output,
                     masker=None,
@@ -204,17 +206,17 @@ class LaunchCloser:
         else:
             message = "its launch ended before jobtape could run"
             stage = script.PYTHON if report.verdict == launches.EXITED else None
-        needed = needs_of(self._manifest, self._private.terms(submission.round), self._location).get(stage or "")
+        needed = needs_of(self._manifest, self._private.options(submission.round), self._location).get(stage or "")
         return Outcome(state, now_us(), started=False, reason=NOT_LAUNCHED, message=message, cause=cause, need=needed)
 
 
-def needs_of(manifest: Manifest, terms: BatchOptions, location: Location) -> dict[str, str]:
+def needs_of(manifest: Manifest, options: BatchOptions, location: Location) -> dict[str, str]:
     """Returns what each stage of a launch needs of its host."""
     return {
         script.FOLDER: need("folder", storable(os.fsdecode(manifest.folder))),
         script.PYTHON: need("python", storable(sys.executable)),
         script.STORE: need("store", location.url),
-        script.SETUP: need("setup", KeyFile().digest(terms.setup) if terms.setup else ""),
+        script.SETUP: need("setup", KeyFile().digest(options.setup) if options.setup else ""),
     }
 
 

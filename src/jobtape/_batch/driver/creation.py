@@ -41,15 +41,20 @@ class JobExists(Refused):
 
 
 def create(
-    catalog: Catalog, kind: str, manifest: Manifest, terms: BatchOptions, values: Values, tell: Callable[[str], None]
+    catalog: Catalog,
+    kind: str,
+    manifest: Manifest,
+    options: BatchOptions,
+    values: Values,
+    notify: Callable[[str], None],
 ) -> Driver:
     """Stores a new batch, whose `values` must have their names. Nothing is submitted until the driver takes a step."""
     job, job_key, url = manifest.job, keys.key_of(manifest.job), catalog.location.url
     check_room_for_one()
-    engine_named(terms.engine)  # One that cannot be used is refused before the name is taken.
+    engine_named(options.engine)  # One that cannot be used is refused before the name is taken.
     backend, key_file = backend_for_writing(catalog.location), KeyFile()
     if create_if_absent(backend, url):
-        tell(f"created a store at {url}")
+        notify(f"created a store at {url}")
     try:
         if catalog.ledger(job_key).batch or any(backend.walk(keys.tasks(job_key))) or catalog.lister.packs(job_key):
             raise HasDriver
@@ -71,15 +76,15 @@ def create(
         roster = Roster((values.names or [])[first : first + ROWS_PER_PART], manifest.shown_columns, shown)
         backend.put(keys.roster(job_key, first), [records.encode(roster)])
     private.put_manifest(manifest, has_secret)
-    private.put_terms(1, terms)
+    private.put_options(1, options)
     key_file.note_job(url, job_key)
     backend.put(keys.batch(job_key), [records.encode(batch)])
     lease.announce()
-    return Driver(catalog, catalog.ledger(job_key), private, lease, tell)
+    return Driver(catalog, catalog.ledger(job_key), private, lease, notify)
 
 
 def take_over(
-    catalog: Catalog, job: str, tell: Callable[[str], None], manifest: Manifest | None = None, is_asked: bool = True
+    catalog: Catalog, job: str, notify: Callable[[str], None], manifest: Manifest | None = None, is_asked: bool = True
 ) -> Driver:
     """Raises HasDriver if the job has one, and Refused if this user on this host cannot be its driver.
 
@@ -98,13 +103,13 @@ def take_over(
         engine_named(submission.engine)
         if runs_locally(submission.engine) and not is_this_host(submission.host):
             raise Refused(f"{job} has tasks on {submission.host} itself; carry on there")
-    private = open_private_folder(ledger, catalog.location, is_asked, tell)
-    private.terms(ledger.schedule.last_round)  # If they need another key, the job is refused before it is claimed.
+    private = open_private_folder(ledger, catalog.location, is_asked, notify)
+    private.options(ledger.schedule.last_round)  # If they need another key, the job is refused before it is claimed.
     lease = Lease(ledger, job)
     if manifest:
         private.put_manifest(manifest, manifest.has_secret)
     ledger_now = catalog.ledger(ledger.job_key)  # It is read again, now that nobody else can write it.
-    driver = Driver(catalog, ledger_now, private, lease, tell)
+    driver = Driver(catalog, ledger_now, private, lease, notify)
     if ledger.is_finished:
         driver.reopen()
     return driver

@@ -30,8 +30,8 @@ class SubmissionDraft(NamedTuple):
     time_s: float | None
 
 
-def most_at_once(terms: BatchOptions, engines_capacity: int | None) -> int:
-    return terms.at_once or engines_capacity or _AT_ONCE_ON_A_CLUSTER
+def most_at_once(options: BatchOptions, engines_capacity: int | None) -> int:
+    return options.at_once or engines_capacity or _AT_ONCE_ON_A_CLUSTER
 
 
 def fair_share(due: Mapping[int, RetryRequest], queued: int, free: int, most: int) -> dict[int, RetryRequest]:
@@ -44,7 +44,7 @@ def fair_share(due: Mapping[int, RetryRequest], queued: int, free: int, most: in
 
 def drafts(
     due: Mapping[int, RetryRequest],
-    terms: BatchOptions,
+    options: BatchOptions,
     free: int,
     max_size: int,
     hosts: Collection[str] | None,
@@ -57,13 +57,13 @@ def drafts(
             return
         share = max(1, min(len(tasks), free // left))
         resources = replace(
-            terms.resources, memory_bytes=request.memory_bytes, exclude=_to_exclude(request, terms, hosts, excluded)
+            options.resources, memory_bytes=request.memory_bytes, exclude=_to_exclude(request, options, hosts, excluded)
         )
         free -= share
-        if runs_locally(terms.engine):  # One worker, so that a slot which comes free takes whichever task is next.
+        if runs_locally(options.engine):  # One worker, so that a slot which comes free takes whichever task is next.
             yield SubmissionDraft([gather(tasks)], share, 1, resources, request.time_s)
         else:
-            yield from _arrays(sorted(tasks), terms.chunk, share, max_size, resources, request.time_s)
+            yield from _arrays(sorted(tasks), options.chunk, share, max_size, resources, request.time_s)
 
 
 def _arrays(
@@ -100,10 +100,10 @@ def _by_request(due: Mapping[int, RetryRequest], can_avoid: bool) -> dict[RetryR
 
 
 def _to_exclude(
-    request: RetryRequest, terms: BatchOptions, hosts: Collection[str] | None, excluded: Collection[str]
+    request: RetryRequest, options: BatchOptions, hosts: Collection[str] | None, excluded: Collection[str]
 ) -> tuple[str, ...]:
     """Returns the hosts to exclude. The user's exclusions always hold, but ours give way if no host would be left."""
     for ours in ({*excluded, *request.avoid}, set(excluded)):
         if hosts is None or not ours.issuperset(hosts):
-            return (*terms.resources.exclude, *sorted(ours.difference(terms.resources.exclude)))
-    return terms.resources.exclude
+            return (*options.resources.exclude, *sorted(ours.difference(options.resources.exclude)))
+    return options.resources.exclude

@@ -16,7 +16,7 @@ from jobtape._batch.driver.submitter import EligibleHosts, Submitter
 from jobtape._batch.driver.task_states import TaskStates
 from jobtape._batch.private.folder import PrivateFolder
 from jobtape._batch.private.manifest import BatchOptions, Caller
-from jobtape._batch.worker.start_records import drivers_starts
+from jobtape._batch.worker.start_records import start_records_for_driver
 from jobtape._format import ranges
 from jobtape._format.batches import Halt, Round, Submission
 from jobtape._format.launches import LAUNCH_FAILURE
@@ -36,35 +36,37 @@ _LONGEST_PAUSE_S = 2.0
 
 
 class Driver:
-    """It belongs to one thread, except for `interrupt` and `wake`. `tell` may be replaced at any time."""
+    """It belongs to one thread, except for `interrupt` and `wake`. `notify` may be replaced at any time."""
 
     def __init__(
-        self, catalog: Catalog, ledger: Ledger, private: PrivateFolder, lease: Lease, tell: Callable[[str], None]
+        self, catalog: Catalog, ledger: Ledger, private: PrivateFolder, lease: Lease, notify: Callable[[str], None]
     ) -> None:
         assert ledger.batch
-        self.batch, self.ledger, self.private, self.tell = ledger.batch, ledger, private, tell
+        self.batch, self.ledger, self.private, self.notify = ledger.batch, ledger, private, notify
         self._schedule, self._location, self._lease = ledger.schedule, catalog.location, lease
         if ledger.is_damaged:
             raise Refused(f"{self.batch.job} cannot be run: the record of its launches is damaged")
         self.manifest = private.manifest()
-        self.terms = functools.cache(private.terms)
-        self._launcher = Launcher(ledger, private, catalog.location, lease, lambda text: self.tell(text))
-        self._hosts = EligibleHosts(self.terms, self._launcher.engine).of_round
-        self.census = AttemptIndex(catalog, ledger)
-        self.standings = TaskStates(self._schedule, self.census, self.terms, self._hosts, self.manifest)
-        self._starts = drivers_starts(self.batch, ledger, self.manifest)
-        self._closer = LaunchCloser(ledger, catalog.location, self.manifest, self._starts, self.census, self._launcher)
+        self.options = functools.cache(private.options)
+        self._launcher = Launcher(ledger, private, catalog.location, lease, lambda text: self.notify(text))
+        self._hosts = EligibleHosts(self.options, self._launcher.engine).of_round
+        self.attempt_index = AttemptIndex(catalog, ledger)
+        self.task_states = TaskStates(self._schedule, self.attempt_index, self.options, self._hosts, self.manifest)
+        self._start_records = start_records_for_driver(self.batch, ledger, self.manifest)
+        self._closer = LaunchCloser(
+            ledger, catalog.location, self.manifest, self._start_records, self.attempt_index, self._launcher
+        )
         self._canceller = Canceller(self._schedule, self._launcher)
         self._submitter = Submitter(
             ledger,
             self.manifest,
             self._launcher,
-            self.census,
-            self.standings,
-            self.terms,
+            self.attempt_index,
+            self.task_states,
+            self.options,
             self._hosts,
             self._excluded,
-            lambda text: self.tell(text),
+            lambda text: self.notify(text),
         )
         self._woken = threading.Event()
         self._interruption: Halt | None = None
@@ -73,7 +75,7 @@ class Driver:
 
     @property
     def is_done(self) -> bool:
-        return not self._launcher.reports and self.standings.are_settled and self._interruption is None
+        return not self._launcher.reports and self.task_states.are_settled and self._interruption is None
 
     @property
     def waits_for(self) -> str | None:
@@ -91,48 +93,48 @@ class Driver:
         """Makes the launches that are submitted from now on send their output to that caller."""
         self._submitter.caller = caller
 
-    def want(self, tasks: Iterable[int], terms: BatchOptions | None = None) -> None:
+    def want(self, tasks: Iterable[int], options: BatchOptions | None = None) -> None:
         """Asks for tasks to be run. With options they begin a new round, and without they join the last."""
-        wanted = Round(self._schedule.last_round + (terms is not None), ranges.gather(tasks))
-        if terms is not None:
-            self._launcher.engine(terms.engine)
-            self.private.put_terms(wanted.number, terms)
+        wanted = Round(self._schedule.last_round + (options is not None), ranges.gather(tasks))
+        if options is not None:
+            self._launcher.engine(options.engine)
+            self.private.put_options(wanted.number, options)
         self._launcher.record([wanted])
-        if terms is not None:
+        if options is not None:
             self._lease.announce()
-        self.standings.reconsider(ranges.spread(wanted.tasks))
+        self.task_states.reconsider(ranges.spread(wanted.tasks))
         self._look_at = 0
 
-    def redo(self, named: Collection[int], all_unsuccessful: bool, terms: BatchOptions) -> list[int]:
+    def redo(self, named: Collection[int], all_unsuccessful: bool, options: BatchOptions) -> list[int]:
         """Begins a new round, and returns its tasks. A task that a live launch still has is left to that launch."""
         self._launcher.poll()  # Launches may have died with the last driver.
         if self._launcher.is_in_doubt:
-            self.tell("the engine no longer lists a launch; waiting up to 90 s to be sure that it has ended")
+            self.notify("the engine no longer lists a launch; waiting up to 90 s to be sure that it has ended")
         while self._launcher.is_in_doubt:
             time.sleep(max(0, self._launcher.poll_at - time.monotonic()))
-            self._lease.beat(self._launcher.waiting(), self.standings.given_up)
+            self._lease.beat(self._launcher.waiting(), self.task_states.given_up)
             self._launcher.poll()
         self.look()
-        states, live = self.standings.states, self._launcher.reports
+        states, live = self.task_states.states, self._launcher.reports
 
         def is_in_hand(task: int) -> bool:
             return states[task] == RUNNING or (states[task] == PENDING and self._schedule.launch_of(task) in live)
 
         unsuccessful = (task for task, state in states.items() if all_unsuccessful and state != SUCCEEDED)
         if tasks := [task for task in {*named, *unsuccessful} if not is_in_hand(task)]:
-            self.want(tasks, terms)
+            self.want(tasks, options)
         return tasks
 
     def reopen(self) -> None:
         """Reopens a finished batch. A task that now looks due has only lost its tapes, so it is not run again."""
         self.look()
-        if missing := ranges.gather(task for due in self.standings.due().values() for task in due):
+        if missing := ranges.gather(task for due in self.task_states.due().values() for task in due):
             self.halt(Halt(self._schedule.last_round, "its tapes are missing from the store", missing))
 
     def halt(self, halt: Halt) -> None:
         self.ledger.halt(halt)
         self._take_halts()
-        self.standings.judge()
+        self.task_states.update()
         self._look_at = 0
 
     def interrupt(self, message: str) -> None:
@@ -145,7 +147,7 @@ class Driver:
 
     def run(self, goes_on: Callable[[], object] | None = None) -> None:
         """Takes steps until all is done, or for as long as `goes_on` returns true, and then gives up the job."""
-        outage = Outage(lambda text: self.tell(text))
+        outage = Outage(lambda text: self.notify(text))
         while True:
             self._woken.clear()
             wake_at = time.monotonic() + _LONGEST_PAUSE_S
@@ -173,44 +175,50 @@ class Driver:
             self._interruption = None
             self._canceller.cancel_all_now()
         self.look()
-        if halt := self.standings.halt_if_hopeless():
-            self.tell(halt.message)
+        if halt := self.task_states.halt_if_hopeless():
+            self.notify(halt.message)
             self.halt(halt)
         self._canceller.step()
-        if self.standings.trials and not runs_locally((terms := self.terms(self._schedule.last_round)).engine):
+        if self.task_states.failed_attempts and not runs_locally(
+            (options := self.options(self._schedule.last_round)).engine
+        ):
             hosts = self._hosts(self._schedule.last_round)
-            self._host_watch.look(self.census, self.standings.trials, terms, hosts, is_last=self.is_done)
+            self._host_watch.look(
+                self.attempt_index, self.task_states.failed_attempts, options, hosts, is_last=self.is_done
+            )
         self._submitter.step()
         self._launcher.send(self._has_tapes)
-        self._lease.beat(self._launcher.waiting(), self.standings.given_up)
+        self._lease.beat(self._launcher.waiting(), self.task_states.given_up)
         least_pause_s = max(10 * (time.thread_time() - cpu_s), 1.0 * self._location.is_remote)
         self._look_at = time.monotonic() + max(self._pause_s, min(least_pause_s, 10.0))
 
     def look(self) -> None:
         """Learns what has happened. The engine was asked first, so the store has all that an ended launch wrote."""
         self._take_halts()
-        news = self.census.look() | self._closer.step()
+        news = self.attempt_index.look() | self._closer.step()
         self._take_halts()
-        self.standings.reconsider(news)
-        self.standings.judge()
-        if news and not self.standings.counts[RUNNING]:
+        self.task_states.reconsider(news)
+        self.task_states.update()
+        if news and not self.task_states.counts[RUNNING]:
             self._launcher.expect_news()
         self._pause_s = _FIRST_PAUSE_S if news else min(1.2 * self._pause_s, _LONGEST_PAUSE_S)
 
     def _take_halts(self) -> None:
         for halt in self.ledger.new_halts():
             self._schedule.apply(halt)
-            self.standings.reconsider(range(self._schedule.size) if halt.tasks is None else ranges.spread(halt.tasks))
+            self.task_states.reconsider(range(self._schedule.size) if halt.tasks is None else ranges.spread(halt.tasks))
             self._canceller.note_halt()
 
     @functools.cached_property
     def _host_watch(self) -> "HostWatch":
         from jobtape._batch.hosts.exclusions import HostWatch
 
-        return HostWatch(self.ledger, self._location, self.manifest, self._starts, lambda text: self.tell(text))
+        return HostWatch(
+            self.ledger, self._location, self.manifest, self._start_records, lambda text: self.notify(text)
+        )
 
-    def _excluded(self, terms: BatchOptions, hosts: Collection[str] | None) -> list[str]:
-        return self._host_watch.excluded(terms, hosts)
+    def _excluded(self, options: BatchOptions, hosts: Collection[str] | None) -> list[str]:
+        return self._host_watch.excluded(options, hosts)
 
     def _has_tapes(self, submission: Submission) -> bool:
-        return any(launched(gist).submission == submission.number for gist in self.census)
+        return any(launched(summary).submission == submission.number for summary in self.attempt_index)

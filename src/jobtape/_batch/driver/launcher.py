@@ -47,11 +47,11 @@ class Launcher:
     """
 
     def __init__(
-        self, ledger: Ledger, private: PrivateFolder, location: Location, lease: Lease, tell: Callable[[str], None]
+        self, ledger: Ledger, private: PrivateFolder, location: Location, lease: Lease, notify: Callable[[str], None]
     ) -> None:
         self.engine = functools.cache(engine_named)
         self.most_launches = sys.maxsize
-        self.outage = Outage(tell)
+        self.outage = Outage(notify)
         self.reports: dict[LaunchId, Report] = {}
         self._ledger, self._schedule, self._location = ledger, ledger.schedule, location
         self._lease = lease
@@ -208,7 +208,7 @@ class Launcher:
         self.record([replace(submission, id=self._accepted[number])])
 
     def _submit_to_engine(self, assignment: Assignment) -> str:
-        submission, users_own = assignment.submission, assignment.terms.resources.exclude
+        submission, users_own = assignment.submission, assignment.options.resources.exclude
         try:
             os.makedirs(submission.folder, 0o700, exist_ok=True)
         except OSError as error:

@@ -16,17 +16,17 @@ _MAX_BYTES_PER_LOG = 64 * MIB
 
 def findings_of(driver: Driver, store_flag: str) -> list[Finding]:
     """Returns the findings of the last round. `store_flag` goes into the commands that show more."""
-    census, schedule, attempts = driver.census, driver.ledger.schedule, []
-    for gist in sorted(census, key=lambda gist: launched(gist).task):
-        task, name = launched(gist).task, driver.ledger.name_of(launched(gist).task)
-        if gist.state == SUCCEEDED:
-            logs = functools.partial(_logs_of, census, gist)
-            attempts.append(Attempt(gist.id, name, False, logs, job=driver.batch.job, host=gist.host))
-        elif schedule.submissions[launched(gist).submission].round == schedule.last_round:
-            is_recovered = driver.standings.states.get(task) == SUCCEEDED
-            attempts.append(tapes.attempt_of(census.tape(gist), store_flag, is_recovered))
-    return explain(driver.standings.rulebook, attempts, _MAX_BYTES_PER_LOG)
+    attempt_index, schedule, attempts = driver.attempt_index, driver.ledger.schedule, []
+    for summary in sorted(attempt_index, key=lambda summary: launched(summary).task):
+        task, name = launched(summary).task, driver.ledger.name_of(launched(summary).task)
+        if summary.state == SUCCEEDED:
+            logs = functools.partial(_logs_of, attempt_index, summary)
+            attempts.append(Attempt(summary.id, name, False, logs, job=driver.batch.job, host=summary.host))
+        elif schedule.submissions[launched(summary).submission].round == schedule.last_round:
+            is_recovered = driver.task_states.states.get(task) == SUCCEEDED
+            attempts.append(tapes.attempt_of(attempt_index.tape(summary), store_flag, is_recovered))
+    return explain(driver.task_states.rulebook, attempts, _MAX_BYTES_PER_LOG)
 
 
-def _logs_of(census: AttemptIndex, gist: TapeSummary) -> list[Log]:
-    return list(tapes.attempt_of(census.tape(gist)).logs())
+def _logs_of(attempt_index: AttemptIndex, summary: TapeSummary) -> list[Log]:
+    return list(tapes.attempt_of(attempt_index.tape(summary)).logs())

@@ -38,17 +38,17 @@ class Submitter:
         ledger: Ledger,
         manifest: Manifest,
         launcher: Launcher,
-        census: AttemptIndex,
-        standings: TaskStates,
-        terms: Callable[[int], BatchOptions],
+        attempt_index: AttemptIndex,
+        task_states: TaskStates,
+        options: Callable[[int], BatchOptions],
         hosts: Callable[[int], list[str] | None],
         excluded: Callable[[BatchOptions, Collection[str] | None], list[str]],
-        tell: Callable[[str], None],
+        notify: Callable[[str], None],
     ) -> None:
         self._schedule, self._job_key, self._manifest = ledger.schedule, ledger.job_key, manifest
-        self._launcher, self._census, self._standings = launcher, census, standings
-        self._terms, self._hosts, self._excluded = terms, hosts, excluded
-        self._tell_once = functools.cache(tell)
+        self._launcher, self._attempt_index, self._task_states = launcher, attempt_index, task_states
+        self._options, self._hosts, self._excluded = options, hosts, excluded
+        self._notify_once = functools.cache(notify)
         self._submit_at = 0.0
         self.caller: Caller | None = None
         self._lent_fds: dict[int, int] = {}
@@ -58,12 +58,12 @@ class Submitter:
             os.close(self._lent_fds.popitem()[1])
 
     def step(self) -> None:
-        for round_number, due in self._standings.due().items() if time.monotonic() >= self._submit_at else ():
-            terms = self._terms(round_number)
+        for round_number, due in self._task_states.due().items() if time.monotonic() >= self._submit_at else ():
+            options = self._options(round_number)
             try:
-                engine = self._launcher.engine(terms.engine)
-                most = dispatch.most_at_once(terms, engine.capacity(terms.resources))
-                most = self._within_own_limits(most, len(due)) if runs_locally(terms.engine) else most
+                engine = self._launcher.engine(options.engine)
+                most = dispatch.most_at_once(options, engine.capacity(options.resources))
+                most = self._within_own_limits(most, len(due)) if runs_locally(options.engine) else most
                 most, (busy, unfinished) = min(most, self._launcher.most_launches), self._load()
                 if (free := most - busy) <= 0:
                     continue
@@ -72,25 +72,25 @@ class Submitter:
                 self._launcher.outage.note(error)
                 continue
             due = dispatch.fair_share(due, unfinished - busy, free, most)
-            is_local, hosts = runs_locally(terms.engine), self._hosts(round_number)
-            excluded = [] if is_local else self._excluded(terms, hosts)
-            for draft in dispatch.drafts(due, terms, free, max_size, hosts, excluded):
+            is_local, hosts = runs_locally(options.engine), self._hosts(round_number)
+            excluded = [] if is_local else self._excluded(options, hosts)
+            for draft in dispatch.drafts(due, options, free, max_size, hosts, excluded):
                 self._submit(draft, round_number, has_choice_of_host=hosts is None or len(hosts) > 1)
             self._submit_at = 0 if is_local else time.monotonic() + _SETTLE_BEFORE_RETRY_S
 
     def _within_own_limits(self, wanted: int, due: int) -> int:
         most, limit = capacity.most_open_tapes()
         if min(wanted, due) > most:
-            self._tell_once(f"running {most} at once and not {wanted}, since {limit}")
+            self._notify_once(f"running {most} at once and not {wanted}, since {limit}")
         return min(wanted, most)
 
     def _submit(self, draft: dispatch.SubmissionDraft, round_number: int, has_choice_of_host: bool) -> None:
-        terms, number = self._terms(round_number), max(self._schedule.submissions, default=0) + 1
+        options, number = self._options(round_number), max(self._schedule.submissions, default=0) + 1
         name, folder = _new_name(self._job_key, number)
         submission = Submission(
             number=number,
             round=round_number,
-            engine=terms.engine,
+            engine=options.engine,
             name=name,
             host=host_name(),
             folder=folder,
@@ -102,11 +102,11 @@ class Submitter:
         )
         tasks = [task for launch in draft.launches for task in ranges.spread(launch)]
         is_patient = not has_choice_of_host or any(map(self._schedule.launch_of, tasks))
-        fds = self._lend_fds(is_first=number == 1) if runs_locally(terms.engine) else {}
+        fds = self._lend_fds(is_first=number == 1) if runs_locally(options.engine) else {}
         self._launcher.submit(
-            Assignment(self._manifest, terms, submission, draft.resources, draft.time_s, is_patient, self.caller, fds)
+            Assignment(self._manifest, options, submission, draft.resources, draft.time_s, is_patient, self.caller, fds)
         )
-        self._standings.assigned(tasks)
+        self._task_states.assigned(tasks)
 
     def _lend_fds(self, is_first: bool) -> dict[int, int]:
         wanted = fds_to_lend(self.caller, is_first, bool(self._manifest.options.get("no_stdout")))
@@ -117,8 +117,8 @@ class Submitter:
         """Returns how many slots the launches hold, and how many tasks they have yet to finish."""
         submissions, busy, in_all = self._schedule.submissions, collections.Counter[int](), 0
         for launch in self._launcher.reports:
-            summaries = (self._census.of_launch(task, launch) for task in self._schedule.tasks_of(launch))
-            unfinished = sum(gist is None or gist.state == RUNNING for gist in summaries)
+            summaries = (self._attempt_index.of_launch(task, launch) for task in self._schedule.tasks_of(launch))
+            unfinished = sum(summary is None or summary.state == RUNNING for summary in summaries)
             busy[launch[0]] += min(submissions[launch[0]].slots, unfinished)
             in_all += unfinished
         return sum(min(used, submissions[one].at_once * submissions[one].slots) for one, used in busy.items()), in_all
@@ -136,19 +136,19 @@ _CACHE_FOR_S = 300.0
 class EligibleHosts:
     """The hosts that a batch's tasks could run on, as their engine last listed them."""
 
-    def __init__(self, terms: Callable[[int], BatchOptions], engine: Callable[[str], Engine]) -> None:
-        self._terms, self._engine = terms, engine
+    def __init__(self, options: Callable[[int], BatchOptions], engine: Callable[[str], Engine]) -> None:
+        self._options, self._engine = options, engine
         self._seen: dict[int, tuple[float, list[str] | None]] = {}
 
     def of_round(self, round_number: int) -> list[str] | None:
         """Returns None if the engine cannot tell."""
         seen_at, hosts = self._seen.get(round_number, (float("-inf"), None))
         if time.monotonic() > seen_at + _CACHE_FOR_S:
-            terms = self._terms(round_number)
+            options = self._options(round_number)
             try:
-                hosts = self._engine(terms.engine).hosts(terms.resources)
+                hosts = self._engine(options.engine).hosts(options.resources)
             except (Unanswered, Refused):  # An earlier round's engine may be out of reach.
                 return hosts
-            hosts = [name for name in hosts or () if name not in terms.resources.exclude] or None
+            hosts = [name for name in hosts or () if name not in options.resources.exclude] or None
             self._seen[round_number] = time.monotonic(), hosts
         return hosts

@@ -37,20 +37,20 @@ if TYPE_CHECKING:
 
 
 class TaskStates:
-    """The state of each task. `judge` looks only at the tasks that have been passed to `reconsider`."""
+    """The state of each task. `update` looks only at the tasks that have been passed to `reconsider`."""
 
     def __init__(
         self,
         schedule: Schedule,
-        census: AttemptIndex,
-        terms: Callable[[int], BatchOptions],
+        attempt_index: AttemptIndex,
+        options: Callable[[int], BatchOptions],
         hosts: Callable[[int], list[str] | None],
         manifest: Manifest,
     ) -> None:
         self.counts: collections.Counter[str] = collections.Counter()
         self.states: dict[int, str] = {}
-        self.trials: dict[str, FinishedAttempt] = {}
-        self._schedule, self._census, self._terms, self._hosts = schedule, census, terms, hosts
+        self.failed_attempts: dict[str, FinishedAttempt] = {}
+        self._schedule, self._attempt_index, self._options, self._hosts = schedule, attempt_index, options, hosts
         self._would_stop_any = {
             NOT_LAUNCHED: True,
             NOT_STARTED: manifest.command().has_one_program,
@@ -59,11 +59,11 @@ class TaskStates:
         self._due: dict[int, RetryRequest] = {}
         self._given_up: dict[int, Failure] = {}
         self._batch = BatchFacts(schedule, has_driver=True, is_finished=False, given_up=self._given_up)
-        self._unjudged = set(range(schedule.size))
+        self._stale = set(range(schedule.size))
 
     @property
     def are_settled(self) -> bool:
-        return not (self._unjudged or self.counts[PENDING] or self.counts[RUNNING])
+        return not (self._stale or self.counts[PENDING] or self.counts[RUNNING])
 
     @property
     def given_up(self) -> ranges.Ranges:
@@ -79,19 +79,19 @@ class TaskStates:
             return rules.load_built_in()
 
     def reconsider(self, tasks: Iterable[int]) -> None:
-        self._unjudged.update(task for task in tasks if task < self._schedule.size)
+        self._stale.update(task for task in tasks if task < self._schedule.size)
 
     def assigned(self, tasks: Iterable[int]) -> None:
         for task in tasks:
             del self._due[task]
 
-    def judge(self) -> None:
-        for task in list(self._unjudged):
+    def update(self) -> None:
+        for task in list(self._stale):
             self._due.pop(task, None)
             self._given_up.pop(task, None)
-            before, state = self.states.get(task), self._judge(task)
+            before, state = self.states.get(task), self._work_out_state(task)
             if state != RUNNING or not self._awaits_late_record(task):
-                self._unjudged.remove(task)
+                self._stale.remove(task)
             if state != before:
                 self.states[task] = state
                 self.counts[state] += 1
@@ -111,16 +111,18 @@ class TaskStates:
         failures = [failure for task, failure in self._given_up.items() if self._schedule.round_of(task) == last]
         if not failures or not self.counts[PENDING] or self._schedule.is_halted(last):
             return None
-        if (most := self._terms(last).max_fails) and len(failures) >= most:
+        if (most := self._options(last).max_fails) and len(failures) >= most:
             return Halt(last, f"{count_of(len(failures), 'task')} failed, and --max-fails is {most}")
         general = next((failure for failure in failures if self._would_stop_any.get(failure.reason or "")), None)
-        if general and not any(self._has_started(gist) for gist in self._census if self._round_of(gist) == last):
+        if general and not any(
+            self._has_started(summary) for summary in self._attempt_index if self._round_of(summary) == last
+        ):
             return Halt(last, f"nothing starts anywhere: {general.summary}")
         return None
 
-    def _judge(self, task: int) -> str:
+    def _work_out_state(self, task: int) -> str:
         """Returns the task's state, and notes whether it is due for a launch or given up."""
-        schedule, facts = self._schedule, TaskFacts(self._census.facts(task), self._batch, task)
+        schedule, facts = self._schedule, TaskFacts(self._attempt_index.facts(task), self._batch, task)
         state, launch = task_state(facts), schedule.launch_of(task)
         if state in (RUNNING, SUCCEEDED, CANCELLED):
             return state
@@ -128,10 +130,10 @@ class TaskStates:
         if launch and launch not in schedule.ends and (state == PENDING or _may_be_requeued(facts.attempts[-1])):
             return state if is_halted else PENDING
         failures = list(self._failures_of(task, schedule.round_of(task)))
-        terms = self._terms(schedule.round_of(task))
+        options = self._options(schedule.round_of(task))
         hosts = self._hosts(schedule.round_of(task)) if failures else None
         if not is_halted and (
-            request := next_request(failures, self._first_request(task, terms), terms.retries, hosts)
+            request := next_request(failures, self._first_request(task, options), options.retries, hosts)
         ):
             self._due[task] = request
             return PENDING
@@ -141,38 +143,40 @@ class TaskStates:
 
     def _awaits_late_record(self, task: int) -> bool:
         """Tells whether only time will show how an attempt went, since its launch has ended and its tape has not."""
-        return any(one.state == RUNNING and launched(one).id in self._schedule.ends for one in self._census.of(task))
+        return any(
+            one.state == RUNNING and launched(one).id in self._schedule.ends for one in self._attempt_index.of(task)
+        )
 
-    def _first_request(self, task: int, terms: BatchOptions) -> RetryRequest:
+    def _first_request(self, task: int, options: BatchOptions) -> RetryRequest:
         """A task avoids the hosts where it failed in earlier rounds, and a worker that has just handed it back."""
-        request = RetryRequest(terms.resources.memory_bytes, terms.resources.time_s)
-        if runs_locally(terms.engine):
+        request = RetryRequest(options.resources.memory_bytes, options.resources.time_s)
+        if runs_locally(options.engine):
             return request
         earlier = (self._failures_of(task, number) for number in range(1, self._schedule.round_of(task)))
         avoid = {one.host for failures in earlier for one in failures if not one.is_a_limit}
         launch = self._schedule.launch_of(task)
-        if launch and not self._census.of_launch(task, launch) and (end := self._schedule.ends.get(launch)):
+        if launch and not self._attempt_index.of_launch(task, launch) and (end := self._schedule.ends.get(launch)):
             avoid.add(end.report.host or "" if end.report.verdict != launches.TIME_LIMIT else "")
         return request._replace(avoid=frozenset(avoid - {""}))
 
     def _failures_of(self, task: int, round_number: int) -> Iterator[Failure]:
-        for gist in self._census.of(task):
-            if gist.state not in (SUCCEEDED, CANCELLED) and self._round_of(gist) == round_number:
-                yield self._failure_of(gist)
+        for summary in self._attempt_index.of(task):
+            if summary.state not in (SUCCEEDED, CANCELLED) and self._round_of(summary) == round_number:
+                yield self._failure_of(summary)
 
-    def _failure_of(self, gist: TapeSummary) -> Failure:
+    def _failure_of(self, summary: TapeSummary) -> Failure:
         from jobtape._batch.driver.trials import finished_attempt_of
 
-        if gist.id not in self.trials:
-            self.trials[gist.id] = finished_attempt_of(self._census.tape(gist), self.rulebook)
-        return self.trials[gist.id].failure or Failure(gist.host, "unknown")
+        if summary.id not in self.failed_attempts:
+            self.failed_attempts[summary.id] = finished_attempt_of(self._attempt_index.tape(summary), self.rulebook)
+        return self.failed_attempts[summary.id].failure or Failure(summary.host, "unknown")
 
-    def _has_started(self, gist: TapeSummary) -> bool:
-        failure = self.trials[gist.id].failure if gist.id in self.trials else None
+    def _has_started(self, summary: TapeSummary) -> bool:
+        failure = self.failed_attempts[summary.id].failure if summary.id in self.failed_attempts else None
         return failure is None or failure.started
 
-    def _round_of(self, gist: TapeSummary) -> int:
-        submission = self._schedule.submissions.get(launched(gist).submission)
+    def _round_of(self, summary: TapeSummary) -> int:
+        submission = self._schedule.submissions.get(launched(summary).submission)
         return submission.round if submission else 0
 
 

@@ -17,9 +17,9 @@ _MAX_BYTES_PER_LOG = 16 * MIB
 def finished_attempt_of(tape: StoredTape, rulebook: Rulebook) -> FinishedAttempt:
     start, outcome = tape.start, tape.outcome
     launch = start.launch.id if start.launch else start.id
-    trial = FinishedAttempt(start.task, start.host, start.time_us, program_of(start.command), launch)
+    attempt = FinishedAttempt(start.task, start.host, start.time_us, program_of(start.command), launch)
     if tape.state == SUCCEEDED or not (diagnosis := diagnose(rulebook, tapes.attempt_of(tape), _MAX_BYTES_PER_LOG)):
-        return trial
+        return attempt
     cause = "cancelled" if tape.state == CANCELLED else diagnosis.explanation.cause
     end = tape.scheduler_end
     is_bystander = cause == NODE_FAILURE and end is not None and end.report.host not in (None, start.host)
@@ -38,4 +38,4 @@ def finished_attempt_of(tape: StoredTape, rulebook: Rulebook) -> FinishedAttempt
         elapsed_s=((outcome.time_us if outcome else tape.modified_us) - start.time_us) / SECOND_US,
         reason=outcome.reason if outcome else None,
     )
-    return trial._replace(failure=failure, need=outcome.need if outcome else None)
+    return attempt._replace(failure=failure, need=outcome.need if outcome else None)

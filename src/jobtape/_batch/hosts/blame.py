@@ -52,70 +52,71 @@ def program_of(command: Sequence[str]) -> str:
     return f"{name} {os.path.basename(script)}".strip()
 
 
-def blame(trials: Iterable[FinishedAttempt]) -> list[Exclusion]:
+def blame(attempts: Iterable[FinishedAttempt]) -> list[Exclusion]:
     """Returns the hosts to exclude, given the attempts of one job."""
     by_program = collections.defaultdict(list)
-    for trial in trials:
-        if trial.host and (trial.failure is None or _could_be_the_host(trial, trial.failure)):
-            by_program[trial.program].append(trial)
+    for attempt in attempts:
+        if attempt.host and (attempt.failure is None or _could_be_the_host(attempt, attempt.failure)):
+            by_program[attempt.program].append(attempt)
     return [exclusion for alike in by_program.values() for exclusion in _blame_program(alike)]
 
 
-def _could_be_the_host(trial: FinishedAttempt, failure: Failure) -> bool:
-    is_launcher = failure.started and trial.program.rpartition(" ")[2] in _LAUNCHERS  # It worked on other hosts.
-    is_the_source = failure.reason == NOT_STAGED and not trial.need
+def _could_be_the_host(attempt: FinishedAttempt, failure: Failure) -> bool:
+    is_launcher = failure.started and attempt.program.rpartition(" ")[2] in _LAUNCHERS  # It worked on other hosts.
+    is_the_source = failure.reason == NOT_STAGED and not attempt.need
     return not (failure.cause in _NEVER_OF_THE_NODE or failure.was_cut_off or is_launcher or is_the_source)
 
 
-def _blame_program(trials: list[FinishedAttempt]) -> Iterable[Exclusion]:
-    passed = {trial.task for trial in trials if not trial.failure}
+def _blame_program(attempts: list[FinishedAttempt]) -> Iterable[Exclusion]:
+    passed = {attempt.task for attempt in attempts if not attempt.failure}
     hosts_failed_on = collections.defaultdict(set)
     last_success_us: dict[str, int] = {}
-    for trial in trials:
-        if trial.failure:
-            hosts_failed_on[trial.task, trial.failure.cause].add(trial.host)
+    for attempt in attempts:
+        if attempt.failure:
+            hosts_failed_on[attempt.task, attempt.failure.cause].add(attempt.host)
         else:
-            last_success_us[trial.host] = max(last_success_us.get(trial.host, 0), trial.time_us)
+            last_success_us[attempt.host] = max(last_success_us.get(attempt.host, 0), attempt.time_us)
     failures = [
-        (trial, trial.failure)
-        for trial in trials
-        if trial.failure and (trial.task in passed or len(hosts_failed_on[trial.task, trial.failure.cause]) == 1)
+        (attempt, attempt.failure)
+        for attempt in attempts
+        if attempt.failure
+        and (attempt.task in passed or len(hosts_failed_on[attempt.task, attempt.failure.cause]) == 1)
     ]
-    succeeded = collections.Counter(trial.host for trial in trials if not trial.failure)
-    failed = collections.Counter(trial.host for trial, _ in failures if trial.host in succeeded)
+    succeeded = collections.Counter(attempt.host for attempt in attempts if not attempt.failure)
+    failed = collections.Counter(attempt.host for attempt, _ in failures if attempt.host in succeeded)
     streaks = collections.defaultdict(list)
-    for trial, failure in failures:
-        if trial.time_us > last_success_us.get(trial.host, 0):
-            streaks[trial.host].append((trial, failure))
+    for attempt, failure in failures:
+        if attempt.time_us > last_success_us.get(attempt.host, 0):
+            streaks[attempt.host].append((attempt, failure))
     for host, streak in streaks.items():
         good, bad = succeeded.total() - succeeded[host], failed.total() - failed[host]
         if good and (suspicious := _suspicious(streak, passed, usual_rate=(bad + 1) / (good + bad + 2))):
-            trial, failure = max(suspicious, key=lambda pair: pair[0].time_us)
-            tasks = count_of(len({trial.task for trial, _ in streak}), "task")
+            attempt, failure = max(suspicious, key=lambda pair: pair[0].time_us)
+            tasks = count_of(len({attempt.task for attempt, _ in streak}), "task")
             reason = f"{tasks} failed there, and {good:,} succeeded elsewhere: {failure.cause}: {failure.summary}"
-            yield Exclusion(host, _need(trial, failure), reason, trial.time_us, trial.time_us + EXCLUDED_FOR_US)
+            yield Exclusion(host, _need(attempt, failure), reason, attempt.time_us, attempt.time_us + EXCLUDED_FOR_US)
 
 
 def _suspicious(
     streak: list[tuple[FinishedAttempt, Failure]], passed: set[Hashable], usual_rate: float
 ) -> list[tuple[FinishedAttempt, Failure]]:
     """Returns those of a host's latest failures that neither chance nor the tasks themselves would explain."""
-    likely = [(trial, failure) for trial, failure in streak if failure.cause in _LIKELY_OF_THE_NODE or trial.need]
-    is_sure = any(trial.task in passed or not one.started or one.cause in _OF_THE_NODE for trial, one in likely)
-    if is_sure or len({trial.task for trial, _ in likely}) > 1:
+    likely = [(attempt, failure) for attempt, failure in streak if failure.cause in _LIKELY_OF_THE_NODE or attempt.need]
+    is_sure = any(attempt.task in passed or not one.started or one.cause in _OF_THE_NODE for attempt, one in likely)
+    if is_sure or len({attempt.task for attempt, _ in likely}) > 1:
         return likely
     independent = len(
-        {(trial.task in passed, trial.task if trial.task in passed else trial.launch) for trial, _ in streak}
+        {(attempt.task in passed, attempt.task if attempt.task in passed else attempt.launch) for attempt, _ in streak}
     )
     return streak if independent >= _LEAST_STREAK and usual_rate**independent < _MOST_CHANCE else []
 
 
-def _need(trial: FinishedAttempt, failure: Failure) -> str | None:
-    if trial.need or failure.cause in _MEETS_ANY_JOB:
-        return trial.need
+def _need(attempt: FinishedAttempt, failure: Failure) -> str | None:
+    if attempt.need or failure.cause in _MEETS_ANY_JOB:
+        return attempt.need
     if failure.cause == "gpu-fault":
         return GPU
-    return need("program", trial.program if failure.started else trial.program.partition(" ")[0])
+    return need("program", attempt.program if failure.started else attempt.program.partition(" ")[0])
 
 
 def program_needs(program: str) -> set[str]:

@@ -12,7 +12,7 @@ from jobtape._batch.driver.closer import needs_of
 from jobtape._batch.hosts import blame
 from jobtape._batch.hosts.blame import FinishedAttempt
 from jobtape._batch.private.manifest import BatchOptions, Manifest
-from jobtape._batch.worker.start_records import Starts
+from jobtape._batch.worker.start_records import StartRecords
 from jobtape._format import keys, names, records
 from jobtape._format.batches import Eviction, Exclusion, Pardon
 from jobtape._format.records import CACHE_NEED, SUCCEEDED
@@ -73,32 +73,37 @@ class HostWatch:
     """Watches a running batch for bad hosts."""
 
     def __init__(
-        self, ledger: Ledger, location: Location, manifest: Manifest, starts: Starts, tell: Callable[[str], None]
+        self,
+        ledger: Ledger,
+        location: Location,
+        manifest: Manifest,
+        start_records: StartRecords,
+        notify: Callable[[str], None],
     ) -> None:
         self._ledger, self._location, self._manifest = ledger, location, manifest
-        self._starts, self._tell = starts, tell
+        self._start_records, self._notify = start_records, notify
         self._exclusions = HostExclusions(ledger.backend, host.user_name())
-        self._told: set[str] = set()
+        self._announced: set[str] = set()
         self._look_at = 0.0
 
-    def excluded(self, terms: BatchOptions, hosts: Collection[str] | None) -> list[str]:
+    def excluded(self, options: BatchOptions, hosts: Collection[str] | None) -> list[str]:
         """Returns the hosts that this batch should avoid. The user is told of each once."""
-        needs = {*needs_of(self._manifest, terms, self._location).values(), *blame.program_needs(self._program_of(0))}
-        needs.update([blame.GPU] * bool(terms.resources.gpus), [CACHE_NEED] * bool(self._manifest.sources))
+        needs = {*needs_of(self._manifest, options, self._location).values(), *blame.program_needs(self._program_of(0))}
+        needs.update([blame.GPU] * bool(options.resources.gpus), [CACHE_NEED] * bool(self._manifest.sources))
         exclusions = self._exclusions.to_avoid(needs, hosts)
         for one in exclusions:
-            if one.host not in self._told and (hosts is None or one.host in hosts):
-                self._told.add(one.host)
-                self._tell(
+            if one.host not in self._announced and (hosts is None or one.host in hosts):
+                self._announced.add(one.host)
+                self._notify(
                     f"avoiding {one.host} for {format_duration((one.until_us - now_us()) / SECOND_US)}: {one.reason}"
                 )
         return [exclusion.host for exclusion in exclusions]
 
     def look(
         self,
-        census: AttemptIndex,
+        attempt_index: AttemptIndex,
         failed: dict[str, FinishedAttempt],
-        terms: BatchOptions,
+        options: BatchOptions,
         hosts: Collection[str] | None,
         is_last: bool,
     ) -> None:
@@ -106,27 +111,29 @@ class HostWatch:
         if not is_last and time.monotonic() < self._look_at:
             return
         began = time.monotonic()
-        news = self._exclusions.consider(blame.blame(self._trials(census, failed)))
+        news = self._exclusions.consider(blame.blame(self._finished_attempts(attempt_index, failed)))
         self._look_at = time.monotonic() + 20 * (time.monotonic() - began)
         for exclusion in news:
             self._exclusions.record(exclusion)
-        for name in {exclusion.host for exclusion in news}.intersection(self.excluded(terms, hosts)):
+        for name in {exclusion.host for exclusion in news}.intersection(self.excluded(options, hosts)):
             eviction = Eviction(name, max(self._ledger.schedule.submissions))
             self._ledger.backend.put(keys.eviction(self._ledger.job_key, name), [records.encode(eviction)])
 
-    def _trials(self, census: AttemptIndex, failed: dict[str, FinishedAttempt]) -> Iterator[FinishedAttempt]:
-        for gist in census:
-            task = launched(gist).task
-            if gist.state == SUCCEEDED:
-                yield FinishedAttempt(task, gist.host, names.time_of_id(gist.id), self._program_of(task), None)
-            elif gist.id in failed:
-                yield failed[gist.id]._replace(task=task, program=self._program_of(task))
+    def _finished_attempts(
+        self, attempt_index: AttemptIndex, failed: dict[str, FinishedAttempt]
+    ) -> Iterator[FinishedAttempt]:
+        for summary in attempt_index:
+            task = launched(summary).task
+            if summary.state == SUCCEEDED:
+                yield FinishedAttempt(task, summary.host, names.time_of_id(summary.id), self._program_of(task), None)
+            elif summary.id in failed:
+                yield failed[summary.id]._replace(task=task, program=self._program_of(task))
 
     def _program_of(self, task: int) -> str:
-        return self._one_program or blame.program_of(self._starts.command_of(task))
+        return self._one_program or blame.program_of(self._start_records.command_of(task))
 
     @functools.cached_property
     def _one_program(self) -> str | None:
         program = blame.program_of([os.fsdecode(word) for word in self._manifest.words])
-        first = blame.program_of(self._starts.command_of(0))
+        first = blame.program_of(self._start_records.command_of(0))
         return first if "{" not in program else None

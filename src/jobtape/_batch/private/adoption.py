@@ -29,7 +29,7 @@ from jobtape._system.own_processes import python_command
 
 
 def open_private_folder(
-    ledger: Ledger, location: Location, is_asked: bool, tell: Callable[[str], None]
+    ledger: Ledger, location: Location, is_asked: bool, notify: Callable[[str], None]
 ) -> PrivateFolder:
     """Opens a job's private folder. `is_asked` means that the user wants it run, and not just watched or stopped."""
     assert ledger.batch
@@ -47,19 +47,19 @@ def open_private_folder(
     if (manifest := private.clear_copy("manifest", Manifest)) is None or keys.key_of(manifest.job) != ledger.job_key:
         raise lacks_key(f"what {job} runs")
     if location.is_remote:
-        _check_unproven(manifest, is_asked, tell)
+        _check_unproven(manifest, is_asked, notify)
     _adopt(private, manifest, ledger)
     key_file.note_job(location.url, ledger.job_key)
     return private
 
 
-def _check_unproven(manifest: Manifest, is_asked: bool, tell: Callable[[str], None]) -> None:
+def _check_unproven(manifest: Manifest, is_asked: bool, notify: Callable[[str], None]) -> None:
     job, command = manifest.job, shlex.join(mask_command(list(map(os.fsdecode, manifest.words)), os.environ))
     if manifest.runs_calls:
         raise Refused(f"nothing shows who wrote the calls of {job}, so they are not loaded; run them as a new job")
     if not is_asked:
         raise Refused(f"no key here shows who wrote it; if you trust it, run: jobtape redo {shlex.quote(job)}")
-    tell(f"no key here shows who wrote {job}, which runs: {printable(command)}")
+    notify(f"no key here shows who wrote {job}, which runs: {printable(command)}")
 
 
 def _adopt(private: PrivateFolder, manifest: Manifest, ledger: Ledger) -> None:
@@ -67,9 +67,9 @@ def _adopt(private: PrivateFolder, manifest: Manifest, ledger: Ledger) -> None:
     schedule, has_secret = ledger.schedule, manifest.has_secret
     spent = [f"assignment.{number}" for number in schedule.submissions]
     for number in range(1, schedule.last_round + 1):
-        if terms := private.clear_copy(f"terms.{number}", BatchOptions):
-            private.put_terms(number, terms)
-            spent += [f"terms.{number}"] * terms.may_hold_secret
+        if options := private.clear_copy(f"terms.{number}", BatchOptions):
+            private.put_options(number, options)
+            spent += [f"terms.{number}"] * options.may_hold_secret
     firsts = range(0, 0 if manifest.columns is None else schedule.size, ROWS_PER_PART)
     for first in firsts:
         if (packed := private.clear_copy(f"values.{first}", list[bytes])) is None:

@@ -64,17 +64,17 @@ class PrivateFolder:
     def put_manifest(self, manifest: Manifest, has_secret: bool) -> None:
         self._put_with_copy("manifest", manifest, has_secret)
 
-    def terms(self, round_number: int) -> BatchOptions:
+    def options(self, round_number: int) -> BatchOptions:
         """Reads a round's options. One begun on another machine has only a clear copy, used if it holds no commands."""
         name = f"terms.{round_number}"
-        if terms := _decode(self.get(name), BatchOptions):
-            return terms
-        if (terms := self.clear_copy(name, BatchOptions)) and not terms.may_hold_secret:
-            return terms
+        if options := _decode(self.get(name), BatchOptions):
+            return options
+        if (options := self.clear_copy(name, BatchOptions)) and not options.may_hold_secret:
+            return options
         raise lacks_key("the job's --setup or --engine-arg")
 
-    def put_terms(self, round_number: int, terms: BatchOptions) -> None:
-        self._put_with_copy(f"terms.{round_number}", terms, terms.may_hold_secret)
+    def put_options(self, round_number: int, options: BatchOptions) -> None:
+        self._put_with_copy(f"terms.{round_number}", options, options.may_hold_secret)
 
     def rows(self, first_task: int) -> list[list[str]]:
         """Reads the part of the tasks' values that begins at `first_task`."""

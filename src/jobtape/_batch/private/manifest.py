@@ -1,4 +1,4 @@
-"""What a batch runs and on what terms, as its drivers and workers need it: unmasked, and for its owner alone."""
+"""What a batch runs and with what options, as its drivers and workers need it: unmasked, and for its owner alone."""
 
 import itertools
 import os
@@ -167,7 +167,7 @@ class Assignment(msgspec.Struct, frozen=True):
     """
 
     manifest: Manifest
-    terms: BatchOptions
+    options: BatchOptions = msgspec.field(name="terms")
     submission: Submission
     resources: Resources
     time_s: float | None

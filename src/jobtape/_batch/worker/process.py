@@ -27,7 +27,7 @@ from jobtape._batch.worker.caller import callers_streams
 from jobtape._batch.worker.caller_output import OutputSender
 from jobtape._batch.worker.environment import array_variables, tasks_environment
 from jobtape._batch.worker.halt_listener import HaltListener
-from jobtape._batch.worker.start_records import Starts, packing_interval_s, plan_of
+from jobtape._batch.worker.start_records import StartRecords, packing_interval_s, plan_of
 from jobtape._format import keys, ranges, records
 from jobtape._format.batches import Receipt
 from jobtape._format.records import CUT_OFF, FAILED, KILLED, LOST, NOT_STARTED, RUNNING, Launched, Outcome, Start
@@ -67,13 +67,16 @@ class Worker:
         self._private = private
         self._is_local = runs_locally(given.submission.engine)
         plan = plan_of(given.manifest, location, given.time_s)
-        plan = replace(plan, config=plan.config.with_secrets(given.terms.secrets))
+        plan = replace(plan, config=plan.config.with_secrets(given.options.secrets))
         plan = replace(plan, echo_bytes=given.caller.echo_bytes) if given.caller else plan
         number, index = self._submission.number, int(os.environ.pop(INDEX_VARIABLE))
         self._launch = Launched(0, number, index, 0 if self._is_local else self._private.count_run((number, index)))
-        if given.terms.setup and plan.config.secrets:
+        if given.options.setup and plan.config.secrets:
             private.put_secrets(self._launch.id, plan.config.secrets)
-        self._starts, self._command = Starts(plan.config.start, ledger, given.manifest), given.manifest.command()
+        self._start_records, self._command = (
+            StartRecords(plan.config.start, ledger, given.manifest),
+            given.manifest.command(),
+        )
         self._host = plan.config.start.host
         self._is_handing_back = False
         self._failures, self._has_succeeded = 0, False
@@ -170,7 +173,7 @@ class Worker:
 
     def _start(self, task: int) -> None:
         self._taped.append(task)
-        start = self._starts.of(replace(self._launch, task=task), self._host, now_us())
+        start = self._start_records.of(replace(self._launch, task=task), self._host, now_us())
         row, columns = self._rows.get(task, []), self._given.manifest.columns
 
         def fill(text: str) -> str:
@@ -184,9 +187,9 @@ class Worker:
             start, Work(command, fill, variables, detection.hidden_values(row, start.values.values()))
         )
 
-    def _after_end(self, outcome: Outcome, was_brief: bool) -> None:
-        terms = self._given.terms
-        if self._queue and not was_brief:  # So that a task which was stopped meanwhile never starts.
+    def _after_end(self, outcome: Outcome, was_short: bool) -> None:
+        options = self._given.options
+        if self._queue and not was_short:  # So that a task which was stopped meanwhile never starts.
             self._listener.catch_up()
         self._has_succeeded |= outcome.state == records.SUCCEEDED
         if outcome.state != FAILED:
@@ -194,7 +197,7 @@ class Worker:
         self._failures += 1
         lacks_program = outcome.reason == NOT_STARTED and self._command.has_one_program
         looks_bad = not self._has_succeeded and (lacks_program or self._failures >= _FAILURES_THAT_LOOK_LIKE_THE_HOST)
-        has_failed_enough = self._failures >= (terms.max_fails or sys.maxsize)  # Their retries must come first.
+        has_failed_enough = self._failures >= (options.max_fails or sys.maxsize)  # Their retries must come first.
         self._is_handing_back |= has_failed_enough or (looks_bad and not self._given.is_patient)
 
     def _after_nudge(self, _: int) -> None:
@@ -223,11 +226,17 @@ class Worker:
         from jobtape._batch.driver.attempt_index import AttemptIndex, launched
         from jobtape._jobs.catalog import Catalog
 
-        census = AttemptIndex(Catalog(location), self._ledger)
-        census.look()
-        own = (gist for gist in census if launched(gist).id == self._launch.id and gist.state not in (RUNNING, LOST))
-        outcomes = ((gist, census.tape(gist).outcome if gist.state == FAILED else None) for gist in own)
-        return [launched(gist).task for gist, end in outcomes if not end or end.reason not in (CUT_OFF, KILLED)]
+        attempt_index = AttemptIndex(Catalog(location), self._ledger)
+        attempt_index.look()
+        own = (
+            summary
+            for summary in attempt_index
+            if launched(summary).id == self._launch.id and summary.state not in (RUNNING, LOST)
+        )
+        outcomes = (
+            (summary, attempt_index.tape(summary).outcome if summary.state == FAILED else None) for summary in own
+        )
+        return [launched(summary).task for summary, end in outcomes if not end or end.reason not in (CUT_OFF, KILLED)]
 
 
 def main() -> NoReturn:

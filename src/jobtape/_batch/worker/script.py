@@ -60,9 +60,9 @@ def launch_script(assignment: Assignment, location: Location, job_key: str) -> s
     arguments = (location.url, location.credentials, job_key, str(assignment.submission.number))
     worker = python_command("jobtape._batch.worker.process", *arguments)
     worker.insert(1, "-E")  # What --setup exports is for the tasks, and may be for another Python.
-    if assignment.terms.setup:
+    if assignment.options.setup:
         worker = ["bash", "-c", _SET_UP, "setup", *worker]
-    began = "" if runs_locally(assignment.terms.engine) else _BEGAN  # Its driver knows both.
+    began = "" if runs_locally(assignment.options.engine) else _BEGAN  # Its driver knows both.
     return (
         f"#!/bin/sh\n{began}{_FAIL}"
         f"cd {quote(folder)} || fail {FOLDER} {quote(f'cannot enter the working folder {folder}')}\n"
@@ -73,7 +73,7 @@ def launch_script(assignment: Assignment, location: Location, job_key: str) -> s
 
 def launch_variables(assignment: Assignment, cipher: Cipher) -> dict[str, str]:
     """What a launch needs and its script must not hold, since schedulers store and show scripts."""
-    setup = assignment.terms.setup
+    setup = assignment.options.setup
     return carrier_variables() | {KEY_VARIABLE: cipher.key.hex()} | ({_SETUP_VARIABLE: setup} if setup else {})
 
 

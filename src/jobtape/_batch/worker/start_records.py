@@ -21,7 +21,7 @@ KIND = "map"
 _SHIP_LOCALLY_EVERY_S = 0.5  # Its driver and its user are both right here, and waiting.
 
 
-class Starts:
+class StartRecords:
     """`model` has what all of them share."""
 
     def __init__(self, model: Start, ledger: Ledger, manifest: Manifest) -> None:
@@ -70,7 +70,7 @@ def packing_interval_s(plan: Plan, is_local: bool) -> float:
     return min(every_s, _SHIP_LOCALLY_EVERY_S) if is_local and not plan.config.location.is_remote else every_s
 
 
-def drivers_starts(batch: Batch, ledger: Ledger, manifest: Manifest) -> Starts:
+def start_records_for_driver(batch: Batch, ledger: Ledger, manifest: Manifest) -> StartRecords:
     """For the tapes that a driver writes, which know nothing of the host but its name."""
     folder, streams = storable(os.fsdecode(manifest.folder)), [names.STDOUT, names.STDERR]
-    return Starts(Start(batch.id, batch.job, "", KIND, batch.user, "", 0, [], folder, streams), ledger, manifest)
+    return StartRecords(Start(batch.id, batch.job, "", KIND, batch.user, "", 0, [], folder, streams), ledger, manifest)
