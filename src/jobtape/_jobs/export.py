@@ -1,6 +1,5 @@
 """Writes a job's tapes to one zip file, which is a store in itself and can be read without jobtape."""
 
-import contextlib
 import itertools
 import os
 import zipfile
@@ -18,7 +17,7 @@ from jobtape._format.pieces import Frame
 from jobtape._format.records import FORMAT_VERSION, End, Format, Gap
 from jobtape._jobs.catalog import Catalog
 from jobtape._jobs.job import StoredJob
-from jobtape._store.backends.folder import open_private, sync_folder
+from jobtape._store.backends.folder import new_private_file
 from jobtape._store.recent import JobStart
 from jobtape._store.sealing import piece_limit, seal
 from jobtape._store.stream import StreamReader
@@ -38,19 +37,9 @@ _Member = tuple[str, bytes, int]
 
 def export(catalog: Catalog, job: StoredJob, path: str) -> None:
     """The file appears whole or not at all, and only its owner can read it."""
-    temporary = f"{path}.{os.urandom(4).hex()}.part"
-    try:
-        with open(temporary, "xb", opener=open_private) as file:
-            with zipfile.ZipFile(file, "w") as archive:
-                for member in _members(catalog, job):
-                    add_member(archive, *member)
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(temporary, path)
-        sync_folder(os.path.dirname(os.path.abspath(path)))  # Its job may well be removed next.
-    finally:
-        with contextlib.suppress(OSError):
-            os.unlink(temporary)
+    with new_private_file(path, os.replace) as file, zipfile.ZipFile(file, "w") as archive:
+        for member in _members(catalog, job):
+            add_member(archive, *member)
 
 
 def _members(catalog: Catalog, job: StoredJob) -> Iterator[_Member]:

@@ -17,7 +17,7 @@ from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from jobtape._base.errors import Refused, describe
 from jobtape._base.settings import config_folder, default_spool
 from jobtape._base.units import MIB
-from jobtape._store.backends.folder import link_if_absent, open_private, sync_folder
+from jobtape._store.backends.folder import link_if_absent, new_private_file, open_private
 
 KEY_VARIABLE = "JOBTAPE_ENCRYPTION_KEY"
 """Carries a job's key to its launches."""
@@ -122,17 +122,8 @@ def _find_or_create() -> str:
 def _create_if_absent(path: str) -> str:
     if not os.path.exists(path):
         os.makedirs(os.path.dirname(path), 0o700, exist_ok=True)
-        temporary = f"{path}.{os.urandom(8).hex()}.part"
-        try:
-            with open(temporary, "x", opener=open_private) as file:
-                file.write(os.urandom(32).hex() + "\n")
-                file.flush()
-                os.fsync(file.fileno())
-            link_if_absent(temporary, path)
-        finally:
-            with contextlib.suppress(OSError):
-                os.unlink(temporary)
-        sync_folder(os.path.dirname(path))
+        with new_private_file(path, link_if_absent) as file:
+            file.write(f"{os.urandom(32).hex()}\n".encode())
     return path
 
 

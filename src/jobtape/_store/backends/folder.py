@@ -233,6 +233,25 @@ def open_private(path: str, flags: int) -> int:
     return os.open(path, flags, 0o600)
 
 
+@contextlib.contextmanager
+def new_private_file(path: str, publish: Callable[[str, str], object]) -> Iterator[BinaryIO]:
+    """Yields a file that only its owner can read. It appears at `path` whole and synced, or not at all.
+
+    `publish` gives it its name, as `os.replace` or `link_if_absent` does.
+    """
+    temporary = f"{path}.{os.urandom(4).hex()}.part"
+    try:
+        with open(temporary, "xb", opener=open_private) as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        publish(temporary, path)
+    finally:
+        with contextlib.suppress(OSError):
+            os.unlink(temporary)
+    sync_folder(os.path.dirname(os.path.abspath(path)))
+
+
 def link_if_absent(source: str, target: str) -> bool:
     """Gives a file the name `target` unless that is taken. Of several racing callers, only one gets True."""
     try:
