@@ -331,22 +331,22 @@ SLURM = {"SLURM_JOB_ID": "7", "SLURM_CLUSTER_NAME": "a"}
 @pytest.mark.parametrize(
     ("usual", "runs"),
     [
-        (SLURM, [({}, None), ({"SLURM_CLUSTER_NAME": "b"}, "slurm-7.2"), ({}, None)]),
+        (SLURM, [({}, "slurm-7"), ({"SLURM_CLUSTER_NAME": "b"}, "slurm-7.2"), ({}, "slurm-7")]),
         (
             SLURM | {"SLURM_JOB_START_TIME": "2"},
             [
-                ({"SLURM_JOB_START_TIME": "1"}, None),
+                ({"SLURM_JOB_START_TIME": "1"}, "slurm-7"),
                 ({}, "slurm-7.2"),
                 ({}, "slurm-7.2"),
                 ({"SLURM_JOB_START_TIME": "3", "SLURM_RESTART_COUNT": "1"}, "slurm-7.2"),
             ],
         ),
-        (SLURM, [({"SLURM_ARRAY_TASK_ID": n, "SLURM_JOB_START_TIME": n}, None) for n in "12"]),
+        (SLURM, [({"SLURM_ARRAY_TASK_ID": n, "SLURM_JOB_START_TIME": n}, "slurm-7") for n in "12"]),
         (
             {"LSB_JOBID": "7"},
             [
-                ({"LSB_JOBFILENAME": "/home/me/.lsbatch/1700000000.7.1"}, None),
-                ({"LSB_JOBFILENAME": "/home/me/.lsbatch/1700000000.7.2"}, None),
+                ({"LSB_JOBFILENAME": "/home/me/.lsbatch/1700000000.7.1"}, "lsf-7"),
+                ({"LSB_JOBFILENAME": "/home/me/.lsbatch/1700000000.7.2"}, "lsf-7"),
                 ({"LSB_JOBFILENAME": "/home/me/.lsbatch/1800000000.7"}, "lsf-7.2"),
             ],
         ),
