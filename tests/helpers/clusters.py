@@ -249,3 +249,10 @@ def _write_program(path, script):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(f"#!/bin/sh\n{script}\n")
     path.chmod(0o755)
+
+
+@pytest.fixture
+def cluster_for_on(request, on):
+    """Starts the cluster that a test's parameter `on` names, unless that is "local"."""
+    if on != "local":
+        request.getfixturevalue(on)

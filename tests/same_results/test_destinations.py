@@ -114,12 +114,8 @@ class TestData:
 
 
 @pytest.mark.parametrize("on", ["local", pytest.param("slurm", marks=pytest.mark.slow)])
+@pytest.mark.usefixtures("cluster_for_on")
 class TestRunOn:
-    @pytest.fixture(autouse=True)
-    def engine(self, request, on):
-        if on != "local":
-            request.getfixturevalue(on)
-
     def test_passes_through_what_the_tape_drops(self, jt, on):
         Path("in").write_bytes(written := random.Random(0).randbytes(70 * MIB))
         assert jt("run", "--job", "j", "--on", on, "--keep", "1M", "--", "cat", "in").stdout == written

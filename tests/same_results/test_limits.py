@@ -74,13 +74,9 @@ def test_run_says_what_a_full_spool_made_it_drop(jt):
 
 
 @pytest.mark.parametrize("on", ["local", *(pytest.param(one, marks=pytest.mark.slow) for one in ("slurm", "lsf"))])
+@pytest.mark.usefixtures("cluster_for_on")
 class TestArrayVariables:
     SHOW = sh('echo "${SLURM_ARRAY_TASK_ID-none} ${LSB_JOBINDEX:-0} ${SLURM_ARRAY_TASK_COUNT-none}"')
-
-    @pytest.fixture(autouse=True)
-    def engine(self, request, on):
-        if on != "local":
-            request.getfixturevalue(on)
 
     def test_an_element_is_told_its_own_index(self, jt, on):
         jt("map", "--job", "j", "--on", on, "--array", "12-14", "-j", "2", "--", *self.SHOW)
