@@ -5,9 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from jobtape._base.errors import InvalidArgument
-from jobtape._batch.driver import dispatch
-from jobtape._batch.driver.retry import Failure, RetryRequest, next_request
-from jobtape._batch.hosts.blame import FinishedAttempt, blame, program_of
+from jobtape._batch.driver import policy
+from jobtape._batch.driver.policy import Failure, RetryRequest, next_request
+from jobtape._batch.hosts.exclusions import FinishedAttempt, blame, program_of
 from jobtape._batch.options import make_options
 from jobtape._batch.private.manifest import BatchOptions
 from jobtape._format import ranges
@@ -125,7 +125,7 @@ def test_a_programs_name(command, program):
     [(200, 6, None, 34), (30, 1000, None, 1), (200, 2, 600, 6), (9, 1, 7200, 1)],
 )
 def test_the_default_chunk(tasks, at_once, time_s, chunk):
-    assert dispatch.default_chunk(tasks, at_once, time_s) == chunk
+    assert policy.default_chunk(tasks, at_once, time_s) == chunk
 
 
 demands = st.builds(RetryRequest, st.sampled_from([None, 8]), st.none(), st.frozensets(st.sampled_from(HOSTS)))
@@ -139,7 +139,7 @@ demands = st.builds(RetryRequest, st.sampled_from([None, 8]), st.none(), st.froz
     st.sets(st.sampled_from(HOSTS)),
 )
 def test_drafts_keep_to_every_limit(due, free, max_size, chunk, excluded):
-    drafts = list(dispatch.drafts(due, BatchOptions("slurm", chunk=chunk), free, max_size, HOSTS, excluded))
+    drafts = list(policy.drafts(due, BatchOptions("slurm", chunk=chunk), free, max_size, HOSTS, excluded))
     sent = [task for draft in drafts for launch in draft.launches for task in ranges.spread(launch)]
     assert sent and len(sent) == len(set(sent)) and set(sent) <= set(due)
     assert sum(draft.at_once for draft in drafts) <= free
@@ -152,7 +152,7 @@ def test_drafts_keep_to_every_limit(due, free, max_size, chunk, excluded):
 )
 def test_a_free_slot_takes_no_more_than_its_share_of_the_work_left(due, queued, free, taken):
     demands = dict.fromkeys(range(due), RetryRequest(None, None))
-    assert list(dispatch.fair_share(demands, queued, free, most=8)) == list(range(taken))
+    assert list(policy.fair_share(demands, queued, free, most=8)) == list(range(taken))
 
 
 def submission(number, in_round, *launches):

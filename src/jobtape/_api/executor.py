@@ -144,7 +144,7 @@ def _begin(request: BatchRequest, resume: bool) -> Driver:
 def _blame(driver: Driver, location: Location, flag: str, task: int, tape: StoredTape | None) -> TaskFailed:
     job, name = driver.batch.job, str(task + 1)
     attempts = [tapes.attempt_of(tape, flag)] if tape else []
-    if findings := explain(driver.task_states.rulebook, attempts, _MAX_BYTES_PER_LOG):
+    if findings := explain(driver.rulebook, attempts, _MAX_BYTES_PER_LOG):
         finding = findings[0]
     else:
         halt = driver.ledger.schedule.halt_of(task)

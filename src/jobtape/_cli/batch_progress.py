@@ -78,13 +78,14 @@ def _print_summary(driver: Driver, store: str | None) -> None:
 
 def _print_next_steps(driver: Driver, store: str | None, is_left_undone: bool) -> None:
     """Prints the first few findings, and the commands that the user is likely to want next."""
-    from jobtape._batch.driver.report import findings_of
+    from jobtape._batch.driver.failures import findings_of
     from jobtape._diagnosis.findings import brief_details, describe_tasks
 
     options = store_flag(store)
     words = f"{shlex.quote(driver.batch.job)}{options}"
     has_failures = driver.task_states.failed_attempts or is_left_undone
-    findings = [one for one in findings_of(driver, options) if one.cause != "cancelled"] if has_failures else []
+    found = findings_of(driver, driver.task_states.states, options) if has_failures else []
+    findings = [one for one in found if one.cause != "cancelled"]
     for finding in findings[:_FINDINGS_IN_FULL]:
         say(f"{finding.cause}{' (recovered)' * finding.recovered}: {finding.summary}")
         for line in (f"  {describe_tasks(finding)}", *brief_details(finding)):
@@ -109,7 +110,7 @@ def _progress_bar(driver: Driver) -> Iterator[Callable[[], None]]:
     with Progress(*columns, console=console, transient=True, refresh_per_second=4, redirect_stdout=False) as bar:
         console.show_cursor()  # A hidden cursor would stay hidden after a signal that ends or suspends us.
         row = bar.add_task(printable(driver.batch.job), total=driver.ledger.schedule.size, note="")
-        notify, driver.notify = driver.notify, lambda text: console.out(f"jobtape: {printable(text)}")
+        notify, driver.on_notice = driver.on_notice, lambda text: console.out(f"jobtape: {printable(text)}")
 
         def update() -> None:
             counts = driver.task_states.counts
@@ -120,4 +121,4 @@ def _progress_bar(driver: Driver) -> Iterator[Callable[[], None]]:
         try:
             yield update
         finally:
-            driver.notify = notify
+            driver.on_notice = notify

@@ -195,7 +195,7 @@ class DriverTakeover:
 
     def _take_over(self, job: str) -> None:
         from jobtape._batch.driver.creation import take_over
-        from jobtape._batch.driver.lease import HasDriver
+        from jobtape._batch.driver.open_batch import HasDriver
 
         def run() -> None:
             try:

@@ -110,6 +110,14 @@ def load_built_in() -> Rulebook:
     return Rulebook(_built_in())
 
 
+def load_usable_rules() -> Rulebook:
+    """Loads all the rules, or only the built-in ones if the user's have a fault. `why` reports that fault."""
+    try:
+        return load_rules()
+    except InvalidArgument:
+        return load_built_in()
+
+
 def find_problem(rule: Rule) -> str | None:
     if rule.cause not in ADVICE:
         hint = did_you_mean(rule.cause, ADVICE) or f"; there are {', '.join(ADVICE)}"

@@ -5,36 +5,29 @@ from it, the task was handed back, and can be given to another launch.
 """
 
 import os
-import sys
 import time
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from jobtape._base.settings import Location, Settings
-from jobtape._base.text import storable
+from jobtape._base.settings import Settings
 from jobtape._base.units import SECOND_US, now_us
-from jobtape._batch.driver.attempt_index import AttemptIndex
 from jobtape._batch.driver.launcher import Launcher
-from jobtape._batch.private.encryption import KeyFile
-from jobtape._batch.private.manifest import BatchOptions, Manifest
+from jobtape._batch.driver.open_batch import OpenBatch
 from jobtape._batch.worker import script
 from jobtape._batch.worker.script import Progress
-from jobtape._batch.worker.start_records import StartRecords
 from jobtape._format import launches, ranges
-from jobtape._format.batches import Halt, LaunchEnd, LaunchId, Receipt, Submission, need
+from jobtape._format.batches import Halt, LaunchEnd, LaunchId, Receipt, Submission
 from jobtape._format.launches import Report
 from jobtape._format.names import STDERR
+from jobtape._format.pieces import Frame
 from jobtape._format.records import CANCELLED, FAILED, LOST, NOT_LAUNCHED, RUNNING, Launched, Outcome
 from jobtape._format.states import LISTING_LAG_US
-from jobtape._jobs.ledger import Ledger
 from jobtape._schedulers import runs_locally
 from jobtape._secrets.detection import values_to_mask
 from jobtape._secrets.masking import Masker
-
-if TYPE_CHECKING:
-    from jobtape._store.packing import InMemoryTape
+from jobtape._store.packing import InMemoryTape, Packer, make_short_tape
 
 _MOST_TAPES_PER_LAUNCH = 100  # They would all say the same, and the rest are handed back.
 _LINES_OF_A_QUIET_LAUNCH = 2
@@ -58,18 +51,9 @@ class _EndedLaunch(NamedTuple):
 
 
 class LaunchCloser:
-    def __init__(
-        self,
-        ledger: Ledger,
-        location: Location,
-        manifest: Manifest,
-        start_records: StartRecords,
-        attempt_index: AttemptIndex,
-        launcher: Launcher,
-    ) -> None:
-        self._ledger, self._location, self._manifest, self._start_records = ledger, location, manifest, start_records
-        self._schedule, self._attempt_index, self._launcher = ledger.schedule, attempt_index, launcher
-        self._private = launcher.private
+    def __init__(self, batch: OpenBatch, launcher: Launcher) -> None:
+        self._batch, self._launcher = batch, launcher
+        self._schedule, self._attempt_index = batch.schedule, batch.attempt_index
         self._first_seen_at: dict[LaunchId, float] = {}
 
     @property
@@ -86,9 +70,7 @@ class LaunchCloser:
             self._salvage()
         news = self._attempt_index.look()
         if in_memory := [tape for ended in closing for tape in self._missing_tapes(ended)]:
-            from jobtape._store.packing import Packer
-
-            Packer(self._ledger.backend, self._ledger.job_key).add(in_memory)
+            Packer(self._batch.ledger.backend, self._batch.ledger.job_key).add(in_memory)
             news |= self._attempt_index.look()
         self._halt_cancelled([ended for ended in closing if ended.report.verdict == launches.CANCELLED])
         outputs = {ended.launch: ended.output for ended in closing if _is_worth_keeping(ended)}
@@ -96,7 +78,7 @@ class LaunchCloser:
             LaunchEnd(ended.launch, now_us(), replace(ended.report, host=ended.host or None), ended.launch in outputs)
             for ended in closing
         ]
-        self._launcher.close(ends, outputs, keeps_output=bool(self._manifest.options.get("no_stdout")))
+        self._launcher.close(ends, outputs, keeps_output=bool(self._batch.manifest.options.get("no_stdout")))
         return news.union(*(self._schedule.tasks_of(ended.launch) for ended in closing))
 
     def _ended_launches(self) -> list[LaunchId]:
@@ -107,16 +89,15 @@ class LaunchCloser:
         submission, report = self._schedule.submissions[launch[0]], self._launcher.reports[launch]
         output = self._masked(self._launcher.output(launch), launch, submission)
         progress = script.read_progress(output)
-        return _EndedLaunch(
-            launch, submission, report, self._private.receipt(launch) or progress.receipt, output, progress
-        )
+        receipt = self._batch.private.receipt(launch) or progress.receipt
+        return _EndedLaunch(launch, submission, report, receipt, output, progress)
 
     def _masked(self, output: bytes, launch: LaunchId, submission: Submission) -> bytes:
-        if self._manifest.options.get("mask") is False:
+        if self._batch.manifest.options.get("mask") is False:
             return output
-        values = [*self._manifest.secrets, *values_to_mask([], os.environ)]
-        if (options := self._private.options(submission.round)).setup:
-            values += [*options.secrets, *self._private.secrets_of(launch)]
+        values = [*self._batch.manifest.secrets, *values_to_mask([], os.environ)]
+        if (options := self._batch.options(submission.round)).setup:
+            values += [*options.secrets, *self._batch.private.secrets_of(launch)]
         return Masker(values).mask(output)
 
     def _can_close(self, ended: _EndedLaunch) -> bool:
@@ -124,14 +105,12 @@ class LaunchCloser:
 
         A shared file system may hide it for a while, and a scheduler may forget a launch that still runs.
         """
-        attempt_index = self._attempt_index
+        index = self._attempt_index
         if runs_locally(ended.submission.engine):
             return True
         if ended.receipt is None and ended.report.verdict is None:
-            summaries = (attempt_index.of_launch(task, ended.launch) for task in self._schedule.tasks_of(ended.launch))
-            return not any(
-                summary and summary.state == RUNNING == attempt_index.tape(summary).state for summary in summaries
-            )
+            summaries = (index.of_launch(task, ended.launch) for task in self._schedule.tasks_of(ended.launch))
+            return not any(summary and summary.state == RUNNING == index.tape(summary).state for summary in summaries)
         if time.monotonic() > self._first_seen_at[ended.launch] + LISTING_LAG_US / SECOND_US:
             return True
         if ended.receipt is None and ended.report.is_unexplained_kill:
@@ -139,7 +118,7 @@ class LaunchCloser:
             return self._launcher.polled_at > self._first_seen_at[ended.launch] + _WAIT_FOR_REASON_S
         if ended.receipt is None:
             return ended.report.verdict != launches.COMPLETED or ended.progress.problem is not None
-        summaries = (attempt_index.of_launch(task, ended.launch) for task in ranges.spread(ended.receipt.tasks))
+        summaries = (index.of_launch(task, ended.launch) for task in ranges.spread(ended.receipt.tasks))
         return all(summary and summary.state != RUNNING for summary in summaries)
 
     def _salvage(self) -> None:
@@ -147,25 +126,19 @@ class LaunchCloser:
         from jobtape._recorder.salvage import salvage
         from jobtape._spool.root import Spool
 
-        for _ in salvage(Spool(Settings(spool=self._manifest.options.get("spool")).spool())):
+        for _ in salvage(Spool(Settings(spool=self._batch.manifest.options.get("spool")).spool())):
             pass
 
     def _halt_cancelled(self, closing: list[_EndedLaunch]) -> None:
         """Halts a cancelled launch's other tasks, since whoever cancelled it did not mean them to run elsewhere."""
+        schedule = self._schedule
         for number in {ended.submission.round for ended in closing}:
-            tasks = (
-                one
-                for ended in closing
-                if ended.submission.round == number
-                for one in self._still_assigned_to(ended.launch)
-            )
-            if unhalted := ranges.gather(task for task in tasks if not self._schedule.halt_of(task, number)):
-                self._ledger.halt(Halt(number, "its launch was cancelled", unhalted))
+            cancelled = [ended.launch for ended in closing if ended.submission.round == number]
+            tasks = (task for one in cancelled for task in schedule.tasks_of(one) if schedule.launch_of(task) == one)
+            if unhalted := ranges.gather(task for task in tasks if not schedule.halt_of(task, number)):
+                self._batch.ledger.halt(Halt(number, "its launch was cancelled", unhalted))
 
-    def _still_assigned_to(self, launch: LaunchId) -> Iterator[int]:
-        return (task for task in self._schedule.tasks_of(launch) if self._schedule.launch_of(task) == launch)
-
-    def _missing_tapes(self, ended: _EndedLaunch) -> Iterator["InMemoryTape"]:
+    def _missing_tapes(self, ended: _EndedLaunch) -> Iterator[InMemoryTape]:
         tasks = list(self._schedule.tasks_of(ended.launch))
         untaped = [task for task in tasks if self._attempt_index.of_launch(task, ended.launch) is None]
         if ended.receipt:
@@ -178,19 +151,11 @@ class LaunchCloser:
             outcome = Outcome(LOST, now_us(), message="its launch ended before anything was shipped")
         else:
             missing, outcome = untaped[:_MOST_TAPES_PER_LAUNCH], self._never_started(ended)
-        if missing:
-            from jobtape._format.pieces import Frame
-            from jobtape._store.packing import make_short_tape
-
-            began_us = min(ended.progress.began_us or outcome.time_us, outcome.time_us)
-            output = {STDERR: Frame(0, ended.output, [(0, began_us)])} if ended.output and not outcome.started else {}
-            for task in missing:
-                yield make_short_tape(
-                    self._start_records.of(Launched(task, *ended.launch, -1), ended.host, began_us),
-                    outcome,
-                    output,
-                    masker=None,
-                )
+        began_us = min(ended.progress.began_us or outcome.time_us, outcome.time_us)
+        output = {STDERR: Frame(0, ended.output, [(0, began_us)])} if ended.output and not outcome.started else {}
+        for task in missing:
+            start = self._batch.start_records.of(Launched(task, *ended.launch, -1), ended.host, began_us)
+            yield make_short_tape(start, outcome, output, masker=None)
 
     def _never_started(self, ended: _EndedLaunch) -> Outcome:
         report, submission, stage = ended.report, ended.submission, ended.progress.stage
@@ -206,18 +171,8 @@ class LaunchCloser:
         else:
             message = "its launch ended before jobtape could run"
             stage = script.PYTHON if report.verdict == launches.EXITED else None
-        needed = needs_of(self._manifest, self._private.options(submission.round), self._location).get(stage or "")
+        needed = self._batch.needs(submission.round).get(stage or "")
         return Outcome(state, now_us(), started=False, reason=NOT_LAUNCHED, message=message, cause=cause, need=needed)
-
-
-def needs_of(manifest: Manifest, options: BatchOptions, location: Location) -> dict[str, str]:
-    """Returns what each stage of a launch needs of its host."""
-    return {
-        script.FOLDER: need("folder", storable(os.fsdecode(manifest.folder))),
-        script.PYTHON: need("python", storable(sys.executable)),
-        script.STORE: need("store", location.url),
-        script.SETUP: need("setup", KeyFile().digest(options.setup) if options.setup else ""),
-    }
 
 
 def _is_worth_keeping(ended: _EndedLaunch) -> bool:

@@ -18,7 +18,7 @@ from jobtape._base.settings import Location
 from jobtape._base.units import now_us
 from jobtape._batch.commands.values import Values
 from jobtape._batch.driver.driver import Driver
-from jobtape._batch.driver.lease import HasDriver, Lease, has_driver
+from jobtape._batch.driver.open_batch import HasDriver, Lease, has_driver
 from jobtape._batch.private.adoption import open_private_folder
 from jobtape._batch.private.encryption import KeyFile
 from jobtape._batch.private.folder import ROWS_PER_PART, PrivateFolder
@@ -80,7 +80,7 @@ def create(
     key_file.note_job(url, job_key)
     backend.put(keys.batch(job_key), [records.encode(batch)])
     lease.announce()
-    return Driver(catalog, catalog.ledger(job_key), private, lease, notify)
+    return Driver(catalog, private, lease, notify)
 
 
 def take_over(
@@ -108,8 +108,7 @@ def take_over(
     lease = Lease(ledger, job)
     if manifest:
         private.put_manifest(manifest, manifest.has_secret)
-    ledger_now = catalog.ledger(ledger.job_key)  # It is read again, now that nobody else can write it.
-    driver = Driver(catalog, ledger_now, private, lease, notify)
+    driver = Driver(catalog, private, lease, notify)
     if ledger.is_finished:
         driver.reopen()
     return driver

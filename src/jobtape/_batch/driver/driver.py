@@ -1,73 +1,44 @@
 """The driver of a batch. All that it knows comes from the store, so another can take over at any point."""
 
 import collections
-import functools
 import threading
 import time
 from collections.abc import Callable, Collection, Iterable
-from typing import TYPE_CHECKING
 
-from jobtape._base.errors import Refused
-from jobtape._batch.driver.attempt_index import AttemptIndex, launched
 from jobtape._batch.driver.closer import LaunchCloser
 from jobtape._batch.driver.launcher import Canceller, Launcher
-from jobtape._batch.driver.lease import Lease
-from jobtape._batch.driver.submitter import EligibleHosts, Submitter
+from jobtape._batch.driver.open_batch import Lease, OpenBatch
+from jobtape._batch.driver.submitter import Submitter
 from jobtape._batch.driver.task_states import TaskStates
+from jobtape._batch.hosts.exclusions import HostWatch
 from jobtape._batch.private.folder import PrivateFolder
 from jobtape._batch.private.manifest import BatchOptions, Caller
-from jobtape._batch.worker.start_records import start_records_for_driver
 from jobtape._format import ranges
-from jobtape._format.batches import Halt, Round, Submission
+from jobtape._format.batches import Halt, Round
 from jobtape._format.launches import LAUNCH_FAILURE
 from jobtape._format.records import PENDING, RUNNING, SUCCEEDED, Stop
 from jobtape._jobs.catalog import Catalog
-from jobtape._jobs.ledger import Ledger
 from jobtape._runner.outcomes import GRACE_S
-from jobtape._schedulers import runs_locally
 from jobtape._store.outage import Outage
 from jobtape._system import host
-
-if TYPE_CHECKING:
-    from jobtape._batch.hosts.exclusions import HostWatch
 
 _FIRST_PAUSE_S = 0.1
 _LONGEST_PAUSE_S = 2.0
 
 
-class Driver:
-    """It belongs to one thread, except for `interrupt` and `wake`. `notify` may be replaced at any time."""
+class Driver(OpenBatch):
+    """Runs a batch step by step. It belongs to one thread, except for `interrupt` and `wake`."""
 
     def __init__(
-        self, catalog: Catalog, ledger: Ledger, private: PrivateFolder, lease: Lease, notify: Callable[[str], None]
+        self, catalog: Catalog, private: PrivateFolder, lease: Lease, on_notice: Callable[[str], None]
     ) -> None:
-        assert ledger.batch
-        self.batch, self.ledger, self.private, self.notify = ledger.batch, ledger, private, notify
-        self._schedule, self._location, self._lease = ledger.schedule, catalog.location, lease
-        if ledger.is_damaged:
-            raise Refused(f"{self.batch.job} cannot be run: the record of its launches is damaged")
-        self.manifest = private.manifest()
-        self.options = functools.cache(private.options)
-        self._launcher = Launcher(ledger, private, catalog.location, lease, lambda text: self.notify(text))
-        self._hosts = EligibleHosts(self.options, self._launcher.engine).of_round
-        self.attempt_index = AttemptIndex(catalog, ledger)
-        self.task_states = TaskStates(self._schedule, self.attempt_index, self.options, self._hosts, self.manifest)
-        self._start_records = start_records_for_driver(self.batch, ledger, self.manifest)
-        self._closer = LaunchCloser(
-            ledger, catalog.location, self.manifest, self._start_records, self.attempt_index, self._launcher
-        )
-        self._canceller = Canceller(self._schedule, self._launcher)
-        self._submitter = Submitter(
-            ledger,
-            self.manifest,
-            self._launcher,
-            self.attempt_index,
-            self.task_states,
-            self.options,
-            self._hosts,
-            self._excluded,
-            lambda text: self.notify(text),
-        )
+        super().__init__(catalog, private, lease, on_notice)
+        self.task_states = TaskStates(self)
+        self._launcher = Launcher(self)
+        self._closer = LaunchCloser(self, self._launcher)
+        self._canceller = Canceller(self.schedule, self._launcher)
+        self._host_watch = HostWatch(self)
+        self._submitter = Submitter(self, self._launcher, self.task_states, self._host_watch)
         self._woken = threading.Event()
         self._interruption: Halt | None = None
         self._look_at = 0.0
@@ -95,13 +66,13 @@ class Driver:
 
     def want(self, tasks: Iterable[int], options: BatchOptions | None = None) -> None:
         """Asks for tasks to be run. With options they begin a new round, and without they join the last."""
-        wanted = Round(self._schedule.last_round + (options is not None), ranges.gather(tasks))
+        wanted = Round(self.schedule.last_round + (options is not None), ranges.gather(tasks))
         if options is not None:
-            self._launcher.engine(options.engine)
+            self.engine(options.engine)
             self.private.put_options(wanted.number, options)
         self._launcher.record([wanted])
         if options is not None:
-            self._lease.announce()
+            self.lease.announce()
         self.task_states.reconsider(ranges.spread(wanted.tasks))
         self._look_at = 0
 
@@ -112,13 +83,13 @@ class Driver:
             self.notify("the engine no longer lists a launch; waiting up to 90 s to be sure that it has ended")
         while self._launcher.is_in_doubt:
             time.sleep(max(0, self._launcher.poll_at - time.monotonic()))
-            self._lease.beat(self._launcher.waiting(), self.task_states.given_up)
+            self.lease.beat(self._launcher.waiting(), self.task_states.given_up)
             self._launcher.poll()
         self.look()
         states, live = self.task_states.states, self._launcher.reports
 
         def is_in_hand(task: int) -> bool:
-            return states[task] == RUNNING or (states[task] == PENDING and self._schedule.launch_of(task) in live)
+            return states[task] == RUNNING or (states[task] == PENDING and self.schedule.launch_of(task) in live)
 
         unsuccessful = (task for task, state in states.items() if all_unsuccessful and state != SUCCEEDED)
         if tasks := [task for task in {*named, *unsuccessful} if not is_in_hand(task)]:
@@ -129,7 +100,7 @@ class Driver:
         """Reopens a finished batch. A task that now looks due has only lost its tapes, so it is not run again."""
         self.look()
         if missing := ranges.gather(task for due in self.task_states.due().values() for task in due):
-            self.halt(Halt(self._schedule.last_round, "its tapes are missing from the store", missing))
+            self.halt(Halt(self.schedule.last_round, "its tapes are missing from the store", missing))
 
     def halt(self, halt: Halt) -> None:
         self.ledger.halt(halt)
@@ -139,7 +110,7 @@ class Driver:
 
     def interrupt(self, message: str) -> None:
         """Ends the tasks that run, and starts no more."""
-        self._interruption = Halt(self._schedule.last_round, message, None, Stop(host.user_name(), GRACE_S))
+        self._interruption = Halt(self.schedule.last_round, message, None, Stop(host.user_name(), GRACE_S))
         self.wake()
 
     def wake(self) -> None:
@@ -147,7 +118,7 @@ class Driver:
 
     def run(self, goes_on: Callable[[], object] | None = None) -> None:
         """Takes steps until all is done, or for as long as `goes_on` returns true, and then gives up the job."""
-        outage = Outage(lambda text: self.notify(text))
+        outage = Outage(self.notify)
         while True:
             self._woken.clear()
             wake_at = time.monotonic() + _LONGEST_PAUSE_S
@@ -162,7 +133,7 @@ class Driver:
     def leave(self) -> None:
         self._submitter.close()
         self._launcher.tidy()
-        self._lease.leave(self.is_done)
+        self.lease.leave(self.is_done)
 
     def step(self) -> None:
         if time.monotonic() >= self._launcher.poll_at:
@@ -179,17 +150,11 @@ class Driver:
             self.notify(halt.message)
             self.halt(halt)
         self._canceller.step()
-        if self.task_states.failed_attempts and not runs_locally(
-            (options := self.options(self._schedule.last_round)).engine
-        ):
-            hosts = self._hosts(self._schedule.last_round)
-            self._host_watch.look(
-                self.attempt_index, self.task_states.failed_attempts, options, hosts, is_last=self.is_done
-            )
+        self._host_watch.look(self.task_states.failed_attempts, is_last=self.is_done)
         self._submitter.step()
-        self._launcher.send(self._has_tapes)
-        self._lease.beat(self._launcher.waiting(), self.task_states.given_up)
-        least_pause_s = max(10 * (time.thread_time() - cpu_s), 1.0 * self._location.is_remote)
+        self._launcher.send()
+        self.lease.beat(self._launcher.waiting(), self.task_states.given_up)
+        least_pause_s = max(10 * (time.thread_time() - cpu_s), 1.0 * self.location.is_remote)
         self._look_at = time.monotonic() + max(self._pause_s, min(least_pause_s, 10.0))
 
     def look(self) -> None:
@@ -205,20 +170,6 @@ class Driver:
 
     def _take_halts(self) -> None:
         for halt in self.ledger.new_halts():
-            self._schedule.apply(halt)
-            self.task_states.reconsider(range(self._schedule.size) if halt.tasks is None else ranges.spread(halt.tasks))
+            self.schedule.apply(halt)
+            self.task_states.reconsider(range(self.schedule.size) if halt.tasks is None else ranges.spread(halt.tasks))
             self._canceller.note_halt()
-
-    @functools.cached_property
-    def _host_watch(self) -> "HostWatch":
-        from jobtape._batch.hosts.exclusions import HostWatch
-
-        return HostWatch(
-            self.ledger, self._location, self.manifest, self._start_records, lambda text: self.notify(text)
-        )
-
-    def _excluded(self, options: BatchOptions, hosts: Collection[str] | None) -> list[str]:
-        return self._host_watch.excluded(options, hosts)
-
-    def _has_tapes(self, submission: Submission) -> bool:
-        return any(launched(summary).submission == submission.number for summary in self.attempt_index)

@@ -7,20 +7,18 @@ outlive it. Workers that come late then find no assignment.
 
 import collections
 import contextlib
-import functools
 import os
 import sys
 import time
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 from msgspec.structs import replace
 
 from jobtape._base.errors import describe
-from jobtape._base.settings import Location
 from jobtape._base.text import storable
 from jobtape._base.units import KIB, SECOND_US, now_us
-from jobtape._batch.driver.lease import Lease
-from jobtape._batch.private.folder import PrivateFolder
+from jobtape._batch.driver.attempt_index import launched
+from jobtape._batch.driver.open_batch import OpenBatch
 from jobtape._batch.private.manifest import Assignment
 from jobtape._batch.worker.script import launch_script, launch_variables
 from jobtape._format import keys, packs, ranges
@@ -28,8 +26,7 @@ from jobtape._format.batches import LaunchEnd, LaunchId, LedgerEntry, Submission
 from jobtape._format.launches import CANCELLED, ENDED, LAUNCH_FAILURE, QUEUED, WITHDRAWN, Report
 from jobtape._format.schedule import Schedule
 from jobtape._format.states import LISTING_LAG_US
-from jobtape._jobs.ledger import Ledger
-from jobtape._schedulers import engine_named, runs_locally
+from jobtape._schedulers import runs_locally
 from jobtape._schedulers.interface import Rejected, Request, Ticket, Unanswered
 from jobtape._store.outage import Outage
 from jobtape._store.zip_appender import ZipAppender
@@ -46,16 +43,11 @@ class Launcher:
     `most_launches` is the largest submission to make, which shrinks if the engine turns large ones away.
     """
 
-    def __init__(
-        self, ledger: Ledger, private: PrivateFolder, location: Location, lease: Lease, notify: Callable[[str], None]
-    ) -> None:
-        self.engine = functools.cache(engine_named)
+    def __init__(self, batch: OpenBatch) -> None:
         self.most_launches = sys.maxsize
-        self.outage = Outage(notify)
+        self.outage = Outage(batch.notify)
         self.reports: dict[LaunchId, Report] = {}
-        self._ledger, self._schedule, self._location = ledger, ledger.schedule, location
-        self._lease = lease
-        self.private = private
+        self._batch, self._schedule, ledger = batch, batch.schedule, batch.ledger
         self._pages: ZipAppender[LedgerEntry] = ZipAppender(
             ledger.backend, lambda _: keys.ledger_page(ledger.job_key, os.urandom(6).hex())
         )
@@ -85,18 +77,18 @@ class Launcher:
             self._schedule.apply(entry)
 
     def submit(self, assignment: Assignment) -> None:
-        self._lease.check()
-        self.private.put_assignment(assignment)
+        self._batch.lease.check()
+        self._batch.private.put_assignment(assignment)
         self.record([assignment.submission])
         self._never_sent.add(assignment.submission.number)
         self._track(assignment.submission)
 
-    def send(self, has_tapes: Callable[[Submission], bool]) -> None:
+    def send(self) -> None:
         """Sends each submission that has no id yet."""
         for submission in self._live():
             if not submission.id and not self._has_ended(submission) and time.monotonic() >= self._send_at:
                 try:
-                    self._send(submission, has_tapes)
+                    self._send(submission)
                     self._send_pause_s = 0
                 except Unanswered as error:
                     self.outage.note(error)
@@ -109,9 +101,9 @@ class Launcher:
         before, least_s = dict(self.reports), _LONGEST_PAUSE_S if live else 0.1
         for name in {submission.engine for submission in live}:
             own = [submission for submission in live if submission.engine == name]
-            least_s = min(least_s, self.engine(name).least_poll_s)
+            least_s = min(least_s, self._batch.engine(name).least_poll_s)
             try:
-                self._update_reports(own, self.engine(name).poll([_ticket(submission) for submission in own]))
+                self._update_reports(own, self._batch.engine(name).poll([_ticket(submission) for submission in own]))
             except Unanswered as error:
                 self.outage.note(error)
         self.polled_at = time.monotonic()
@@ -122,7 +114,7 @@ class Launcher:
 
     def expect_news(self) -> None:
         engines = {submission.engine for submission in self._live()}
-        self._pause_s = min([self._pause_s, *(self.engine(name).least_poll_s for name in engines)])
+        self._pause_s = min([self._pause_s, *(self._batch.engine(name).least_poll_s for name in engines)])
 
     def cancel(self, launches: Iterable[LaunchId]) -> None:
         """Cancels launches. This is safe to repeat, and should be repeated until they have ended."""
@@ -134,7 +126,7 @@ class Launcher:
             submission = self._schedule.submissions[number]
             with contextlib.suppress(Unanswered):
                 if submission.id:
-                    self.engine(submission.engine).cancel(_ticket(submission), own)
+                    self._batch.engine(submission.engine).cancel(_ticket(submission), own)
                     self._cancelled.update((number, index) for index in own)
                     self.expect_news()
                 else:  # If it was accepted after all, its workers will find no assignment.
@@ -144,7 +136,10 @@ class Launcher:
         submission = self._schedule.submissions[launch[0]]
         with contextlib.suppress(Unanswered, OSError):
             if submission.id:
-                return self.engine(submission.engine).output(_ticket(submission), launch[1], _MAX_OUTPUT_BYTES) or b""
+                return (
+                    self._batch.engine(submission.engine).output(_ticket(submission), launch[1], _MAX_OUTPUT_BYTES)
+                    or b""
+                )
         return b""
 
     def close(self, ends: Sequence[LaunchEnd], outputs: dict[LaunchId, bytes], keeps_output: bool) -> None:
@@ -155,9 +150,9 @@ class Launcher:
         for submission in (self._schedule.submissions[number] for number in spent):
             with contextlib.suppress(Unanswered, OSError):
                 if not keeps_output or runs_locally(submission.engine):
-                    self.engine(submission.engine).discard(_ticket(submission))
+                    self._batch.engine(submission.engine).discard(_ticket(submission))
                     os.rmdir(submission.folder)
-        self.private.discard([end.launch for end in ends], spent)
+        self._batch.private.discard([end.launch for end in ends], spent)
 
     def tidy(self) -> None:
         self._pages.push([], is_last=True)
@@ -180,8 +175,8 @@ class Launcher:
     def _has_ended(self, submission: Submission) -> bool:
         return all(report.phase == ENDED for launch, report in self.reports.items() if launch[0] == submission.number)
 
-    def _send(self, submission: Submission, has_tapes: Callable[[Submission], bool]) -> None:
-        engine, number = self.engine(submission.engine), submission.number
+    def _send(self, submission: Submission) -> None:
+        engine, number = self._batch.engine(submission.engine), submission.number
         if number not in self._never_sent and (found := engine.find(submission.name, submission.folder)):
             self._accepted[number] = found
         if number not in self._accepted and self._tries[number] >= _TRIES_AT_ONE_SIZE and len(submission.launches) > 1:
@@ -190,14 +185,15 @@ class Launcher:
             self._end_all(submission, Report(ENDED, "it was too large to be taken", verdict=WITHDRAWN))
             return
         if number not in self._accepted:
-            assignment = self.private.assignment(number)
-            if assignment is None or (number not in self._never_sent and has_tapes(submission)):
+            assignment = self._batch.private.assignment(number)
+            taped = (launched(summary).submission for summary in self._batch.attempt_index)
+            if assignment is None or (number not in self._never_sent and number in taped):
                 self._end_all(submission, _FORGOTTEN)
                 return
             if number not in self._never_sent and not self._tries[number]:
                 self._end_all(submission, Report(ENDED, "its driver went before it was taken", verdict=WITHDRAWN))
                 return
-            self._lease.check()
+            self._batch.lease.check()
             self._never_sent.discard(number)
             self._tries[number] += 1
             try:
@@ -213,20 +209,11 @@ class Launcher:
             os.makedirs(submission.folder, 0o700, exist_ok=True)
         except OSError as error:
             raise Rejected(f"cannot make {submission.folder} for the launches' output: {describe(error)}") from None
-        script = launch_script(assignment, self._location, self._ledger.job_key)
-        size, at_once = len(submission.launches), submission.at_once
-        variables = launch_variables(assignment, self.private.cipher)
-        request = Request(
-            submission.name,
-            script,
-            size,
-            at_once,
-            assignment.resources,
-            submission.folder,
-            variables,
-            assignment.fds.values(),
-        )
-        engine = self.engine(submission.engine)
+        script = launch_script(assignment, self._batch.location, self._batch.ledger.job_key)
+        variables = launch_variables(assignment, self._batch.private.cipher)
+        name, size, at_once, folder = submission.name, len(submission.launches), submission.at_once, submission.folder
+        request = Request(name, script, size, at_once, assignment.resources, folder, variables, assignment.fds.values())
+        engine = self._batch.engine(submission.engine)
         try:
             return engine.submit(request)
         except Rejected:
@@ -248,7 +235,7 @@ class Launcher:
             elif self.reports[launch].phase != ENDED:
                 missing_s = time.monotonic() - self._missing_since.setdefault(launch, time.monotonic())
                 is_local = runs_locally(self._schedule.submissions[launch[0]].engine)  # Its listing cannot lag.
-                if is_local or missing_s > LISTING_LAG_US / SECOND_US or self.private.receipt(launch):
+                if is_local or missing_s > LISTING_LAG_US / SECOND_US or self._batch.private.receipt(launch):
                     self.reports[launch] = replace(_FORGOTTEN, host=self.reports[launch].host)
 
 

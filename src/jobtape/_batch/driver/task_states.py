@@ -4,14 +4,13 @@ The only difference is that a failed task counts as pending here if it may yet r
 """
 
 import collections
-import functools
-from collections.abc import Callable, Iterable, Iterator
-from typing import TYPE_CHECKING
+from collections.abc import Iterable, Iterator
 
 from jobtape._base.units import count_of
-from jobtape._batch.driver.attempt_index import AttemptIndex, launched
-from jobtape._batch.driver.retry import Failure, RetryRequest, next_request
-from jobtape._batch.private.manifest import BatchOptions, Manifest
+from jobtape._batch.driver.attempt_index import launched
+from jobtape._batch.driver.open_batch import OpenBatch
+from jobtape._batch.driver.policy import Failure, RetryRequest, next_request
+from jobtape._batch.hosts.exclusions import FinishedAttempt
 from jobtape._format import launches, ranges
 from jobtape._format.batches import Halt
 from jobtape._format.packs import TapeSummary
@@ -27,39 +26,27 @@ from jobtape._format.records import (
     RUNNING,
     SUCCEEDED,
 )
-from jobtape._format.schedule import Schedule
 from jobtape._format.states import AttemptFacts, BatchFacts, TaskFacts, task_state
 from jobtape._schedulers import runs_locally
-
-if TYPE_CHECKING:
-    from jobtape._batch.hosts.blame import FinishedAttempt
-    from jobtape._diagnosis.rules import Rulebook
 
 
 class TaskStates:
     """The state of each task. `update` looks only at the tasks that have been passed to `reconsider`."""
 
-    def __init__(
-        self,
-        schedule: Schedule,
-        attempt_index: AttemptIndex,
-        options: Callable[[int], BatchOptions],
-        hosts: Callable[[int], list[str] | None],
-        manifest: Manifest,
-    ) -> None:
+    def __init__(self, batch: OpenBatch) -> None:
         self.counts: collections.Counter[str] = collections.Counter()
         self.states: dict[int, str] = {}
         self.failed_attempts: dict[str, FinishedAttempt] = {}
-        self._schedule, self._attempt_index, self._options, self._hosts = schedule, attempt_index, options, hosts
+        self._batch, self._schedule, self._attempt_index = batch, batch.schedule, batch.attempt_index
         self._would_stop_any = {
             NOT_LAUNCHED: True,
-            NOT_STARTED: manifest.command().has_one_program,
-            NOT_STAGED: not any("{" in source for source in manifest.sources),
+            NOT_STARTED: batch.manifest.command().has_one_program,
+            NOT_STAGED: not any("{" in source for source in batch.manifest.sources),
         }
         self._due: dict[int, RetryRequest] = {}
         self._given_up: dict[int, Failure] = {}
-        self._batch = BatchFacts(schedule, has_driver=True, is_finished=False, given_up=self._given_up)
-        self._stale = set(range(schedule.size))
+        self._batch_facts = BatchFacts(batch.schedule, has_driver=True, is_finished=False, given_up=self._given_up)
+        self._stale = set(range(batch.schedule.size))
 
     @property
     def are_settled(self) -> bool:
@@ -68,15 +55,6 @@ class TaskStates:
     @property
     def given_up(self) -> ranges.Ranges:
         return ranges.gather(self._given_up)
-
-    @functools.cached_property
-    def rulebook(self) -> "Rulebook":
-        from jobtape._diagnosis import rules
-
-        try:
-            return rules.load_rules()
-        except ValueError:  # `why` will say what is wrong with the user's own.
-            return rules.load_built_in()
 
     def reconsider(self, tasks: Iterable[int]) -> None:
         self._stale.update(task for task in tasks if task < self._schedule.size)
@@ -111,30 +89,28 @@ class TaskStates:
         failures = [failure for task, failure in self._given_up.items() if self._schedule.round_of(task) == last]
         if not failures or not self.counts[PENDING] or self._schedule.is_halted(last):
             return None
-        if (most := self._options(last).max_fails) and len(failures) >= most:
+        if (most := self._batch.options(last).max_fails) and len(failures) >= most:
             return Halt(last, f"{count_of(len(failures), 'task')} failed, and --max-fails is {most}")
         general = next((failure for failure in failures if self._would_stop_any.get(failure.reason or "")), None)
-        if general and not any(
-            self._has_started(summary) for summary in self._attempt_index if self._round_of(summary) == last
-        ):
+        in_last_round = (summary for summary in self._attempt_index if self._round_of(summary) == last)
+        if general and not any(map(self._has_started, in_last_round)):
             return Halt(last, f"nothing starts anywhere: {general.summary}")
         return None
 
     def _work_out_state(self, task: int) -> str:
         """Returns the task's state, and notes whether it is due for a launch or given up."""
-        schedule, facts = self._schedule, TaskFacts(self._attempt_index.facts(task), self._batch, task)
+        schedule, facts = self._schedule, TaskFacts(self._attempt_index.facts(task), self._batch_facts, task)
         state, launch = task_state(facts), schedule.launch_of(task)
         if state in (RUNNING, SUCCEEDED, CANCELLED):
             return state
         is_halted = schedule.halt_of(task) is not None
         if launch and launch not in schedule.ends and (state == PENDING or _may_be_requeued(facts.attempts[-1])):
             return state if is_halted else PENDING
-        failures = list(self._failures_of(task, schedule.round_of(task)))
-        options = self._options(schedule.round_of(task))
-        hosts = self._hosts(schedule.round_of(task)) if failures else None
-        if not is_halted and (
-            request := next_request(failures, self._first_request(task, options), options.retries, hosts)
-        ):
+        round_number = schedule.round_of(task)
+        failures, options = list(self._failures_of(task, round_number)), self._batch.options(round_number)
+        hosts = self._batch.hosts(round_number) if failures else None
+        request = None if is_halted else next_request(failures, self._first_request(task), options.retries, hosts)
+        if request:
             self._due[task] = request
             return PENDING
         if failures:
@@ -147,8 +123,9 @@ class TaskStates:
             one.state == RUNNING and launched(one).id in self._schedule.ends for one in self._attempt_index.of(task)
         )
 
-    def _first_request(self, task: int, options: BatchOptions) -> RetryRequest:
+    def _first_request(self, task: int) -> RetryRequest:
         """A task avoids the hosts where it failed in earlier rounds, and a worker that has just handed it back."""
+        options = self._batch.options(self._schedule.round_of(task))
         request = RetryRequest(options.resources.memory_bytes, options.resources.time_s)
         if runs_locally(options.engine):
             return request
@@ -165,10 +142,12 @@ class TaskStates:
                 yield self._failure_of(summary)
 
     def _failure_of(self, summary: TapeSummary) -> Failure:
-        from jobtape._batch.driver.trials import finished_attempt_of
+        from jobtape._batch.driver.failures import finished_attempt_of
 
         if summary.id not in self.failed_attempts:
-            self.failed_attempts[summary.id] = finished_attempt_of(self._attempt_index.tape(summary), self.rulebook)
+            self.failed_attempts[summary.id] = finished_attempt_of(
+                self._attempt_index.tape(summary), self._batch.rulebook
+            )
         return self.failed_attempts[summary.id].failure or Failure(summary.host, "unknown")
 
     def _has_started(self, summary: TapeSummary) -> bool:

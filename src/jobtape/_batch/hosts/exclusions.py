@@ -1,24 +1,131 @@
-"""Remembers bad hosts, and keeps batches away from them. Each user has their own list, which outlasts a job."""
+"""Decides which hosts are at fault for a job's failures, remembers them, and keeps batches away from them.
 
+A host is suspect for what has failed there since its last success, and only if the same program has succeeded
+elsewhere. A task that has failed in the same way on another host, and never succeeded, counts against no host. Each
+user has their own list of exclusions, which outlasts a job.
+"""
+
+import collections
 import functools
 import os
 import time
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
+from typing import NamedTuple
 
-from jobtape._base.settings import Location
-from jobtape._base.units import SECOND_US, format_duration, now_us
-from jobtape._batch.driver.attempt_index import AttemptIndex, launched
-from jobtape._batch.driver.closer import needs_of
-from jobtape._batch.hosts import blame
-from jobtape._batch.hosts.blame import FinishedAttempt
-from jobtape._batch.private.manifest import BatchOptions, Manifest
-from jobtape._batch.worker.start_records import StartRecords
+from jobtape._base.units import SECOND_US, count_of, format_duration, now_us
+from jobtape._batch.driver.attempt_index import launched
+from jobtape._batch.driver.open_batch import OpenBatch
+from jobtape._batch.driver.policy import Failure
 from jobtape._format import keys, names, records
-from jobtape._format.batches import Eviction, Exclusion, Pardon
-from jobtape._format.records import CACHE_NEED, SUCCEEDED
-from jobtape._jobs.ledger import Ledger
+from jobtape._format.batches import Eviction, Exclusion, Pardon, need
+from jobtape._format.records import CACHE_NEED, NOT_STAGED, SUCCEEDED
+from jobtape._schedulers import runs_locally
 from jobtape._store.backends.interface import Backend
-from jobtape._system import host
+from jobtape._system.host import user_name
+
+EXCLUDED_FOR_US = 6 * 3600 * SECOND_US
+_GPU = "gpu"
+
+_OF_THE_NODE = ("node-failure", "gpu-fault")
+_LIKELY_OF_THE_NODE = (*_OF_THE_NODE, "missing-executable", "missing-library", "filesystem", "disk-full")
+_MEETS_ANY_JOB = ("node-failure", "filesystem", "disk-full")
+_NEVER_OF_THE_NODE = ("out-of-memory", "time-limit", "cancelled", "preempted")
+_LEAST_STREAK = 3
+_MOST_CHANCE = 0.01
+_LAUNCHERS = ("srun", "mpirun", "mpiexec", "orterun", "prterun", "jsrun", "aprun", "blaunch", "ssh", "pdsh", "clush")
+_INTERPRETERS = ("sh", "bash", "dash", "zsh", "env", "python", "Rscript", "R", "perl", "java", "julia", "node")
+
+
+class FinishedAttempt(NamedTuple):
+    """An attempt that has ended. A launch's tasks are neighbours, so `launch` tells which failures are independent.
+
+    `need` is what a later job must have to meet the same fault, if that is not the program.
+    """
+
+    task: Hashable
+    host: str
+    time_us: int
+    program: str
+    launch: Hashable
+    failure: Failure | None = None
+    need: str | None = None
+
+
+def program_of(command: Sequence[str]) -> str:
+    """Names the program that a command runs. An interpreter says little, so its script's first word is added."""
+    name = os.path.basename(command[0]) if command else ""
+    if name.rstrip("0123456789.") not in _INTERPRETERS:
+        return name
+    words = (word.removeprefix('_values=("$@"); ') for word in command[1:] if word != "pipefail")
+    script = next((word.split()[0] for word in words if word.strip() and not word.startswith("-")), "")
+    return f"{name} {os.path.basename(script)}".strip()
+
+
+def blame(attempts: Iterable[FinishedAttempt]) -> list[Exclusion]:
+    """Returns the hosts to exclude, given the attempts of one job."""
+    by_program = collections.defaultdict(list)
+    for attempt in attempts:
+        if attempt.host and (attempt.failure is None or _could_be_the_host(attempt, attempt.failure)):
+            by_program[attempt.program].append(attempt)
+    return [exclusion for alike in by_program.values() for exclusion in _blame_program(alike)]
+
+
+def _could_be_the_host(attempt: FinishedAttempt, failure: Failure) -> bool:
+    is_launcher = failure.started and attempt.program.rpartition(" ")[2] in _LAUNCHERS  # It worked on other hosts.
+    is_the_source = failure.reason == NOT_STAGED and not attempt.need
+    return not (failure.cause in _NEVER_OF_THE_NODE or failure.was_cut_off or is_launcher or is_the_source)
+
+
+def _blame_program(attempts: list[FinishedAttempt]) -> Iterable[Exclusion]:
+    passed = {attempt.task for attempt in attempts if not attempt.failure}
+    hosts_failed_on = collections.defaultdict(set)
+    last_success_us: dict[str, int] = {}
+    for attempt in attempts:
+        if attempt.failure:
+            hosts_failed_on[attempt.task, attempt.failure.cause].add(attempt.host)
+        else:
+            last_success_us[attempt.host] = max(last_success_us.get(attempt.host, 0), attempt.time_us)
+    failures = [
+        (attempt, attempt.failure)
+        for attempt in attempts
+        if attempt.failure
+        and (attempt.task in passed or len(hosts_failed_on[attempt.task, attempt.failure.cause]) == 1)
+    ]
+    succeeded = collections.Counter(attempt.host for attempt in attempts if not attempt.failure)
+    failed = collections.Counter(attempt.host for attempt, _ in failures if attempt.host in succeeded)
+    streaks = collections.defaultdict(list)
+    for attempt, failure in failures:
+        if attempt.time_us > last_success_us.get(attempt.host, 0):
+            streaks[attempt.host].append((attempt, failure))
+    for host, streak in streaks.items():
+        good, bad = succeeded.total() - succeeded[host], failed.total() - failed[host]
+        if good and (suspicious := _suspicious(streak, passed, usual_rate=(bad + 1) / (good + bad + 2))):
+            attempt, failure = max(suspicious, key=lambda pair: pair[0].time_us)
+            tasks = count_of(len({attempt.task for attempt, _ in streak}), "task")
+            reason = f"{tasks} failed there, and {good:,} succeeded elsewhere: {failure.cause}: {failure.summary}"
+            yield Exclusion(host, _need(attempt, failure), reason, attempt.time_us, attempt.time_us + EXCLUDED_FOR_US)
+
+
+def _suspicious(
+    streak: list[tuple[FinishedAttempt, Failure]], passed: set[Hashable], usual_rate: float
+) -> list[tuple[FinishedAttempt, Failure]]:
+    """Returns those of a host's latest failures that neither chance nor the tasks themselves would explain."""
+    likely = [(attempt, failure) for attempt, failure in streak if failure.cause in _LIKELY_OF_THE_NODE or attempt.need]
+    is_sure = any(attempt.task in passed or not one.started or one.cause in _OF_THE_NODE for attempt, one in likely)
+    if is_sure or len({attempt.task for attempt, _ in likely}) > 1:
+        return likely
+    independent = len(
+        {(attempt.task in passed, attempt.task if attempt.task in passed else attempt.launch) for attempt, _ in streak}
+    )
+    return streak if independent >= _LEAST_STREAK and usual_rate**independent < _MOST_CHANCE else []
+
+
+def _need(attempt: FinishedAttempt, failure: Failure) -> str | None:
+    if attempt.need or failure.cause in _MEETS_ANY_JOB:
+        return attempt.need
+    if failure.cause == "gpu-fault":
+        return _GPU
+    return need("program", attempt.program if failure.started else attempt.program.partition(" ")[0])
 
 
 class HostExclusions:
@@ -72,57 +179,41 @@ class HostExclusions:
 class HostWatch:
     """Watches a running batch for bad hosts."""
 
-    def __init__(
-        self,
-        ledger: Ledger,
-        location: Location,
-        manifest: Manifest,
-        start_records: StartRecords,
-        notify: Callable[[str], None],
-    ) -> None:
-        self._ledger, self._location, self._manifest = ledger, location, manifest
-        self._start_records, self._notify = start_records, notify
-        self._exclusions = HostExclusions(ledger.backend, host.user_name())
+    def __init__(self, batch: OpenBatch) -> None:
+        self._batch = batch
         self._announced: set[str] = set()
         self._look_at = 0.0
 
-    def excluded(self, options: BatchOptions, hosts: Collection[str] | None) -> list[str]:
-        """Returns the hosts that this batch should avoid. The user is told of each once."""
-        needs = {*needs_of(self._manifest, options, self._location).values(), *blame.program_needs(self._program_of(0))}
-        needs.update([blame.GPU] * bool(options.resources.gpus), [CACHE_NEED] * bool(self._manifest.sources))
+    def excluded(self, round_number: int) -> list[str]:
+        """Returns the hosts that a round should avoid. The user is told of each once."""
+        batch, hosts, program = self._batch, self._batch.hosts(round_number), self._program_of(0)
+        needs = {*batch.needs(round_number).values(), need("program", program), need("program", program.split(" ")[0])}
+        needs.update([_GPU] * bool(batch.options(round_number).resources.gpus))
+        needs.update([CACHE_NEED] * bool(batch.manifest.sources))
         exclusions = self._exclusions.to_avoid(needs, hosts)
         for one in exclusions:
             if one.host not in self._announced and (hosts is None or one.host in hosts):
                 self._announced.add(one.host)
-                self._notify(
-                    f"avoiding {one.host} for {format_duration((one.until_us - now_us()) / SECOND_US)}: {one.reason}"
-                )
+                duration = format_duration((one.until_us - now_us()) / SECOND_US)
+                batch.notify(f"avoiding {one.host} for {duration}: {one.reason}")
         return [exclusion.host for exclusion in exclusions]
 
-    def look(
-        self,
-        attempt_index: AttemptIndex,
-        failed: dict[str, FinishedAttempt],
-        options: BatchOptions,
-        hosts: Collection[str] | None,
-        is_last: bool,
-    ) -> None:
+    def look(self, failed: dict[str, FinishedAttempt], is_last: bool) -> None:
         """Excludes the hosts that are at fault. This weighs every attempt, so a large batch does it less often."""
-        if not is_last and time.monotonic() < self._look_at:
+        ledger, last_round, began = self._batch.ledger, self._batch.schedule.last_round, time.monotonic()
+        is_due = is_last or began >= self._look_at
+        if not (failed and is_due) or runs_locally(self._batch.options(last_round).engine):
             return
-        began = time.monotonic()
-        news = self._exclusions.consider(blame.blame(self._finished_attempts(attempt_index, failed)))
+        news = self._exclusions.consider(blame(self._finished_attempts(failed)))
         self._look_at = time.monotonic() + 20 * (time.monotonic() - began)
         for exclusion in news:
             self._exclusions.record(exclusion)
-        for name in {exclusion.host for exclusion in news}.intersection(self.excluded(options, hosts)):
-            eviction = Eviction(name, max(self._ledger.schedule.submissions))
-            self._ledger.backend.put(keys.eviction(self._ledger.job_key, name), [records.encode(eviction)])
+        for name in {exclusion.host for exclusion in news}.intersection(self.excluded(last_round)):
+            eviction = Eviction(name, max(ledger.schedule.submissions))
+            ledger.backend.put(keys.eviction(ledger.job_key, name), [records.encode(eviction)])
 
-    def _finished_attempts(
-        self, attempt_index: AttemptIndex, failed: dict[str, FinishedAttempt]
-    ) -> Iterator[FinishedAttempt]:
-        for summary in attempt_index:
+    def _finished_attempts(self, failed: dict[str, FinishedAttempt]) -> Iterator[FinishedAttempt]:
+        for summary in self._batch.attempt_index:
             task = launched(summary).task
             if summary.state == SUCCEEDED:
                 yield FinishedAttempt(task, summary.host, names.time_of_id(summary.id), self._program_of(task), None)
@@ -130,10 +221,13 @@ class HostWatch:
                 yield failed[summary.id]._replace(task=task, program=self._program_of(task))
 
     def _program_of(self, task: int) -> str:
-        return self._one_program or blame.program_of(self._start_records.command_of(task))
+        return self._one_program or program_of(self._batch.start_records.command_of(task))
 
     @functools.cached_property
     def _one_program(self) -> str | None:
-        program = blame.program_of([os.fsdecode(word) for word in self._manifest.words])
-        first = blame.program_of(self._start_records.command_of(0))
-        return first if "{" not in program else None
+        program = program_of([os.fsdecode(word) for word in self._batch.manifest.words])
+        return None if "{" in program else program_of(self._batch.start_records.command_of(0))
+
+    @functools.cached_property
+    def _exclusions(self) -> HostExclusions:
+        return HostExclusions(self._batch.ledger.backend, user_name())

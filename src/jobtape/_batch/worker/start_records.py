@@ -6,11 +6,9 @@ from typing import Any
 from msgspec.structs import replace
 
 from jobtape._base.settings import Location
-from jobtape._base.text import storable
 from jobtape._batch.commands.template import Filling
 from jobtape._batch.private.manifest import Manifest
 from jobtape._format import names
-from jobtape._format.batches import Batch
 from jobtape._format.records import Launched, Start
 from jobtape._jobs.ledger import Ledger
 from jobtape._runner.plan import Plan, make_plan
@@ -68,9 +66,3 @@ def plan_of(manifest: Manifest, location: Location, time_s: float | None) -> Pla
 def packing_interval_s(plan: Plan, is_local: bool) -> float:
     every_s = plan.config.limits.ship_every_s
     return min(every_s, _SHIP_LOCALLY_EVERY_S) if is_local and not plan.config.location.is_remote else every_s
-
-
-def start_records_for_driver(batch: Batch, ledger: Ledger, manifest: Manifest) -> StartRecords:
-    """For the tapes that a driver writes, which know nothing of the host but its name."""
-    folder, streams = storable(os.fsdecode(manifest.folder)), [names.STDOUT, names.STDERR]
-    return StartRecords(Start(batch.id, batch.job, "", KIND, batch.user, "", 0, [], folder, streams), ledger, manifest)

@@ -1,0 +1,70 @@
+"""Diagnoses a batch's failed attempts: one at a time to decide on retries, and all together for the final report."""
+
+import functools
+from collections.abc import Mapping
+
+from jobtape._base.units import MIB, SECOND_US
+from jobtape._batch.driver.attempt_index import AttemptIndex, launched
+from jobtape._batch.driver.open_batch import OpenBatch
+from jobtape._batch.driver.policy import Failure
+from jobtape._batch.hosts.exclusions import FinishedAttempt, program_of
+from jobtape._diagnosis import tapes
+from jobtape._diagnosis.diagnosis import diagnose
+from jobtape._diagnosis.evidence import Attempt, Log
+from jobtape._diagnosis.findings import Finding, explain, summary_of
+from jobtape._diagnosis.rules import Rulebook
+from jobtape._format.launches import NODE_FAILURE
+from jobtape._format.packs import TapeSummary
+from jobtape._format.records import CANCELLED, CUT_OFF, SUCCEEDED
+from jobtape._store.tape import StoredTape
+
+_BYTES_PER_LOG_FOR_RETRY = 16 * MIB
+
+_BYTES_PER_LOG_FOR_REPORT = 64 * MIB
+
+
+def finished_attempt_of(tape: StoredTape, rulebook: Rulebook) -> FinishedAttempt:
+    """Describes an attempt that has ended, as the retry policy and the blaming of hosts need it."""
+    start, outcome = tape.start, tape.outcome
+    launch = start.launch.id if start.launch else start.id
+    attempt = FinishedAttempt(start.task, start.host, start.time_us, program_of(start.command), launch)
+    if tape.state == SUCCEEDED or not (
+        diagnosis := diagnose(rulebook, tapes.attempt_of(tape), _BYTES_PER_LOG_FOR_RETRY)
+    ):
+        return attempt
+    cause = "cancelled" if tape.state == CANCELLED else diagnosis.explanation.cause
+    end = tape.scheduler_end
+    is_bystander = cause == NODE_FAILURE and end is not None and end.report.host not in (None, start.host)
+    was_interrupted = (
+        outcome.reason == CUT_OFF if outcome else cause != NODE_FAILURE and end is not None and end.report.was_killed
+    )
+    vitals = tape.status.vitals
+    failure = Failure(
+        start.host,
+        cause,
+        summary_of([diagnosis]),
+        started=outcome.started if outcome else True,
+        was_cut_off=was_interrupted or is_bystander,
+        was_requeued=tape.was_requeued,
+        limit_bytes=vitals.memory_limit_bytes or vitals.peak_memory_bytes,
+        elapsed_s=((outcome.time_us if outcome else tape.modified_us) - start.time_us) / SECOND_US,
+        reason=outcome.reason if outcome else None,
+    )
+    return attempt._replace(failure=failure, need=outcome.need if outcome else None)
+
+
+def findings_of(batch: OpenBatch, states: Mapping[int, str], store_flag: str) -> list[Finding]:
+    """Returns the findings of the last round. `store_flag` goes into the commands that show more."""
+    index, schedule, attempts = batch.attempt_index, batch.schedule, []
+    for summary in sorted(index, key=lambda summary: launched(summary).task):
+        task = launched(summary).task
+        if summary.state == SUCCEEDED:
+            name, logs = batch.ledger.name_of(task), functools.partial(_logs_of, index, summary)
+            attempts.append(Attempt(summary.id, name, False, logs, job=batch.batch.job, host=summary.host))
+        elif schedule.submissions[launched(summary).submission].round == schedule.last_round:
+            attempts.append(tapes.attempt_of(index.tape(summary), store_flag, states.get(task) == SUCCEEDED))
+    return explain(batch.rulebook, attempts, _BYTES_PER_LOG_FOR_REPORT)
+
+
+def _logs_of(attempt_index: AttemptIndex, summary: TapeSummary) -> list[Log]:
+    return list(tapes.attempt_of(attempt_index.tape(summary)).logs())

@@ -1,0 +1,135 @@
+"""What all the parts of a driver share: the batch's records, its engines, and the lease on its job."""
+
+import functools
+import os
+import sys
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from msgspec.structs import replace
+
+from jobtape._base.errors import Refused
+from jobtape._base.text import storable
+from jobtape._base.units import now_us
+from jobtape._batch.driver.attempt_index import AttemptIndex
+from jobtape._batch.private.encryption import KeyFile
+from jobtape._batch.private.folder import PrivateFolder
+from jobtape._batch.worker import script
+from jobtape._batch.worker.start_records import KIND, StartRecords
+from jobtape._format import keys, names, records
+from jobtape._format.batches import DriverRecord, Waiting, need
+from jobtape._format.ranges import Ranges
+from jobtape._format.records import Start
+from jobtape._jobs.catalog import Catalog
+from jobtape._jobs.ledger import Ledger
+from jobtape._schedulers import engine_named
+from jobtape._schedulers.interface import Unanswered
+from jobtape._schedulers.placement import host_name
+from jobtape._store import recent
+from jobtape._system import host
+
+if TYPE_CHECKING:
+    from jobtape._diagnosis.rules import Rulebook
+
+_HOSTS_FRESH_S = 300.0
+_HEARTBEAT_S = 30.0
+_NEWS_AT_MOST_EVERY_S = 0.5
+
+
+class HasDriver(Refused):
+    pass
+
+
+def has_driver(ledger: Ledger, job: str) -> HasDriver:
+    where = f", on {ledger.claim.driver.host}" if ledger.claim.is_alive and ledger.claim.driver else ""
+    return HasDriver(f"{job} already has a driver{where}; wait for it, or stop it")
+
+
+class Lease:
+    """Makes sure that a job has one driver. A new one claims the next number, once the last one is stale."""
+
+    def __init__(self, ledger: Ledger, job: str) -> None:
+        """Claims the job, or raises HasDriver if another driver has it."""
+        self._backend, self._job_key, self._job = ledger.backend, ledger.job_key, job
+        self._record = DriverRecord(names.new_id(now_us()), host.user_name(), host_name(), host.identify(os.getpid()))
+        self._key = keys.driver(self._job_key, ledger.claim.number + 1)
+        if ledger.claim.is_alive or not self._backend.create(self._key, records.encode(self._record)):
+            raise has_driver(ledger, job)
+        self._written_at = time.monotonic()
+
+    def announce(self) -> None:
+        """Makes the job its user's newest."""
+        recent.add(self._backend, recent.JobStart(self._record.user, self._record.id, "map", self._job))
+
+    def check(self) -> None:
+        """Raises HasDriver if the job was removed, or taken over while this process was suspended."""
+        if max((entry.key for entry in self._backend.walk(keys.drivers(self._job_key))), default="") != self._key:
+            raise HasDriver(f"{self._job} has been taken over by another driver, or removed")
+
+    def beat(self, waiting: tuple[Waiting, ...], given_up: Ranges) -> None:
+        record = replace(self._record, waiting=waiting, given_up=given_up)
+        if time.monotonic() > self._written_at + (_HEARTBEAT_S if record == self._record else _NEWS_AT_MOST_EVERY_S):
+            self._write(record)
+
+    def leave(self, is_finished: bool) -> None:
+        self._write(replace(self._record, has_left=True, is_finished=is_finished, waiting=(), given_up=()))
+
+    def _write(self, record: DriverRecord) -> None:
+        self.check()
+        self._backend.put(self._key, [records.encode(record)])
+        self._record, self._written_at = record, time.monotonic()
+
+
+class OpenBatch:
+    """A batch that this process has claimed. Notices go to `on_notice`, which may be replaced at any time."""
+
+    def __init__(
+        self, catalog: Catalog, private: PrivateFolder, lease: Lease, on_notice: Callable[[str], None]
+    ) -> None:
+        self.ledger = ledger = catalog.ledger(private.job_key)  # It is read again, now that nobody else can write it.
+        assert ledger.batch
+        if ledger.is_damaged:
+            raise Refused(f"{ledger.batch.job} cannot be run: the record of its launches is damaged")
+        self.batch, self.schedule, self.location = ledger.batch, ledger.schedule, catalog.location
+        self.private, self.lease, self.on_notice = private, lease, on_notice
+        self.manifest = private.manifest()
+        self.options = functools.cache(private.options)
+        self.engine = functools.cache(engine_named)
+        self.attempt_index = AttemptIndex(catalog, ledger)
+        folder, streams = storable(os.fsdecode(self.manifest.folder)), [names.STDOUT, names.STDERR]
+        model = Start(self.batch.id, self.batch.job, "", KIND, self.batch.user, "", 0, [], folder, streams)
+        self.start_records = StartRecords(model, ledger, self.manifest)
+        self._hosts: dict[int, tuple[float, list[str] | None]] = {}
+
+    @functools.cached_property
+    def rulebook(self) -> "Rulebook":
+        from jobtape._diagnosis.rules import load_usable_rules
+
+        return load_usable_rules()
+
+    def notify(self, text: str) -> None:
+        self.on_notice(text)
+
+    def hosts(self, round_number: int) -> list[str] | None:
+        """Returns the hosts that a round's tasks could run on, or None if the engine cannot tell."""
+        seen_at, hosts = self._hosts.get(round_number, (float("-inf"), None))
+        if time.monotonic() > seen_at + _HOSTS_FRESH_S:
+            options = self.options(round_number)
+            try:
+                hosts = self.engine(options.engine).hosts(options.resources)
+            except (Unanswered, Refused):  # An earlier round's engine may be out of reach.
+                return hosts
+            hosts = [name for name in hosts or () if name not in options.resources.exclude] or None
+            self._hosts[round_number] = time.monotonic(), hosts
+        return hosts
+
+    def needs(self, round_number: int) -> dict[str, str]:
+        """Returns what each stage of a round's launches needs of its host."""
+        setup = self.options(round_number).setup
+        return {
+            script.FOLDER: need("folder", storable(os.fsdecode(self.manifest.folder))),
+            script.PYTHON: need("python", storable(sys.executable)),
+            script.STORE: need("store", self.location.url),
+            script.SETUP: need("setup", KeyFile().digest(setup) if setup else ""),
+        }
