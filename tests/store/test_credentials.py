@@ -211,7 +211,7 @@ def test_instance_uses_the_machines_token(cloud, metadata, monkeypatch, name):
 
 
 def test_a_thread_that_uses_instance_does_not_take_anothers_keys(cloud, monkeypatch):
-    from jobtape._store.backends.credentials import signing_in
+    from jobtape._store.backends.objects import signing_in
 
     set_variables(monkeypatch, AWS_ACCESS_KEY_ID="OWNKEY", AWS_SECRET_ACCESS_KEY=SECRET)
     with ThreadPoolExecutor(1) as pool:

@@ -20,8 +20,8 @@ from jobtape._recorder.salvage import salvage
 from jobtape._spool.root import Spool
 from jobtape._store.backends import folder
 from jobtape._store.backends.connect import backend_for, create_if_absent
+from jobtape._store.packing import ZipAppender
 from jobtape._store.stream import StreamReader
-from jobtape._store.zip_appender import ZipAppender
 
 pytestmark = needs_linux
 

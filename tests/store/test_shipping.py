@@ -26,7 +26,7 @@ from jobtape._spool.tape import SpooledTape
 from jobtape._store import shipping
 from jobtape._store.backends import objects
 from jobtape._store.backends.folder import FolderBackend
-from jobtape._store.sealing import choose_merge
+from jobtape._store.piece import choose_merge
 from jobtape._store.shipping import Shipper
 
 OFTEN = ("--ship-every", "0.05s")

@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Callable, Iterator
 from dataclasses import dataclass
 from datetime import datetime
 
-from jobtape._base.errors import InvalidArgument, StoreUnavailable
+from jobtape._base.errors import InvalidArgument, Outage, StoreUnavailable
 from jobtape._base.settings import Location
 from jobtape._base.units import MIB, to_datetime
 from jobtape._format.names import FILE_PREFIX
@@ -14,7 +14,6 @@ from jobtape._format.records import RUNNING, Gap, Outcome, Start
 from jobtape._jobs.catalog import Catalog
 from jobtape._reading.following import Follower, PollTimer
 from jobtape._reading.lines import LineReader
-from jobtape._store.outage import Outage
 from jobtape._store.stream import StreamReader
 from jobtape._store.tape import StoredTape
 

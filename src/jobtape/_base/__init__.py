@@ -1,6 +1,6 @@
 """What every layer needs.
 
-errors      defines the errors that jobtape raises
+errors      defines the errors that jobtape raises, and lets a loop outlast an outage
 settings    resolves flags, variables and the config file
 units       parses and formats sizes, durations and times
 text        guesses the encoding of users' text, and makes text safe to store and show

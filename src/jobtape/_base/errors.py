@@ -1,7 +1,11 @@
-"""The errors that jobtape raises. Each message is one line that names the cause."""
+"""The errors that jobtape raises, and ways to word and outlast them. Each message is one line that names the cause."""
 
+import contextlib
 import sys
-from collections.abc import Iterable
+import time
+from collections.abc import Callable, Iterable, Iterator
+
+_REPEAT_AFTER_S = 60.0
 
 
 class Error(Exception):
@@ -60,3 +64,23 @@ def describe(error: BaseException) -> str:
     if isinstance(error, OSError) and error.strerror:
         return error.strerror
     return str(error).strip().partition("\n")[0] or type(error).__name__
+
+
+class Outage:
+    """Lets a polling loop outlast a failing store or scheduler, and reports one error a minute at most."""
+
+    def __init__(self, notify: Callable[[str], None]) -> None:
+        self._notify = notify
+        self._notified_at = float("-inf")
+
+    @contextlib.contextmanager
+    def tolerate(self) -> Iterator[None]:
+        try:
+            yield
+        except StoreUnavailable as error:
+            self.note(error)
+
+    def note(self, error: Error) -> None:
+        if time.monotonic() > self._notified_at + _REPEAT_AFTER_S:
+            self._notify(f"{error}; still trying")
+            self._notified_at = time.monotonic()

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from msgspec.structs import replace
 
-from jobtape._base.errors import NotFound
+from jobtape._base.errors import NotFound, Outage
 from jobtape._base.settings import Location
 from jobtape._base.text import say
 from jobtape._batch.commands.values import Values
@@ -25,7 +25,6 @@ from jobtape._jobs.refs import Ref, Selection
 from jobtape._reading.following import Waiter
 from jobtape._runner.plan import Options, Plan, destination_of, make_plan
 from jobtape._schedulers import runs_locally
-from jobtape._store.outage import Outage
 from jobtape._store.tape import StoredTape
 from jobtape._system import descriptors, host
 

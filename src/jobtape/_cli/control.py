@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from jobtape._base.errors import Error, InvalidArgument
+from jobtape._base.errors import Error, InvalidArgument, Outage
 from jobtape._base.settings import parse_from
 from jobtape._base.text import say
 from jobtape._base.units import parse_duration
@@ -26,7 +26,6 @@ from jobtape._jobs.summaries import ending
 from jobtape._reading.following import Waiter
 from jobtape._reading.marks import add_mark
 from jobtape._runner.outcomes import EXIT_TIME_LIMIT
-from jobtape._store.outage import Outage
 from jobtape._system import host
 from jobtape._system.host import REF_VARIABLE
 

@@ -1,6 +1,6 @@
 import click
 
-from jobtape._base.errors import InvalidArgument
+from jobtape._base.errors import InvalidArgument, Outage
 from jobtape._base.text import say
 from jobtape._base.units import count_of
 from jobtape._cli.lookup import check_was_ready, complete_ref, select
@@ -14,7 +14,6 @@ from jobtape._reading.following import Waiter
 from jobtape._reading.marks import find_moment, find_time
 from jobtape._reading.merged_reader import READY, MergedReader, Window
 from jobtape._reading.printer import Printer, print_so_far, print_to_the_end
-from jobtape._store.outage import Outage
 from jobtape._store.stream import StreamReader
 from jobtape._store.tape import StoredTape
 

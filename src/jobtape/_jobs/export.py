@@ -18,8 +18,8 @@ from jobtape._format.records import FORMAT_VERSION, End, Format, Gap
 from jobtape._jobs.catalog import Catalog
 from jobtape._jobs.job import StoredJob
 from jobtape._store.backends.folder import new_private_file
+from jobtape._store.piece import piece_limit, seal
 from jobtape._store.recent import JobStart
-from jobtape._store.sealing import piece_limit, seal
 from jobtape._store.stream import StreamReader
 from jobtape._store.tape import StoredTape
 

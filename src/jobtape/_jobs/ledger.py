@@ -17,7 +17,7 @@ from jobtape._format.records import Start
 from jobtape._format.schedule import Schedule
 from jobtape._format.states import BatchFacts, SchedulerEnd
 from jobtape._store.backends.interface import Backend
-from jobtape._store.zip_appender import fetch_index
+from jobtape._store.listing import fetch_index
 from jobtape._system import host
 
 DRIVER_STALE_AFTER_US = 120 * SECOND_US

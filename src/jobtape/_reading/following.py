@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Generic, Self, TypeVar
 
-from jobtape._base.errors import NotFound
+from jobtape._base.errors import NotFound, Outage
 from jobtape._base.units import SECOND_US, now_us
 from jobtape._format.records import RUNNING
 from jobtape._jobs.catalog import Catalog
@@ -16,7 +16,6 @@ from jobtape._jobs.refs import Ref, Selection
 from jobtape._jobs.stopping import nudge
 from jobtape._reading.merged_reader import MergedReader, Passage, Window
 from jobtape._store.backends.interface import StoreMissing
-from jobtape._store.outage import Outage
 from jobtape._store.tape import StoredTape
 from jobtape._system.file_changes import FileChanges
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from jobtape._base.errors import Outage
 from jobtape._base.escapes import PlainText
 from jobtape._base.text import printable
 from jobtape._base.units import KIB, format_time, to_datetime
@@ -11,7 +12,6 @@ from jobtape._format.records import LOST, Gap
 from jobtape._jobs.refs import Selection
 from jobtape._reading.following import JobFollower
 from jobtape._reading.merged_reader import MergedReader, Passage, Window
-from jobtape._store.outage import Outage
 from jobtape._store.tape import StoredTape
 
 _BUFFER_BYTES = 64 * KIB

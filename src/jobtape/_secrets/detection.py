@@ -70,9 +70,8 @@ def mask_command(command: Sequence[str], environment: Mapping[str, str]) -> list
     words = _mask_passwords("\0".join(command), r"\0", r"[^\0]*", r"[^\0]+").split("\0")
     for before, word in zip(["", *command], words[: len(command)], strict=False):
         name, has_value, _ = word.partition("=")
-        is_assignment = name.isidentifier() and not (
-            before.startswith("-") and before.endswith("c")
-        )  # `-c` takes a script.
+        is_script = before.startswith("-") and before.endswith("c")  # It follows `-c`, as in `sh -c`.
+        is_assignment = name.isidentifier() and not is_script
         if before.startswith("-") and "=" not in before and _is_secret(before) and not word.startswith("--"):
             masked.append(MASK)
         elif has_value and " " not in name and (name.startswith("-") or is_assignment) and _is_secret(name):
@@ -128,11 +127,10 @@ def mask_filled(commands: Iterable[list[str]], rows: Sequence[list[str]]) -> lis
     """Masks the values that show as secrets only in their commands, as `me:PASSWORD` does after `curl -u`."""
     masked = []
     for command, row in zip(commands, rows, strict=True):
-        for words in (
-            zip(command, mask_command(command, {}), strict=True) if _may_hold_secret(" ".join(command)) else ()
-        ):
-            for part in filter(None, _hidden_parts(*words)):
-                row = [_without(part, value) for value in row]
+        if _may_hold_secret(" ".join(command)):
+            for words in zip(command, mask_command(command, {}), strict=True):
+                for part in filter(None, _hidden_parts(*words)):
+                    row = [_without(part, value) for value in row]
         masked.append(row)
     return masked
 
@@ -178,9 +176,8 @@ def _secret_values(environment: Mapping[str, str]) -> list[str]:
 def _looks_random(value: str) -> bool:
     """Whether it has a long run of letters and digits that mixes them, and is neither a sentence nor a file's name."""
     runs = re.findall("[A-Za-z0-9]{12,}", value)
-    return any(not run.isalpha() and not run.isdigit() for run in runs) and not re.search(
-        r" |\.[a-z]{1,7}$|^/.*/.*/", value
-    )
+    is_mixed = any(not run.isalpha() and not run.isdigit() for run in runs)
+    return is_mixed and not re.search(r" |\.[a-z]{1,7}$|^/.*/.*/", value)
 
 
 def _may_hold_secret(command: str) -> bool:

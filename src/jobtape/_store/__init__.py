@@ -1,9 +1,10 @@
 """The store, where tapes are kept for good.
 
-backends/               read and write objects in a folder, a bucket or a zip file
-shipping, sealing       move one tape from the spool to the store; turn its frames into pieces
-packing, zip_appender   build small tapes in memory and pack them; keep one writer's zip files few
-listing, tape           find a job's tapes, loose or packed; read one tape's records
-stream, piece           read a stream by cursor; read one piece
-outage                  lets a polling loop outlast a failing store
+backends/   read and write objects in a folder, a bucket or a zip file
+shipping    moves one tape from the spool to the store
+piece       makes, merges and reads the pieces of a stream
+packing     builds small tapes in memory, and keeps them in few zip files
+listing     finds a job's tapes, loose or packed
+recent      is the index of each user's recent jobs
+tape        reads one tape's records; `stream` reads one of its streams by cursor
 """

@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, NamedTuple
 
+from jobtape._base.units import KIB
 from jobtape._format import keys, records
 from jobtape._store.backends.interface import Backend, Entry, Readable
 
@@ -11,6 +12,7 @@ if TYPE_CHECKING:
     from jobtape._format.packs import TapeSummary
 
 _TRIES_WHILE_PACKING = 5
+_FIRST_READ_BYTES = 16 * KIB
 
 
 class Listing(NamedTuple):
@@ -66,7 +68,6 @@ class Lister:
     def summaries_in(self, pack: Entry) -> "list[TapeSummary] | None":
         """Returns a pack's index, or None if the pack is gone or the index is damaged."""
         from jobtape._format.packs import TapeSummary
-        from jobtape._store.zip_appender import fetch_index
 
         return records.decode(fetch_index(self._backend, pack.key), list[TapeSummary])
 
@@ -110,3 +111,13 @@ def _group(entries: Iterable[Entry], empty: Listing) -> dict[str, Listing]:
         if split := keys.split_tape(entry.key):
             objects.setdefault(split[0], {})[split[1]] = entry
     return {prefix: empty._replace(objects=found) for prefix, found in objects.items() if keys.START in found}
+
+
+def fetch_index(backend: Backend, key: str) -> bytes | None:
+    """Reads a zip file's index. Returns None if the file is gone, and no bytes if its index is damaged."""
+    from jobtape._format import packs
+
+    data = backend.get(key, 0, _FIRST_READ_BYTES)
+    if data is not None and (end := packs.index_end(data)) > len(data):
+        data = backend.get(key, 0, end)
+    return None if data is None else packs.read_index(data) or b""

@@ -7,8 +7,8 @@ be killed or raced at any point, and the worst that it leaves is a second copy f
 import contextlib
 import functools
 import os
-from collections.abc import Iterable, Iterator, Mapping
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Generic, NamedTuple, TypeVar
 
 import msgspec
 
@@ -20,11 +20,55 @@ from jobtape._format.records import End, Extent, Outcome, Start, Status, Vitals
 from jobtape._secrets.masking import Masker, overwrite
 from jobtape._store.backends.interface import Backend, Entry
 from jobtape._store.listing import Lister, Listing
-from jobtape._store.zip_appender import ZipAppender
+
+T = TypeVar("T")
+
+_ALWAYS_JOINED_BYTES = 16 * KIB
 
 _MAX_TAPE_BYTES = 256 * KIB
 
 _NO_VITALS = Vitals()
+
+
+class _File(NamedTuple, Generic[T]):
+    key: str
+    items: list[T]
+    members: list[Member]
+    size: int
+
+
+class ZipAppender(Generic[T]):
+    """Appends to one writer's zip files, and joins them as it goes, so that they stay few.
+
+    A file is durable before those that it replaces are deleted. `name` returns a new key for a file with the given
+    items.
+    """
+
+    def __init__(self, backend: Backend, name: Callable[[list[T]], str]) -> None:
+        self._backend = backend
+        self._name = name
+        self._files: list[_File[T]] = []
+        self._replaced: list[str] = []
+
+    def push(self, items: Sequence[T], members: Sequence[Member] = (), is_last: bool = False) -> None:
+        """Stores `members`, with `items` in the index. If it raises it can be repeated, which may leave a copy."""
+        size = sum(member.size for member in members)
+        files, joined = list(self._files), _File("", list(items), list(members), size)
+        replaced = []
+        while files and files[-1].size + joined.size <= MAX_PACK_BYTES:
+            if not is_last and files[-1].size > max(2 * joined.size, _ALWAYS_JOINED_BYTES):
+                break
+            older = files.pop()
+            replaced.append(older.key)
+            joined = _File("", older.items + joined.items, older.members + joined.members, older.size + joined.size)
+        if items or len(replaced) > 1:
+            index, key = msgspec.json.encode(joined.items), self._name(joined.items)
+            self._backend.put(key, packs.write(index, joined.members))
+            joined = joined._replace(key=key, size=len(index) + sum(member.size for member in joined.members))
+            self._files = [*files, joined] if joined.size < MAX_PACK_BYTES // 2 else []
+            self._replaced += replaced
+        self._backend.delete(self._replaced)
+        self._replaced = []
 
 
 class SourceGone(Exception):
@@ -67,7 +111,7 @@ class Packer:
 def tape_of_objects(prefix: str, objects: dict[str, bytes], modified_us: int) -> InMemoryTape:
     """Builds a tape from its objects, which are named by their keys within the tape."""
     start, end = records.decode(objects.get(keys.START), Start), records.decode(objects.get(keys.END), End)
-    members = [packs.Member(prefix + name, data, modified_us) for name, data in objects.items()]
+    members = [Member(prefix + name, data, modified_us) for name, data in objects.items()]
     return InMemoryTape(packs.summarize(prefix, start, end.outcome if end else None), members)
 
 
@@ -150,16 +194,16 @@ def make_short_tape(
 ) -> InMemoryTape:
     """Builds a whole tape, with secrets masked. `output` has the raw bytes of each stream that is not empty."""
     prefix, time_us = keys.tape(start.job, start.task, start.id), outcome.time_us
-    members = [packs.Member(prefix + keys.START, records.encode(start), time_us)]
+    members = [Member(prefix + keys.START, records.encode(start), time_us)]
     extents = {}
     for stream, frame in output.items():
         masked = list(masker.find(frame.data)) if masker else []
         extents[stream] = Extent(frame.end, (), gaps.add_masked((), masked))
         piece = Piece(0, 0)
         piece.add(pieces.compress(frame._replace(data=overwrite(frame.data, masked)) if masked else frame))
-        members.append(packs.Member(prefix + keys.piece(stream, piece.span), b"".join(piece.parts()), time_us))
+        members.append(Member(prefix + keys.piece(stream, piece.span), b"".join(piece.parts()), time_us))
     end = End(outcome, Status(time_us, time_us, extents, None, vitals))
-    members.append(packs.Member(prefix + keys.END, records.encode(end), time_us))
+    members.append(Member(prefix + keys.END, records.encode(end), time_us))
     return InMemoryTape(packs.summarize(prefix, start, outcome), members)
 
 
@@ -172,6 +216,5 @@ def tapes_in_journal(objects: Iterable[tuple[str, bytes | None]], died_us: int) 
         elif split and data is not None:
             tapes.setdefault(split[0], {})[split[1]] = data
     for prefix, found in tapes.items():
-        yield tape_of_objects(
-            prefix, {keys.END: records.encode(End(records.abandoned(died_us), Status()))} | found, died_us
-        )
+        found.setdefault(keys.END, records.encode(End(records.abandoned(died_us), Status())))
+        yield tape_of_objects(prefix, found, died_us)

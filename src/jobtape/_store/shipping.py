@@ -27,8 +27,7 @@ from jobtape._spool.tape import SpooledTape
 from jobtape._store import recent
 from jobtape._store.backends.connect import check_still_there, create_if_absent
 from jobtape._store.backends.interface import Backend, Entry
-from jobtape._store.piece import PieceGone, StoredPiece
-from jobtape._store.sealing import choose_merge, piece_limit, seal
+from jobtape._store.piece import PieceGone, StoredPiece, choose_merge, piece_limit, seal
 
 HEARTBEAT_S = 40.0
 

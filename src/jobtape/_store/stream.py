@@ -85,7 +85,8 @@ class StreamReader:
         declared = (*self._declared(), *self._damage)
         if gap := gaps.gap_at(declared, cursor):
             return gap
-        found = self._from_cache(cursor) or self._from_spool(cursor) or self._from_store(cursor)
+        cached = next((frame for frame in self._cached if frame.start <= cursor < frame.end), None)
+        found = cached or self._from_spool(cursor) or self._from_store(cursor)
         if isinstance(found, Gap):
             self._damage = gaps.add_gap(self._damage, found)
         if found is None or not declared:
@@ -93,9 +94,6 @@ class StreamReader:
         # A piece may still hold bytes that have been given up. No reader sees them.
         around = next(part for part in gaps.subtract(Span(found.start, found.end), declared) if cursor < part.end)
         return found.cut(*around) if isinstance(found, Frame) else Gap(*around, found.reason)
-
-    def _from_cache(self, cursor: int) -> Frame | None:
-        return next((frame for frame in self._cached if frame.start <= cursor < frame.end), None)
 
     def _from_spool(self, cursor: int) -> Frame | None:
         if spooled := self.tape.spooled(self.name):

@@ -13,11 +13,10 @@ from dagster._core.storage.compute_log_manager import (
     ComputeLogManager,
 )
 
-from jobtape._base.errors import NotFound
+from jobtape._base.errors import NotFound, Outage
 from jobtape._base.text import say
 from jobtape._format.names import STDERR, STDOUT
 from jobtape._reading.following import Follower, PollTimer
-from jobtape._store.outage import Outage
 from jobtape._store.tape import StoredTape
 from jobtape.dagster._log import ComputeLog, for_display
 

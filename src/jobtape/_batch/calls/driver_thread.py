@@ -14,7 +14,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
-from jobtape._base.errors import Error, describe
+from jobtape._base.errors import Error, Outage, describe
 from jobtape._base.units import KIB, SECOND_US, count_of
 from jobtape._batch.calls import pickles
 from jobtape._batch.calls.call_queue import CallQueue, PendingCall, TaskNumbering
@@ -26,7 +26,6 @@ from jobtape._format.packs import TapeSummary
 from jobtape._format.records import CANCELLED, FAILED, PENDING, RUNNING, SUCCEEDED, Stop
 from jobtape._format.states import LISTING_LAG_US
 from jobtape._schedulers import runs_locally
-from jobtape._store.outage import Outage
 from jobtape._store.tape import StoredTape
 from jobtape._system import host
 

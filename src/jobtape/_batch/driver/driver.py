@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import Callable, Collection, Iterable
 
+from jobtape._base.errors import Outage
 from jobtape._batch.driver.closer import LaunchCloser
 from jobtape._batch.driver.launcher import Canceller, Launcher
 from jobtape._batch.driver.open_batch import Lease, OpenBatch
@@ -19,7 +20,6 @@ from jobtape._format.launches import LAUNCH_FAILURE
 from jobtape._format.records import PENDING, RUNNING, SUCCEEDED, Stop
 from jobtape._jobs.catalog import Catalog
 from jobtape._runner.outcomes import GRACE_S
-from jobtape._store.outage import Outage
 from jobtape._system import host
 
 _FIRST_PAUSE_S = 0.1

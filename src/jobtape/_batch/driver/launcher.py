@@ -14,7 +14,7 @@ from collections.abc import Collection, Iterable, Sequence
 
 from msgspec.structs import replace
 
-from jobtape._base.errors import describe
+from jobtape._base.errors import Outage, describe
 from jobtape._base.text import storable
 from jobtape._base.units import KIB, SECOND_US, now_us
 from jobtape._batch.driver.attempt_index import launched
@@ -28,8 +28,7 @@ from jobtape._format.schedule import Schedule
 from jobtape._format.states import LISTING_LAG_US
 from jobtape._schedulers import runs_locally
 from jobtape._schedulers.interface import Rejected, Request, Ticket, Unanswered
-from jobtape._store.outage import Outage
-from jobtape._store.zip_appender import ZipAppender
+from jobtape._store.packing import ZipAppender
 
 _MAX_OUTPUT_BYTES = 16 * KIB
 _LONGEST_PAUSE_S = 30.0

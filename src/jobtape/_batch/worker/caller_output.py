@@ -16,7 +16,7 @@ from collections.abc import Callable
 
 import msgspec
 
-from jobtape._base.errors import Error, describe
+from jobtape._base.errors import Error, Outage, describe
 from jobtape._base.text import say
 from jobtape._base.units import MIB
 from jobtape._batch.private.folder import PrivateFolder
@@ -27,7 +27,6 @@ from jobtape._jobs.catalog import Catalog
 from jobtape._jobs.ledger import Ledger
 from jobtape._schedulers.placement import mender_for
 from jobtape._store.backends.interface import NEW_FILE_LAG_S
-from jobtape._store.outage import Outage
 from jobtape._store.stream import StreamReader
 from jobtape._store.tape import StoredTape
 from jobtape._system import descriptors

@@ -4,11 +4,18 @@ A line belongs to the section that it begins in. So a stream can be cut at any c
 line is still seen once and whole.
 """
 
+import contextlib
 import enum
 import functools
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+import itertools
+import os
+import pickle
+import sys
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import BinaryIO, NamedTuple, TypeVar
 
+from jobtape._base.errors import Error
 from jobtape._base.escapes import without_colours
 from jobtape._base.units import KIB, MIB
 from jobtape._format import gaps
@@ -16,17 +23,24 @@ from jobtape._format.keys import Span
 from jobtape._format.pieces import FRAME_BYTES, Frame
 from jobtape._format.records import Gap
 from jobtape._reading.lines import LineBlock, LineReader
-from jobtape._reading.search import parallel
 from jobtape._reading.search.pattern import Pattern
 from jobtape._store.stream import StreamReader
 from jobtape._store.tape import StoredTape
-from jobtape._system import host
+from jobtape._system import host, linux
+from jobtape._system.own_processes import end_child
 
 # Each cut costs one frame that is decompressed twice. Each worker needs several shares, to end with the others.
 _MIN_SHARE_BYTES = 4 * MIB
 _MAX_SHARE_BYTES = 32 * MIB
 _SHARES_PER_WORKER = 8
 _OPENING_COST_BYTES = 64 * KIB
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+_MAX_WORKERS = 8  # Login nodes are shared.
+_BYTES_AHEAD = 4 * MIB
+_YIELDED, _RETURNED, _RAISED = range(3)
 
 
 class Section(NamedTuple):
@@ -75,7 +89,7 @@ def search(sections: Sequence[Section], pattern: Pattern, detail: Detail) -> Ite
                     break
 
     host.keep_freed_memory()
-    for index, result in parallel.chain_map(search_share, _share_out(sections)):
+    for index, result in chain_map(search_share, _share_out(sections)):
         yield sections[index], result
 
 
@@ -120,7 +134,7 @@ def _read_line(reader: LineReader, line: Span) -> Iterator[bytes]:
 def _share_out(sections: Sequence[Section]) -> list[list[tuple[int, Section]]]:
     """Cuts long sections and gathers short ones, into shares of about equal work."""
     total = sum(map(_cost, sections))
-    share_bytes = total // (parallel.worker_count() * _SHARES_PER_WORKER)
+    share_bytes = total // (_worker_count() * _SHARES_PER_WORKER)
     share_bytes = max(_MIN_SHARE_BYTES, min(share_bytes, _MAX_SHARE_BYTES))
     shares: list[list[tuple[int, Section]]] = []
     room = 0
@@ -225,3 +239,81 @@ class ContextReader:
     def _read_page(self, number: int) -> list[Frame | Gap]:
         """Reads a fixed range, since a spool is read forwards from any cursor, and context is also read backwards."""
         return list(self._reader.frames(number * FRAME_BYTES, (number + 1) * FRAME_BYTES))
+
+
+def chain_map(function: Callable[[T], Iterable[R]], items: Sequence[T]) -> Iterator[R]:
+    """Yields in order what `function` yields for each item, and raises its first error. Both must pickle.
+
+    `function` may run in another process or on another thread, so it must neither change nor lock what it shares.
+
+    Worker N of W takes items N, N + W, and so on, and pickles what they yield into a pipe of its own. The
+    caller reads the pipes in turn. So there is no queue and no lock: a worker that gets too far ahead waits
+    on its pipe, and one whose caller has died ends at its next write.
+    """
+    if (count := min(len(items), _worker_count())) < 2:
+        yield from itertools.chain.from_iterable(map(function, items))
+        return
+    # Processes are better, since `re` and `bytes.find` hold the GIL. But no thread survives a fork.
+    can_fork = linux.is_available() and threading.active_count() == 1 and not _uses_object_store()
+    with contextlib.ExitStack() as stack:
+        pipes: list[BinaryIO] = []
+        for number in range(count):
+            read_fd, write_fd = os.pipe()
+            pipes.append(open(read_fd, "rb"))  # noqa: SIM115
+            work = functools.partial(_send, map(function, items[number::count]), write_fd)
+            if can_fork:
+                stack.callback(end_child, _fork_worker(work, pipes))
+                os.close(write_fd)
+            else:
+                thread = threading.Thread(target=work, daemon=True)
+                thread.start()
+                stack.callback(thread.join)
+            stack.enter_context(pipes[-1])
+        for index in range(len(items)):
+            yield from _receive(pipes[index % count])
+
+
+def _worker_count() -> int:
+    if _uses_object_store():
+        return _MAX_WORKERS  # They mostly wait.
+    return min(_MAX_WORKERS, host.usable_cores())
+
+
+def _uses_object_store() -> bool:
+    return "obstore" in sys.modules
+
+
+def _send(results_by_item: Iterable[Iterable[object]], fd: int) -> None:
+    with contextlib.suppress(BrokenPipeError), open(fd, "wb", _BYTES_AHEAD) as pipe:
+        try:
+            for results in results_by_item:
+                for result in results:
+                    pipe.write(pickle.dumps((_YIELDED, result)))
+                pipe.write(pickle.dumps((_RETURNED, None)))
+                pipe.flush()
+        except Exception as error:
+            pipe.write(pickle.dumps((_RAISED, error)))
+
+
+def _receive(pipe: BinaryIO) -> Iterator[R]:
+    while True:
+        try:
+            event, value = pickle.load(pipe)
+        except (EOFError, pickle.UnpicklingError):
+            raise Error("a process that was reading tapes died; it may have run out of memory") from None
+        if event == _RETURNED:
+            return
+        if event == _RAISED:
+            raise value
+        yield value
+
+
+def _fork_worker(work: Callable[[], None], callers_pipes: list[BinaryIO]) -> int:
+    if (pid := os.fork()) == 0:
+        try:
+            for pipe in callers_pipes:
+                pipe.close()
+            work()
+        finally:
+            os._exit(0)
+    return pid

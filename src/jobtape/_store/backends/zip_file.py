@@ -9,8 +9,8 @@ import struct
 import threading
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, NoReturn
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from jobtape._base.errors import Refused, StoreUnavailable, describe
 from jobtape._base.units import KIB, MIB, SECOND_US
@@ -71,20 +71,10 @@ class ArchiveBackend:
         below = (entry.key.removeprefix(prefix).partition("/") for entry in self.walk(prefix))
         return sorted({name for name, is_folder, _ in below if is_folder})
 
-    def put(self, key: str, parts: Sequence[bytes]) -> None:
-        self._refuse()
-
-    def create(self, key: str, data: bytes) -> bool:
-        self._refuse()
-
-    def delete(self, keys: Sequence[str]) -> None:
-        self._refuse()
-
-    def tidy(self, prefix: str, before_us: int) -> None:
-        self._refuse()
-
-    def _refuse(self) -> NoReturn:
+    def _refuse(self, *_arguments: Any, **_keywords: Any) -> NoReturn:
         raise Refused(f"the store {self._name} is an export, which can only be read")
+
+    put = create = delete = tidy = _refuse
 
     @contextlib.contextmanager
     def _errors(self) -> Iterator[None]:
