@@ -75,8 +75,8 @@ class Jobtape:
         self._started.append(subprocess.Popen([JOBTAPE, *map(_word, arguments)], **options))
         return self._started[-1]
 
-    def json(self, *arguments):
-        return json.loads(self(*arguments, "--json").stdout)
+    def json(self, *arguments, **options):
+        return json.loads(self(*arguments, "--json", **options).stdout)
 
     def attempt(self, ref):
         """What `show --json` says of the newest attempt of the one task that `ref` names."""

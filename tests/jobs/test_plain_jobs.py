@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import shlex
 import subprocess
 import sys
@@ -10,6 +9,7 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
+from plain_jobs import HANG, INDEX, finish, run, submit, until_up
 from stores import kill_all
 from support import JOBTAPE, wait_for
 
@@ -19,11 +19,9 @@ from jobtape._runner.plan import make_plan
 from jobtape._schedulers.slurm import Slurm
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
-HANG = "sh -c 'echo up; touch up.$$; exec sleep 600'"
 HOG = shlex.join([sys.executable, "-c", "import time; x = b'a' * (400 << 20); time.sleep(60)"])
 SEGFAULT = shlex.join([sys.executable, "-c", "import ctypes; ctypes.string_at(0)"])
 RAISE = shlex.join([sys.executable, "-c", "raise ValueError('bad row')"])
-INDEX = "${SLURM_ARRAY_TASK_ID:-$LSB_JOBINDEX}"
 
 slow = pytest.mark.slow
 
@@ -32,35 +30,6 @@ slow = pytest.mark.slow
 def on_path(isolated, monkeypatch):
     monkeypatch.setenv("PATH", f"{os.path.dirname(JOBTAPE)}:{os.environ['PATH']}")
     monkeypatch.setenv("JOBTAPE_SHIP_EVERY", "0.2s")
-
-
-def submit(cluster, script, *options):
-    script = script if script.startswith("#!") else f"#!/bin/bash\n{script}\n"
-    if cluster.on == "slurm":
-        return cluster.run("sbatch", "--parsable", *options, input=script).strip()
-    return re.search(r"\d+", cluster.run("bsub", "-o", "lsf-%J.%I.out", *options, input=script))[0]
-
-
-def finish(cluster, job):
-    def has_ended():
-        if cluster.on == "slurm":
-            return not cluster.run("squeue", "-h", "-j", job)
-        states = json.loads(next(map(Path.read_text, cluster.folder.glob(f"jobs/{job}/state.json")), "[]"))
-        return states and all(one["stat"] in ("DONE", "EXIT") for one in states)
-
-    wait_for(has_ended, timeout_s=90)
-    return job
-
-
-def run(cluster, script, *options):
-    return finish(cluster, submit(cluster, script, *options))
-
-
-def until_up(jt, count=1):
-    """Waits for that many of HANG, and for any tapes of them to be in the store."""
-    wait_for(lambda: len(list(jt.folder.glob("up.*"))) >= 1)
-    if count:
-        wait_for(lambda: len(list(jt.store.glob("jobs/*/tasks/*/*/stdout/*.zst"))) >= count)
 
 
 def findings(jt, target):
@@ -144,7 +113,7 @@ class TestVerdicts:
         result = jt("why", f"lsf-{job}")
         assert result.stdout.startswith(b"exception") and result.stderr.count(b"gave no answer") == 1
 
-    def test_a_later_answer_updates_an_earlier_one_and_a_silent_scheduler_costs_only_a_line(self, jt, lsf):
+    def test_a_later_answer_updates_an_earlier_one_and_outlasts_a_silent_scheduler(self, jt, lsf):
         job = submit(lsf, f"jobtape run -- {HANG}")
         until_up(jt)
         assert causes(jt, f"lsf-{job}") == []
@@ -152,12 +121,12 @@ class TestVerdicts:
         assert causes(jt, f"lsf-{finish(lsf, job)}") == [("out-of-memory", ["sh"])]
         lsf.configure(trouble="down")
         result = jt("why", f"lsf-{job}")
-        assert b"TERM_MEMLIMIT" in result.stdout and b"LSF does not answer" in result.stderr
+        assert b"TERM_MEMLIMIT" in result.stdout and not result.stderr
 
-    def test_with_no_scheduler_here_nothing_is_said_of_it(self, jt):
+    def test_with_no_scheduler_here_the_answer_is_marked(self, jt):
         jt("run", "--", "false", status=1, env=os.environ | {"LSB_JOBID": "7"})
         result = jt("why", "lsf-7", env=os.environ | {"PATH": "/nowhere"})
-        assert result.stdout.startswith(b"unknown: exit 1") and not result.stderr
+        assert result.stdout.startswith(b"unknown: exit 1") and b"not confirmed" in result.stderr
         line = jt.error("why", "slurm:8", env=os.environ | {"PATH": "/nowhere"})
         assert "sbatch is not on PATH" in line and line.endswith("jobtape why slurm-8.out")
 

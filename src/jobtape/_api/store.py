@@ -14,6 +14,8 @@ from jobtape._jobs.refs import Selection, parse_ref
 from jobtape._store.backends.interface import StoreMissing
 from jobtape._system import host
 
+_JOBS_AT_ONCE = 500
+
 
 class Task:
     """One task of a job, as it was when its job was read."""
@@ -39,6 +41,7 @@ class Job:
         self.name = stored.name
         self.user = stored.origin.user
         self.state = stored.state
+        self.confirmed = stored.doubt is None
         self.start_time: datetime = to_datetime(stored.origin.time_us)
         self.counts = stored.status.counts
         self._stored = stored
@@ -68,7 +71,7 @@ class Store:
     def jobs(self, limit: int | None = None) -> list[Job]:
         """Returns the store's jobs, newest first."""
         check_at_least(0, limit=0 if limit is None else limit)
-        return [Job(job) for job in itertools.islice(self._catalog.recent_jobs(), limit)]
+        return [Job(job) for job in itertools.islice(self._catalog.recent_jobs(at_once=limit or _JOBS_AT_ONCE), limit)]
 
     def job(self, name: str) -> Job:
         return Job(self._catalog.job(name))

@@ -150,7 +150,11 @@ def default_store() -> str | None:
 
 def launch_folder(name: str) -> str:
     """Returns the folder for a scheduler's own output. It is under the home folder, which nodes usually share."""
-    return os.path.join(_xdg_folder("XDG_STATE_HOME", "~/.local/state") or default_spool(), "launches", name)
+    return state_path("launches", name)
+
+
+def state_path(*parts: str) -> str:
+    return os.path.join(_xdg_folder("XDG_STATE_HOME", "~/.local/state") or default_spool(), *parts)
 
 
 def default_spool() -> str:

@@ -31,6 +31,7 @@ from jobtape._system.host import REF_VARIABLE
 
 _MENTION_MISSING_AFTER_S = 2.0
 _TASKS_NAMED = 10
+_EXIT_NOT_CONFIRMED = 3
 
 
 @click.command()
@@ -45,7 +46,8 @@ def wait(
     """Wait for tasks to end, or to be ready.
 
     A job or task that does not exist yet is waited for too. A batch that has lost its driver is carried
-    on. Exits 1 if a task fails, or ends before it is ready.
+    on. Exits 1 if a task fails, or ends before it is ready. For the whole of a scheduler's job it waits
+    for the scheduler's word too, and exits 3 if every tape succeeded but that word cannot be had.
     """
     timeout_s = float("inf") if timeout is None else parse_from("--timeout", parse_duration, timeout)
     catalog = open_catalog(store, credentials)
@@ -70,7 +72,8 @@ def wait(
         tasks = waiter.tasks
         busy = [ref for ref, task in tasks.items() if not task.is_settled and not has_reached_goal(task)]
         too_few = [f"{count - len(tasks)} more of {count} tasks"] if tasks and len(tasks) < count else []
-        return [*map(str, waiter.missing), *too_few, *busy]
+        jobs = (selection.job for selection in waiter.selections if not ready)
+        return [*map(str, waiter.missing), *too_few, *busy, *(job.name for job in jobs if job.open_reason)]
 
     def is_settled() -> bool:
         takeover.replace_lost_drivers()
@@ -94,7 +97,10 @@ def wait(
             say(f"{ref} {'ended before it was ready' if ready else 'did not succeed'}: {how}")
     if len(failures) > _TASKS_NAMED:
         say(f"and {len(failures) - _TASKS_NAMED} more")
-    return 1 if failures else 0
+    doubtful = [selection.job for selection in waiter.selections if selection.job.doubt and not ready]
+    for job in doubtful:
+        say(job.scheduler_note or "")
+    return 1 if failures else _EXIT_NOT_CONFIRMED if doubtful else 0
 
 
 if TYPE_CHECKING:
@@ -120,6 +126,8 @@ def stop(ref: str, grace: str, ok: bool, store: str | None, credentials: str | N
     if not running and selection.job.is_settled:
         say(f"{selection.ref} has already ended: {selection.job.state}")
         return
+    if selection.job.open_reason and (not running or any(task.queued for task in selection.job.tasks)):
+        say(f"{selection.job.open_reason}, which only the scheduler can cancel")
     if (ledger := selection.job.ledger) and selection.ref.attempt is None:
         _halt_batch(ledger, selection, Stop(host.user_name(), grace_s, ok))
     request_stop(catalog, running, grace_s, ok)

@@ -116,7 +116,7 @@ def _time_ranges(
     missing_mark, has_any = None, False
     tapes = [tape for job in named for tape in job.tapes] if named else None
     times = [find_time(text, tapes, say) for text in (since, until)]
-    for job in named or catalog.recent_jobs():
+    for job in named or catalog.recorded_jobs_of(catalog.recent()):
         try:
             time_range = _TimeRange(*(find_moment(catalog, job.name, when) for when in times))
             if READY in time_range:

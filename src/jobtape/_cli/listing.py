@@ -41,13 +41,9 @@ def ls(
     """List the newest jobs, or a job's tasks."""
     catalog = open_catalog(store, credentials)
     if job is not None:
-        selection = select(catalog, job)
-        found = selection.job
-        if indices and selection.is_whole_job:
-            from jobtape._jobs.scheduler_queries import SchedulerQueries
-
-            # The scheduler knows of elements that never reached jobtape, and those must run again too.
-            found = SchedulerQueries(say).update(catalog, found)
+        found = select(catalog, job).job
+        if found.scheduler_note:
+            say(found.scheduler_note)
         if found.status.lacks_driver:
             say(f"{found.name} has no driver; to carry on: jobtape wait {shlex.quote(found.name)}")
         tasks = [task for task in found.tasks if not states or task.state in states][:limit]
@@ -58,8 +54,10 @@ def ls(
     elif indices:
         raise InvalidArgument("--indices lists a job's tasks; name the job")
     else:
-        matching = (job for job in catalog.skimmed_jobs() if not states or job.state in states)
-        jobs = list(itertools.islice(matching, _JOBS_SHOWN if limit is None else limit))
+        most = _JOBS_SHOWN if limit is None else limit
+        newest = catalog.skimmed_jobs(at_once=max(most, _JOBS_SHOWN) if states else most)
+        matching = (job for job in newest if not states or job.state in states)
+        jobs = list(itertools.islice(matching, most))
         if not jobs and not as_json and limit != 0:
             say(f"no {' or '.join(states) + ' ' if states else ''}jobs in {catalog.location.url}")
         else:
@@ -75,7 +73,8 @@ def _list_jobs(jobs: list[StoredJob], as_json: bool) -> None:
 
 def _job_row(job: StoredJob) -> list[str]:
     origin, status = job.origin, job.status
-    counts = ", ".join(f"{n} {state}" for state, n in status.counts.items()) + "; no driver" * status.lacks_driver
+    counts = ", ".join(f"{n} {state}" for state, n in status.counts.items())
+    counts += "; no driver" * status.lacks_driver + "; not confirmed" * bool(job.doubt)
     return [job.name, status.state, local_time(origin.time_us), elapsed(job.newest, job.counted), origin.user, counts]
 
 
@@ -97,6 +96,8 @@ def _task_row(task: StoredTask) -> list[str]:
 
 def _index_of(task: StoredTask) -> int:
     """Returns a task's index in its scheduler's array, or else the number that is its name."""
+    if task.queued and task.queued.array_index is not None:
+        return task.queued.array_index
     placement = task.newest.start.placement if task.newest and not task.ledger else None
     if placement and placement.array_index is not None:
         return placement.array_index

@@ -30,16 +30,20 @@ _ATTEMPTS_IN_FULL = 4
 def show(ref: str, as_json: bool, store: str | None, credentials: str | None) -> None:
     """Show tasks, attempts, hosts, times, memory and streams."""
     catalog = open_catalog(store, credentials)
-    job = select(catalog, ref).job
-    marks = marks_of(catalog, job.name)
+    selection = select(catalog, ref)
+    job = selection.job
+    whole = job if selection.is_whole_job else catalog.skimmed_job(job.key) or job
+    marks, status = marks_of(catalog, job.name), whole.status
     if as_json:
-        print_json(summaries.whole_job_json(job, marks))
+        print_json(summaries.whole_job_json(job, marks) | summaries.job_json(whole))
         return
-    tasks = count_of(len(job.tasks), "task")
-    echo(f"{printable(job.name)}: {coloured(job.state)}, {tasks}, by {printable(job.origin.user)}")
+    tasks = count_of(sum(status.counts.values()), "task")
+    echo(f"{printable(job.name)}: {coloured(status.state)}, {tasks}, by {printable(whole.origin.user)}")
+    if whole.open_reason or whole.doubt:
+        echo(f"  {'note':<9}{printable(whole.open_reason or f'not confirmed, since {whole.doubt}')}")
     for mark in marks:
         echo(f"  {'mark':<9}{printable(mark.name)} at {local_time(mark.time_us)}")
-    if job.status.lacks_driver:
+    if status.lacks_driver:
         echo(f"  {'driver':<9}none; to carry on: jobtape wait {printable(shlex.quote(job.name))}")
     unattempted = collections.Counter(
         (task.state, task.reason) for task in job.tasks if task.state == PENDING or not task.attempts
@@ -61,7 +65,7 @@ def show(ref: str, as_json: bool, store: str | None, credentials: str | None) ->
 def _row(tape: StoredTape) -> list[str]:
     peak = tape.status.vitals.peak_memory_bytes
     return [
-        f"{tape.start.task}@{tape.number}",
+        f"{tape.task_name}@{tape.number}",
         tape.state,
         tape.start.host,
         local_time(tape.start.time_us),

@@ -68,5 +68,6 @@ class Attempt(NamedTuple):
     start_us: int = 0
     end_us: int = 0
     is_recovered: bool = False
+    is_requeued: bool = False
     values: Mapping[str, str] = {}
     """What a batch gave its task."""

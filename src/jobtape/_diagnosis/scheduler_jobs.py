@@ -21,14 +21,13 @@ from jobtape._format.records import SUCCEEDED
 from jobtape._jobs import placeholder_tapes
 from jobtape._jobs.catalog import Catalog
 from jobtape._jobs.job import StoredJob
-from jobtape._jobs.scheduler_queries import SchedulerQueries, is_same_job, verdict_of
+from jobtape._jobs.scheduler_verdicts import is_same_job, verdict_of
 from jobtape._jobs.verdicts import element_of, label_of
 from jobtape._schedulers import scheduler_named
 from jobtape._schedulers.interface import Inquiry
 from jobtape._store.tape import StoredTape
 from jobtape._system import host
 
-_PATIENCE_S = 10.0  # It may be the only witness, and accounting can be slow.
 _CLOCK_SLACK_US = 300 * SECOND_US
 
 
@@ -37,19 +36,22 @@ class SchedulerJob:
 
     def __init__(self, scheduler: str, typed: str, catalog: Catalog, notify: Callable[[str], None]) -> None:
         self._scheduler, self._notify = scheduler, notify
-        queries = SchedulerQueries(notify, _PATIENCE_S)
-        self._inquiries = queries.ask(scheduler, [typed])
+        answer = catalog.answers.get(scheduler, [typed], catalog.answers.usual_patience).get(typed)
+        self._inquiries = answer.inquiries if answer else []
         self._verdicts = {one.element: one for one in (verdict_of(scheduler, one) for one in self._inquiries)}
         job_id, *indices = re.findall(r"\d+", typed)
         self._ids = {one.id for one in self._inquiries} or {job_id}
         self._only = {one.array_index for one in self._inquiries} if self._ids != {job_id} else set(map(int, indices))
         self.jobs: list[tuple[StoredJob, list[StoredTape]]] = []
         with contextlib.suppress(StoreUnavailable):
-            for job in self._candidates(catalog):
-                job = queries.update(catalog, job)
+            candidates = self._candidates(catalog)
+            for job in catalog.confirmed(candidates, len(candidates)):
                 if own := list(filter(self._ran, job.tapes)):
                     self.jobs.append((job, own))
-        trouble, name = queries.trouble.get(scheduler), scheduler_named(scheduler).title
+        trouble, name = (
+            (found := catalog.answers.trouble.get(scheduler)) and found.error,
+            scheduler_named(scheduler).title,
+        )
         if not self._inquiries and not self.jobs:
             problem = f"cannot ask {name} about job {typed} ({trouble})" if trouble else f"{name} knows no job {typed}"
             file = scheduler_named(scheduler).output_file_hint.format(typed)
@@ -115,7 +117,9 @@ class SchedulerJob:
         )
         for job_id in self._ids:
             names = (f"{self._scheduler}-{job_id}" + f".{number}" * (number > 1) for number in itertools.count(1))
-            found += filter(None, itertools.takewhile(bool, (catalog.load(keys.key_of(name)) for name in names)))
+            found += filter(
+                None, itertools.takewhile(bool, (catalog.load_recorded(keys.key_of(name)) for name in names))
+            )
         return list({job.key: job for job in found}.values())
 
     def _ran(self, tape: StoredTape) -> bool:

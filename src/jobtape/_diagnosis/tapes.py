@@ -103,11 +103,11 @@ def attempts_of(job: StoredJob, store_flag: str = "") -> list[Attempt]:
     attempts = []
     for task in job.tasks:
         successes = [tape.number for tape in task.attempts if tape.state == SUCCEEDED]
-        attempts += [
-            attempt_of(tape, store_flag, is_recovered=tape.number < max(successes, default=0))
-            for tape in task.attempts
-            if tape.state != RUNNING
-        ]
+        is_rerunning = task.state == RUNNING and any(tape.was_requeued for tape in task.attempts)
+        for tape in task.attempts:
+            if tape.state != RUNNING:
+                attempt = attempt_of(tape, store_flag, is_recovered=tape.number < max(successes, default=0))
+                attempts.append(attempt._replace(is_requeued=is_rerunning or task.queued is not None))
     return attempts
 
 
@@ -116,7 +116,7 @@ def attempt_of(tape: StoredTape, store_flag: str = "", is_recovered: bool = Fals
     has_failed = tape.state != SUCCEEDED
     return Attempt(
         source=ref_of(tape),
-        task=start.task,
+        task=tape.task_name,
         has_failed=has_failed,
         logs=functools.partial(_logs_of, tape, store_flag),
         ending=_ending_of(tape) if has_failed else Ending(),
@@ -144,8 +144,10 @@ def _logs_of(tape: StoredTape, store_flag: str) -> list[Log]:
     has_it_already = outcome and (not outcome.started or outcome.reason == UNRECORDED)
     # The scheduler's lines name the dead node, which would pass for a bystander's own.
     end = None if has_it_already or tape.state == SUCCEEDED or is_bystander(tape) else _fatal_scheduler_end(tape)
-    if end and tape.scheduler_records and (output := tape.scheduler_records.output_of(tape.start)):
-        logs.append(_Text(f"{ref_of(tape)} {'launch' if tape.start.launch else 'scheduler'}", output, end.time_us))
+    is_unexplained = not (tape.start.launch or tape.scheduler_end) and (not outcome or tape.status.vitals.signals)
+    if (end or is_unexplained) and (records := tape.scheduler_records) and (output := records.output_of(tape.start)):
+        time_us = end.time_us if end else tape.modified_us
+        logs.append(_Text(f"{ref_of(tape)} {'launch' if tape.start.launch else 'scheduler'}", output, time_us))
     return logs
 
 

@@ -19,18 +19,18 @@ from jobtape._format.records import RUNNING
 from jobtape._jobs.catalog import Catalog, open_catalog
 from jobtape._jobs.job import StoredJob
 from jobtape._jobs.refs import Selection, parse_ref
-from jobtape._jobs.verdicts import plain_placement
+from jobtape._jobs.scheduler_answers import Patience
 from jobtape._schedulers import schedulers_with_history
 from jobtape._store.tape import StoredTape
 
 if TYPE_CHECKING:
     from jobtape._diagnosis.scheduler_jobs import SchedulerJob
-    from jobtape._jobs.scheduler_queries import SchedulerQueries
 
 Target = str | os.PathLike[str]
 
 MAX_BYTES_PER_LOG = 16 * GIB
 
+_PATIENCE = Patience(60, 10, is_shared=False)  # The scheduler may be the only witness, and accounting can be slow.
 _SCHEDULER_NAMES = "|".join(scheduler.name for scheduler in schedulers_with_history())
 _SCHEDULER_ID = re.compile(rf"({_SCHEDULER_NAMES}):(\d[^/@]*)")
 _DEFAULT_NAME = re.compile(rf"({_SCHEDULER_NAMES})-(\d+)")
@@ -103,12 +103,12 @@ class _JobTargets:
         if found := _SCHEDULER_ID.fullmatch(target):
             from jobtape._diagnosis.scheduler_jobs import SchedulerJob
 
-            self.scheduler_jobs.append(SchedulerJob(found[1], found[2], self._catalog(), self._notify))
+            self.scheduler_jobs.append(SchedulerJob(found[1], found[2], self._catalog, self._notify))
             self._parts += [_part_of(job, own) for job, own in self.scheduler_jobs[-1].jobs]
             return True
         try:
             ref = parse_ref(target)
-            selection = Selection(self._catalog(), ref)
+            selection = Selection(self._catalog, ref)
         except Error as error:
             if os.path.isdir(target):
                 return False
@@ -121,6 +121,8 @@ class _JobTargets:
             raise
         if ref.job == LAST:
             self._notify(f"last is {selection.job.name}")
+        if note := selection.job.scheduler_note:
+            self._notify(note)
         self._parts.append(self._part(selection))
         self.vanished += sum(task.has_vanished for task in selection.job.tasks)
         return True
@@ -152,20 +154,14 @@ class _JobTargets:
         def whole() -> StoredJob:
             return job if is_whole else selection.catalog.load(job.key, known=job.tapes) or job
 
-        if any(plain_placement(tape.start) for tape in job.tapes):
-            updated, named = self._queries.update(selection.catalog, whole()), {tape.prefix for tape in job.tapes}
-            return _part_of(updated, [tape for tape in updated.tapes if is_whole or tape.prefix in named])
         # Whether one attempt was recovered from shows only in the others.
         return _NamedTapes(job if ref.attempt is None else whole(), job.tapes, whole)
 
     @functools.cached_property
-    def _queries(self) -> "SchedulerQueries":
-        from jobtape._jobs.scheduler_queries import SchedulerQueries
-
-        return SchedulerQueries(self._notify)
-
     def _catalog(self) -> Catalog:
-        return open_catalog(self._store, self._credentials)
+        catalog = open_catalog(self._store, self._credentials)
+        catalog.answers.usual_patience = _PATIENCE
+        return catalog
 
     def _attempts_of(self, job: StoredJob) -> list[Attempt]:
         return tapes.attempts_of(job, store_flag(self._store))

@@ -11,6 +11,9 @@ TIME_LIMIT, OUT_OF_MEMORY, CANCELLED = "time-limit", "out-of-memory", "cancelled
 PREEMPTED, NODE_FAILURE, LAUNCH_FAILURE = "preempted", "node-failure", "launch-failure"
 WITHDRAWN = "withdrawn"
 
+SUSPENDED = "suspended"
+"""The reason in the report on an ACTIVE launch whose processes the scheduler has stopped for now."""
+
 
 class Resources(Record, frozen=True):
     """What one launch asks for. `arguments` go to the engine's own command, as they are."""

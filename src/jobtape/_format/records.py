@@ -54,6 +54,8 @@ class Placement(Record, frozen=True):
     restarts: int = 0
     nodes: str | None = None
     cluster: str | None = None
+    script_pid: int | None = None
+    output: str | None = None
 
 
 class Launched(Record, frozen=True, array_like=True, gc=False):

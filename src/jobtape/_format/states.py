@@ -5,11 +5,12 @@ whoever submitted the job. Their only task is to gather the facts.
 
 - An attempt has succeeded only if its own record says so. With no record of an end, it is running or lost.
 - A task has the state of its newest attempt, unless one still runs, or its batch owes it another.
-- A job has the first state in `_PRECEDENCE` that any task has. It runs for as long as a retry may come.
+- A job has the first state in `_PRECEDENCE` that any task has. It runs for as long as more may come of it.
 """
 
 import collections
 from collections.abc import Container, Iterable, Sequence
+from signal import SIGINT, SIGKILL, SIGTERM
 from typing import TYPE_CHECKING, NamedTuple
 
 import msgspec
@@ -27,6 +28,7 @@ from jobtape._format.records import (
     STATES,
     SUCCEEDED,
     Launched,
+    Outcome,
     Placement,
 )
 
@@ -38,6 +40,7 @@ STALE_AFTER_US = 300 * SECOND_US
 LISTING_LAG_US = 90 * SECOND_US
 """A shared file system may hide what another host has written for this long."""
 
+_CANCEL_TAKES_US = 60 * SECOND_US
 _PRECEDENCE = (RUNNING, PENDING, FAILED, LOST, CANCELLED, SUCCEEDED)
 
 
@@ -49,15 +52,18 @@ class SchedulerEnd(NamedTuple):
 
 
 class AttemptFacts(msgspec.Struct, frozen=True, gc=False):
-    """What is known of an attempt. If it has an `ended_as`, the fields after `reason` do not matter."""
+    """What is known of an attempt. If it has an `ended_as`, the fields after `was_cancelled` do not matter."""
 
     launch: Launched | None
     ended_as: str | None = None
     """The state in its own record of its end."""
     reason: str | None = None
+    was_cancelled: bool = False
+    """Whether a cancel through its scheduler is what ended it."""
     is_alive: bool | None = None
     """None unless its processes can be seen, or its tape can never change again."""
     was_requeued: bool = False
+    is_suspended: bool = False
     scheduler_end: SchedulerEnd | None = None
     now_us: int = 0
     silent_us: int = 0
@@ -74,11 +80,15 @@ class BatchFacts(NamedTuple):
 
 
 class TaskFacts(msgspec.Struct, frozen=True, gc=False):
-    """A task's attempts, oldest first. A batch's task also has a `place` in the batch."""
+    """A task's attempts, oldest first. A batch's task also has a `place` in the batch.
+
+    Any other task `is_queued` if its scheduler has yet to run it, or has requeued it.
+    """
 
     attempts: Sequence[AttemptFacts]
     batch: BatchFacts | None = None
     place: int = -1
+    is_queued: bool = False
 
 
 class JobStatus(NamedTuple):
@@ -97,16 +107,21 @@ class Position(NamedTuple):
     was_requeued: bool = False
 
 
-def job_status(tasks: Iterable[TaskFacts], batch: BatchFacts | None, other_successes: int = 0) -> JobStatus:
-    """`other_successes` counts tasks that `task_state` has found to have succeeded, and that are not in `tasks`."""
-    tally, is_settled = collections.Counter(dict.fromkeys(STATES, 0)), True
+def job_status(
+    tasks: Iterable[TaskFacts], batch: BatchFacts | None, other_successes: int = 0, is_open: bool = False
+) -> JobStatus:
+    """`other_successes` counts tasks that `task_state` has found to have succeeded, and that are not in `tasks`.
+
+    A job `is_open` if it is the whole of a scheduler's job, and that has not ended.
+    """
+    tally, is_settled = collections.Counter(dict.fromkeys(STATES, 0)), not is_open
     tally[SUCCEEDED] = other_successes
     for task in tasks:
         tally[state := task_state(task)] += 1
         is_settled = is_settled and task_is_settled(task, state)
     counts = dict(+tally)
     state = next((state for state in _PRECEDENCE if state in counts), next(iter(counts), SUCCEEDED))
-    if (state == PENDING and len(counts) > 1) or (state in (FAILED, LOST) and not is_settled):
+    if (state == PENDING and len(counts) > 1) or (state != PENDING and not is_settled):
         state = RUNNING
     is_abandoned = batch is not None and not batch.is_finished and not batch.has_driver
     return JobStatus(state, counts, is_settled, is_abandoned and not counts.keys() <= {SUCCEEDED, CANCELLED})
@@ -117,6 +132,8 @@ def task_state(task: TaskFacts) -> str:
     for attempt in task.attempts:
         if (state := attempt_state(attempt)) == RUNNING:
             return RUNNING
+    if task.is_queued:
+        return PENDING
     if task.batch and is_owed_attempt(task):
         if task.batch.schedule.halt_of(task.place):
             return CANCELLED
@@ -157,9 +174,23 @@ def is_owed_attempt(task: TaskFacts) -> bool:
 
 def attempt_state(attempt: AttemptFacts) -> str:
     if attempt.ended_as:
-        return attempt.ended_as
-    is_stale = attempt.is_alive is None and attempt.silent_us >= STALE_AFTER_US
+        return CANCELLED if attempt.was_cancelled else attempt.ended_as
+    is_stale = attempt.is_alive is None and not attempt.is_suspended and attempt.silent_us >= STALE_AFTER_US
     return LOST if is_stale or is_over(attempt) else RUNNING
+
+
+def was_cancelled(
+    outcome: Outcome, signals: Container[int], end: SchedulerEnd | None, cancel_signal: int | None
+) -> bool:
+    """Tells whether a cancel is why an attempt failed: it got a signal, and its job was cancelled at about that time.
+
+    `cancel_signal` is one that its scheduler sends for no other reason.
+    """
+    if cancel_signal is not None and cancel_signal in signals:
+        return True
+    if end is None or end.report.verdict != launches.CANCELLED or outcome.time_us < end.time_us - _CANCEL_TAKES_US:
+        return False
+    return any(number in signals or number == outcome.signal for number in (SIGINT, SIGTERM, SIGKILL))
 
 
 def is_over(attempt: AttemptFacts) -> bool:

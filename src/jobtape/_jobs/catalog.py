@@ -16,8 +16,9 @@ from jobtape._format import keys, records
 from jobtape._format.names import LAST, time_of_id
 from jobtape._format.records import Start
 from jobtape._jobs.job import StoredJob, assemble
+from jobtape._jobs.scheduler_answers import SchedulerAnswers
 from jobtape._jobs.skimming import skim
-from jobtape._jobs.verdicts import Verdicts
+from jobtape._jobs.verdicts import Verdicts, plain_placement
 from jobtape._spool.folder import TapeFolder
 from jobtape._store.backends.connect import backend_for, check_format
 from jobtape._store.backends.interface import StoreMissing
@@ -42,12 +43,14 @@ def open_catalog(store: str | os.PathLike[str] | None, credentials: str | None) 
 
 
 class Catalog:
-    """One store, as its readers see it."""
+    """One store, as its readers see it. Jobs come with their schedulers' word, unless a method is for recorded ones."""
 
     def __init__(self, location: Location) -> None:
         self.location = location
         self.backend = backend_for(location)
         self.lister = Lister(self.backend, location.is_export, say)
+        self.answers = SchedulerAnswers()
+        self.shares_array: dict[tuple[str, str], tuple[int, bool]] = {}
         self._is_checked = False
 
     def check(self) -> bool:
@@ -61,16 +64,25 @@ class Catalog:
                 return False
         return True
 
-    def recent_jobs(self, user: str | None = None) -> Iterator[StoredJob]:
-        """Yields jobs by their newest attempt, newest first. Each is read only when it is reached."""
-        return self.jobs_of(self.recent(user))
+    def recent_jobs(self, at_once: int = 1) -> Iterator[StoredJob]:
+        """Yields jobs by their newest attempt, newest first."""
+        return self.confirmed(self.recorded_jobs_of(self.recent()), at_once)
 
-    def skimmed_jobs(self) -> Iterator[StoredJob]:
+    def skimmed_jobs(self, at_once: int = 1) -> Iterator[StoredJob]:
         """Yields the same jobs with the same status, but leaves most of a large batch's tapes unread."""
-        for entry in _first_of_each_job(self.recent()):
-            with contextlib.suppress(NotFound):  # It is being removed.
-                if job := self._skim(entry.job_key) if entry.kind == "map" else self.load(entry.job_key):
-                    yield job
+        return self.confirmed(self.recorded_jobs_of(self.recent(), is_skimmed=True), at_once)
+
+    def skimmed_job(self, job_key: str) -> StoredJob | None:
+        return next(self.confirmed(filter(None, map(self._skim, [job_key])), 1), None)
+
+    def confirmed(self, recorded: Iterable[StoredJob], at_once: int) -> Iterator[StoredJob]:
+        """Adds the schedulers' word to jobs, with one question for each `at_once` of them."""
+        jobs = iter(recorded)
+        while True:
+            listed_us = now_us()
+            if not (some := list(itertools.islice(jobs, at_once))):
+                return
+            yield from self._confirm(some, listed_us)
 
     def recent_names(self) -> Iterator[str]:
         return self._names_of(self.recent())
@@ -97,15 +109,36 @@ class Catalog:
 
     def job_with(self, attempt_id: str) -> StoredJob:
         before = (entry for entry in self.recent() if entry.time_us <= time_of_id(attempt_id))
-        for job in itertools.islice(self.jobs_of(before), _JOBS_SEARCHED_FOR_AN_ID):
+        for job in itertools.islice(self.recorded_jobs_of(before), _JOBS_SEARCHED_FOR_AN_ID):
             if any(keys.id_in(tape.prefix) == attempt_id for tape in job.tapes):
-                return job
+                return self.load(job.key, known=job.tapes) or job
         raise NotFound(
             f"no such attempt: @{attempt_id}; if it is of an old batch, name its job, as in JOB@{attempt_id}"
         )
 
-    def load(self, job_key: str, task_key: str | None = None, known: Iterable[StoredTape] = ()) -> StoredJob | None:
+    def load(
+        self, job_key: str, task_key: str | None = None, known: Iterable[StoredTape] = (), is_followed: bool = False
+    ) -> StoredJob | None:
         """Returns a job, or just one of its tasks. Tapes that are `known` are used again, and not refreshed."""
+        listed_us, job = now_us(), self.load_recorded(job_key, task_key, known)
+        return job and next(self._confirm([job], listed_us, task_key, is_followed))
+
+    def _confirm(
+        self, jobs: list[StoredJob], listed_us: int, task_key: str | None = None, is_followed: bool = False
+    ) -> Iterator[StoredJob]:
+        if not any(plain_placement(tape.start) for job in jobs if not job.ledger for tape in job.tapes):
+            return iter(jobs)
+        from jobtape._jobs.confirmation import confirm
+
+        def reload(job: StoredJob) -> StoredJob | None:
+            return self.load_recorded(job.key, task_key, [tape for tape in job.tapes if tape.is_complete])
+
+        return confirm(self, jobs, listed_us, reload, task_key is None, is_followed)
+
+    def load_recorded(
+        self, job_key: str, task_key: str | None = None, known: Iterable[StoredTape] = ()
+    ) -> StoredJob | None:
+        """Returns what `load` does, from the store alone."""
         if not self.check():
             return None
         job = self._load(job_key, task_key, known)
@@ -137,7 +170,7 @@ class Catalog:
             job = assemble(job_key, self.tapes(skimmed.listings), ledger, None, True, skimmed.counted)
             if not any(task.has_vanished for task in job.tasks):
                 return job
-        return self.load(job_key)
+        return self.load_recorded(job_key)
 
     def tape(self, prefix: str, listing: Listing) -> StoredTape:
         return StoredTape(prefix, listing, functools.partial(self.lister.tape, prefix), self.store_time_us)
@@ -167,7 +200,7 @@ class Catalog:
             return unshipped
 
         with contextlib.suppress(StoreUnavailable):
-            job = self.load(keys.key_of(start.job), keys.key_of(start.task))
+            job = self.load_recorded(keys.key_of(start.job), keys.key_of(start.task))
             if tape := next((tape for tape in job.tapes if tape.prefix == prefix), None) if job else None:
                 return tape
         failed_at = time.monotonic()
@@ -194,10 +227,12 @@ class Catalog:
             return sum(offsets)
         return 0
 
-    def jobs_of(self, entries: Iterable[RecentEntry]) -> Iterator[StoredJob]:
+    def recorded_jobs_of(self, entries: Iterable[RecentEntry], is_skimmed: bool = False) -> Iterator[StoredJob]:
+        """Yields jobs from the store alone. Each is read only when it is reached."""
         for entry in _first_of_each_job(entries):
             with contextlib.suppress(NotFound):  # It is being removed.
-                if job := self.load(entry.job_key):
+                load = self._skim if is_skimmed and entry.kind == "map" else self.load_recorded
+                if job := load(entry.job_key):
                     yield job
 
     def _names_of(self, entries: Iterable[RecentEntry]) -> Iterator[str]:
@@ -214,7 +249,7 @@ class Catalog:
             if name and keys.key_of(name) == entry.job_key:
                 yield name
             else:
-                yield from (job.name for job in self.jobs_of([entry]))
+                yield from (job.name for job in self.recorded_jobs_of([entry]))
 
     def _names_like(self, name: str) -> list[str]:
         """Returns names to suggest for a typo. It compares the slugs in keys first, since a name costs a read."""

@@ -58,8 +58,9 @@ class Collector:
         footprints = {key: footprint for key in job_keys if (footprint := self._measure(key))}
         ended_before_us = None if older_than_s is None else now_us() - round(older_than_s * SECOND_US)
         for footprint in to_remove(footprints.values(), ended_before_us, max_bytes):
-            job = self._catalog.load(footprint.job_key)
-            if job and _footprint_of(job) == footprint:  # Otherwise it has been run again since we measured it.
+            job = self._catalog.load_recorded(footprint.job_key)
+            is_unchanged = job and _footprint_of(job) == footprint  # It may have been run again since we measured it.
+            if is_unchanged and (job := self._catalog.load(footprint.job_key)) and job.is_settled:
                 if not self._is_dry_run:
                     removal.remove(self._catalog, job)
                 del footprints[footprint.job_key]
@@ -73,7 +74,7 @@ class Collector:
 
     def _measure(self, job_key: str) -> JobFootprint | None:
         with contextlib.suppress(NotFound):
-            job = self._catalog.load(job_key)
+            job = self._catalog.load_recorded(job_key)
             if job and self._user and removal.owners(job) - {self._user}:
                 return None
             if not self._is_dry_run:

@@ -6,9 +6,11 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, NamedTuple
 
 from jobtape._format import keys, states
-from jobtape._format.records import LOST, Start
+from jobtape._format.launches import QUEUED, SUSPENDED, Verdict
+from jobtape._format.records import LOST, RUNNING, Start
 from jobtape._format.states import JobStatus, TaskFacts
 from jobtape._jobs.verdicts import Verdicts
+from jobtape._schedulers.placement import launcher_rank
 from jobtape._store.tape import StoredTape
 
 if TYPE_CHECKING:
@@ -17,12 +19,16 @@ if TYPE_CHECKING:
 
 
 class StoredTask(NamedTuple):
-    """A task and its attempts. A batch's task has a `ledger` and a `place` in it, and may have no attempt yet."""
+    """A task and its attempts. A batch's task has a `ledger` and a `place` in it, and may have no attempt yet.
+
+    Any other task is `queued` if its scheduler has yet to run it, or has requeued it.
+    """
 
     name: str
     attempts: list[StoredTape]
     ledger: "Ledger | None" = None
     place: int = -1
+    queued: Verdict | None = None
 
     @property
     def newest(self) -> StoredTape | None:
@@ -30,7 +36,8 @@ class StoredTask(NamedTuple):
 
     @property
     def facts(self) -> TaskFacts:
-        return TaskFacts([tape.facts for tape in self.attempts], self.ledger.facts if self.ledger else None, self.place)
+        batch = self.ledger.facts if self.ledger else None
+        return TaskFacts([tape.facts for tape in self.attempts], batch, self.place, self.queued is not None)
 
     @property
     def state(self) -> str:
@@ -54,9 +61,13 @@ class StoredTask(NamedTuple):
 
     @property
     def reason(self) -> str | None:
-        """The reason why it is pending, or why it has no attempt."""
+        """The reason why it is pending or stands still, or why it has no attempt."""
         if self.has_vanished:
             return "its tapes are missing from the store"
+        if self.newest and self.newest.state == RUNNING:
+            return SUSPENDED if self.newest.is_suspended else None
+        if report := self.queued.report if self.queued else None:
+            return (report.reason or "queued") if report.phase == QUEUED else "it has started, and recorded nothing yet"
         if self.ledger is None or not states.is_owed_attempt(self.facts):
             return None
         if halt := self.ledger.schedule.halt_of(self.place):
@@ -74,13 +85,19 @@ class CountedTasks(NamedTuple):
 
 
 class StoredJob(NamedTuple):
-    """A job and its tasks. If it was skimmed, its `counted` tasks are in its `status` and not in its `tasks`."""
+    """A job and its tasks. If it was skimmed, its `counted` tasks are in its `status` and not in its `tasks`.
+
+    If it is the whole of a scheduler's job, `open_reason` says why that has not ended, and `doubt` says why the
+    scheduler cannot confirm the state that the tapes give.
+    """
 
     key: str
     name: str
     tasks: list[StoredTask]
     ledger: "Ledger | None" = None
     counted: CountedTasks | None = None
+    open_reason: str | None = None
+    doubt: str | None = None
 
     @property
     def tapes(self) -> list[StoredTape]:
@@ -92,6 +109,13 @@ class StoredJob(NamedTuple):
         return [task.attempts[-1] for task in self.tasks if task.attempts]
 
     @property
+    def scheduler_note(self) -> str | None:
+        """A sentence for the user, if the scheduler's word changes the job's state or is missing from it."""
+        if self.open_reason:
+            return f"{self.name} has not ended: {self.open_reason}"
+        return self.doubt and f"the state of {self.name} is not confirmed: {self.doubt}"
+
+    @property
     def origin(self) -> "Start | Batch":
         """The record that says who began the job, and when."""
         if self.ledger and self.ledger.batch:
@@ -101,9 +125,8 @@ class StoredJob(NamedTuple):
     @property
     def status(self) -> JobStatus:
         counted = len(self.counted.places) if self.counted else 0
-        return states.job_status(
-            (task.facts for task in self.tasks), self.ledger.facts if self.ledger else None, counted
-        )
+        batch = self.ledger.facts if self.ledger else None
+        return states.job_status((task.facts for task in self.tasks), batch, counted, self.open_reason is not None)
 
     @property
     def state(self) -> str:
@@ -112,7 +135,7 @@ class StoredJob(NamedTuple):
     @property
     def is_settled(self) -> bool:
         """Whether no more will come of it. Unlike `status`, this stops at the first task that is not."""
-        return all(task.is_settled for task in self.tasks)
+        return self.open_reason is None and all(task.is_settled for task in self.tasks)
 
 
 def assemble(
@@ -127,7 +150,11 @@ def assemble(
     by_task = collections.defaultdict(list)
     for tape in tapes:
         by_task[keys.task_key_in(tape.prefix)].append(tape)
-    tasks = [_task_of(task_key, attempts, ledger, verdicts) for task_key, attempts in by_task.items()]
+    tasks = [
+        _task_of(task_key, suffix, attempts, ledger, verdicts)
+        for task_key, alike in by_task.items()
+        for suffix, attempts in _by_element_and_rank(alike).items()
+    ]
     if ledger and is_whole:
         tried = {tape.start.launch.task for tape in tapes if tape.start.launch} | (counted.places if counted else set())
         untried = (place for place in range(ledger.schedule.size) if place not in tried)
@@ -140,12 +167,36 @@ def assemble(
     return StoredJob(job_key, name, tasks, ledger, counted)
 
 
-def _task_of(key: str, attempts: list[StoredTape], ledger: "Ledger | None", verdicts: Verdicts | None) -> StoredTask:
+def _by_element_and_rank(tapes: list[StoredTape]) -> dict[str, list[StoredTape]]:
+    """Parts the tapes of one name if several elements or ranks of one job used it, since those are no retries."""
+    if len(tapes) == 1 or tapes[0].start.launch:
+        return {"": tapes}
+    places = [_place_of(tape.start) for tape in tapes]
+    pairs = {(job, "a", index) for job, index, _ in places} | {(job, "r", rank) for job, _, rank in places}
+    counts = collections.Counter((job, letter) for job, letter, number in pairs if number is not None)
+    shared = {letter for (_, letter), count in counts.items() if count > 1}
+    found = collections.defaultdict(list)
+    for tape, (_, index, rank) in zip(tapes, places, strict=True):
+        numbers = (("a", index), ("r", rank))
+        found["".join(f".{letter}{n}" for letter, n in numbers if letter in shared and n is not None)].append(tape)
+    return found
+
+
+def _place_of(start: Start) -> tuple[str | None, int | None, int | None]:
+    """Returns a tape's scheduler job, array index and rank."""
+    if placement := start.placement:
+        return placement.job_id, placement.array_index, placement.rank
+    return None, None, launcher_rank(start.environment)
+
+
+def _task_of(
+    key: str, suffix: str, attempts: list[StoredTape], ledger: "Ledger | None", verdicts: Verdicts | None
+) -> StoredTask:
     positions = states.positions([(tape.start.id, tape.start.launch, tape.start.placement) for tape in attempts])
     for tape, position in zip(attempts, positions, strict=True):
-        tape.join_task(position, ledger if tape.start.launch else verdicts if tape.start.placement else None)
+        tape.join_task(position, ledger if tape.start.launch else verdicts if tape.start.placement else None, suffix)
     attempts.sort(key=lambda tape: tape.number)
-    name, launch = _true_name(key, (tape.start.task for tape in attempts)), attempts[-1].start.launch
+    name, launch = _true_name(key, (tape.start.task for tape in attempts)) + suffix, attempts[-1].start.launch
     return StoredTask(name, attempts, ledger, launch.task) if ledger and launch else StoredTask(name, attempts)
 
 

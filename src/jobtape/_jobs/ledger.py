@@ -12,6 +12,7 @@ import msgspec
 from jobtape._base.units import SECOND_US, now_us
 from jobtape._format import keys, records
 from jobtape._format.batches import Batch, DriverRecord, Halt, LaunchId, LedgerEntry, Roster, Round
+from jobtape._format.launches import SUSPENDED
 from jobtape._format.ranges import spread
 from jobtape._format.records import Start
 from jobtape._format.schedule import Schedule
@@ -106,6 +107,9 @@ class Ledger:
     def end_of(self, start: Start) -> SchedulerEnd | None:
         end = self.schedule.ends.get(start.launch.id) if start.launch else None
         return SchedulerEnd(end.time_us, end.report) if end else None
+
+    def is_suspended(self, start: Start) -> bool:
+        return start.launch is not None and self.waiting.get(start.launch.id) == SUSPENDED
 
     def output_of(self, start: Start) -> bytes:
         from jobtape._store.backends.zip_file import ArchiveGone, BadArchive, open_stored

@@ -4,23 +4,25 @@ import collections
 import itertools
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from msgspec.structs import replace
 
+from jobtape._base.settings import Location
 from jobtape._base.units import KIB, SECOND_US, now_us
 from jobtape._format import keys, launches, names
 from jobtape._format.launches import UNRECORDED, Element, Report, Verdict
 from jobtape._format.records import CANCELLED, FAILED, LOST, SUCCEEDED, Gap, Outcome, Placement, Start
-from jobtape._jobs.catalog import Catalog
 from jobtape._jobs.job import StoredJob
+from jobtape._jobs.scheduler_answers import SchedulerAnswers
 from jobtape._jobs.verdicts import Verdicts, element_of, is_about, label_of
 from jobtape._schedulers import launch_output
 from jobtape._secrets import detection
 from jobtape._secrets.masking import Masker
-from jobtape._store.backends.interface import Entry
+from jobtape._store.backends.interface import Backend, Entry
 from jobtape._store.listing import Listing
+from jobtape._store.recent import RecentEntry
 from jobtape._store.tape import StoredTape
 
 if TYPE_CHECKING:
@@ -29,8 +31,22 @@ if TYPE_CHECKING:
 _SCRIPT = "script"
 _OUTPUT_BYTES = 64 * KIB
 _JOBS_SEARCHED = 50
+_LOOK_AGAIN_US = 10 * SECOND_US
 _NEARBY_US = 86400 * SECOND_US
 _STATES = {launches.COMPLETED: SUCCEEDED, launches.CANCELLED: CANCELLED, launches.NODE_FAILURE: LOST}
+
+
+class RecordedJobs(Protocol):
+    """The part of a catalog that finds jobs by their tapes alone."""
+
+    location: Location
+    backend: Backend
+    answers: SchedulerAnswers
+    shares_array: dict[tuple[str, str], tuple[int, bool]]
+
+    def recent(self, user: str | None = None) -> Iterator[RecentEntry]: ...
+
+    def recorded_jobs_of(self, entries: Iterable[RecentEntry]) -> Iterator[StoredJob]: ...
 
 
 def may_cover_whole_job(start: Start) -> bool:
@@ -38,28 +54,32 @@ def may_cover_whole_job(start: Start) -> bool:
     return _has_default_name(start) or bool(start.placement and start.placement.array_index is not None)
 
 
-def covers_whole_job(catalog: Catalog, job: StoredJob, starts: Sequence[Start]) -> bool:
-    """Tells whether `job` is all that ran in the scheduler's job that `starts` are from.
+def covers_whole_job(catalog: RecordedJobs, job: StoredJob, tapes: Sequence[StoredTape]) -> bool:
+    """Tells whether `job` is all that ran in the scheduler's job that `tapes` are from.
 
     An array may have a job of ours for each element, and then none of them covers it.
     """
-    first = starts[0]
+    first = tapes[0].start
     if not may_cover_whole_job(first) or not first.placement:
         return False
-    if _has_default_name(first) or len(set(map(element_of, starts))) > 1:
+    if _has_default_name(first) or len({element_of(tape.start) for tape in tapes}) > 1:
         return True
     scheduler, job_id = first.placement.scheduler, first.placement.job_id
-    others = jobs_in(catalog, first.user, scheduler, {job_id}, first.time_us - _NEARBY_US, first.time_us + _NEARBY_US)
-    return all(other.key == job.key for other in others)
+    looked_us, is_shared = catalog.shares_array.get((job.key, job_id), (0, False))
+    if not is_shared and now_us() > looked_us + _LOOK_AGAIN_US:
+        window = first.time_us - _NEARBY_US, first.time_us + _NEARBY_US
+        is_shared = any(other.key != job.key for other in jobs_in(catalog, first.user, scheduler, {job_id}, *window))
+        catalog.shares_array[job.key, job_id] = now_us(), is_shared
+    return not is_shared
 
 
 def jobs_in(
-    catalog: Catalog, user: str, scheduler: str, ids: set[str], since_us: int, until_us: int
+    catalog: RecordedJobs, user: str, scheduler: str, ids: set[str], since_us: int, until_us: int
 ) -> Iterator[StoredJob]:
     """Yields those of a user's newest jobs in that time that have tapes from these jobs of a scheduler."""
     entries = itertools.takewhile(lambda entry: entry.time_us >= since_us, catalog.recent(user))
     likely = (entry for entry in entries if entry.time_us <= until_us and entry.kind not in ("map", "executor"))
-    for job in itertools.islice(catalog.jobs_of(likely), _JOBS_SEARCHED):
+    for job in itertools.islice(catalog.recorded_jobs_of(likely), _JOBS_SEARCHED):
         if any(one and one[0] == scheduler and one[1] in ids for one in (element_of(tape.start) for tape in job.tapes)):
             yield job
 
@@ -80,14 +100,14 @@ def missing(job: StoredJob, verdicts: Verdicts, outputs: Mapping[Element, Sequen
         tapes = [tape for tape in by_element[element] if is_about(verdict, tape.start)]
         if sibling is None or verdict.report.phase != launches.ENDED:
             continue
-        script = _SCRIPT if element[2] is None else f"{_SCRIPT}.a{element[2]}"
+        script = _script_name(element[2])
         if verdict.report.verdict == launches.COMPLETED:
             # The same index has now succeeded, so an earlier submission's failure must not be the last word.
             last = newest.get(script)
             if last and last.state != SUCCEEDED and _is_placeholder(last) and last.start.time_us < sibling.time_us:
                 in_memory.append(_placeholder(verdict, sibling, script, tapes, ()))
-        elif all(tape.outcome and tape.outcome.state == SUCCEEDED for tape in tapes):
-            name = script if tapes else _name_for_index(sibling, element[2]) or script
+        elif _explains_nothing(tapes) and (verdict.report.verdict or not tapes):
+            name = script if tapes else task_name(sibling, element[2])
             in_memory.append(_placeholder(verdict, sibling, name, tapes, paths))
     return in_memory
 
@@ -107,7 +127,7 @@ def outcome_of(report: Report, has_started: bool, has_output: bool) -> Outcome:
     )
 
 
-def store(catalog: Catalog, job: StoredJob, in_memory: "list[InMemoryTape]") -> None:
+def store(catalog: RecordedJobs, job: StoredJob, in_memory: "list[InMemoryTape]") -> None:
     if in_memory:
         from jobtape._store.packing import Packer
 
@@ -174,11 +194,20 @@ def _secrets_passed_through(tapes: list[StoredTape], output: bytes) -> set[bytes
     return found
 
 
-def _name_for_index(sibling: Start, index: int | None) -> str | None:
+def task_name(sibling: Start, index: int | None) -> str:
     """Returns the name that an element's task would have had, so that a later submission is another attempt at it."""
     own = sibling.placement.array_index if sibling.placement else None
     name, count = re.subn(rf"\.a{own}(?=\.|$)", f".a{index}", sibling.task, count=1)
-    return name if count else None
+    return name if count else _script_name(index)
+
+
+def _script_name(index: int | None) -> str:
+    return _SCRIPT if index is None else f"{_SCRIPT}.a{index}"
+
+
+def _explains_nothing(tapes: list[StoredTape]) -> bool:
+    """Tells whether each task that ran in an element succeeded in the end. The tapes come oldest first."""
+    return all(tape.state == SUCCEEDED for tape in {tape.task_name: tape for tape in tapes}.values())
 
 
 def _is_placeholder(tape: StoredTape) -> bool:

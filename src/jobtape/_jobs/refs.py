@@ -39,17 +39,18 @@ def parse_ref(text: str) -> Ref:
 class Selection:
     """What a reference names: a job, with only the tasks and attempts that match.
 
-    `last` is settled once, so that a follower stays with the job that it began on.
+    `last` is settled once, so that a follower stays with the job that it began on. A selection that `is_followed` asks
+    a scheduler less often, and waits longer for its answer.
     """
 
-    def __init__(self, catalog: Catalog, ref: Ref) -> None:
+    def __init__(self, catalog: Catalog, ref: Ref, is_followed: bool = False) -> None:
         self.catalog = catalog
         self.ref = ref
         self._known: list[StoredTape] = []
         if ref.job == LAST:
             self.ref = ref._replace(job=catalog.last_name())
         if ref.job:
-            self.job = self._narrow(self._load())
+            self.job = self._narrow(self._load(is_followed))
         else:
             whole = catalog.job_with(str(ref.attempt))
             self.ref = ref._replace(job=whole.name)
@@ -74,19 +75,22 @@ class Selection:
         return job.newest[0]
 
     def look_for_new_tapes(self) -> None:
-        self.job = self._narrow(self._load())
+        self.job = self._narrow(self._load(is_followed=True))
 
-    def _load(self) -> StoredJob:
+    def _load(self, is_followed: bool) -> StoredJob:
         job_key, task = keys.key_of(self.ref.job), self.ref.task
-        job = self.catalog.load(job_key, keys.key_of(task), self._known) if task else None
-        return job or self.catalog.load(job_key, None, self._known) or self.catalog.job(self.ref.job)
+        job = self.catalog.load(job_key, keys.key_of(task), self._known, is_followed) if task else None
+        return job or self.catalog.load(job_key, None, self._known, is_followed) or self.catalog.job(self.ref.job)
 
     def _narrow(self, job: StoredJob) -> StoredJob:
         self._known = job.tapes
         pattern, attempt, tasks = self.ref.task, self.ref.attempt, job.tasks
+        if pattern is not None or attempt is not None:
+            job = job._replace(open_reason=None, doubt=None)  # Single tasks go by their tapes.
         if pattern is not None:
             pattern_key = keys.key_of(pattern)  # A task whose start record is damaged has its key for a name.
             tasks = [task for task in job.tasks if task.name in (pattern, pattern_key)]
+            tasks = tasks or [task for task in job.tasks if task.newest and task.newest.start.task == pattern]
             tasks = tasks or [task for task in job.tasks if fnmatch.fnmatchcase(task.name, pattern)]
         if not tasks and pattern is not None:
             names = [task.name for task in job.tasks]

@@ -16,6 +16,8 @@ from jobtape._store.recent import JobStart
 
 def check_removable(job: StoredJob, user: str | None) -> None:
     """Refuses a live job. If it is given a user, it also refuses a job that is not wholly that user's."""
+    if job.open_reason:
+        raise Refused(f"{job.scheduler_note}; cancel it there first, or wait for it")
     if not job.is_settled or (job.ledger and job.ledger.claim.is_alive):
         raise Refused(f"{job.name} is still running; stop it first, with: jobtape stop {job.name}")
     if user and (others := owners(job) - {user}):

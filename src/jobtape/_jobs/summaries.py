@@ -3,6 +3,7 @@
 import msgspec
 
 from jobtape._base.units import format_time, now_us, to_datetime
+from jobtape._format.launches import SUSPENDED
 from jobtape._format.records import RUNNING, Mark
 from jobtape._jobs.job import StoredJob, StoredTask
 from jobtape._store.tape import StoredTape
@@ -18,6 +19,8 @@ def job_json(job: StoredJob) -> dict[str, object]:
         "start_time": rfc3339(job.origin.time_us),
         "counts": status.counts,
         "no_driver": status.lacks_driver,
+        "confirmed": job.doubt is None,
+        "reason": job.open_reason or job.doubt,
     }
 
 
@@ -93,6 +96,6 @@ def ending(tape: StoredTape) -> str:
     """Says how an attempt ended, in a word or two."""
     outcome = tape.outcome
     if outcome is None:
-        return ""
+        return SUSPENDED if tape.is_suspended else ""
     code = "" if outcome.exit_code is None else f"exit {outcome.exit_code}"
     return ", ".join(filter(None, (outcome.reason, signal_name(outcome.signal) if outcome.signal else code)))

@@ -5,19 +5,21 @@ the pages that it read.
 """
 
 import functools
+import re
 from collections.abc import Iterable, Iterator
 
 from msgspec.structs import replace
 
 from jobtape._base.units import SECOND_US, now_us
 from jobtape._format import keys, names, records
-from jobtape._format.launches import COMPLETED, ENDED, EXITED, REQUEUED, Element, Verdict
+from jobtape._format.launches import COMPLETED, ENDED, EXITED, REQUEUED, SUSPENDED, Element, Verdict
 from jobtape._format.records import Placement, Record, Start
 from jobtape._format.states import SchedulerEnd
-from jobtape._schedulers import scheduler_named
+from jobtape._schedulers import launch_output, scheduler_named
 from jobtape._store.backends.interface import Backend
 
 _TRIES_WHILE_REPLACED = 5
+_LINES_KEPT = 10
 
 
 class _Page(Record, frozen=True):
@@ -31,6 +33,7 @@ class Verdicts:
         self._backend = backend
         self._job_key = job_key
         self._pages_read: list[str] = []
+        self._going: dict[Element, Verdict] = {}
 
     def __iter__(self) -> Iterator[Verdict]:
         return (verdict for runs in self._runs.values() for verdict in runs.values())
@@ -39,6 +42,17 @@ class Verdicts:
         """Returns the verdict on each run of an element, newest first."""
         runs = self._runs.get(element, {}) if element else {}
         return [runs[number] for number in sorted(runs, reverse=True)]
+
+    def last_run(self, element: Element) -> Verdict | None:
+        return next(iter(self.runs_of(element)), None)
+
+    def going(self) -> list[Verdict]:
+        """Returns what has just been learnt of runs that have not ended. A stored verdict on one may be stale."""
+        return list(self._going.values())
+
+    def is_suspended(self, start: Start) -> bool:
+        verdict = self._going.get(element) if (element := element_of(start)) else None
+        return verdict is not None and verdict.report.reason == SUSPENDED and is_about(verdict, start)
 
     def on(self, start: Start) -> Verdict | None:
         return next((verdict for verdict in self.runs_of(element_of(start)) if is_about(verdict, start)), None)
@@ -49,15 +63,26 @@ class Verdicts:
         return SchedulerEnd(verdict.report.end_us or verdict.time_us, verdict.report)
 
     def output_of(self, start: Start) -> bytes:
-        verdict = self.on(start)
-        return "".join(f"{line}\n" for line in (verdict.lines if verdict else ())).encode()
+        """Returns the scheduler's own lines. Without a verdict they come from the output file that the tape names."""
+        if verdict := self.on(start):
+            lines = verdict.lines
+        else:
+            placement = plain_placement(start)
+            lines = own_lines(placement.scheduler, [placement.output]) if placement and placement.output else ()
+        return "".join(f"{line}\n" for line in lines).encode()
 
     def learn(self, verdicts: Iterable[Verdict]) -> bool:
-        """Takes verdicts in, and tells whether any of them was news."""
-        before = list(self)
+        """Takes verdicts in, and tells whether they are worth storing: they show a new run, or how one ended."""
+
+        def lasting() -> list[object]:
+            return [one if one.report.phase == ENDED else one.element for one in self]
+
+        before = lasting()
         for verdict in verdicts:
             _add(self._runs, verdict)
-        return list(self) != before
+            if verdict.report.phase != ENDED:
+                self._going[verdict.element] = verdict
+        return lasting() != before
 
     def save(self) -> None:
         page = keys.verdict_page(self._job_key, names.new_id(now_us()))
@@ -78,6 +103,14 @@ class Verdicts:
             if None not in pages.values():
                 break
         return runs
+
+
+def own_lines(scheduler: str, paths: Iterable[str]) -> tuple[str, ...]:
+    """Returns the last lines that a scheduler itself wrote in a job's output files."""
+    pattern = scheduler_named(scheduler).own_line_pattern
+    output = launch_output.output_tail(paths) if pattern else ""
+    lines = [found[0] for found in re.finditer(rf"(?m)^(?:{pattern}).{{0,300}}", output)] if output else []
+    return tuple(lines[-_LINES_KEPT:])
 
 
 def plain_placement(start: Start) -> Placement | None:
@@ -130,5 +163,7 @@ def _is_another_run(old: Verdict, new: Verdict) -> bool:
 
 
 def _adds_nothing(old: Verdict, new: Verdict) -> bool:
+    if old.report.verdict is None:
+        return new.report.verdict is None
     names_the_host = new.report.host and not old.report.host
-    return new.report.verdict in (old.report.verdict, EXITED, COMPLETED, REQUEUED) and not names_the_host
+    return new.report.verdict in (old.report.verdict, EXITED, COMPLETED, REQUEUED, None) and not names_the_host

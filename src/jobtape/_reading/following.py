@@ -254,7 +254,7 @@ class Waiter(Follower[bool]):
             selection.look_for_new_tapes()
         for ref in list(self.missing):
             try:
-                self.selections.append(Selection(self._catalog, ref))
+                self.selections.append(Selection(self._catalog, ref, is_followed=True))
                 del self.missing[ref]
             except (NotFound, StoreMissing) as error:
                 self.missing[ref] = str(error)

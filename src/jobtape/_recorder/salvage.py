@@ -92,7 +92,7 @@ def _find_config(folder: TapeFolder, location: Location | None) -> RecordingConf
         with contextlib.suppress(Error):
             catalog, began_us = Catalog(location), time_of_id(folder.id)
             for entry in itertools.takewhile(lambda entry: entry.time_us >= began_us, catalog.recent()):
-                job = catalog.load(entry.job_key) if entry.time_us == began_us else None
+                job = catalog.load_recorded(entry.job_key) if entry.time_us == began_us else None
                 for tape in job.tapes if job else ():
                     if tape.start.id == folder.id:
                         ours = detection.values_to_mask([], os.environ)  # The job's own list was in the lost config.

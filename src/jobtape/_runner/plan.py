@@ -26,6 +26,7 @@ from jobtape._schedulers.placement import (
     is_job_output,
     is_served_log,
     launcher_rank,
+    with_output_file,
 )
 from jobtape._secrets import detection
 from jobtape._spool.folder import RecordingConfig, WatchSpec
@@ -119,7 +120,7 @@ def make_plan(
         cwd=storable(_working_folder()),
         streams=streams,
         spool=os.path.join(settings.spool(), attempt_id),
-        placement=placement,
+        placement=placement and with_output_file(placement),
         environment=detection.useful_environment(os.environ, JOB_VARIABLE_PREFIXES),
         awaits_ready=ready is not None,
     )

@@ -63,6 +63,8 @@ class Scheduler:
     """An sh expression for what `host_name` returns, which is empty outside its jobs."""
     time_limit_signal: Signals | None = None
     """A signal that it sends only when a job's time is up."""
+    cancel_signal: Signals | None = None
+    """A signal that it sends only when a job is cancelled."""
 
     def placement(self, environment: Environment) -> Placement | None:
         """Returns the process's place in a job, or None outside this scheduler's jobs."""
@@ -129,6 +131,10 @@ class Scheduler:
         """Returns the id of an array's element, as users type it."""
         return f"{job_id}.{index}"
 
+    def report_in(self, own_lines: Sequence[str], placement: Placement) -> Report | None:
+        """Returns how a job that it has forgotten ended, if its own lines in the job's output file prove that."""
+        return None
+
     def array_indices(self, environment: Environment) -> range:
         """Returns the indices of the array that an element's environment describes, if they are a plain range."""
         return range(0)
@@ -187,6 +193,8 @@ class Engine(abc.ABC):
     name: str
     least_poll_s = 0.5
     """The shortest pause between two polls."""
+    is_history_down = False
+    """Whether `inquire` could not reach its history, so that a job which it left out may not be forgotten."""
 
     @abc.abstractmethod
     def max_size(self) -> int:
@@ -227,6 +235,10 @@ class Engine(abc.ABC):
     def arguments_for_host(self, host: str) -> tuple[str, ...]:
         """Returns the engine arguments that send a launch to one host, if there are any."""
         return ()
+
+    def cluster_name(self) -> str | None:
+        """Returns the name that a placement on this cluster has for it."""
+        return None
 
     def inquire(self, ids: Sequence[str]) -> list[Inquiry]:
         """Returns what it remembers of jobs, by their ids as users type them. Each element of an array is apart."""

@@ -1,9 +1,12 @@
 """Where this process runs: in which scheduler's job, on which host, and whether its output goes to the scheduler."""
 
 import codecs
+import contextlib
 import os
 import stat
 from collections.abc import Callable
+
+from msgspec.structs import replace
 
 from jobtape._base.text import storable
 from jobtape._format.records import Placement
@@ -55,6 +58,15 @@ def is_job_output(fd: int) -> bool:
     if not stat.S_ISREG(os.fstat(fd).st_mode):
         return is_inherited()
     return any(one.placement(os.environ) and one.is_job_output(fd, is_inherited) for one in _INNERMOST_FIRST)
+
+
+def with_output_file(placement: Placement) -> Placement:
+    """Adds the file that the job's first process has for stderr, which is where a scheduler writes its own lines."""
+    link = f"/proc/{_first_process_of_job()}/fd/2"
+    with contextlib.suppress(OSError):
+        if os.path.isfile(link) and os.path.samefile(link, path := os.readlink(link)):
+            return replace(placement, output=storable(path))
+    return placement
 
 
 def is_served_log(fd: int) -> bool:

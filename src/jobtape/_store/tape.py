@@ -17,8 +17,9 @@ from jobtape._base.units import SECOND_US, now_us
 from jobtape._format import gaps, keys, records, states
 from jobtape._format.keys import Span
 from jobtape._format.names import STDERR, STDOUT, time_of_id
-from jobtape._format.records import RUNNING, End, Exit, Extent, Gap, Outcome, Start, Status
+from jobtape._format.records import FAILED, RUNNING, End, Exit, Extent, Gap, Outcome, Start, Status
 from jobtape._format.states import LISTING_LAG_US, STALE_AFTER_US, AttemptFacts, Position, SchedulerEnd
+from jobtape._schedulers import scheduler_named
 from jobtape._schedulers.placement import is_this_host
 from jobtape._secrets import detection
 from jobtape._secrets.masking import Masker
@@ -37,6 +38,8 @@ class SchedulerRecords(Protocol):
     """What a scheduler has said of the launches or the jobs that tapes ran in."""
 
     def end_of(self, start: Start) -> SchedulerEnd | None: ...
+
+    def is_suspended(self, start: Start) -> bool: ...
 
     def output_of(self, start: Start) -> bytes:
         """Returns what the scheduler, and whatever came before the recorder, printed."""
@@ -70,6 +73,7 @@ class StoredTape:
         self.number, self.was_requeued = Position()
         self.masked_in_spool: set[str] = set()  # The streams in which a reader has masked what is not shipped yet.
         self.scheduler_records: SchedulerRecords | None = None
+        self._suffix = ""
         self._list_again = list_again
         self._store_time_us = store_time_us
         self._sight: _SpoolSight | None = None
@@ -82,10 +86,10 @@ class StoredTape:
         nothing = Listing(backend, {})
         return cls(keys.tape(start.job, start.task, start.id), nothing, list_again or (lambda: nothing), now_us, start)
 
-    def join_task(self, position: Position, scheduler_records: SchedulerRecords | None) -> None:
+    def join_task(self, position: Position, scheduler_records: SchedulerRecords | None, suffix: str = "") -> None:
         """Gives the tape what only the rest of its job can tell. Its position may change as other attempts appear."""
         self.number, self.was_requeued = position
-        self.scheduler_records = scheduler_records
+        self.scheduler_records, self._suffix = scheduler_records, suffix
 
     @functools.cached_property
     def start(self) -> Start:
@@ -95,8 +99,13 @@ class StoredTape:
         return found or Start(attempt_id, job, task, "run", "", "", time_of_id(attempt_id), [], "", [STDOUT, STDERR])
 
     @property
+    def task_name(self) -> str:
+        """The name that it was recorded under, with its index or rank added if others ran under that name too."""
+        return self.start.task + self._suffix
+
+    @property
     def ref(self) -> str:
-        return f"{self.start.job}/{self.start.task}@{self.number}"
+        return f"{self.start.job}/{self.task_name}@{self.number}"
 
     @property
     def is_complete(self) -> bool:
@@ -122,7 +131,8 @@ class StoredTape:
         """What the tape's state follows from. A question that costs a request is asked only if its answer matters."""
         launch = self.start.launch
         if outcome := self.outcome:
-            return AttemptFacts(launch, outcome.state, outcome.reason)
+            was_cancelled = outcome.state == FAILED and not launch and self._was_cancelled(outcome)
+            return AttemptFacts(launch, outcome.state, outcome.reason, was_cancelled)
         if keys.END in self.listing.objects or self.listing.is_final:
             return AttemptFacts(launch, is_alive=False)  # Its end record is damaged, or it was exported without one.
         if (is_alive := self._look().is_alive) is not None:
@@ -131,7 +141,7 @@ class StoredTape:
         silent_us = facts.now_us - self.modified_us
         if silent_us >= STALE_AFTER_US and not states.is_over(facts):
             silent_us = self._store_time_us() - self.modified_us  # Our own clock may be ahead.
-        return replace(facts, silent_us=silent_us)
+        return replace(facts, silent_us=silent_us, is_suspended=self.is_suspended)
 
     @property
     def state(self) -> str:
@@ -141,6 +151,10 @@ class StoredTape:
     def scheduler_end(self) -> SchedulerEnd | None:
         """What the scheduler said when the launch or the job that it ran in ended for good."""
         return self.scheduler_records.end_of(self.start) if self.scheduler_records else None
+
+    @property
+    def is_suspended(self) -> bool:
+        return self.scheduler_records is not None and self.scheduler_records.is_suspended(self.start)
 
     @property
     def status(self) -> Status:
@@ -285,6 +299,14 @@ class StoredTape:
         # A folder that we cannot see may be another user's, or in another container's /var/tmp.
         is_dead = spool.is_whole() or (supervisor_lives is False and not spool.is_hidden())
         return _SpoolSight(False if is_dead else None, end, status, exit=spool.read_exit())
+
+    def _was_cancelled(self, outcome: Outcome) -> bool:
+        signals = {one.signal for one in self.status.vitals.signals}
+        if not (placement := self.start.placement) or not (signals or outcome.signal):
+            return False
+        return states.was_cancelled(
+            outcome, signals, self.scheduler_end, scheduler_named(placement.scheduler).cancel_signal
+        )
 
     def _record(self, name: str, kind: type[T]) -> T | None:
         if name not in self._fetched and name in self.listing.objects:

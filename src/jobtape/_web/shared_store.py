@@ -132,7 +132,8 @@ class JobSnapshot:
     @functools.cached_property
     def version(self) -> str:
         """The version changes when an attempt begins, or anything changes its state."""
-        return f"{zlib.crc32(msgspec.json.encode([self.states, [tape.state for tape in self.job.tapes]])):08x}"
+        states = [self.summary["state"], self.summary["reason"], self.states, [tape.state for tape in self.job.tapes]]
+        return f"{zlib.crc32(msgspec.json.encode(states)):08x}"
 
     @functools.cached_property
     def overview(self) -> dict[str, object]:

@@ -159,7 +159,7 @@ class Launcher:
     def waiting(self) -> tuple[Waiting, ...]:
         indices = collections.defaultdict(list)
         for (number, index), report in self.reports.items():
-            if report.phase == QUEUED and report.reason:
+            if report.phase != ENDED and report.reason:
                 indices[number, report.reason].append(index)
         return tuple(Waiting(number, ranges.gather(own), reason) for (number, reason), own in indices.items())
 

@@ -2,7 +2,7 @@
 
 import collections
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from jobtape._base.units import SECOND_US, now_us
@@ -15,12 +15,10 @@ from jobtape._format.launches import NODE_FAILURE
 from jobtape._format.records import CANCELLED, RUNNING, SUCCEEDED
 from jobtape._jobs.catalog import Catalog
 from jobtape._jobs.job import StoredJob, natural_order
-from jobtape._jobs.scheduler_queries import SchedulerQueries
 from jobtape._jobs.summaries import rfc3339
 from jobtape._store.tape import StoredTape
 from jobtape._system import host
 
-_RECENT_JOBS = 50
 _RECENT_US = 7 * 86400 * SECOND_US
 
 
@@ -52,7 +50,7 @@ def survey(catalog: Catalog, job: StoredJob | None) -> list[Node]:
     held, rulebook = HostExclusions(catalog.backend, host.user_name()), load_rules()
     succeeded, failed = collections.Counter[str](), collections.Counter[str]()
     involved: set[str] = set()
-    for one in _with_verdicts(catalog, [job] if job else _recent_jobs(catalog)):
+    for one in [job] if job else _recent_jobs(catalog):
         ended = [tape for tape in one.tapes if _counts_for_its_host(tape)]
         dead = list(_dead_nodes(one))
         held.consider(dead)
@@ -71,19 +69,6 @@ def forgive(catalog: Catalog, name: str) -> None:
     HostExclusions(catalog.backend, host.user_name()).forgive(name)
 
 
-def _with_verdicts(catalog: Catalog, jobs: Iterable[StoredJob]) -> Iterator[StoredJob]:
-    """Yields the jobs with their schedulers' verdicts, which are asked for in one go. No batch is kept in memory."""
-    plain = []
-    for job in jobs:
-        if job.ledger:
-            yield job
-        else:
-            plain.append(job)
-    queries = SchedulerQueries()
-    queries.prepare(catalog, plain)
-    yield from (queries.update(catalog, job) for job in plain)
-
-
 def _counts_for_its_host(tape: StoredTape) -> bool:
     return tape.state not in (RUNNING, CANCELLED) and bool(tape.start.host) and not is_bystander(tape)
 
@@ -98,5 +83,12 @@ def _dead_nodes(job: StoredJob) -> Iterator[Exclusion]:
 
 
 def _recent_jobs(catalog: Catalog) -> Iterator[StoredJob]:
+    """Yields this user's jobs of the last week. No batch is kept in memory, and the rest are confirmed in one go."""
     entries = itertools.takewhile(lambda entry: entry.time_us > now_us() - _RECENT_US, catalog.recent(host.user_name()))
-    return itertools.islice(catalog.jobs_of(entries), _RECENT_JOBS)
+    scheduled = []
+    for job in catalog.recorded_jobs_of(entries):
+        if job.ledger or not any(tape.start.placement for tape in job.tapes):
+            yield job
+        else:
+            scheduled.append(job)
+    yield from catalog.confirmed(scheduled, len(scheduled))

@@ -141,7 +141,7 @@ def report_of(row: Row, gives_kill_reasons: bool = True) -> Report:
     if row.state in _WAITING:
         return Report(QUEUED, f"{state} ({row.reason})" if row.reason else state, reason=row.reason)
     if not row.has_ended:
-        return Report(ACTIVE, state, row.host)
+        return Report(ACTIVE, state, row.host, launches.SUSPENDED if row.state in ("SSUSP", "USUSP") else None)
     code, number = (0, None) if row.state in _SUCCEEDED else row.ending or (None, None)
     cause = commands.one_line(row.cause or "")
     if named := _VERDICTS.get(_first(r"(TERM_\w+)", cause) or ""):

@@ -7,6 +7,7 @@ keeper, task     what runs in the cluster: an actor for each request, and a task
 """
 
 import os
+import signal
 import stat
 from collections.abc import Callable
 
@@ -25,6 +26,7 @@ class Ray(Scheduler):
     title = "Ray"
 
     runs_inside_jobs = True
+    cancel_signal = signal.SIGTERM
     host_name_in_sh = f'$([ "${{{NODE_VARIABLE}#*@}}" = "$(uname -n)" ] && echo "${{{NODE_VARIABLE}%%@*}}")'
 
     def placement(self, environment: Environment) -> Placement | None:

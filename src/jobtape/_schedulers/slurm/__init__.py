@@ -7,8 +7,10 @@ replies   what Slurm's answers mean
 
 import fcntl
 import os
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Sequence
 
+from jobtape._format.launches import CANCELLED, ENDED, TIME_LIMIT, Report
 from jobtape._format.records import Placement
 from jobtape._schedulers.interface import RANK_VARIABLES, ArrayShape, Environment, Scheduler, number_in
 
@@ -56,6 +58,7 @@ class Slurm(Scheduler):
             restarts=number_in(environment, "SLURM_RESTART_COUNT") or 0,
             nodes=environment.get("SLURM_JOB_NODELIST") or environment.get("SLURM_NODELIST"),
             cluster=environment.get("SLURM_CLUSTER_NAME"),
+            script_pid=number_in(environment, "SLURM_TASK_PID") if _is_batch_step(environment) else None,
         )
 
     def host_name(self, environment: Environment) -> str | None:
@@ -88,9 +91,25 @@ class Slurm(Scheduler):
     def element_id(self, job_id: str, index: int) -> str:
         return f"{job_id}_{index}"
 
+    def report_in(self, own_lines: Sequence[str], placement: Placement) -> Report | None:
+        """Only a time limit and a cancel are the end for good. After any other kill, the job may have been requeued."""
+        killed = rf"\*\*\* JOB {placement.element_id or placement.job_id} ON \S+ CANCELLED AT \S+ (.*)\*\*\*"
+        kills = [found[1].strip() for line in own_lines if (found := re.search(killed, line))]
+        if kills and kills[-1] == "DUE TO TIME LIMIT":
+            return Report(ENDED, "TIMEOUT, as its output file says", verdict=TIME_LIMIT)
+        if kills and (not kills[-1] or kills[-1].startswith("DUE to SIGNAL")):
+            return Report(ENDED, "CANCELLED, as its output file says", verdict=CANCELLED)
+        return None
+
     def array_indices(self, environment: Environment) -> range:
         least, most, count, step = (number_in(environment, name) for name in _SHAPE_VARIABLES)
         if least is None or most is None or step is None:
             return range(0)
         indices = range(least, most + 1, step or 1)
         return indices if len(indices) == count else range(0)
+
+
+def _is_batch_step(environment: Environment) -> bool:
+    """salloc sets SLURM_TASK_PID too, and its allocation outlives the command."""
+    is_in_step = "SLURM_STEP_ID" in environment or "SLURM_STEPID" in environment
+    return environment.get("ENVIRONMENT") == "BATCH" and not is_in_step

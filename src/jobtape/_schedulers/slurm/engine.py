@@ -104,6 +104,10 @@ class SlurmEngine(Engine):
         self._endings.pop(ticket, None)
         launch_output.delete(_output_path(ticket, index) for index in range(ticket.size))
 
+    def cluster_name(self) -> str | None:
+        found = re.search(r"(?m)^ClusterName\s*= (\S+)$", _checked(self._run("scontrol", "show", "config")))
+        return found[1] if found else None
+
     def inquire(self, ids: Sequence[str]) -> list[Inquiry]:
         for typed in ids:
             if not re.fullmatch(r"[1-9]\d{0,8}(_\d{1,7})?", typed, re.ASCII):
@@ -116,6 +120,7 @@ class SlurmEngine(Engine):
         whole = {row.id for row in listed if row.indices == (None,) and not row.restarts}
         wanting = sorted({typed.partition("_")[0] for typed in ids} - whole)
         remembered = self._sacct(wanting) if wanting else []
+        self.is_history_down = time.monotonic() < self._sacct_retry_at < float("inf")
         rows = {
             (row.id, index): (row, is_listed)
             for some, is_listed in ((remembered, False), (listed, True))

@@ -113,7 +113,8 @@ def report_of(row: Row, output_tail: str = "") -> Report:
         return Report(QUEUED, text, reason=reason, restarts=row.restarts, submit_us=submit_us)
     start_us = _time_us(row.start) if nodes else None
     if not row.has_ended:
-        return Report(ACTIVE, state, host, restarts=row.restarts, submit_us=submit_us, start_us=start_us)
+        reason = launches.SUSPENDED if row.state_word in ("SUSPENDED", "STOPPED") else None
+        return Report(ACTIVE, state, host, reason, restarts=row.restarts, submit_us=submit_us, start_us=start_us)
     verdict, code, number, detail = _ending(row, bool(nodes), output_tail)
     if verdict == launches.NODE_FAILURE and len(nodes) > 1:
         host = next(reversed(_DEAD_NODE.findall(output_tail)), None)

@@ -48,6 +48,7 @@ function headingOf(job) {
   return [
     h("div", "facts", badge(job.state), ...facts.map((fact) => h("span", {}, fact))),
     h("pre", "command", job.command),
+    job.reason && h("p", "card finding cancelled", job.confirmed ? "" : "This state is not confirmed: ", job.reason),
     job.no_driver &&
       h("p", "card finding cancelled", "This job has no driver, so nothing is retried. To carry on: ", advice),
   ];

@@ -77,7 +77,12 @@ function cellsOf(job) {
       h("code", {}, job.command),
     ),
     badge(job.state),
-    h("div", "progress", meter(job.counts), h("span", "muted", tally(job.counts), job.no_driver && "; no driver")),
+    h(
+      "div",
+      "progress",
+      meter(job.counts),
+      h("span", "muted", tally(job.counts), job.no_driver && "; no driver", !job.confirmed && "; not confirmed"),
+    ),
     h("span", { title: moment(job.start_time) }, ago(job.start_time)),
     elapsed(job),
     job.user,

@@ -10,6 +10,8 @@
  * @property {string | null} end_time
  * @property {Record<string, number>} counts
  * @property {boolean} no_driver
+ * @property {boolean} confirmed
+ * @property {string | null} reason
  *
  * @typedef {{name: string, time: string}} Mark
  * @typedef {Job & {marks: Mark[], version: string}} WholeJob
