@@ -158,3 +158,15 @@ def test_elements_or_ranks_that_share_a_name_are_no_retries_of_one_another(jt, v
     assert tasks == [(f"fit.{letter}1", "failed"), (f"fit.{letter}2", "succeeded")] and listed(jt)["state"] == "failed"
     attempt(1, "true")
     assert listed(jt)["state"] == "succeeded" and jt.attempt(f"j/fit.{letter}1@2")["state"] == "succeeded"
+
+
+def test_a_job_that_is_still_queued_can_be_followed_and_one_that_never_records_is_not_waited_for(jt, slurm):
+    jt("run", "--", "true")
+    held, cancelled = (submit(slurm, "jobtape run -- echo hello", "--hold") for _ in range(2))
+    slurm.run("scancel", cancelled)
+    assert b"CANCELLED" in jt("wait", f"slurm-{cancelled}", status=1).stderr
+    assert "PENDING" in jt.error("ls", f"slurm-{held}")
+    follower = jt.start("logs", f"slurm-{held}", "-f")
+    assert b"waiting for it" in follower.stderr.readline()
+    slurm.run("scontrol", "release", held)
+    assert follower.communicate()[0] == b"hello\n" and follower.returncode == 0

@@ -18,7 +18,7 @@ from jobtape._format import ranges
 from jobtape._format.batches import EXECUTOR, Halt
 from jobtape._format.names import LAST
 from jobtape._format.records import RUNNING, SUCCEEDED, Stop
-from jobtape._jobs.catalog import Catalog, open_catalog
+from jobtape._jobs.catalog import Catalog, NotRecorded, open_catalog
 from jobtape._jobs.job import StoredTask
 from jobtape._jobs.refs import Selection, parse_ref
 from jobtape._jobs.stopping import request_stop
@@ -68,20 +68,24 @@ def wait(
         over = ((ref, task) for ref, task in waiter.tasks.items() if task.is_settled or cannot_be_ready(task))
         return {ref: task for ref, task in over if not has_reached_goal(task)}
 
+    def never_coming() -> list[Error]:
+        return [error for error in waiter.missing.values() if isinstance(error, NotRecorded) and error.has_ended]
+
     def pending() -> list[str]:
         tasks = waiter.tasks
         busy = [ref for ref, task in tasks.items() if not task.is_settled and not has_reached_goal(task)]
         too_few = [f"{count - len(tasks)} more of {count} tasks"] if tasks and len(tasks) < count else []
         jobs = (selection.job for selection in waiter.selections if not ready)
-        return [*map(str, waiter.missing), *too_few, *busy, *(job.name for job in jobs if job.open_reason)]
+        missing = [str(ref) for ref, error in waiter.missing.items() if error not in never_coming()]
+        return [*missing, *too_few, *busy, *(job.name for job in jobs if job.open_reason)]
 
     def is_settled() -> bool:
         takeover.replace_lost_drivers()
-        return not pending() or (ready and bool(failed()))
+        return not pending() or (ready and bool(failed() or never_coming()))
 
     first_s = min(timeout_s, _MENTION_MISSING_AFTER_S)
     if not waiter.wait_until(is_settled, first_s):
-        for why in waiter.missing.values():
+        for why in map(str, waiter.missing.values()):
             say(f"{why}{' Waiting for it.' if why.endswith('?') else '; waiting for it'}")
         if not waiter.wait_until(is_settled, timeout_s - first_s):
             say(f"gave up after {timeout}, still waiting for {', '.join(pending()[:_TASKS_NAMED])}")
@@ -97,10 +101,12 @@ def wait(
             say(f"{ref} {'ended before it was ready' if ready else 'did not succeed'}: {how}")
     if len(failures) > _TASKS_NAMED:
         say(f"and {len(failures) - _TASKS_NAMED} more")
+    for error in never_coming():
+        say(str(error))
     doubtful = [selection.job for selection in waiter.selections if selection.job.doubt and not ready]
     for job in doubtful:
         say(job.scheduler_note or "")
-    return 1 if failures else _EXIT_NOT_CONFIRMED if doubtful else 0
+    return 1 if failures or never_coming() else _EXIT_NOT_CONFIRMED if doubtful else 0
 
 
 if TYPE_CHECKING:

@@ -8,8 +8,8 @@ from jobtape._cli.options import since_option, store_options, until_option, whol
 from jobtape._cli.printing import write_all
 from jobtape._format.names import FILE_PREFIX, STDOUT
 from jobtape._format.records import RUNNING
-from jobtape._jobs.catalog import open_catalog
-from jobtape._jobs.refs import Selection
+from jobtape._jobs.catalog import Catalog, NotRecorded, open_catalog
+from jobtape._jobs.refs import Selection, parse_ref
 from jobtape._reading.following import Waiter
 from jobtape._reading.marks import find_moment, find_time
 from jobtape._reading.merged_reader import READY, MergedReader, Window
@@ -56,7 +56,7 @@ def logs(
     It prints each task's newest attempt, raw, with its streams interleaved. Gaps are told on stderr.
     """
     catalog = open_catalog(store, credentials)
-    selection = select(catalog, ref)
+    selection = _select_when_recorded(catalog, ref) if follow else select(catalog, ref)
     times = [find_time(text, selection.newest, say) for text in (since, until)]
     moments = [find_moment(catalog, selection.job.name, when) for when in times]
     _check_streams(selection.newest, streams, follow)
@@ -76,6 +76,19 @@ def logs(
     if not printer.printed_bytes and lines != 0 and not any(map(_has_gaps, selection.newest)):
         is_part = window._replace(last_lines=None) != Window()
         say(f"no output from {selection.ref}{' in that part' * is_part}{' yet' * (not selection.job.is_settled)}")
+
+
+def _select_when_recorded(catalog: Catalog, ref: str) -> Selection:
+    """Waits for the first tape of a job that its scheduler has queued."""
+    try:
+        return select(catalog, ref)
+    except NotRecorded as error:
+        if error.has_ended:
+            raise
+        say(f"{error}; waiting for it")
+    waiter = Waiter(catalog, [parse_ref(ref)], Outage(say))
+    waiter.wait_until(lambda: all(isinstance(one, NotRecorded) and one.has_ended for one in waiter.missing.values()))
+    return select(catalog, ref)
 
 
 def _may_become_ready(selection: Selection) -> bool:

@@ -114,7 +114,7 @@ class _JobTargets:
                 return False
             if _LOOKS_LIKE_A_PATH.search(target):
                 raise NotFound(f"no such file or job: {target!r}") from error
-            if isinstance(error, NotFound) and (found := _DEFAULT_NAME.fullmatch(target)):
+            if type(error) is NotFound and (found := _DEFAULT_NAME.fullmatch(target)):
                 raise NotFound(
                     f"no such job: {target!r}; to ask the scheduler: jobtape why {found[1]}:{found[2]}"
                 ) from None

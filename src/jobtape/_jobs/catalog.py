@@ -4,6 +4,7 @@ import contextlib
 import functools
 import itertools
 import os
+import re
 import time
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
@@ -13,12 +14,14 @@ from jobtape._base.settings import Location, Settings, default_store
 from jobtape._base.text import say
 from jobtape._base.units import now_us
 from jobtape._format import keys, records
+from jobtape._format.launches import ENDED
 from jobtape._format.names import LAST, time_of_id
 from jobtape._format.records import Start
 from jobtape._jobs.job import StoredJob, assemble
-from jobtape._jobs.scheduler_answers import SchedulerAnswers
+from jobtape._jobs.scheduler_answers import FOLLOWERS_DEADLINE_S, JOB_ID, LONGEST_PAUSE_S, Patience, SchedulerAnswers
 from jobtape._jobs.skimming import skim
 from jobtape._jobs.verdicts import Verdicts, plain_placement
+from jobtape._schedulers import scheduler_named
 from jobtape._spool.folder import TapeFolder
 from jobtape._store.backends.connect import backend_for, check_format
 from jobtape._store.backends.interface import StoreMissing
@@ -40,6 +43,14 @@ _RETRY_STORE_AFTER_S = 10.0  # Without a pause, each read of a spooled tape woul
 def open_catalog(store: str | os.PathLike[str] | None, credentials: str | None) -> "Catalog":
     """Opens the given store, or else the one that the settings name."""
     return Catalog(Settings(store=store, credentials=credentials).location())
+
+
+class NotRecorded(NotFound):
+    """A job has no tape, but its scheduler knows it. If it `has_ended`, no tape will come."""
+
+    def __init__(self, message: str, has_ended: bool) -> None:
+        super().__init__(message)
+        self.has_ended = has_ended
 
 
 class Catalog:
@@ -98,14 +109,29 @@ class Catalog:
             return name
         raise NotFound(f"no such job: {user} has not run one yet in {self.location.url}")
 
-    def job(self, name: str) -> StoredJob:
+    def job(self, name: str, is_followed: bool = False) -> StoredJob:
         name = self.last_name() if name == LAST else name
         if job := self.load(keys.key_of(name)):
             return job
         if keys.is_key(name) and (job := self.load(name)) and job.name == name:  # Its true name is damaged.
             return job
+        self._ask_about_unrecorded(name, is_followed)
         hint = did_you_mean(name, self._names_like(name)) or f" in {self.location.url}"
         raise NotFound(f"no such job: {name!r}{hint}")
+
+    def _ask_about_unrecorded(self, name: str, is_followed: bool) -> None:
+        """Raises NotRecorded if a name that no tape has is the default name of a job that a scheduler knows."""
+        prefix, _, job_id = name.partition("-")
+        if not (scheduler := scheduler_named(prefix)).has_history or not re.fullmatch(JOB_ID, job_id):
+            return
+        patience = Patience(LONGEST_PAUSE_S, FOLLOWERS_DEADLINE_S) if is_followed else self.answers.usual_patience
+        answer = self.answers.get(prefix, [job_id], patience).get(job_id)
+        if answer and (reports := [inquiry.report for inquiry in answer.inquiries]):
+            if going := [report for report in reports if report.phase != ENDED]:
+                raise NotRecorded(f"{name} has recorded nothing yet: {scheduler.title} says {going[0].text}", False)
+            if not self.load_recorded(keys.key_of(name)):  # Its tape may have come while we were asking.
+                advice = f"to see why: jobtape why {prefix}:{job_id}"
+                raise NotRecorded(f"{name} has ended ({reports[0].text}), and has no tape here; {advice}", True)
 
     def job_with(self, attempt_id: str) -> StoredJob:
         before = (entry for entry in self.recent() if entry.time_us <= time_of_id(attempt_id))

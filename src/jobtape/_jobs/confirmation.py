@@ -22,7 +22,14 @@ from jobtape._format.records import RUNNING, SUCCEEDED
 from jobtape._jobs import placeholder_tapes
 from jobtape._jobs.job import StoredJob, StoredTask, assemble, natural_order
 from jobtape._jobs.placeholder_tapes import RecordedJobs
-from jobtape._jobs.scheduler_answers import Answer, Patience, SchedulerAnswers
+from jobtape._jobs.scheduler_answers import (
+    FOLLOWERS_DEADLINE_S,
+    JOB_ID,
+    LONGEST_PAUSE_S,
+    Answer,
+    Patience,
+    SchedulerAnswers,
+)
 from jobtape._jobs.scheduler_verdicts import verdicts_from
 from jobtape._jobs.verdicts import Verdicts, element_of, is_about
 from jobtape._schedulers import scheduler_named
@@ -31,8 +38,6 @@ from jobtape._schedulers.placement import find_placement
 from jobtape._store.tape import StoredTape
 from jobtape._system import host
 
-_FOLLOWERS_DEADLINE_S = 10.0
-_LONGEST_PAUSE_S = 30.0
 _OUTWAIT_SILENCE_US = 120 * SECOND_US
 
 
@@ -88,8 +93,8 @@ class _Confirmation:
         tapes = [tape for one in self.unsettled for tape in one.tapes]
         idle_s = (now_us() - max((tape.modified_us for tape in tapes), default=0)) / SECOND_US
         least_s = 10 if any(_awaits_elements(self._catalog.answers, one) for one in self.unsettled) else 1
-        pause_s = _LONGEST_PAUSE_S if any(tape.state == RUNNING for tape in tapes) else max(least_s, idle_s / 3)
-        return Patience(min(pause_s, _LONGEST_PAUSE_S), _FOLLOWERS_DEADLINE_S)
+        pause_s = LONGEST_PAUSE_S if any(tape.state == RUNNING for tape in tapes) else max(least_s, idle_s / 3)
+        return Patience(min(pause_s, LONGEST_PAUSE_S), FOLLOWERS_DEADLINE_S)
 
     def apply(self, job: StoredJob, answers: dict[tuple[str, str], Answer]) -> StoredJob:
         submitted = self._submitted(job)
@@ -113,7 +118,7 @@ class _Confirmation:
         here = find_placement(os.environ) if self._is_followed else None
         found = collections.defaultdict(list)
         for tape in sorted(job.tapes, key=lambda tape: tape.start.id):
-            if (element := element_of(tape.start)) and re.fullmatch(r"[1-9][0-9]{0,8}", element[1]):
+            if (element := element_of(tape.start)) and re.fullmatch(JOB_ID, element[1]):
                 found[element[:2]].append(tape)
         return [_Submitted(*key, found[key]) for key in found if not here or key != (here.scheduler, here.job_id)]
 

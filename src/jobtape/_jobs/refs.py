@@ -80,7 +80,8 @@ class Selection:
     def _load(self, is_followed: bool) -> StoredJob:
         job_key, task = keys.key_of(self.ref.job), self.ref.task
         job = self.catalog.load(job_key, keys.key_of(task), self._known, is_followed) if task else None
-        return job or self.catalog.load(job_key, None, self._known, is_followed) or self.catalog.job(self.ref.job)
+        job = job or self.catalog.load(job_key, None, self._known, is_followed)
+        return job or self.catalog.job(self.ref.job, is_followed)
 
     def _narrow(self, job: StoredJob) -> StoredJob:
         self._known = job.tapes

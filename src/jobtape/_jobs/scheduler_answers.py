@@ -16,6 +16,11 @@ from jobtape._format import keys, records
 from jobtape._schedulers import engine_named, scheduler_named
 from jobtape._schedulers.interface import Engine, Inquiry
 
+JOB_ID = r"[1-9][0-9]{0,8}"
+FOLLOWERS_DEADLINE_S = 10.0
+LONGEST_PAUSE_S = 30.0
+"""A follower asks at least this often."""
+
 _RETRY_AFTER_US = 10 * SECOND_US
 _KEPT_FOR_US = 60 * SECOND_US
 

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Generic, Self, TypeVar
 
-from jobtape._base.errors import NotFound, Outage
+from jobtape._base.errors import Error, NotFound, Outage
 from jobtape._base.units import SECOND_US, now_us
 from jobtape._format.records import RUNNING
 from jobtape._jobs.catalog import Catalog
@@ -209,7 +209,7 @@ class Waiter(Follower[bool]):
 
     def __init__(self, catalog: Catalog, refs: Sequence[Ref], outage: Outage) -> None:
         super().__init__(outage)
-        self.missing = dict.fromkeys(refs, "")
+        self.missing = dict.fromkeys(refs, Error())
         self.selections: list[Selection] = []
         self._catalog = catalog
         self._has_refreshed = False
@@ -257,7 +257,7 @@ class Waiter(Follower[bool]):
                 self.selections.append(Selection(self._catalog, ref, is_followed=True))
                 del self.missing[ref]
             except (NotFound, StoreMissing) as error:
-                self.missing[ref] = str(error)
+                self.missing[ref] = error
 
     def read(self, timer: PollTimer) -> Iterator[bool]:
         for tape in (tapes := self.live_tapes()):
