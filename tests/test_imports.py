@@ -24,6 +24,9 @@ def test_no_modules_import_each_other_in_a_circle():
     [
         (["run", "--", "true"], ["rich", "jobtape._batch", "jobtape._diagnosis", "jobtape._jobs", "jobtape._reading"]),
         (["ls"], ["rich", "jobtape._batch", "jobtape._diagnosis", "jobtape._runner", "jobtape._reading"]),
+        (["run", "--", "true"], ["charset_normalizer"]),
+        (["map", "--", "true", ":::", "é"], ["charset_normalizer"]),
+        (["why", "/dev/null"], ["charset_normalizer"]),
         (["--help"], ["rich", "starlette", "jobtape._web"]),
     ],
 )

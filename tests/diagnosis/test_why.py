@@ -54,6 +54,7 @@ FORMS = {
     "bom": LOG.encode("utf-8-sig"),
     "utf-16": LOG.replace("\n", "\r\n").encode("utf-16"),
     "utf-16 without a bom": LOG.encode("utf-16-le"),
+    "utf-16 cut short": LOG.encode("utf-16")[:-1] + b"\0x\0y",
     "latin-1": LOG.encode("latin-1"),
     "pasted from a page": LOG.replace(" ", "\xa0").encode(),
     "no last newline": LOG.rstrip().encode(),
@@ -76,6 +77,12 @@ def test_files_as_people_have_them_give_the_same_finding(form):
     (finding,) = why_of(FORMS[form])
     assert finding.cause == "disk-full"
     assert finding.evidence[0].text.endswith(CAUSE)
+
+
+def test_each_quoted_line_is_read_in_its_own_encoding():
+    (finding,) = why_of("échantillon ✓\n".encode() + "ValueError: café is empty\n".encode("latin-1"), exit_code=1)
+    assert finding.evidence[0].text == "ValueError: café is empty"
+    assert "café" in finding.summary
 
 
 @pytest.mark.parametrize(

@@ -1,26 +1,45 @@
 """Reads users' text, and makes it safe to store and to show."""
 
-import codecs
 import contextlib
+import math
 import os
 
-_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be", "cp1252")
+_NARROW_ENCODINGS = ("utf_8", "cp1252", "latin_1")
+_WIDE_ENCODINGS = ("utf_16", "utf_16_le", "utf_16_be", "utf_32", "utf_32_le", "utf_32_be")
+_SAMPLE_BYTES = 64  # The library decodes all the data, but scores only this much, since scores only break ties.
 
 
 def guess_encoding(data: bytes) -> str:
-    """Returns the codec, in lower case, of text that a user saved. Data that is not text is called UTF-8."""
-    # chardet would say the same, but takes 0.1 s to load, and makes `why` ten times slower on logs with progress bars.
-    if 0 not in data and not data.startswith(codecs.BOM_UTF8) and data.decode(errors="ignore").encode() == data:
-        return "utf-8"
-    import chardet
+    """Returns the codec of text that a user saved.
 
-    found = chardet.detect(data, max_bytes=len(data), include_encodings=_ENCODINGS)
-    return (found["encoding"] or "utf-8").lower()
+    The library's favourite can be Windows-1252 for short UTF-8, which would change a task's arguments. So the library
+    lists every encoding that fits, however odd the result, and `_rank` chooses among them.
+    """
+    import charset_normalizer
+
+    matches = charset_normalizer.from_bytes(
+        data,
+        steps=1,
+        chunk_size=_SAMPLE_BYTES,
+        threshold=math.inf,
+        cp_isolation=[*_NARROW_ENCODINGS, *_WIDE_ENCODINGS],
+        preemptive_behaviour=False,
+    )
+    # The library folds matches with one hash into one, and UTF-16 text can hash like the same bytes as Windows-1252.
+    unfolded = (one for match in matches for one in (match, *match.submatch))
+    best = min(unfolded, key=lambda match: _rank(match.encoding, str(match)))
+    return "utf_8_sig" if best.bom and best.encoding == "utf_8" else best.encoding
+
+
+def _rank(encoding: str, text: str) -> tuple[bool, ...]:
+    """Puts the narrow encodings first, in order, unless they leave the NULs of wide text that has lines."""
+    is_unlikely = text.count("\0") * 3 > len(text) or (is_wide(encoding) and "\n" not in text)
+    return is_unlikely, *(encoding != narrow for narrow in _NARROW_ENCODINGS)
 
 
 def is_wide(encoding: str) -> bool:
     """Whether an encoding spells ASCII characters with more than one byte."""
-    return encoding.startswith(("utf-16", "utf-32"))
+    return encoding in _WIDE_ENCODINGS
 
 
 def is_utf8(text: str) -> bool:

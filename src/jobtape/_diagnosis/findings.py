@@ -265,7 +265,7 @@ def _templates_in(attempt: Attempt) -> dict[str, tuple[LogPage, int]]:
     templates = {}
     for page, indexes in (found for log in attempt.logs() for found in _head_and_tail(log)):
         for index in indexes:
-            template = template_of(page.body(index))
+            template = template_of(page.skimmed_body(index))
             if any(map(str.isalpha, template)):
                 templates[template] = page, index
     return templates

@@ -78,10 +78,10 @@ _LINES_AFTER = 2
 _TAIL_BYTES = 32 * KIB
 
 
-def decode(line: bytes) -> str:
-    """Returns a line as a terminal would show it."""
-    text = line.decode(guess_encoding(line), "replace")
-    return resolve(text).replace("\xa0", " ").lstrip("\ufeff").rstrip()
+def decode(line: bytes, encoding: str | None = None) -> str:
+    """Returns a line as a terminal would show it. Each line has its own encoding, since a log may have many writers."""
+    encoding = encoding or ("ascii" if line.isascii() else guess_encoding(line))  # Loading the guesser takes 20 ms.
+    return resolve(line.decode(encoding, "replace")).replace("\xa0", " ").lstrip("\ufeff").rstrip()
 
 
 def body_of(line: str) -> str:
@@ -172,8 +172,17 @@ class Quote(NamedTuple):
     context_cursor: int
     cursor: int
     text: str
-    before: list[str]
-    after: list[str]
+    raw_before: list[bytes]
+    raw_after: list[bytes]
+
+    # Few quotes are ever shown, so their neighbours are decoded on demand.
+    @property
+    def before(self) -> list[str]:
+        return [excerpt(decode(line)) for line in self.raw_before]
+
+    @property
+    def after(self) -> list[str]:
+        return [excerpt(decode(line)) for line in self.raw_after]
 
 
 class LogPage:
@@ -194,6 +203,10 @@ class LogPage:
     def body(self, index: int) -> str:
         return body_of(self.text(index))
 
+    def skimmed_body(self, index: int) -> str:
+        """Returns the body of a line that is only passed over, without the cost of guessing its encoding."""
+        return body_of(decode(self.raw[index], "utf-8"))
+
     def lines_before(self, index: int) -> str:
         return "\n".join(self.text(one) for one in itertools.islice(self.visible(index, -1), _LINES_BEFORE))
 
@@ -204,18 +217,18 @@ class LogPage:
 
     def quote(self, index: int, around: int = 0, may_run_on: bool = True) -> Quote:
         before = list(itertools.islice(self.visible(index, -1), _LINES_BEFORE))[::-1]
-        after = [self.text(one) for one in itertools.islice(self.visible(index, 1), _LINES_AFTER)]
+        after = [self.raw[one] for one in itertools.islice(self.visible(index, 1), _LINES_AFTER)]
         text = self.text(index)
         offset = len(text[:around].encode()) if len(text) > QUOTE_CHARS else 0
-        if may_run_on and after and continues_on(body_of(text), body_of(after[0])):
-            text += " " + body_of(after.pop(0)).strip()
+        if may_run_on and after and continues_on(body_of(text), body_of(decode(after[0], "utf-8"))):
+            text += " " + body_of(decode(after.pop(0))).strip()
         return Quote(
             self._log,
             self.cursors[min([index, *before])],
             self.cursors[index] + min(offset, len(self.raw[index])),
             excerpt(text, around),
-            [excerpt(self.text(one)) for one in before],
-            [excerpt(line) for line in after],
+            [self.raw[one] for one in before],
+            after,
         )
 
     def visible(self, index: int, step: int) -> Iterator[int]:
@@ -224,7 +237,7 @@ class LogPage:
             end = self.cursors[one] + len(self.raw[one]) - self._start
             ending = self._data[end : end + 3]
             is_drawn_over = ending.startswith(b"\r") and ending.lstrip(b"\r")[:1] not in (b"\n", b"")
-            if self.raw[one] and (not is_drawn_over or one == index + step) and self.text(one):
+            if self.raw[one] and (not is_drawn_over or one == index + step) and decode(self.raw[one], "utf-8"):
                 yield one
 
 

@@ -22,7 +22,7 @@ from jobtape._base.zstd import zstd
 from jobtape._diagnosis.evidence import Attempt, Ending
 from jobtape._format.keys import Span
 from jobtape._secrets.detection import own_masker
-from jobtape._secrets.masking import REACH_BYTES
+from jobtape._secrets.masking import REACH_BYTES, Masker
 
 _STDIN = "-"
 
@@ -62,9 +62,9 @@ class _Scratch:
 class FileLog:
     """A log file. Plain text is read in place, and compressed, piped or UTF-16 text is first copied as UTF-8."""
 
-    def __init__(self, path: str, scratch: _Scratch) -> None:
+    def __init__(self, path: str, scratch: _Scratch, masker: Masker) -> None:
         self.source = "standard input" if path == _STDIN else storable(path)
-        self._path, self._scratch, self._masker = path, scratch, own_masker()
+        self._path, self._scratch, self._masker = path, scratch, masker
         self._copy: Span | None = None
         is_regular = path != _STDIN and os.path.isfile(path)
         with open(0 if path == _STDIN else path, "rb", closefd=path != _STDIN) as file:
@@ -74,7 +74,7 @@ class FileLog:
             )
             chunks = _chunks(decompress(file) if decompress else file, self.source)
             head = next(chunks, b"")
-            encoding = guessed if is_wide(guessed := guess_encoding(head)) else None
+            encoding = _wide_encoding(head)
             self.is_binary = not encoding and _is_binary(head)
             self._pager = pager if is_regular and not encoding else None
             size = os.fstat(file.fileno()).st_size
@@ -115,10 +115,10 @@ class FileLog:
 def attempts_in(paths: Iterable[str], exit_code: int | None) -> Iterator[list[Attempt]]:
     """Gives an attempt for each file or pair of files. A folder stands for the text files in it, at any depth."""
     with contextlib.ExitStack() as stack:
-        scratch = _Scratch(stack)
+        scratch, masker = _Scratch(stack), own_masker()
         by_attempt = collections.defaultdict(list)
         for path in dict.fromkeys(paths):
-            for log in _logs_under(path, scratch) if os.path.isdir(path) else [_open(path, scratch)]:
+            for log in _logs_under(path, scratch, masker) if os.path.isdir(path) else [_open(path, scratch, masker)]:
                 by_attempt[_STREAM_SUFFIX.sub(r"/\1", log.source)].append(log)
         yield [_attempt(logs, exit_code) for logs in by_attempt.values()]
 
@@ -131,14 +131,14 @@ def _attempt(logs: list[FileLog], exit_code: int | None) -> Attempt:
     return Attempt(logs[-1].source, logs[-1].source, has_failed, lambda: logs, Ending(exit_code, remark=remark))
 
 
-def _open(path: str, scratch: _Scratch) -> FileLog:
+def _open(path: str, scratch: _Scratch, masker: Masker) -> FileLog:
     try:
-        return FileLog(path, scratch)
+        return FileLog(path, scratch, masker)
     except OSError as error:
         raise InvalidArgument(f"cannot read {path}: {describe(error)}") from None
 
 
-def _logs_under(folder: str, scratch: _Scratch) -> list[FileLog]:
+def _logs_under(folder: str, scratch: _Scratch, masker: Masker) -> list[FileLog]:
     paths = []
     for parent, folders, names in os.walk(folder):
         folders[:] = [name for name in folders if not name.startswith(".")]
@@ -148,7 +148,7 @@ def _logs_under(folder: str, scratch: _Scratch) -> list[FileLog]:
     # Scripts and data often lie beside the logs, and are full of words that look like errors.
     for path in [path for path in paths if _LOG_NAME.search(os.path.basename(path))] or paths:
         try:
-            logs.append(_open(path, scratch))
+            logs.append(_open(path, scratch, masker))
         except InvalidArgument as error:
             say(str(error))
     if not (logs := [log for log in logs if not log.is_binary]):
@@ -163,6 +163,14 @@ def _chunks(file: io.BufferedIOBase, source: str) -> Iterator[bytes]:
         yield from iter(lambda: file.read1(MIB), b"")
     except (EOFError, gzip.BadGzipFile, zlib.error, zstd.ZstdError):
         say(f"{source} is cut short or damaged, so its end is missing")
+
+
+def _wide_encoding(head: bytes) -> str | None:
+    """Returns a log's encoding if it is UTF-16 or UTF-32, both of which put a NUL in every line."""
+    if 0 not in head:
+        return None
+    encoding = guess_encoding(head[: len(head) // 4 * 4])  # Half a character would rule out the right one.
+    return encoding if is_wide(encoding) else None
 
 
 def _is_binary(head: bytes) -> bool:

@@ -146,13 +146,13 @@ def each(value: str | tuple[str, ...]) -> tuple[str, ...]:
 
 @functools.cache
 def _built_in() -> list[Rule]:
-    return [rule for path in sorted(_BUILT_IN.glob("*.toml")) for rule in _read(path)]
+    return [rule for path in sorted(_BUILT_IN.glob("*.toml")) for rule in _read(path, "utf-8")]
 
 
-def _read(path: Path) -> list[Rule]:
+def _read(path: Path, encoding: str | None = None) -> list[Rule]:
     try:
         data = path.read_bytes()
-        return msgspec.convert(tomllib.loads(data.decode(guess_encoding(data))), _File).rule
+        return msgspec.convert(tomllib.loads(data.decode(encoding or guess_encoding(data))), _File).rule
     except (OSError, ValueError, msgspec.ValidationError) as error:
         hint = next((f"; {hint}" for sign, hint in _HINTS.items() if re.search(sign, str(error))), "")
         raise InvalidArgument(f"cannot read the rules in {path}: {describe(error)}{hint}") from None

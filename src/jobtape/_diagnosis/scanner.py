@@ -85,9 +85,9 @@ def _scan_block(rulebook: Rulebook, log: Log, held: Span, block: Span) -> list[H
     ):
         if block.start <= page.cursors[index] < block.end:
             between = (one for one in range(index + 1, next_index) if page.raw[one] and shapes[one] not in known_shapes)
-            next_body = page.body(next_index) if next_index < len(shapes) else ""
+            next_body = page.skimmed_body(next_index) if next_index < len(shapes) else ""
             following = _following_lines(
-                page.body(index), map(page.body, itertools.islice(between, _LINES_LOOKED_AHEAD)), next_body
+                page.body(index), map(page.skimmed_body, itertools.islice(between, _LINES_LOOKED_AHEAD)), next_body
             )
             hits.append(_hit(page, index, matches[index], following))
     return hits

@@ -98,10 +98,7 @@ def read_text(path: str, keep_bytes: bool = False) -> str:
     encoding = guess_encoding(data)
     if keep_bytes and not is_wide(encoding):
         return os.fsdecode(data.removeprefix(codecs.BOM_UTF8))
-    try:
-        return data.decode(encoding, "surrogateescape")
-    except UnicodeDecodeError:
-        raise InvalidArgument(f"{source_name(path)} is not valid {encoding.upper()}; save it as UTF-8") from None
+    return data.decode(encoding)
 
 
 def source_name(path: str) -> str:
