@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 
 import jobtape
 from jobtape._diagnosis import rules
-from jobtape._diagnosis.causes import ADVICE
+from jobtape._diagnosis.evidence import ADVICE
 from jobtape._diagnosis.findings import explain
 from jobtape._diagnosis.log_files import attempts_in
-from jobtape._diagnosis.prefilter import Prefilter
+from jobtape._diagnosis.rules import Prefilter
 
 FAILURES = Path(__file__).with_name("failures")
 RULEBOOK = rules.load_built_in()

@@ -17,7 +17,7 @@ import jobtape
 from jobtape._base.settings import _FROM_CONFIG, _FROM_ENVIRONMENT
 from jobtape._batch.client import RecordingAndEngineOptions
 from jobtape._cli.main import commands
-from jobtape._diagnosis.causes import ADVICE
+from jobtape._diagnosis.evidence import ADVICE
 from jobtape._diagnosis.findings import Evidence
 from jobtape._format.records import STATES
 from jobtape._web.routes import JsonRoutes

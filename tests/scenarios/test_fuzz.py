@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 import jobtape
 from jobtape._base import units
 from jobtape._base.settings import Location
+from jobtape._batch.client import make_options
 from jobtape._batch.commands import values
 from jobtape._batch.commands.table import read_table
 from jobtape._batch.commands.template import Command, Filling
-from jobtape._batch.options import make_options
 from jobtape._batch.private.manifest import BatchOptions
 from jobtape._batch.worker import script
 from jobtape._diagnosis.findings import explain

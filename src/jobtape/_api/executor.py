@@ -18,14 +18,13 @@ from jobtape._base.settings import Location, store_flag
 from jobtape._base.text import say
 from jobtape._base.units import MIB
 from jobtape._batch.calls.driver_thread import DriverThread
-from jobtape._batch.client import BatchRequest, RecordingAndEngineOptions, make_request
+from jobtape._batch.client import BatchRequest, RecordingAndEngineOptions, make_options, make_request
 from jobtape._batch.commands.values import Values
 from jobtape._batch.driver.creation import JobExists, create, make_manifest, take_over
 from jobtape._batch.driver.driver import Driver
-from jobtape._batch.options import make_options
 from jobtape._batch.private.manifest import RUNNER, BatchOptions
 from jobtape._diagnosis import tapes
-from jobtape._diagnosis.causes import ADVICE, UNKNOWN
+from jobtape._diagnosis.evidence import ADVICE, UNKNOWN
 from jobtape._diagnosis.findings import Evidence, Finding, explain
 from jobtape._format import keys
 from jobtape._format.batches import EXECUTOR

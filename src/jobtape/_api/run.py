@@ -34,8 +34,7 @@ def run(
         raise InvalidArgument("a command cannot hold a NUL character")
     given: dict[str, Any] = dict(options)
     if given.keys() - {*Options.__annotations__, "time"}:
-        from jobtape._batch.client import run_single_task
-        from jobtape._batch.options import EngineOptions
+        from jobtape._batch.client import EngineOptions, run_single_task
 
         if given.get("on") is not None:
             return Tape(run_single_task(words, bool(detach), given))

@@ -12,11 +12,11 @@ from msgspec.structs import replace
 
 from jobtape._base.errors import InvalidArgument
 from jobtape._base.text import printable, say
+from jobtape._batch.client import EngineOptions, make_options
 from jobtape._batch.commands import values
 from jobtape._batch.commands.template import Command, Filling, check_names
 from jobtape._batch.commands.values import Values
 from jobtape._batch.driver.creation import create, make_manifest, take_over
-from jobtape._batch.options import EngineOptions, make_options
 from jobtape._batch.private.manifest import BatchOptions
 from jobtape._cli.batch_progress import drive
 from jobtape._cli.lookup import complete_ref, select

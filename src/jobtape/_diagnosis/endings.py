@@ -4,8 +4,7 @@ import signal
 from signal import Signals
 
 from jobtape._base.units import count_of, format_size
-from jobtape._diagnosis.causes import UNKNOWN
-from jobtape._diagnosis.evidence import Ending, Explanation
+from jobtape._diagnosis.evidence import UNKNOWN, Ending, Explanation
 from jobtape._schedulers import scheduler_named
 
 _NEAR_THE_LIMIT = 0.95

@@ -1,21 +1,43 @@
-"""The evidence that a diagnosis is given: attempts, their logs and their endings."""
+"""What a diagnosis is given (attempts, their logs and their endings), and the causes that it can find."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 from jobtape._format.keys import Span
 from jobtape._format.records import Vitals
+from jobtape._schedulers import scheduler_named, schedulers_with_history
+
+EXCEPTION, UNKNOWN = "exception", "unknown"
+
+# A cause's advice is given when a rule has none of its own.
+ADVICE = {
+    "missing-executable": "Install it on that host, or load its module or environment in the job, and check PATH.",
+    "missing-library": "Install it, or load the module or environment that has it, in the job itself.",
+    "missing-input": "Check the path, the working folder, and that the compute nodes can see that file system.",
+    "permission-denied": "Check the owner and mode of the path and of each folder above it, or the job's credentials.",
+    "out-of-memory": "Ask for more memory, or hold less at once.",
+    "gpu-out-of-memory": "Use a smaller batch or model, or a larger GPU, and check that nothing else is using it.",
+    "time-limit": "Ask for more time, or save checkpoints and resume.",
+    "cancelled": "Run it again if that was not meant.",
+    "preempted": "Run it again. Checkpoints, or a queue that is not preempted, would save the work.",
+    "node-failure": "Run it again away from that node, and tell the cluster's administrators.",
+    "gpu-fault": "Run it again on another node. If only this one fails, tell the cluster's administrators.",
+    "network": "Check that the other end was up and can be reached from that host, and run it again.",
+    "disk-full": "Free some space or quota, or write elsewhere. Check the temp folder and the count of files too.",
+    "filesystem": "Run it again. If it recurs, give the cluster's administrators the host, path and time.",
+    "crash": "Run it under a debugger or a sanitizer, and check that it was built for this host and its libraries.",
+    EXCEPTION: "The program reported this itself: fix its code or its input.",
+    UNKNOWN: "Make the program say more, as with its verbose option or `set -x`.",
+}
+
+_LOOK_AT_HOST = "See whether its host was restarted or ran out of memory. `jobtape ship` there sends what is left."
 
 
 class Log(Protocol):
-    """Text that can be read from any cursor: a stream, or a file."""
+    """Text that can be read from any cursor, such as a stream or a file. `held` lists its ranges, in order."""
 
-    @property
-    def source(self) -> str: ...
-
-    @property
-    def held(self) -> Sequence[Span]:
-        """The ranges that can be read, in order."""
+    source: str
+    held: list[Span]
 
     def read(self, start: int, end: int) -> bytes:
         """Returns part of a held range."""
@@ -43,7 +65,7 @@ class Explanation(NamedTuple):
 
 
 class Ending(NamedTuple):
-    """All the evidence that is not text. `remark` is a fact to tell if no cause is found."""
+    """All the evidence that is not text. `remark` is a fact to report if no cause is found."""
 
     exit_code: int | None = None
     signal: int | None = None
@@ -70,3 +92,15 @@ class Attempt(NamedTuple):
     is_recovered: bool = False
     values: Mapping[str, str] = {}
     """What a batch gave its task."""
+
+
+def advice_for(cause: str, ending: Ending, is_recorded: bool) -> str:
+    """Returns what to try next. Only a recorded attempt shows which scheduler, if any, ran it."""
+    if cause != UNKNOWN:
+        return ADVICE[cause]
+    if not is_recorded:
+        commands = ", ".join(scheduler.history_command for scheduler in schedulers_with_history())
+        return f"If a scheduler ran it, ask how it ended ({commands}). Or make the program say more."
+    if (scheduler := scheduler_named(ending.scheduler)).has_history:
+        return f"Ask {scheduler.title} how it ended ({scheduler.history_command}), or make the program say more."
+    return _LOOK_AT_HOST if ending.is_lost else ADVICE[cause]

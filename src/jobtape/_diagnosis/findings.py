@@ -3,16 +3,13 @@
 import collections
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import NamedTuple
 
 import msgspec
 
 from jobtape._base.units import KIB, count_of
 from jobtape._diagnosis import endings
-from jobtape._diagnosis.causes import UNKNOWN, advice_for
-from jobtape._diagnosis.diagnosis import Diagnosis, diagnose
-from jobtape._diagnosis.evidence import Attempt, Log
-from jobtape._diagnosis.judge import CauseRank
+from jobtape._diagnosis.diagnosis import CauseRank, Diagnosis, diagnose
+from jobtape._diagnosis.evidence import UNKNOWN, Attempt, Log, advice_for
 from jobtape._diagnosis.lines import LogPage, Quote, last_lines, template_of
 from jobtape._diagnosis.rules import Rulebook
 
@@ -81,7 +78,7 @@ def explain(
     by_kind = collections.defaultdict(list)
     for diagnosis in sorted(diagnoses, key=_time_of):
         by_kind[_kind(diagnosis)].append(diagnosis)
-    groups = sorted(by_kind.values(), key=lambda group: _rank(group[0], len(group)))
+    groups = sorted(by_kind.values(), key=_sort_key)
     places = {_task_of(one): one.host for one in attempts} | {_task_of(one.attempt): one.host for one in diagnoses}
     order = {task: number for number, task in enumerate(places)}
     findings = []
@@ -155,8 +152,8 @@ def _kind(diagnosis: Diagnosis) -> object:
     return is_recovered, explanation[:2], subject if explanation.cause in _NAMED_EXACTLY else template_of(subject)
 
 
-def _rank(first: Diagnosis, size: int) -> tuple[bool, CauseRank, int, int]:
-    return first.attempt.is_recovered, first.rank, _time_of(first), -size
+def _sort_key(group: Sequence[Diagnosis]) -> tuple[bool, CauseRank, int, int]:
+    return group[0].attempt.is_recovered, group[0].rank, _time_of(group[0]), -len(group)
 
 
 def _is_consequence(diagnosis: Diagnosis, root: Diagnosis) -> bool:
@@ -209,10 +206,7 @@ def _evidence(group: Sequence[Diagnosis], successes: Callable[[], Sequence[Attem
     if first.explanation.cause != UNKNOWN:
         said = first.explanation.quote or first.explanation.summary
         return [Evidence(first.attempt.source, "; ".join(filter(None, (said, facts)))), *others]
-    quotes = [
-        _quoted(one.quote, f"in {one.failed_with} of {one.failed} failed, and none of {one.succeeded} that succeeded")
-        for one in _failure_only_lines([one.attempt for one in group], successes())
-    ]
+    quotes = _failure_only_lines([one.attempt for one in group], successes())
     last = (_quoted(quote, "its last line") for log in first.attempt.logs() for quote in last_lines(log, 1))
     return [*(quotes or others or last), *ending] or [Evidence(first.attempt.source, first.explanation.summary)]
 
@@ -223,16 +217,7 @@ def _quoted(quote: Quote, note: str | None = None) -> Evidence:
     return Evidence(quote.log.source, quote.text, quote.before, quote.after, command, note, cursor)
 
 
-class _FailureOnlyLine(NamedTuple):
-    """A line whose template `failed_with` of `failed` attempts have, and none of `succeeded` attempts."""
-
-    quote: Quote
-    failed_with: int
-    failed: int
-    succeeded: int
-
-
-def _failure_only_lines(failed: Sequence[Attempt], succeeded: Sequence[Attempt]) -> list[_FailureOnlyLine]:
+def _failure_only_lines(failed: Sequence[Attempt], succeeded: Sequence[Attempt]) -> list[Evidence]:
     """Finds evidence for a failure that no rule knows, by comparing the heads and tails of a sample of attempts.
 
     The commonest templates come first, and of those the latest.
@@ -241,7 +226,6 @@ def _failure_only_lines(failed: Sequence[Attempt], succeeded: Sequence[Attempt])
         return []
     failed, succeeded = _sample(failed, _MAX_FAILED), _sample(succeeded, _MAX_SUCCEEDED)
     counts: collections.Counter[str] = collections.Counter()
-    examples: dict[str, Quote] = {}
     wanted: dict[str, tuple[LogPage, int]] = {}
     for attempt in failed:
         templates = _templates_in(attempt)
@@ -252,13 +236,13 @@ def _failure_only_lines(failed: Sequence[Attempt], succeeded: Sequence[Attempt])
             break
         for template in _templates_in(attempt):
             counts.pop(template, None)
+    evidence = []
     for template, count in counts.most_common(_TEMPLATES_SHOWN):
         if count * 2 >= max(counts.values()):
             page, index = wanted[template]
-            examples[template] = page.quote(index)
-    return [
-        _FailureOnlyLine(quote, counts[template], len(failed), len(succeeded)) for template, quote in examples.items()
-    ]
+            note = f"in {count} of {len(failed)} failed, and none of {len(succeeded)} that succeeded"
+            evidence.append(_quoted(page.quote(index), note))
+    return evidence
 
 
 def _templates_in(attempt: Attempt) -> dict[str, tuple[LogPage, int]]:

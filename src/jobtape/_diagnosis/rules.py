@@ -1,24 +1,54 @@
-"""Rules, which say what a line means. docs/why.md describes their fields."""
+"""Rules, which say what a line means, and the prefilter that picks the few lines which they could match.
 
+docs/why.md describes a rule's fields. The prefilter is a hundred times faster than trying the rules.
+
+A line's *shape* is its letters in lower case, with digits dropped and all else blanked. A log has few shapes, and
+those have few words. A pattern's *cue* is the shape of some text that every match must hold. So a block comes down to
+a set of words, the words pick cues, and the cues pick shapes. A cue may be as common as "file", so a shape must then
+hold all that the pattern *needs*: one literal from each of its parts.
+
+An `re2.Set` of all the patterns is no substitute. Varied text keeps it building new states, so there it is 2 to 7
+times slower, and it needs 9 MiB more memory.
+"""
+
+import collections
 import enum
 import functools
 import re
+import string
 import tomllib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 import msgspec
 
 from jobtape._base.errors import InvalidArgument, describe, did_you_mean
+from jobtape._base.escapes import without_sequences
 from jobtape._base.settings import config_folder
 from jobtape._base.text import guess_encoding
-from jobtape._diagnosis.causes import ADVICE, UNKNOWN
+from jobtape._diagnosis.evidence import ADVICE, UNKNOWN
 from jobtape._diagnosis.lines import body_of
-from jobtape._diagnosis.prefilter import Prefilter
 
 _BUILT_IN = Path(__file__).with_name("rulebook")
 _NOT_MID_WORD = "(?!(?<=[A-Za-z])[A-Za-z])"
+
+_KEPT = (string.ascii_lowercase + "\n").encode()
+_BLANKED = bytes(byte if byte in _KEPT else ord(" ") for byte in bytes(range(256)).lower())
+_DIGITS = string.digits.encode()
+_HARD_SPACE = "\xa0".encode()  # Text that was pasted from a page or a mail has these.
+
+_ANY = "\0"  # This stands for a part of a pattern that is not literal text.
+_ESCAPE_OR_SET = re.compile(r"\\(\W)|\\(?:x..|u.{4}|\d+|.)|\[\^?\]?(?:\\.|[^\]])*\]|[^ -~]")
+_GROUP = re.compile(r"\((?:\?:|\?P<\w+>)?([^()]*)\)([*?+{]?)")
+_CHOICE = re.compile(r"\(\?:([^()]*\|[^()]*)\)(?![*?+{])")
+_CHOICES_SPELLED_OUT = 2
+_SHORT_CUE_BYTES = 8
+_OPTIONAL_OR_WILD = re.compile(r".(?:[*?]|\{[\d,]*\})[?+]?|\.?\+[?+]?|\.")
+_RANKS_KEPT = 3
+_FIRST_MARK = 0xE000  # Characters from here on stand for the choices of a pattern, in order.
+_MARK_OR_LITERAL = re.compile(r"([\ue000-\uf8ff])|([ -~]+)")
+_WHOLE_WORD = re.compile(rb"(?<= )[a-z]+(?= )")
 
 
 class Role(enum.Enum):
@@ -163,3 +193,113 @@ def _compile(pattern: str, exact_case: bool) -> re.Pattern[str]:
     """A pattern is compiled when it is first needed, since compiling all would take longer than most diagnoses."""
     flags = re.NOFLAG if exact_case else re.IGNORECASE
     return re.compile(f"{_NOT_MID_WORD}(?:{pattern.removeprefix('(?i)')}){_NOT_MID_WORD}", flags)
+
+
+def shape_of(text: bytes) -> bytes:
+    """Returns the shape of one line, or of each of many."""
+    text = text.replace(_HARD_SPACE, b" ") if _HARD_SPACE[0] in text else text
+    return without_sequences(text).translate(_BLANKED, _DIGITS)
+
+
+class Prefilter:
+    """Patterns are known by their numbers. They must not match from or to the middle of a word.
+
+    Each comes with a second, which the line must match too, anywhere. That one may be empty.
+    """
+
+    def __init__(self, patterns: Iterable[tuple[str, str]]) -> None:
+        self._patterns = list(patterns)
+        self._by_word: dict[bytes, list[tuple[bytes, bytes, int]]] = collections.defaultdict(list)
+        for number, (pattern, _) in enumerate(self._patterns):
+            for word, cue in _cues(_without_escapes(pattern)):
+                self._by_word[word].append((_fragment_of(cue), cue, number))
+
+    def candidates(self, text: bytes) -> dict[bytes, set[int]]:
+        """Maps each shape of line in `text` to the patterns that may match it."""
+        digest = b"\n".join(set(shape_of(text).split(b"\n")))
+        words = {b"", *digest.split()}
+        vocabulary = b" ".join(words)
+        picked = collections.defaultdict(set)
+        for word in self._by_word.keys() & words:
+            for fragment, cue, number in self._by_word[word]:
+                pair = self._patterns[number]
+                if fragment in vocabulary and _holds_needs(_fragments_needed(*pair), vocabulary):
+                    for shape in _lines_with(cue, digest):
+                        if _holds_needs(_needs(*pair), shape):
+                            picked[shape].add(number)
+        return picked
+
+
+def _without_escapes(pattern: str) -> str:
+    """Replaces escapes and sets, so that each bracket and bar that is left is syntax."""
+    return _ESCAPE_OR_SET.sub(lambda found: " " if found[1] else _ANY, pattern)
+
+
+def _holds_needs(needs: list[list[bytes]], text: bytes) -> bool:
+    return all(any(literal in text for literal in choice) for choice in needs)
+
+
+def _fragment_of(literal: bytes) -> bytes:
+    """Returns its longest run of letters, which can be looked for among a block's words."""
+    return max(literal.split(), key=len, default=b"")
+
+
+@functools.cache
+def _fragments_needed(*patterns: str) -> list[list[bytes]]:
+    return [list(map(_fragment_of, choice)) for choice in _needs(*patterns)]
+
+
+@functools.cache
+def _needs(*patterns: str) -> list[list[bytes]]:
+    """Returns choices of literal, the longest first. The shape of a match holds one literal of each."""
+    choices: list[list[bytes]] = []
+
+    def needs_of(flat: str) -> list[list[bytes]]:
+        parts = _MARK_OR_LITERAL.findall(_OPTIONAL_OR_WILD.sub(_ANY, flat).replace("^", _ANY).replace("$", _ANY))
+        found = [choices[ord(mark) - _FIRST_MARK] if mark else [shape_of(text.encode())] for mark, text in parts]
+        return sorted(found, key=lambda choice: -min(len(literal.strip()) for literal in choice)) or [[b""]]
+
+    def mark(group: re.Match[str]) -> str:
+        inside, repeat = group.groups()
+        if "|" not in inside or repeat or inside.startswith("?"):
+            return _without_brackets(group)
+        ways, marks = list(map(needs_of, inside.split("|"))), ""
+        for rank in range(min(_RANKS_KEPT, max(map(len, ways)))):  # Each way's best need, then each way's next best.
+            marks += chr(_FIRST_MARK + len(choices))
+            choices.append([literal for needs in ways for literal in needs[min(rank, len(needs) - 1)]])
+        return marks
+
+    flat, groups = _ANY.join(f"({_without_escapes(pattern)})" for pattern in patterns), 1
+    while groups:
+        flat, groups = _GROUP.subn(mark, flat)
+    return needs_of(flat)
+
+
+def _cues(plain: str, choices_left: int = _CHOICES_SPELLED_OUT) -> list[tuple[bytes, bytes]]:
+    """Returns, for each way to match, its longest whole word and its longest literal. Either may be empty."""
+    flat, groups = plain, 1
+    while groups:
+        flat, groups = _GROUP.subn(_without_brackets, flat)
+    cues = []
+    for alternative in _OPTIONAL_OR_WILD.sub(_ANY, flat).split("|"):
+        literals = [shape_of(part.encode()) for part in alternative.strip("^$").split(_ANY)]
+        words = _WHOLE_WORD.findall(b" %s " % b"?".join(literals))
+        cues.append((max(words, key=len, default=b""), max(literals, key=lambda literal: len(literal.strip()))))
+    is_weak = any(not word or len(cue) < _SHORT_CUE_BYTES for word, cue in cues)
+    if is_weak and choices_left and (choice := _CHOICE.search(plain)):
+        ways = (plain[: choice.start()] + way + plain[choice.end() :] for way in choice[1].split("|"))
+        return list({cue for way in ways for cue in _cues(way, choices_left - 1)})
+    return cues
+
+
+def _without_brackets(group: re.Match[str]) -> str:
+    inside, repeat = group.groups()
+    return _ANY + repeat if repeat or "|" in inside or inside.startswith("?") else inside
+
+
+def _lines_with(cue: bytes, text: bytes) -> Iterator[bytes]:
+    end = -1
+    while (at := text.find(cue, end + 1)) >= 0:
+        if (end := text.find(b"\n", at)) < 0:
+            end = len(text)
+        yield text[text.rfind(b"\n", 0, at) + 1 : end]

@@ -12,8 +12,7 @@ from jobtape._base.units import KIB, MIB
 from jobtape._diagnosis import lines
 from jobtape._diagnosis.evidence import Log
 from jobtape._diagnosis.lines import LogPage, Quote
-from jobtape._diagnosis.prefilter import shape_of
-from jobtape._diagnosis.rules import Match, Role, Rule, Rulebook
+from jobtape._diagnosis.rules import Match, Role, Rule, Rulebook, shape_of
 from jobtape._format.keys import Span
 
 _MARGIN_BYTES = 32 * KIB

@@ -10,9 +10,8 @@ from collections.abc import Callable, Iterator
 from jobtape._base.errors import NotFound, StoreUnavailable
 from jobtape._base.units import SECOND_US, now_us
 from jobtape._diagnosis import tapes
-from jobtape._diagnosis.diagnosis import diagnose
+from jobtape._diagnosis.diagnosis import CauseRank, diagnose
 from jobtape._diagnosis.evidence import Attempt, Ending, Explanation, Log
-from jobtape._diagnosis.judge import CauseRank
 from jobtape._diagnosis.log_files import attempts_in
 from jobtape._diagnosis.rules import Rulebook
 from jobtape._format import keys

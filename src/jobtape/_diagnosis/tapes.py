@@ -6,8 +6,7 @@ import signal
 
 from jobtape._base.units import SECOND_US
 from jobtape._diagnosis import endings
-from jobtape._diagnosis.causes import UNKNOWN
-from jobtape._diagnosis.evidence import Attempt, Ending, Explanation, Log
+from jobtape._diagnosis.evidence import UNKNOWN, Attempt, Ending, Explanation, Log
 from jobtape._format import gaps
 from jobtape._format.keys import Span
 from jobtape._format.launches import (

@@ -23,8 +23,8 @@ from jobtape._jobs.job import StoredJob, StoredTask
 from jobtape._jobs.refs import parse_ref
 from jobtape._reading.marks import marks_of
 from jobtape._web import limits
+from jobtape._web.guards import Query
 from jobtape._web.pager import Pager
-from jobtape._web.query import Query
 from jobtape._web.shared_store import JobSnapshot, SharedStore, StaleCache
 
 _SURVEY_FRESH_S = 2.0

@@ -32,12 +32,11 @@ from jobtape._base.units import KIB
 from jobtape._store.stream import StreamReader
 from jobtape._system.host import allow_open_files, keep_freed_memory
 from jobtape._web import guards, limits, ray
-from jobtape._web.feeds import Feeds
+from jobtape._web.guards import Query, whole_number
 from jobtape._web.limits import Busy, ConnectionLimit
-from jobtape._web.query import Query, whole_number
 from jobtape._web.routes import JsonRoutes
 from jobtape._web.shared_store import SharedStore
-from jobtape._web.streaming import StreamedResponse, download
+from jobtape._web.streaming import Feeds, StreamedResponse, download
 
 T = TypeVar("T")
 

@@ -1,4 +1,14 @@
-"""Reading what lies under a log key.
+"""Finds and reads the tapes of Dagster's log keys, which lie among jobs and tasks like this:
+
+    [RUN, "compute_logs", "load@xkcdabcd"]    RUN/load
+    ["backfill", ID, TIME]                    backfill.ID/TIME
+    [REPOSITORY, SENSOR, "4711"]              REPOSITORY.SENSOR.4000/4711
+    [REPOSITORY, SCHEDULE, "20260310_090000"] REPOSITORY.SCHEDULE.20260310/20260310_090000
+
+Ticks go on for ever, so they are split into jobs that end, and that `gc` can therefore remove.
+
+Names only say where to look, and two keys may share them, as a step's retries do. What ties a tape to
+its key is a value in its start record, so Dagster neither reads nor deletes a tape that it did not make.
 
 Dagster appends to a key that it opens again, and a tape is written once. So a log is its key's tapes
 end to end, and an offset is a cursor plus the sizes of the tapes before. Dagster decodes each chunk by
@@ -7,28 +17,95 @@ itself and knows nothing of gaps, so a chunk ends between characters and a gap r
 
 import codecs
 import os
+import re
 import sys
 import tempfile
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from urllib.parse import quote, unquote
 
 from jobtape._base.errors import InvalidArgument, NotFound
 from jobtape._base.text import message_line
 from jobtape._base.units import MIB
 from jobtape._format import gaps, keys
+from jobtape._format.names import LAST, to_name
 from jobtape._format.pieces import Frame
-from jobtape._format.records import RUNNING, Gap
+from jobtape._format.records import RUNNING, Gap, Start
 from jobtape._jobs.catalog import Catalog
 from jobtape._jobs.job import StoredJob, StoredTask
 from jobtape._store.backends.interface import StoreMissing
 from jobtape._store.stream import StreamReader
 from jobtape._store.tape import StoredTape
-from jobtape.dagster import _keys
-from jobtape.dagster._keys import LogKey
+
+LogKey = Sequence[str]
+
+RUN_LOGS = "compute_logs"
+
+_VALUE = "log_key"
+_NAME_CHARS = 200
+_TICK = re.compile(r"(?P<day>[0-9]{8})_[0-9]{6}|[0-9]{1,20}")
+_TICK_IDS_PER_JOB = 1000
 
 _MAX_TRAILING_BYTES = 3  # A character in UTF-8 has at most this many after its first.
 _TRAILING = bytes(range(0x80, 0xC0))
 _KEEP_S = 300.0  # This is long enough to open a copy. A download that is under way outlasts its name.
+
+
+def job_of(log_key: LogKey) -> str:
+    *prefix, last = _checked(log_key)
+    if may_hold_ticks(prefix) and (tick := _TICK.fullmatch(last)):
+        prefix.append(tick["day"] or str(int(last) // _TICK_IDS_PER_JOB * _TICK_IDS_PER_JOB))
+    return job_under(prefix or [last])
+
+
+def may_hold_ticks(prefix: LogKey) -> bool:
+    return len(prefix) == 2 and prefix[0] != "backfill" and prefix[1] != RUN_LOGS
+
+
+def job_under(prefix: LogKey) -> str:
+    """Returns the job of the keys, other than ticks, that lie directly under a prefix."""
+    name = _name(".".join(prefix[:1] if list(prefix[1:]) == [RUN_LOGS] else prefix)).replace("/", "_")
+    return f"{name}_" if name == LAST else name
+
+
+def task_of(log_key: LogKey) -> str:
+    return _name(_checked(log_key)[-1].partition("@")[0])
+
+
+def with_steps(file_key: str, steps: Sequence[str]) -> str:
+    """Returns a file key whose task is named after the steps."""
+    if not steps:
+        return file_key
+    return f"{steps[0]}@{file_key}" if len(steps) == 1 else f"{steps[0]}-and-{len(steps) - 1}-more@{file_key}"
+
+
+def run_of(log_key: LogKey) -> str | None:
+    return log_key[0] if list(log_key[1:-1]) == [RUN_LOGS] else None
+
+
+def path_of(log_key: LogKey) -> str:
+    """Returns the key as it is in a URL."""
+    return "/".join(quote(part, safe="@", errors="surrogatepass") for part in log_key)
+
+
+def values_of(log_key: LogKey) -> dict[str, str]:
+    return {_VALUE: path_of(log_key)}
+
+
+def key_in(start: Start) -> list[str]:
+    """Returns a tape's log key, which is empty if the tape is not Dagster's."""
+    path = start.values.get(_VALUE) if start.kind == "capture" else None
+    return [] if path is None else [unquote(part, errors="surrogatepass") for part in path.split("/")]
+
+
+def _name(text: str) -> str:
+    return to_name(text[:_NAME_CHARS])
+
+
+def _checked(log_key: LogKey) -> LogKey:
+    if isinstance(log_key, str) or not log_key or not all(isinstance(part, str) for part in log_key):
+        raise InvalidArgument(f"a log key is a list of one or more strings, not {log_key!r}")
+    return log_key
 
 
 class ComputeLog:
@@ -38,7 +115,7 @@ class ComputeLog:
         self.key = list(log_key)
         self.job: StoredJob | None = None
         self._catalog = catalog
-        self._job_key, self._task_key = keys.key_of(_keys.job_of(log_key)), keys.key_of(_keys.task_of(log_key))
+        self._job_key, self._task_key = keys.key_of(job_of(log_key)), keys.key_of(task_of(log_key))
         self._readers: dict[tuple[str, str], StreamReader] = {}
 
     @property
@@ -61,7 +138,7 @@ class ComputeLog:
             self.job = find_job(self._catalog, self._job_key, self._task_key, lambda key: key == self.key)
             self._readers.clear()
             if had_tapes and not self.tapes:
-                raise NotFound(f"the log {_keys.path_of(self.key)} has been removed")
+                raise NotFound(f"the log {path_of(self.key)} has been removed")
 
     def has(self, stream: str) -> bool:
         return any(stream in tape.start.streams for tape in self.tapes)
@@ -125,14 +202,14 @@ def find_job(
     tasks = [
         StoredTask(task.name, tapes)
         for task in job.tasks
-        if (tapes := [tape for tape in task.attempts if (key := _keys.key_in(tape.start)) and is_wanted(key)])
+        if (tapes := [tape for tape in task.attempts if (key := key_in(tape.start)) and is_wanted(key)])
     ]
     return job._replace(tasks=tasks) if tasks else None
 
 
 def jobs_under(catalog: Catalog, prefix: LogKey) -> list[StoredJob]:
     """Finds every tape whose key begins with `prefix`. Their jobs' names begin alike, and so do the slugs."""
-    slug = keys.slug_of(keys.key_of(_keys.job_under(prefix[:1])))
+    slug = keys.slug_of(keys.key_of(job_under(prefix[:1])))
     job_keys = [key for key in catalog.backend.folders(keys.JOBS) if key.startswith(slug)] if _exists(catalog) else []
     jobs = (
         find_job(catalog, job_key, None, lambda key: key[:-1][: len(prefix)] == list(prefix)) for job_key in job_keys
@@ -141,11 +218,11 @@ def jobs_under(catalog: Catalog, prefix: LogKey) -> list[StoredJob]:
 
 
 def keys_directly_under(catalog: Catalog, prefix: LogKey, stream: str) -> list[list[str]]:
-    if _keys.may_hold_ticks(prefix):
+    if may_hold_ticks(prefix):
         jobs = jobs_under(catalog, prefix)
     else:
-        jobs = list(filter(None, [find_job(catalog, keys.key_of(_keys.job_under(prefix)), None, bool)]))
-    found = {tuple(_keys.key_in(tape.start)) for job in jobs for tape in job.tapes if stream in tape.start.streams}
+        jobs = list(filter(None, [find_job(catalog, keys.key_of(job_under(prefix)), None, bool)]))
+    found = {tuple(key_in(tape.start)) for job in jobs for tape in job.tapes if stream in tape.start.streams}
     return [list(key) for key in sorted(found) if key[:-1] == tuple(prefix)]
 
 

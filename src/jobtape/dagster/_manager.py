@@ -1,5 +1,6 @@
-"""Dagster's interface for compute logs, in terms of tapes."""
+"""Implements Dagster's interface for compute logs with tapes, and delivers a log to its observers as it grows."""
 
+import asyncio
 import contextlib
 import functools
 import io
@@ -7,12 +8,13 @@ import os
 import shlex
 import sys
 import threading
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from types import FrameType
 from typing import IO, Any, Self, Unpack
 
 from dagster import BoolSource, DagsterEventType, EventLogEntry, Field, StringSource
 from dagster._core.storage.compute_log_manager import (
+    MAX_BYTES_CHUNK_READ,
     CapturedLogContext,
     CapturedLogData,
     CapturedLogMetadata,
@@ -26,17 +28,31 @@ from dagster._utils.error import SerializableErrorInfo  # type: ignore[attr-defi
 from msgspec.structs import replace
 
 from jobtape._api.capture import PipedTape, Redirection, failure_with
-from jobtape._base.errors import InvalidArgument
+from jobtape._base.errors import InvalidArgument, NotFound, Outage
+from jobtape._base.text import say
 from jobtape._base.units import now_us
 from jobtape._format.names import STDERR, STDOUT
 from jobtape._format.records import CANCELLED, STOPPED, Outcome
 from jobtape._jobs import removal
 from jobtape._jobs.catalog import Catalog
+from jobtape._reading.following import Follower, PollTimer
 from jobtape._runner.plan import Options, Plan, make_plan
-from jobtape.dagster import _keys
-from jobtape.dagster._keys import LogKey
-from jobtape.dagster._log import ComputeLog, Downloads, for_display, jobs_under, keys_directly_under
-from jobtape.dagster._subscription import Subscription
+from jobtape._store.tape import StoredTape
+from jobtape.dagster._log import (
+    RUN_LOGS,
+    ComputeLog,
+    Downloads,
+    LogKey,
+    for_display,
+    job_of,
+    jobs_under,
+    keys_directly_under,
+    path_of,
+    run_of,
+    task_of,
+    values_of,
+    with_steps,
+)
 
 _EXTENSIONS = {STDOUT: "out", STDERR: "err"}
 _FAILURES = (DagsterEventType.STEP_FAILURE, DagsterEventType.STEP_UP_FOR_RETRY)
@@ -81,12 +97,12 @@ class JobtapeComputeLogManager(ComputeLogManager[Any], ConfigurableClass):
 
     def build_log_key_for_run(self, run_id: str, step_key: str) -> LogKey:
         """`step_key` is a random file key. Dagster hands back the one that we return, so it can name the step."""
-        return [run_id, _keys.RUN_LOGS, _keys.with_steps(step_key, _steps_planned_in(sys._getframe(1)))]
+        return [run_id, RUN_LOGS, with_steps(step_key, _steps_planned_in(sys._getframe(1)))]
 
     @contextlib.contextmanager
     def capture_logs(self, log_key: LogKey) -> Generator[CapturedLogContext, None, None]:
         plan, results = self._plan(log_key), _StepResults()
-        if self.has_instance and (run_id := _keys.run_of(log_key)):
+        if self.has_instance and (run_id := run_of(log_key)):
             self._instance.add_event_listener(run_id, results.handle_event)
         with Redirection(plan, _descriptor_aliases()) as redirection:
             try:
@@ -128,11 +144,11 @@ class JobtapeComputeLogManager(ComputeLogManager[Any], ConfigurableClass):
     def get_log_metadata(self, log_key: LogKey) -> CapturedLogMetadata:
         """A location is the command that prints the stream."""
         tapes = self._log(log_key).tapes
-        ref = tapes[-1].ref if tapes else f"{_keys.job_of(log_key)}/{_keys.task_of(log_key)}"
+        ref = tapes[-1].ref if tapes else f"{job_of(log_key)}/{task_of(log_key)}"
         command = shlex.join(["jobtape", "logs", ref, "--store", self._location.url, "--stream"])
         return CapturedLogMetadata(
             *(f"{command} {stream}" for stream in _EXTENSIONS),
-            *(f"/logs/{_keys.path_of(log_key)}/{extension}" for extension in _EXTENSIONS.values()),
+            *(f"/logs/{path_of(log_key)}/{extension}" for extension in _EXTENSIONS.values()),
         )
 
     def get_captured_local_path(self, log_key: LogKey, extension: str) -> str | None:
@@ -187,9 +203,9 @@ class JobtapeComputeLogManager(ComputeLogManager[Any], ConfigurableClass):
         return log
 
     def _plan(self, log_key: LogKey) -> Plan:
-        options: Options = {**self._options, "job": _keys.job_of(log_key), "task": _keys.task_of(log_key)}
+        options: Options = {**self._options, "job": job_of(log_key), "task": task_of(log_key)}
         plan = make_plan("capture", sys.orig_argv, "dagster", **options)
-        start = replace(plan.config.start, values=_keys.values_of(log_key))
+        start = replace(plan.config.start, values=values_of(log_key))
         return replace(plan, config=replace(plan.config, start=start))
 
 
@@ -268,3 +284,105 @@ def _traceback_of(error: SerializableErrorInfo) -> str:
     return (
         f"{_traceback_of(error.cause)}\nThe above exception was the direct cause of the following exception:\n\n{text}"
     )
+
+
+class _LogFollower(Follower[tuple[bytes | None, bytes | None]]):
+    """Yields what is new in stdout and stderr. The follower's thread and Dagster's share it under `lock`."""
+
+    def __init__(self, log: ComputeLog, offsets: tuple[int, int]) -> None:
+        super().__init__(Outage(say))
+        self.offsets = offsets
+        self.lock = threading.RLock()
+        self._log = log
+
+    def live_tapes(self) -> list[StoredTape]:
+        return self._log.live_tapes
+
+    def refresh(self) -> None:
+        self._log.refresh()
+
+    def poll(self, timer: PollTimer) -> Iterator[tuple[bytes | None, bytes | None]]:
+        with self.lock:
+            yield from super().poll(timer)
+
+    def read(self, timer: PollTimer | None = None) -> Iterator[tuple[bytes | None, bytes | None]]:
+        while not self.is_done:
+            stdout, stdout_end = self._log.read(STDOUT, self.offsets[0], MAX_BYTES_CHUNK_READ)
+            stderr, stderr_end = self._log.read(STDERR, self.offsets[1], MAX_BYTES_CHUNK_READ)
+            if (stdout_end, stderr_end) == self.offsets:
+                if self._log.ends_at(STDOUT, stdout_end) and self._log.ends_at(STDERR, stderr_end):
+                    self.is_done = True
+                return
+            self.offsets = stdout_end, stderr_end
+            yield for_display(stdout), for_display(stderr)
+
+
+class Subscription(CapturedLogSubscription):
+    """Calling it delivers all there is. A thread then delivers the rest, and waits out a store that is away."""
+
+    def __init__(self, manager: ComputeLogManager[Any], log: ComputeLog, cursor: str | None) -> None:
+        super().__init__(manager, log.key, cursor)
+        self._follower = _LogFollower(log, manager.parse_cursor(cursor))
+        self._loop = _running_loop()
+        self._thread: threading.Thread | None = None
+        self._is_stopped = self._has_delivered = False
+
+    def __call__(self, observer: Callable[[CapturedLogData], None] | None) -> Self:
+        self._observer = observer
+        if observer is None:
+            return self
+        self.fetch()
+        if not self._has_delivered:
+            self._deliver(None, None)
+        if self._follower.is_done:
+            self.complete()
+        elif self._thread is None:
+            self._thread = threading.Thread(target=self._follow, name="jobtape-subscription", daemon=True)
+            self._thread.start()
+        return self
+
+    def fetch(self) -> None:
+        follower = self._follower
+        with follower.lock, follower.outage.tolerate():
+            with follower.outage.tolerate():
+                follower.refresh()
+            for chunks in follower.read() if self._observer else ():
+                self._deliver(*chunks)
+
+    def complete(self) -> None:
+        """Sets the flag through the webserver's loop, since updates that the flag overtook would be lost."""
+        if self._loop is None or self._loop is _running_loop() or self._loop.is_closed():
+            super().complete()
+        else:
+            self._loop.call_soon_threadsafe(super().complete)
+
+    def stop(self) -> None:
+        """Ends the subscription without waiting, since the webserver calls it on its loop."""
+        self._is_stopped = self._follower.is_done = True
+        self.complete()
+
+    def join(self) -> None:
+        if self._thread and self._thread is not threading.current_thread():
+            self._thread.join()
+
+    def _follow(self) -> None:
+        try:
+            with contextlib.suppress(NotFound):  # The log has been deleted.
+                for chunks in self._follower:
+                    self._deliver(*chunks)
+        finally:
+            self.complete()
+            self._deliver(None, None)  # The webserver looks at the flag only after an update.
+
+    def _deliver(self, stdout: bytes | None, stderr: bytes | None) -> None:
+        if (observer := self._observer) and not self._is_stopped:
+            self._has_delivered = True
+            cursor = self._manager.build_cursor(*self._follower.offsets)
+            observer(CapturedLogData(self.log_key, stdout, stderr, cursor))
+
+
+def _running_loop() -> asyncio.AbstractEventLoop | None:
+    try:
+        return asyncio.get_running_loop()
+    except RuntimeError:
+        return None

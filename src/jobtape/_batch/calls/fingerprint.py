@@ -1,9 +1,9 @@
-"""Telling whether a call is one that an earlier run made. Pickles cannot tell, since they differ between runs.
+"""Tells whether a call is one that an earlier run made. Pickles cannot tell, since they differ between runs.
 
 A fingerprint covers what a pickle would carry, but not which objects are shared, the order of a set, or where code
-stands in its file. Nor does it cover the body of a function that the script defines once, so that can be mended.
-Two different calls must never get the same one. Two equal calls may get different ones, which only costs a
-computation. Fingerprints are stored encrypted, so nobody can guess arguments from them.
+stands in its file. Nor does it cover the body of a function that the script defines once, so that can be mended. Two
+different calls must never get the same one. Two equal calls may get different ones, which only costs a computation.
+Fingerprints are stored encrypted, so nobody can guess arguments from them.
 """
 
 import dis

@@ -3,5 +3,4 @@
 manifest     defines what a batch runs, unmasked, and what its workers are told
 folder       keeps those records in the store, encrypted
 encryption   reads the user's key file, and encrypts one job's objects
-adoption     opens an existing job's folder, and decides whether to trust one that has nothing under our keys
 """

@@ -1,1 +1,7 @@
-"""The worker, which runs the tasks of one launch."""
+"""The worker, which runs the tasks of one launch.
+
+script          is the shell script that starts a worker, and carries the caller's environment to it
+process         runs the tasks, and obeys halts
+start_records   makes each attempt's start record
+caller          connects the task of `run --on` to its caller's input and output
+"""

@@ -1,16 +1,17 @@
-"""The process that a launch runs: it takes its tasks in order, a few at a time, and leaves a receipt.
+"""The process that a launch runs. It takes its tasks in order, a few at a time, and leaves a receipt.
 
-Whatever it has not started when it ends is handed back, and the driver gives it to another launch.
+The tasks that it has not started when it ends are handed back, and the driver gives them to another launch.
 """
 
 import collections
+import contextlib
 import os
 import signal
 import sys
 import threading
 import time
 from collections.abc import Callable
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from msgspec.structs import replace
 
@@ -23,18 +24,17 @@ from jobtape._batch.private.encryption import KEY_VARIABLE, Cipher
 from jobtape._batch.private.folder import ROWS_PER_PART, PrivateFolder
 from jobtape._batch.private.manifest import Assignment
 from jobtape._batch.worker import script
-from jobtape._batch.worker.caller import callers_streams
-from jobtape._batch.worker.caller_output import OutputSender
-from jobtape._batch.worker.environment import array_variables, tasks_environment
-from jobtape._batch.worker.halt_listener import HaltListener
-from jobtape._batch.worker.start_records import StartRecords, packing_interval_s, plan_of
+from jobtape._batch.worker.caller import OutputSender, callers_streams
+from jobtape._batch.worker.script import array_variables, tasks_environment
+from jobtape._batch.worker.start_records import KIND, StartRecords
 from jobtape._format import keys, ranges, records
-from jobtape._format.batches import Receipt
+from jobtape._format.batches import Eviction, Halt, Receipt, Submission
 from jobtape._format.records import CUT_OFF, FAILED, KILLED, LOST, NOT_STARTED, RUNNING, Launched, Outcome, Start
+from jobtape._format.schedule import Schedule
 from jobtape._jobs.ledger import Ledger
 from jobtape._runner.attempt import Work
 from jobtape._runner.outcomes import EXIT_OWN_FAILURE
-from jobtape._runner.plan import Destination
+from jobtape._runner.plan import Destination, Plan, make_plan
 from jobtape._runner.recorder_link import RecorderLink
 from jobtape._runner.worker_supervisor import WorkerSupervisor
 from jobtape._schedulers import runs_locally
@@ -43,6 +43,7 @@ from jobtape._schedulers.placement import host_name
 from jobtape._secrets import detection
 from jobtape._store.backends.connect import backend_for_writing
 from jobtape._store.backends.interface import NEW_FILE_LAG_S
+from jobtape._system.host import identify
 from jobtape._system.loop import Loop
 from jobtape._system.own_processes import prepare_own_process
 
@@ -51,6 +52,11 @@ _WAIT_FOR_STORE_S = 300.0
 _WAIT_FOR_SENDER_S = 10.0
 _WAIT_FOR_CHILDREN_S = 10.0
 _SEND_OUTPUT_EVERY_S = 1.0
+_SHIP_LOCALLY_EVERY_S = 0.5  # The driver and the user are both on this host, and waiting.
+
+_LISTEN_EVERY_S = 5.0
+_LISTEN_LOCALLY_EVERY_S = 0.25
+_CATCH_UP_WITHIN_S = 1.0
 
 
 class Worker:
@@ -61,22 +67,18 @@ class Worker:
         ledger: Ledger,
         location: Location,
         private: PrivateFolder,
-        given: Assignment,
+        assignment: Assignment,
     ) -> None:
-        self._loop, self._ledger, self._given, self._submission = loop, ledger, given, given.submission
+        self._loop, self._ledger, self._assignment, self._submission = loop, ledger, assignment, assignment.submission
         self._private = private
-        self._is_local = runs_locally(given.submission.engine)
-        plan = plan_of(given.manifest, location, given.time_s)
-        plan = replace(plan, config=plan.config.with_secrets(given.options.secrets))
-        plan = replace(plan, echo_bytes=given.caller.echo_bytes) if given.caller else plan
+        self._is_local = runs_locally(assignment.submission.engine)
+        plan = _shared_plan(assignment, location)
         number, index = self._submission.number, int(os.environ.pop(INDEX_VARIABLE))
         self._launch = Launched(0, number, index, 0 if self._is_local else self._private.count_run((number, index)))
-        if given.options.setup and plan.config.secrets:
+        if assignment.options.setup and plan.config.secrets:
             private.put_secrets(self._launch.id, plan.config.secrets)
-        self._start_records, self._command = (
-            StartRecords(plan.config.start, ledger, given.manifest),
-            given.manifest.command(),
-        )
+        self._start_records = StartRecords(plan.config.start, ledger, assignment.manifest)
+        self._command = assignment.manifest.command()
         self._host = plan.config.start.host
         self._is_handing_back = False
         self._failures, self._has_succeeded = 0, False
@@ -87,33 +89,33 @@ class Worker:
         is_replaced = is_requeued and self._launch.id in ledger.schedule.ends
         tasks = ranges.spread(() if is_replaced else self._submission.launches[index])
         self._queue = collections.deque(sorted(set(tasks).difference(self._taped)))
-        self._rows = self._read_rows() if given.manifest.columns is not None else {}
-        for task in {task - task % ROWS_PER_PART for task in self._queue}:
-            ledger.name_of(task)  # Fetches the rosters now, so that the store can hold up no task later.
+        self._rows = self._read_rows() if assignment.manifest.columns is not None else {}
+        for first in {task - task % ROWS_PER_PART for task in self._queue}:
+            ledger.name_of(first)  # This fetches the roster now, so that the store can hold up no task later.
         self._listener = HaltListener(
             ledger, self._submission, self._host, lambda: loop.call_from_thread(self._obey_halts)
         )
-        pack_every_s = packing_interval_s(plan, self._is_local)
+        every_s, is_nearby = plan.config.limits.ship_every_s, self._is_local and not location.is_remote
         self._supervisor = WorkerSupervisor(
             link,
             plan,
-            tasks_environment(is_array=given.manifest.array is not None),
-            given.caller.destination if given.caller else Destination(),
-            pack_every_s,
+            tasks_environment(is_array=assignment.manifest.array is not None),
+            assignment.caller.destination if assignment.caller else Destination(),
+            min(every_s, _SHIP_LOCALLY_EVERY_S) if is_nearby else every_s,
             say,
             self._after_end,
             self._before_cut_off,
         )
         self._sender = None
-        if given.caller and given.caller.echo_bytes != 0:
-            every_s = min(plan.config.limits.ship_every_s, float("inf") if location.is_remote else _SEND_OUTPUT_EVERY_S)
-            self._sender = OutputSender(loop, private, given.caller, self._launch, every_s)
+        if assignment.caller and assignment.caller.echo_bytes != 0:
+            every_s = every_s if location.is_remote else min(every_s, _SEND_OUTPUT_EVERY_S)
+            self._sender = OutputSender(loop, private, assignment.caller, self._launch, every_s)
             self._sender.on_caller_gone = self._supervisor.mute
 
     def run(self) -> None:
         say(script.WORKER_IS_READY)
         self._loop.on_signal(signal.SIGURG, self._after_nudge)
-        with callers_streams(self._given, self._sender):
+        with callers_streams(self._assignment, self._sender):
             self._loop.run_until(self._advance)
             if not self._is_local:
                 self._await_children()
@@ -127,14 +129,14 @@ class Worker:
         self._supervisor.close()
 
     def _await_children(self) -> None:
-        """A scheduler kills what is left of a launch, so a compressor or a `tee` is given time to finish."""
+        """Gives a task's `tee` or compressor time to finish, since a scheduler kills what a launch leaves."""
         supervisor = self._supervisor
         self._pause(_WAIT_FOR_CHILDREN_S, until=lambda: supervisor.is_cut_off or not supervisor.has_late_children)
         if supervisor.has_late_children and not supervisor.is_cut_off:
             say("the command has left processes running, which its scheduler may now end")
 
     def _hand_in(self, receipt: Receipt) -> None:
-        """Outwaits a store that is away, since nobody else may come to this spool, and the tasks would read lost."""
+        """Stores the last tapes and the receipt. It waits out an outage, or the tasks would look lost."""
         deadline = time.monotonic() + _WAIT_FOR_STORE_S
         while problem := self._supervisor.ship_the_rest() or self._await_sender() or self._put(receipt):
             if self._supervisor.is_cut_off or time.monotonic() > deadline:
@@ -156,13 +158,13 @@ class Worker:
         return None
 
     def _pause(self, for_s: float, until: Callable[[], bool] = lambda: False) -> None:
-        """Signals are still heard."""
+        """Waits in the loop, so that signals are still handled."""
         is_over = threading.Event()
         self._loop.call_later(for_s, is_over.set)
         self._loop.run_until(lambda: is_over.is_set() or until())
 
     def _advance(self) -> bool:
-        """Starts what may start, and says whether all is over."""
+        """Starts as many tasks as may start, and returns whether the launch has nothing left to do."""
         supervisor = self._supervisor
         is_open = not (self._listener.is_evicted or self._is_handing_back or supervisor.is_cut_off)
         while is_open and self._queue and supervisor.running < self._submission.slots and supervisor.make_room():
@@ -174,22 +176,21 @@ class Worker:
     def _start(self, task: int) -> None:
         self._taped.append(task)
         start = self._start_records.of(replace(self._launch, task=task), self._host, now_us())
-        row, columns = self._rows.get(task, []), self._given.manifest.columns
+        row, columns = self._rows.get(task, []), self._assignment.manifest.columns
 
         def fill(text: str) -> str:
-            return text if columns is None else self._given.manifest.template(text).fill(Filling(task + 1, row))
+            return text if columns is None else self._assignment.manifest.template(text).fill(Filling(task + 1, row))
 
         def command(paths: dict[str, str]) -> list[str]:
             return self._command.fill(Filling(task + 1, row, paths))
 
-        variables = array_variables(array, row[0]) if (array := self._given.manifest.array) else {}
-        self._supervisor.start(
-            start, Work(command, fill, variables, detection.hidden_values(row, start.values.values()))
-        )
+        variables = array_variables(array, row[0]) if (array := self._assignment.manifest.array) else {}
+        secrets = detection.hidden_values(row, start.values.values())
+        self._supervisor.start(start, Work(command, fill, variables, secrets))
 
     def _after_end(self, outcome: Outcome, was_short: bool) -> None:
-        options = self._given.options
-        if self._queue and not was_short:  # So that a task which was stopped meanwhile never starts.
+        options = self._assignment.options
+        if self._queue and not was_short:  # A task that was stopped meanwhile must not start.
             self._listener.catch_up()
         self._has_succeeded |= outcome.state == records.SUCCEEDED
         if outcome.state != FAILED:
@@ -198,10 +199,10 @@ class Worker:
         lacks_program = outcome.reason == NOT_STARTED and self._command.has_one_program
         looks_bad = not self._has_succeeded and (lacks_program or self._failures >= _FAILURES_THAT_LOOK_LIKE_THE_HOST)
         has_failed_enough = self._failures >= (options.max_fails or sys.maxsize)  # Their retries must come first.
-        self._is_handing_back |= has_failed_enough or (looks_bad and not self._given.is_patient)
+        self._is_handing_back |= has_failed_enough or (looks_bad and not self._assignment.is_patient)
 
     def _after_nudge(self, _: int) -> None:
-        """The store has a halt, a stop or a mark."""
+        """Handles the signal which says that the store has a new halt, stop or mark."""
         self._listener.nudge()
         self._supervisor.hurry()
 
@@ -209,7 +210,7 @@ class Worker:
         self._supervisor.stop(self._stop_of)
 
     def _before_cut_off(self) -> None:
-        """A driver cancels a launch just after it halts its tasks, and they are then cancelled, not cut off."""
+        """Obeys any last halt, so that the tasks of a cancelled launch count as cancelled and not as cut off."""
         self._listener.catch_up()
         self._obey_halts()
 
@@ -222,25 +223,82 @@ class Worker:
         return {task: parts[task - task % ROWS_PER_PART][task % ROWS_PER_PART] for task in self._queue}
 
     def _done_before_requeue(self, location: Location) -> list[int]:
-        """The tasks that came to an end of their own when this launch last ran."""
+        """Returns the tasks that ended by themselves when this launch last ran."""
         from jobtape._batch.driver.attempt_index import AttemptIndex, launched
         from jobtape._jobs.catalog import Catalog
 
-        attempt_index = AttemptIndex(Catalog(location), self._ledger)
-        attempt_index.look()
-        own = (
-            summary
-            for summary in attempt_index
-            if launched(summary).id == self._launch.id and summary.state not in (RUNNING, LOST)
-        )
-        outcomes = (
-            (summary, attempt_index.tape(summary).outcome if summary.state == FAILED else None) for summary in own
-        )
-        return [launched(summary).task for summary, end in outcomes if not end or end.reason not in (CUT_OFF, KILLED)]
+        index = AttemptIndex(Catalog(location), self._ledger)
+        index.look()
+        own = (one for one in index if launched(one).id == self._launch.id and one.state not in (RUNNING, LOST))
+        outcomes = ((one, index.tape(one).outcome if one.state == FAILED else None) for one in own)
+        return [launched(one).task for one, end in outcomes if not end or end.reason not in (CUT_OFF, KILLED)]
+
+
+def _shared_plan(assignment: Assignment, location: Location) -> Plan:
+    """Returns the plan that each task's own is made from."""
+    manifest, caller = assignment.manifest, assignment.caller
+    options: dict[str, Any] = {**manifest.options, "store": location.url, "credentials": location.credentials}
+    options["quiet"] = True
+    words = [os.fsdecode(word) for word in manifest.words]
+    plan = make_plan(KIND, words, "", assignment.time_s, job=manifest.job, task="-", **options)
+    start = replace(plan.config.start, supervisor=identify(os.getpid()))
+    config = plan.config.with_secrets(manifest.secrets).with_secrets(assignment.options.secrets)
+    plan = replace(plan, config=replace(config, start=start, store_was_seen=True))
+    return replace(plan, echo_bytes=caller.echo_bytes) if caller else plan
+
+
+class HaltListener:
+    """Watches the store for halts, and for word that this host is bad.
+
+    It reads the store once when it is made, and after that on a thread of its own, which also calls `on_news`.
+    """
+
+    def __init__(self, ledger: Ledger, submission: Submission, host: str, on_news: Callable[[], None]) -> None:
+        self.is_evicted = False
+        self._ledger, self._submission, self._host, self._on_news = ledger, submission, host, on_news
+        self._halts = Schedule()
+        self._nudged = threading.Event()
+        self._heard = threading.Condition()
+        self._began_at = 0.0
+        self._listen()
+        threading.Thread(target=self._run, name="listener", daemon=True).start()
+
+    def halt_of(self, task: int) -> Halt | None:
+        return self._halts.halt_of(task, self._submission.round)
+
+    def nudge(self) -> None:
+        self._nudged.set()
+
+    def catch_up(self) -> None:
+        """Waits until all that is in the store by now has been read, unless the store is slow."""
+        asked_at = time.monotonic()
+        self.nudge()
+        with self._heard:
+            self._heard.wait_for(lambda: self._began_at >= asked_at, _CATCH_UP_WITHIN_S)
+
+    def _run(self) -> None:
+        while True:
+            self._nudged.wait(_LISTEN_LOCALLY_EVERY_S if runs_locally(self._submission.engine) else _LISTEN_EVERY_S)
+            self._nudged.clear()
+            with contextlib.suppress(Error):
+                if self._listen():
+                    self._on_news()
+
+    def _listen(self) -> bool:
+        began_at, ledger = time.monotonic(), self._ledger
+        if not runs_locally(self._submission.engine):
+            eviction = records.decode(ledger.backend.get(keys.eviction(ledger.job_key, self._host)), Eviction)
+            self.is_evicted = eviction is not None and eviction.submission >= self._submission.number
+        for halt in (halts := ledger.new_halts()):
+            self._halts.apply(halt)
+        with self._heard:
+            self._began_at = began_at
+            self._heard.notify_all()
+        return bool(halts)
 
 
 def main() -> NoReturn:
-    """Its arguments are the store, its credentials, the job's key and the submission's number."""
+    """Runs a worker. Its arguments are the store, its credentials, the job's key and the submission's number."""
     url, credentials, job_key, number = sys.argv[1:]
     prepare_own_process("jobtape")
     loop = Loop()
@@ -249,10 +307,10 @@ def main() -> NoReturn:
         location = Settings(store=url, credentials=credentials).location()
         backend = backend_for_writing(location)
         private = PrivateFolder(backend, job_key, Cipher.from_environment())
-        given = _assignment(private, int(number))
-        if given.manifest.runs_calls:  # Each runner takes the key out again before it makes its call.
+        assignment = _await_assignment(private, int(number))
+        if assignment.manifest.runs_calls:  # Each runner takes the key out again before it makes its call.
             os.environ[KEY_VARIABLE] = private.cipher.key.hex()
-        worker = Worker(loop, link, Ledger(backend, job_key), location, private, given)
+        worker = Worker(loop, link, Ledger(backend, job_key), location, private, assignment)
     except (Error, OSError) as error:
         say(script.failure_line(script.STORE, f"from {host_name()}: {describe(error)}"))
         os._exit(EXIT_OWN_FAILURE)
@@ -263,8 +321,8 @@ def main() -> NoReturn:
     os._exit(0)
 
 
-def _assignment(private: PrivateFolder, number: int) -> Assignment:
-    """A shared file system may take a while to show what the driver has only just written."""
+def _await_assignment(private: PrivateFolder, number: int) -> Assignment:
+    """Reads the assignment, which a shared file system may take a while to show."""
     backend, deadline = private.backend, time.monotonic() + NEW_FILE_LAG_S
     while (assignment := private.assignment(number)) is None:
         if not backend.folders(keys.JOBS) or time.monotonic() > deadline:
