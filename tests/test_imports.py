@@ -27,7 +27,7 @@ def test_no_modules_import_each_other_in_a_circle():
         (["run", "--", "true"], ["charset_normalizer"]),
         (["map", "--", "true", ":::", "é"], ["charset_normalizer"]),
         (["why", "/dev/null"], ["charset_normalizer"]),
-        (["--help"], ["rich", "starlette", "jobtape._web"]),
+        (["--help"], ["logging", "rich", "starlette", "jobtape._web"]),
     ],
 )
 def test_a_command_does_not_load_what_only_its_neighbours_need(jt, call, unwanted):

@@ -79,10 +79,10 @@ class Executor(concurrent.futures.Executor):
             options["jobs"] = max_workers
         script = sys.argv[0] if sys.argv and os.path.isfile(sys.argv[0]) else "python"
         request = make_request(EXECUTOR, _own_command(), script, options)
-        driver, location = _begin(request, resume), request.plan.config.location
+        driver, location = _open_job(request, resume), request.plan.config.location
         self.job = driver.batch.job
         self._thread = DriverThread(
-            driver, functools.partial(_blame, driver, location, store_flag(options.get("store")))
+            driver, functools.partial(_explain_failure, driver, location, store_flag(options.get("store")))
         )
         self._at_exit = functools.partial(_finish_at_exit, self._thread, os.getpid())
         atexit.register(self._at_exit)
@@ -116,7 +116,7 @@ def _own_command() -> list[str]:
     return [sys.executable, *sys.argv]
 
 
-def _begin(request: BatchRequest, resume: bool) -> Driver:
+def _open_job(request: BatchRequest, resume: bool) -> Driver:
     """Creates or resumes the job, and returns a driver whose last round is this executor's own."""
     start, catalog = request.plan.config.start, Catalog(request.plan.config.location)
     manifest = make_manifest(start.job, python_command(RUNNER), request.worker_options)
@@ -140,7 +140,7 @@ def _begin(request: BatchRequest, resume: bool) -> Driver:
     return driver
 
 
-def _blame(driver: Driver, location: Location, flag: str, task: int, tape: StoredTape | None) -> TaskFailed:
+def _explain_failure(driver: Driver, location: Location, flag: str, task: int, tape: StoredTape | None) -> TaskFailed:
     job, name = driver.batch.job, str(task + 1)
     attempts = [tapes.attempt_of(tape, flag)] if tape else []
     if findings := explain(driver.rulebook, attempts, _MAX_BYTES_PER_LOG):

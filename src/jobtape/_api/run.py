@@ -1,4 +1,4 @@
-"""Recording a command from Python."""
+"""`jobtape.run`, which records a command from Python."""
 
 import contextlib
 import os

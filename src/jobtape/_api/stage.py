@@ -1,4 +1,4 @@
-"""Staging an input from Python."""
+"""`jobtape.stage`, which copies an input to this node's cache."""
 
 import contextlib
 import os

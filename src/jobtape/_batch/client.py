@@ -4,9 +4,8 @@ import os
 import re
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from concurrent.futures import Future
 from datetime import timedelta
-from typing import Any, NamedTuple, TypedDict, TypeVar, Unpack
+from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict, TypeVar, Unpack
 
 from msgspec.structs import replace
 
@@ -28,6 +27,9 @@ from jobtape._runner.plan import Duration, Options, Plan, Size, destination_of, 
 from jobtape._schedulers import hostlists, runs_locally
 from jobtape._store.tape import StoredTape
 from jobtape._system import descriptors, host
+
+if TYPE_CHECKING:
+    from concurrent.futures import Future
 
 T = TypeVar("T")
 
@@ -132,8 +134,10 @@ def drive_with_output(plan: Plan, driver: Driver) -> bool:
     return is_whole
 
 
-def _start_thread(work: Callable[[], T]) -> Future[T]:
+def _start_thread(work: Callable[[], T]) -> "Future[T]":
     """Runs `work` on a daemon thread. A pool's thread would delay the exit that a second Ctrl-C asks for."""
+    from concurrent.futures import Future  # It loads `logging`, which `map` does not need.
+
     future: Future[T] = Future()
 
     def run() -> None:

@@ -1,12 +1,13 @@
 """The command line. A command parses its arguments, calls the layers below, and prints.
 
 Commands, each loaded only when it is used
-  run, watch, logs, grep, why, show, serve   the command of that name
+  run              `run` and `watch`
   map              `map` and `redo`
   listing          `ls` and `nodes`
   control          `wait`, `stop` and `mark`
-  cleanup          `rm`, `gc`, `export`, `ship` and `cache`
+  cleanup          `rm`, `gc` and `export`
   setup            `doctor` and `template`
+  logs, grep, why, show, serve, ship and cache each have the command of that name
 What they share
   main             lists the commands, and turns an error into one line and an exit status
   options          defines the options that several commands take

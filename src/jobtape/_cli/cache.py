@@ -1,3 +1,5 @@
+"""The `cache` commands, which list and trim this node's input cache."""
+
 import click
 
 from jobtape._base.settings import Settings

@@ -1,4 +1,4 @@
-"""The commands that move or free stored data: `rm`, `gc`, `export`, `ship` and `cache`."""
+"""The commands that take jobs out of a store: `rm`, `gc` and `export`."""
 
 import click
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import shlex
 import signal
 from collections.abc import Callable
@@ -13,7 +14,6 @@ from jobtape._base.errors import Error, InvalidArgument
 from jobtape._base.settings import Location, store_flag
 from jobtape._base.text import message_line, printable
 from jobtape._base.units import MIB
-from jobtape._cli.mistakes import about_missing_program
 from jobtape._diagnosis import rules, tapes
 from jobtape._diagnosis.findings import brief_details, explain
 from jobtape._diagnosis.lines import last_lines
@@ -67,7 +67,7 @@ def compose(tape: StoredTape, options: str, quiet: bool) -> bytes:
     if attempt.ending.was_output_closed and finding.cause == "cancelled":  # It was the user's own `| head`.
         return b""
     if finding.cause == "missing-executable" and tape.outcome and not tape.outcome.started and tape.start.command:
-        finding = replace(finding, advice=about_missing_program(tape.start.command[0]) or finding.advice)
+        finding = replace(finding, advice=_advice_on_missing_program(tape.start.command[0]) or finding.advice)
     for log in attempt.logs() if quiet or _is_cut_from_served_log(tape) else ():
         if lines := last_lines(log, _LAST_LINES):
             text += message_line(f"the last lines of {log.source}:")
@@ -94,4 +94,15 @@ def _within(limit_s: float, work: Callable[[], T]) -> T | None:
 
     with contextlib.suppress(RuntimeError):
         return call_within(limit_s, try_work)
+    return None
+
+
+def _advice_on_missing_program(program: str) -> str | None:
+    """Returns advice for a program that is more likely mistyped than not installed."""
+    if re.match(r"\w+=", program):
+        return f"To set a variable, put it before jobtape, or begin the command with: env {shlex.quote(program)}"
+    if re.match(r"[^/ ]* ", program):
+        return "It is quoted as one word. Leave the quotes off, or for a pipeline write: sh -c '...'"
+    if "/" not in program and os.path.isfile(program):
+        return f"It is in this folder, which is not on PATH. Write {shlex.quote(f'./{program}')}"
     return None

@@ -1,3 +1,5 @@
+"""The `grep` command, which searches recorded output and prints the matches."""
+
 import codecs
 import collections
 import itertools

@@ -1,3 +1,5 @@
+"""The `logs` command, which prints or follows recorded output."""
+
 import click
 
 from jobtape._base.errors import InvalidArgument, Outage

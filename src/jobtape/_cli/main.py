@@ -6,12 +6,13 @@ import importlib
 import os
 import signal
 import sys
+from collections.abc import Sequence
 from typing import NoReturn
 
 import click
 
 import jobtape
-from jobtape._base.errors import Error, InvalidArgument, describe
+from jobtape._base.errors import Error, InvalidArgument, describe, did_you_mean
 from jobtape._base.text import say
 from jobtape._system.own_processes import exit_with, prepare_own_process
 
@@ -25,11 +26,36 @@ _COMMANDS = [name for names in SECTIONS.values() for name in names]
 
 # Each other command is in the module of its own name.
 _SHARED_MODULES = {
+    "run": ("run", "watch"),
     "map": ("map", "redo"),
     "listing": ("ls", "nodes"),
     "control": ("wait", "stop", "mark"),
     "cleanup": ("rm", "gc", "export"),
     "setup": ("doctor", "template"),
+}
+
+# These tables map the words of other tools to our own.
+_COMMAND_SYNONYMS = {
+    **dict.fromkeys(("status", "list", "ps", "jobs"), "ls"),
+    **dict.fromkeys(("log", "tail", "follow", "output"), "logs"),
+    **dict.fromkeys(("cancel", "kill"), "stop"),
+    **dict.fromkeys(("retry", "rerun", "resume"), "redo"),
+    **dict.fromkeys(("delete", "remove"), "rm"),
+    "submit": "run",
+    "help": "--help",
+    "version": "--version",
+}
+_OPTION_SYNONYMS = {
+    "--partition": "--queue",
+    "-p": "--queue",
+    "--cpus-per-task": "--cpus",
+    "--gres": "--gpus",
+    "--memory": "--mem",
+    "--job-name": "--job",
+    "--name": "--job",
+    "--timeout": "--time",
+    "--tail": "-n",
+    "--failed": "--state failed",
 }
 
 
@@ -49,9 +75,8 @@ class _LazyGroup(click.Group):
         if cmd_name not in _COMMANDS:
             if ctx.resilient_parsing:
                 return None
-            from jobtape._cli.mistakes import about_command
 
-            raise InvalidArgument(about_command(cmd_name, _COMMANDS))
+            raise InvalidArgument(_describe_unknown_command(cmd_name, _COMMANDS))
         command = load_command(cmd_name)
         gc.freeze()
         gc.enable()
@@ -96,9 +121,7 @@ def main() -> NoReturn:
         error.show()
         status = 2
     except click.UsageError as error:
-        from jobtape._cli.mistakes import about_usage
-
-        say(about_usage(error))
+        say(_describe_usage_error(error))
         status = 2
     except Error as error:
         say(str(error))
@@ -113,3 +136,43 @@ def main() -> NoReturn:
     with contextlib.suppress(AttributeError, OSError):
         sys.stderr.flush()
     os._exit(status or 0)  # A normal exit would only tidy memory, slowly.
+
+
+def _describe_unknown_command(name: str, known: Sequence[str]) -> str:
+    """Returns one line about an unknown command, with the likely fix."""
+    import shutil
+
+    if name in _COMMAND_SYNONYMS:
+        advice = f"; did you mean {_COMMAND_SYNONYMS[name]!r}?"
+    elif shutil.which(name):
+        advice = f"; to record it: jobtape run -- {name} ..."
+    else:
+        advice = did_you_mean(name, known) or "; see jobtape --help"
+    return f"no such command: {name!r}{advice}"
+
+
+def _describe_usage_error(error: click.UsageError) -> str:
+    """Returns one line about a usage error, with the likely fix."""
+    said = error.format_message().rstrip(".")
+    said = said[:1].lower() + said[1:]
+    if (context := error.ctx) is None:
+        return said
+    see = f"see {context.command_path} --help"
+    if isinstance(error, click.NoSuchOption):
+        return f"no such option: {error.option_name!r}{_advice_on_option(error, context) or f'; {see}'}"
+    if isinstance(error, click.MissingParameter) and isinstance(error.param, click.Argument):
+        if context.info_name in ("run", "map"):
+            return f"give a command after --; {see}"
+        if error.param.name in ("ref", "refs", "job"):
+            return f"name a job, or `last` for your newest; {see}"
+    return f"{said}; {see}"
+
+
+def _advice_on_option(error: click.NoSuchOption, context: click.Context) -> str:
+    flags = [flag for parameter in context.command.params for flag in parameter.opts]
+    ours = _OPTION_SYNONYMS.get(error.option_name)
+    if ours and ours.split()[0] in flags:
+        return f"; did you mean {ours!r}?"
+    if context.parent is None:
+        return "; options go after the command, as in: jobtape ls --store PATH"
+    return did_you_mean(error.option_name, error.possibilities or ())

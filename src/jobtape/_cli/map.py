@@ -4,7 +4,9 @@ import collections
 import gc
 import os
 import shlex
+import shutil
 import sys
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import click
@@ -20,7 +22,6 @@ from jobtape._batch.driver.creation import create, make_manifest, take_over
 from jobtape._batch.private.manifest import BatchOptions
 from jobtape._cli.batch_progress import drive
 from jobtape._cli.lookup import complete_ref, select
-from jobtape._cli.mistakes import doubts_about_map
 from jobtape._cli.options import (
     CommandWithHeadings,
     batch_options,
@@ -101,7 +102,7 @@ def map(
     else:
         found = values.listed(listed, _SEPARATOR) if each_line is None else values.each_line(each_line)
     is_list = array is None and table is None
-    for doubt in doubts_about_map(command, shell, words[len(command) :], click.get_current_context().command):
+    for doubt in _likely_mistakes(command, shell, words[len(command) :], click.get_current_context().command):
         say(doubt)
     if is_list and not shell and all(one.is_constant for one in Command([*command, *sources], False, []).templates):
         command.append("{}")
@@ -136,6 +137,19 @@ def _split_at_separator(words: list[str], other_ways: list[str | None]) -> tuple
     if _SEPARATOR in listed:
         raise InvalidArgument("there can be only one :::; put combinations in a --table")
     return command, listed
+
+
+def _likely_mistakes(
+    words: Sequence[str], is_shell: bool, values: Sequence[str], command: click.Command
+) -> Iterator[str]:
+    """Yields a warning for each likely mistake in the call. Any of them may be meant, so none is refused."""
+    flags = {flag for parameter in command.params for flag in parameter.opts if flag.startswith("--")}
+    if flag := next((value for value in values if value.partition("=")[0] in flags), None):
+        yield f"{flag} comes after :::, so it is a task's value; jobtape's own options go before the command"
+    if not is_shell and len(words) == 1 and " " in words[0] and not shutil.which(words[0]):
+        yield "the command is quoted as one word; add --shell to run it as a script"
+    if "{1}" in words:
+        yield "{1} is no placeholder, and stays as typed; the value is {}"
 
 
 def _read_table(path: str, command: list[str], name: str | None, sources: list[str], all_rows: bool) -> Values:

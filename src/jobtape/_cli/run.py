@@ -1,4 +1,6 @@
-from typing import Any
+"""The commands that record on this host: `run` for a command, and `watch` for files."""
+
+from typing import Any, Unpack
 
 import click
 from msgspec.structs import replace
@@ -47,7 +49,7 @@ def run(command: tuple[str, ...], detach: bool, **options: Any) -> int:
     ran out, and 125 that jobtape itself failed. With --on, an engine runs it, and the engine options apply.
     """
     if options["on"]:
-        from jobtape._cli.remote_run import run_on_engine
+        from jobtape._cli.batch_progress import run_on_engine
 
         exit_with(run_on_engine(command, detach, options))
     for name in [name for name in options if name not in (*Options.__annotations__, "time")]:
@@ -73,3 +75,24 @@ def run(command: tuple[str, ...], detach: bool, **options: Any) -> int:
             explain_failure(status, supervisor.start, plan.config.location, options["store"], bool(options["quiet"]))
     finally:
         exit_with(status)
+
+
+@click.command(cls=CommandWithHeadings)
+@click.argument("files", metavar="FILE...", nargs=-1, required=True, type=click.Path(readable=False))
+@job_option()
+@click.option("--trim", is_flag=True, help="Free from each file what the store has. Implies `--keep all`.")
+@click.option("--once", is_flag=True, help="Stop at the files' ends.")
+@tape_options
+@store_options
+def watch(files: tuple[str, ...], trim: bool, once: bool, **options: Unpack[Options]) -> None:
+    """Record files that others write, a task each.
+
+    A file may appear later, and may be renamed, replaced or truncated. It goes on until `jobtape stop`,
+    Ctrl-C or SIGTERM.
+    """
+    from jobtape._runner.watch_supervisor import WatchSupervisor, plan_watch
+
+    if trim and options.get("keep") is None:  # The tape will be the only copy, whatever the settings say.
+        options["keep"] = "all"
+    plans = plan_watch(files, trim, once, **options)
+    WatchSupervisor(once).run(plans, say)

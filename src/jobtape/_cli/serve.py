@@ -1,3 +1,5 @@
+"""The `serve` command, which starts the web server."""
+
 import importlib.util
 import os
 import secrets

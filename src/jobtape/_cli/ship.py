@@ -1,3 +1,5 @@
+"""The `ship` command, which sends to the store what a dead job left in the spool."""
+
 import click
 
 from jobtape._base.settings import Settings
