@@ -287,6 +287,12 @@ def test_a_metadata_address_is_not_asked_after_a_redirect_or_through_a_proxy(nod
     assert [one.path for one in origin.requests] == ["/moved"]
 
 
+def test_a_host_with_an_accent_is_sent_as_punycode(node, origin, monkeypatch):
+    monkeypatch.setenv("http_proxy", origin.url)
+    node.failure("http://bücher.example/ref")
+    assert {one.path for one in origin.requests} == {"http://xn--bcher-kva.example/ref"}
+
+
 def test_a_callers_debug_log_gets_no_signed_url(node, origin, caplog):
     caplog.set_level("DEBUG")
     assert node.get(origin.add("ref", DATA) + "?sig=hunter2") == ("fetched", DATA)

@@ -1,23 +1,18 @@
 """An HTTP or HTTPS URL as a source, with its redirects, resuming, proxies and guard against metadata addresses."""
 
+import base64
 import contextlib
-import contextvars
 import email.utils
 import functools
 import ipaddress
-import logging
 import os
 import re
 import socket
 import ssl
 import urllib.request
 from collections.abc import Generator, Iterator
-from http.client import responses
-from typing import Any
+from http.client import HTTPConnection, HTTPException, HTTPResponse, HTTPSConnection, responses
 from urllib.parse import SplitResult, quote, unquote_to_bytes, urljoin, urlsplit
-
-import urllib3
-from urllib3 import BaseHTTPResponse
 
 from jobtape._base.errors import describe
 from jobtape._base.units import KIB
@@ -34,11 +29,7 @@ _SIGNING_FIELDS = r"(?i)(x-amz-[\w-]+|x-goog-[\w-]+|awsaccesskeyid|signature|exp
 _CONNECT_S = 10.0
 _SILENCE_S = 30.0
 _METADATA_NETWORKS = tuple(map(ipaddress.ip_network, ("169.254.0.0/16", "fd00:ec2::/32", "100.100.100.200/32")))
-
-# urllib3 logs each URL with its query, which may be a secret, so it is silenced on the threads that stage inputs.
-_is_staging = contextvars.ContextVar("is_staging", default=False)
-for _logger in ("urllib3.connection", "urllib3.connectionpool"):
-    logging.getLogger(_logger).addFilter(lambda _: not _is_staging.get())
+_LEFT_AS_TYPED = "%/:=&?~+!$,;'@()*[]"
 
 
 class WebSource:
@@ -79,7 +70,7 @@ class WebSource:
                 self._reading = _validator(response)
             size = _whole_size(response)
             chunk_bytes = _TLS_RECORD_BYTES if self._url.scheme == "https" else CHUNK_BYTES
-            while chunk := response.read1(chunk_bytes, decode_content=False):
+            while chunk := response.read1(chunk_bytes):
                 offset += len(chunk)
                 yield chunk
             self._cancellation.check()  # Cutting the connection looks like its end.
@@ -99,10 +90,10 @@ class WebSource:
             return _describe(response)
 
     @contextlib.contextmanager
-    def _open(self, method: str, headers: dict[str, str]) -> Iterator[BaseHTTPResponse]:
+    def _open(self, method: str, headers: dict[str, str]) -> Iterator[HTTPResponse]:
         url = self._url
         for _ in range(_MAX_REDIRECTS + 1):
-            login = urllib3.make_headers(basic_auth=_login_in(self._url if _origin(url) == _origin(self._url) else url))
+            login = _login_header("Authorization", self._url if _origin(url) == _origin(self._url) else url)
             with self._client.request(method, url, headers | login) as response:
                 if response.status not in _REDIRECTS or not (location := response.headers.get("Location")):
                     yield response
@@ -113,7 +104,7 @@ class WebSource:
     def _follow(self, url: SplitResult, location: str) -> SplitResult:
         with contextlib.suppress(ValueError):
             # Headers are read as Latin-1, so this gives back the bytes that were sent.
-            target = urlsplit(urljoin(url.geturl(), quote(location, "%/:=&?~#+!$,;'@()*[]", "latin-1")))
+            target = urlsplit(urljoin(url.geturl(), quote(location, _LEFT_AS_TYPED + "#", "latin-1")))
             if (url.scheme, target.scheme) == ("https", "http") and not self._is_pinned:
                 raise StagingFailed("it redirects from HTTPS to plain HTTP; add #sha256=HEX to allow that", NETWORK)
             if target.scheme in WEB_SCHEMES and target.hostname and target.port != 0:
@@ -125,7 +116,7 @@ def _origin(url: SplitResult) -> tuple[str, str | None, int | None]:
     return url.scheme, url.hostname, url.port
 
 
-def _check(response: BaseHTTPResponse) -> None:
+def _check(response: HTTPResponse) -> None:
     if (status := response.status) in (200, 203, 206):
         return
     message = f"the server answered {status} {responses.get(status, '')}".rstrip()
@@ -135,7 +126,7 @@ def _check(response: BaseHTTPResponse) -> None:
     raise StagingFailed(message, PERMISSION_DENIED if status in (401, 403, 407) else MISSING_INPUT)
 
 
-def _describe(response: BaseHTTPResponse) -> tuple[SourceItem, bool]:
+def _describe(response: HTTPResponse) -> tuple[SourceItem, bool]:
     """Describes the file, and says whether its version is the current second, which could hide another change."""
     tag, modified, size = response.headers.get("ETag"), response.headers.get("Last-Modified"), _whole_size(response)
     version = tag or (f"{modified} {size}" if modified else None)
@@ -147,44 +138,67 @@ def _describe(response: BaseHTTPResponse) -> tuple[SourceItem, bool]:
     return SourceItem("", FILE, size, version, modified_ns), is_racy
 
 
-def _validator(response: BaseHTTPResponse) -> str | None:
+def _validator(response: HTTPResponse) -> str | None:
     """Returns the value for If-Range, which must not be a weak tag."""
     tag = response.headers.get("ETag")
     return tag if tag and not tag.startswith("W/") else response.headers.get("Last-Modified")
 
 
-def _whole_size(response: BaseHTTPResponse) -> int | None:
+def _whole_size(response: HTTPResponse) -> int | None:
     header = "Content-Range" if response.status == 206 else "Content-Length"
     size = response.headers.get(header, "").rpartition("/")[2]
     return int(size) if size.isdecimal() else None
 
 
 class _HttpClient:
-    """Sends requests with urllib3, over sockets that a cancellation cuts and that avoid cloud metadata services."""
+    """Sends requests over sockets that a cancellation cuts and that avoid cloud metadata services.
+
+    It uses http.client, since urllib3 made a process's first request twice as slow and a cache hit a quarter slower.
+    """
 
     def __init__(self, cancellation: Cancellation, may_ask_metadata: bool) -> None:
         self._cancellation = cancellation
         self._may_ask_metadata = may_ask_metadata
 
     @contextlib.contextmanager
-    def request(self, method: str, url: SplitResult, headers: dict[str, str]) -> Iterator[BaseHTTPResponse]:
+    def request(self, method: str, url: SplitResult, headers: dict[str, str]) -> Iterator[HTTPResponse]:
         """Sends one request, and follows no redirect. A network error in the block becomes a StagingFailed."""
-        _is_staging.set(True)
-        self._refuse_metadata(str(url.hostname))
-        proxy, address = _proxy_for(url), _without_login(url)
+        proxy = _proxy_for(url)
         try:
-            peer = str(urllib3.util.parse_url(_without_login(proxy or url)).host).strip("[]")
-            with _pool_manager(url, proxy) as manager, contextlib.ExitStack() as stack:
-                # A connection gets its socket from `_new_conn`, which urllib3's own SOCKS support overrides too.
-                hook = {"_new_conn": lambda one: self._connect((peer, one.port), stack, is_proxy=bool(proxy))}
-                pool = manager.connection_from_url(address)
-                pool.ConnectionCls = type("Connection", (pool.ConnectionCls,), hook)
-                headers = headers | {"User-Agent": "jobtape", "Accept": "*/*", "Connection": "close"}
-                response = manager.urlopen(method, address, redirect=False, headers=headers, preload_content=False)
-                yield stack.enter_context(response)
-        except (urllib3.exceptions.HTTPError, OSError, ValueError) as error:
+            with contextlib.ExitStack() as stack:
+                yield self._send(method, url, headers, proxy, stack)
+        except (HTTPException, OSError, ValueError) as error:
             self._cancellation.check()
             raise _failure(f"the proxy {proxy.hostname}" if proxy else str(url.hostname), error) from None
+
+    def _send(
+        self,
+        method: str,
+        url: SplitResult,
+        headers: dict[str, str],
+        proxy: SplitResult | None,
+        stack: contextlib.ExitStack,
+    ) -> HTTPResponse:
+        is_secure = url.scheme == "https"
+        host, port = str(url.hostname).encode("idna").decode(), url.port or (443 if is_secure else 80)
+        self._refuse_metadata(host)
+        target = quote(url.path or "/", _LEFT_AS_TYPED) + (f"?{quote(url.query, _LEFT_AS_TYPED)}" if url.query else "")
+        headers = headers | {"User-Agent": "jobtape", "Accept": "*/*", "Connection": "close"}
+        address = (str(proxy.hostname), proxy.port or 80) if proxy else (host, port)
+        trusted = map(os.getenv, ("SSL_CERT_FILE", "SSL_CERT_DIR"))
+        connection = (
+            HTTPSConnection(*address, context=_tls_context(*trusted)) if is_secure else HTTPConnection(*address)
+        )
+        stack.callback(connection.close)
+        # http.client makes its socket with this hook. Ours can be cut while it connects or shakes hands.
+        vars(connection)["_create_connection"] = lambda *_: self._connect(address, stack, is_proxy=bool(proxy))
+        if proxy and is_secure:
+            connection.set_tunnel(host, port, _login_header("Proxy-Authorization", proxy))
+        elif proxy:
+            headers |= _login_header("Proxy-Authorization", proxy)
+            target = f"http://{url.netloc.rpartition('@')[2].encode('idna').decode()}{target}"
+        connection.request(method, target, headers=headers)
+        return stack.enter_context(connection.getresponse())
 
     def _connect(self, address: tuple[str, int], stack: contextlib.ExitStack, is_proxy: bool) -> socket.socket:
         failure = OSError("it has no address")
@@ -219,23 +233,11 @@ def is_metadata_address(text: str) -> bool:
     return any((getattr(address, "ipv4_mapped", None) or address) in network for network in _METADATA_NETWORKS)
 
 
-def _login_in(url: SplitResult) -> str | None:
-    """Returns `USER:PASSWORD` as Latin-1, since urllib3 encodes it so and the server should get the bytes as typed."""
-    return None if url.username is None else unquote_to_bytes(f"{url.username}:{url.password or ''}").decode("latin-1")
-
-
-def _without_login(url: SplitResult) -> str:
-    return url._replace(netloc=url.netloc.rpartition("@")[2]).geturl()
-
-
-def _pool_manager(url: SplitResult, proxy: SplitResult | None) -> urllib3.PoolManager:
-    options: dict[str, Any] = {"retries": False, "timeout": _SILENCE_S}
-    if url.scheme == "https":
-        options["ssl_context"] = _tls_context(*map(os.getenv, ("SSL_CERT_FILE", "SSL_CERT_DIR")))
-    if proxy is None:
-        return urllib3.PoolManager(**options)
-    login = urllib3.make_headers(proxy_basic_auth=_login_in(proxy))
-    return urllib3.ProxyManager(_without_login(proxy), proxy_headers=login, **options)
+def _login_header(name: str, url: SplitResult) -> dict[str, str]:
+    if url.username is None:
+        return {}
+    login = unquote_to_bytes(f"{url.username}:{url.password or ''}")
+    return {name: f"Basic {base64.b64encode(login).decode()}"}
 
 
 def _proxy_for(url: SplitResult) -> SplitResult | None:
@@ -257,9 +259,7 @@ def _tls_context(*_trusted: str | None) -> ssl.SSLContext:
 
 
 def _failure(peer: str, error: Exception) -> StagingFailed:
-    """Explains a network error. Neither urllib3 nor the server is quoted, since both may repeat the URL."""
-    while isinstance(error, urllib3.exceptions.HTTPError) and error.args and isinstance(error.args[-1], Exception):
-        error = error.args[-1]
+    """Explains a network error. The server is not quoted, since it may repeat the URL."""
     if isinstance(error, ssl.SSLCertVerificationError):
         return StagingFailed(f"its certificate is not trusted: {error.verify_message}; see SSL_CERT_FILE", NETWORK)
     if isinstance(error, socket.gaierror) and error.errno != socket.EAI_AGAIN:
@@ -269,7 +269,7 @@ def _failure(peer: str, error: Exception) -> StagingFailed:
         if status.startswith("4"):
             return StagingFailed(f"{peer} answered {status}", PERMISSION_DENIED)
         return TransientError(f"{peer} answered {status}")
-    if isinstance(error, TimeoutError | urllib3.exceptions.TimeoutError):
+    if isinstance(error, TimeoutError):
         return TransientError(f"{peer}: no answer in time")
     return TransientError(
         f"{peer}: {describe(error) if isinstance(error, OSError) else 'its answer was garbled or cut short'}"
