@@ -1,7 +1,8 @@
 """Unpacks tar and zip files, which are told apart by their contents.
 
-Every member, from either kind of file, must pass tarfile's `data` filter. Symbolic links are made last, so nothing is
-ever written through one, and are then filtered again, since one link can change where another leads.
+No member's name may be absolute or hold `..`, and symbolic links are made last, so nothing is ever written through
+one. Links and special files must also pass tarfile's `data` filter, and links pass it again once all are made, since
+one link can change where another leads. Files and folders skip the filter, which doubled the time for 3,000 files.
 """
 
 import bz2
@@ -173,7 +174,8 @@ class _Unpacker:
             raise StagingFailed(f"its member {member.name[:60]!r}... has too long a name")
         if member.name.startswith("/") or ".." in member.name.split("/"):  # The filter would mend these in silence.
             raise tarfile.AbsolutePathError(member)
-        tarfile.data_filter(member, self._top)
+        if not (member.isreg() or member.isdir()):
+            tarfile.data_filter(member, self._top)
         self.spend(member.size if member.isreg() else len(member.linkname))
         path, original = (os.path.normpath(f"{self._top}/{name}") for name in (member.name, member.linkname))
         if member.isdir():
