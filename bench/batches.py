@@ -6,13 +6,10 @@ import os
 import subprocess
 import sys
 import time
-from pathlib import Path
 
 import psutil
 
 from bench.harness import MIB, benchmark, ratio_row, row, seconds
-
-sys.path.append(str(Path(__file__).parents[1] / "tests/helpers"))
 
 _SUBMITIT = """
 import submitit, subprocess

@@ -13,7 +13,7 @@ import sys
 import time
 from pathlib import Path
 
-from tests.origin import Origin
+from origin import Origin
 
 from bench.harness import MIB, benchmark, ratio_row, row, seconds
 from jobtape._inputs.spec import CacheSpec, parse_input

@@ -6,7 +6,7 @@ import subprocess
 import sys
 from unittest import mock
 
-from tests.ray_cluster import RayCluster, what_is_missing
+from ray_cluster import RayCluster, what_is_missing
 
 from bench.harness import benchmark, ratio_row
 

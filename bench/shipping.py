@@ -12,6 +12,7 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import minio
 import psutil
 
 import jobtape
@@ -21,7 +22,6 @@ from jobtape._spool.folder import TapeFolder
 from jobtape._spool.tape import SpooledTape
 from jobtape._store.backends.folder import FolderBackend
 from jobtape._store.shipping import Shipper
-from tests import minio
 
 KILLS = 100
 OUTAGE_S = 60

@@ -5,7 +5,7 @@ import os
 import sys
 import tarfile
 
-from tests.tapes import Taping, record
+from tapes import Taping, record
 
 from bench.harness import MIB, benchmark, ratio_row
 

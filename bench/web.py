@@ -14,7 +14,7 @@ import time
 from pathlib import Path
 
 import psutil
-from tests.serving import chromium, serve
+from serving import chromium, serve
 
 from bench.harness import GIB, MIB, benchmark, ratio_row, row, wait_for
 
