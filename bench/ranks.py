@@ -11,15 +11,13 @@ import threading
 import time
 from unittest import mock
 
-from msgspec.structs import replace
-
 from bench.harness import MIB, benchmark, log_text, row, seconds
 from jobtape._base.units import now_us
 from jobtape._format.records import Outcome
 from jobtape._recorder.messages import Closed
 from jobtape._recorder.shipping_thread import ShippingThread
-from jobtape._runner.admission import admit
 from jobtape._runner.plan import make_plan
+from jobtape._runner.recording import admit
 from jobtape._spool.folder import TapeFolder
 from jobtape._spool.tape import SpooledTape
 from jobtape._store.backends.folder import FolderBackend
@@ -114,8 +112,7 @@ def _tape_of_rank(folder, number):
     plan = make_plan(
         "run", ["train"], "train", store=f"{folder}/store", spool=f"{folder}/n{number // 8}", ship_every=15
     )
-    admission = admit(plan)
-    config = replace(plan.config, start=replace(plan.config.start, task=admission.task), store_was_seen=True)
+    config, _ = admit(plan)
     spool = TapeFolder(config.start.spool)
     spool.create(config)
     return SpooledTape(config, spool)

@@ -25,7 +25,7 @@ from support import is_running, needs, needs_linux, needs_root, python, wait_for
 import jobtape
 from jobtape._base.settings import Settings
 from jobtape._inputs import cache as input_cache
-from jobtape._inputs import entry, fetching, locks
+from jobtape._inputs import entry, fetching
 from jobtape._inputs.cache import Cache
 from jobtape._inputs.errors import StagingCancelled
 from jobtape._inputs.progress import Cancellation
@@ -157,7 +157,7 @@ def test_a_suspended_fetcher_is_overtaken_and_its_late_end_does_no_harm(node, or
         # The overtaken fetcher must not remove a lock that is now another's.
         (path,) = (Cache(node.spec).fetch_lock_path(one.name.partition(".")[0]) for one in node.entries())
         os.mkdir(path)
-        theirs = locks.try_lock(path, locks.EXCLUSIVE)
+        theirs = entry.try_lock(path, entry.EXCLUSIVE)
         origin.resume.set()
         fetcher.send_signal(signal.SIGCONT)
         assert Path(fetcher.stdout.readline().strip()).read_bytes() == DATA

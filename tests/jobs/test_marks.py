@@ -8,7 +8,8 @@ from stores import kill_all
 from support import JOBTAPE, numbered_lines, sh, wait_for
 from tapes import Taping, record
 
-from jobtape._spool.root import Spool
+from jobtape._format.records import Status
+from jobtape._spool.folder import Spool
 
 
 def tell(run, line):
@@ -256,7 +257,7 @@ class TestWhileReadyWaitsForAWatcherThatHasNoRoom:
         wait_for(lambda: self.folder.segment_starts("file:logs/big.log"))
 
     def cursors(self):
-        return wait_for(lambda: self.folder.read_status().ready).cursors
+        return wait_for(lambda: self.folder.read(Status).ready).cursors
 
     def test_it_gives_up_and_later_output_is_no_start_up(self):
         tell(self.run, b"a line that may be in the pipe at the match\n")

@@ -14,8 +14,8 @@ from stores import kill_all
 from support import JOBTAPE, wait_for
 
 import jobtape
-from jobtape._runner.admission import admit
 from jobtape._runner.plan import make_plan
+from jobtape._runner.recording import admit
 from jobtape._schedulers.slurm import Slurm
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -355,7 +355,7 @@ SLURM = {"SLURM_JOB_ID": "7", "SLURM_CLUSTER_NAME": "a"}
 def test_an_id_that_comes_round_again_is_a_new_job_and_a_requeue_or_an_element_is_not(usual, runs):
     for changes, job in runs:
         with mock.patch.dict(os.environ, usual | changes):
-            assert admit(make_plan("run", ["prog"], "prog")).job == job
+            assert admit(make_plan("run", ["prog"], "prog"))[0].start.job == job
 
 
 def test_another_clusters_job_of_the_same_id_is_recorded_apart(jt):

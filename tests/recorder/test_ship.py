@@ -18,8 +18,7 @@ import jobtape
 from jobtape._base.units import now_us
 from jobtape._format.names import new_id
 from jobtape._runner.plan import make_plan
-from jobtape._spool.folder import TapeFolder
-from jobtape._spool.journal import Journal, read_journal
+from jobtape._spool.folder import Journal, RecordingConfig, TapeFolder, read_journal
 
 OFTEN = ("--ship-every", "0.05s")
 SELDOM = ("--ship-every", "1h")
@@ -75,7 +74,7 @@ def test_racing_ships_send_each_tape_once_and_all_return_with_it_done(jt):
 _SHIP_AND_DIE = """
 import os, shutil, signal, sys
 from jobtape._recorder.salvage import salvage
-from jobtape._spool.root import Spool
+from jobtape._spool.folder import Spool
 
 def ship(steps):
     def count(event, _):
@@ -355,7 +354,7 @@ def test_a_journal_that_began_on_a_full_disk_says_where_to_ship_it(jt, small_dis
     journal = Journal(config, TapeFolder(config.start.spool))
     os.unlink(f"{small_disk.path}/filler")
     journal.append([("key", b"data")])
-    assert journal.folder.read_config() == config and list(read_journal(journal.folder)) == [("key", b"data")]
+    assert journal.folder.read(RecordingConfig) == config and list(read_journal(journal.folder)) == [("key", b"data")]
 
 
 def test_a_tape_that_cannot_be_shipped_holds_up_no_other(jt):

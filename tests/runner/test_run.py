@@ -15,8 +15,8 @@ import pytest
 from support import JOBTAPE, is_running, needs, needs_linux, numbered_lines, python, sh, wait_for
 
 import jobtape
-from jobtape._runner.admission import admit
 from jobtape._runner.plan import make_plan
+from jobtape._runner.recording import admit
 
 RUN = ("run", "--job", "j")
 RUN_LINE = shlex.join([JOBTAPE, *RUN])
@@ -390,7 +390,7 @@ class TestFromPython:
 def test_a_scheduler_id_that_comes_round_again_makes_attempts_and_a_repeat_makes_tasks(monkeypatch, job_id, telling):
     def task(value):
         monkeypatch.setenv(telling, value)
-        return admit(make_plan("run", ["prog"], "prog")).task
+        return admit(make_plan("run", ["prog"], "prog"))[0].start.task
 
     monkeypatch.setenv(job_id, "7")
     assert [task("1"), task("1"), task("2")] == ["prog", "prog.2", "prog"]

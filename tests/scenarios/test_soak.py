@@ -15,7 +15,7 @@ import pytest
 from support import numbered_lines, sh, wait_for
 
 import jobtape
-from jobtape._spool.root import Spool
+from jobtape._spool.folder import Spool
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(3600)]
 

@@ -17,7 +17,7 @@ from jobtape._jobs.catalog import Catalog
 from jobtape._jobs.gc import Collector
 from jobtape._jobs.ledger import Ledger
 from jobtape._recorder.salvage import salvage
-from jobtape._spool.root import Spool
+from jobtape._spool.folder import Spool
 from jobtape._store.backends import folder
 from jobtape._store.backends.connect import backend_for, create_if_absent
 from jobtape._store.packing import ZipAppender

@@ -16,8 +16,16 @@ from jobtape._base.text import say, storable
 from jobtape._base.units import now_us
 from jobtape._format.records import FAILED, RAISED, SUCCEEDED, Outcome, Start
 from jobtape._recorder.messages import Channel
-from jobtape._runner.plan import Options, Plan, make_plan
-from jobtape._runner.requests import BeganReply, CaptureRequest, EndedReply, ReleaseRequest, next_reply
+from jobtape._runner.plan import (
+    BeganReply,
+    CaptureRequest,
+    EndedReply,
+    Options,
+    Plan,
+    ReleaseRequest,
+    make_plan,
+    next_reply,
+)
 from jobtape._runner.spawning import line_buffering_variables
 from jobtape._system import descriptors, own_processes
 

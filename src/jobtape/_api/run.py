@@ -10,8 +10,7 @@ from jobtape._api.tape import Tape, own_tape
 from jobtape._base.errors import Error, InvalidArgument
 from jobtape._format.records import Start
 from jobtape._recorder.messages import Channel
-from jobtape._runner.plan import Options, Path, Plan, make_plan
-from jobtape._runner.requests import BeganReply, EndedReply, RunRequest, next_reply
+from jobtape._runner.plan import BeganReply, EndedReply, Options, Path, Plan, RunRequest, make_plan, next_reply
 from jobtape._system import descriptors, own_processes
 
 if TYPE_CHECKING:

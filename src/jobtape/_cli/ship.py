@@ -6,7 +6,7 @@ from jobtape._base.settings import Settings
 from jobtape._base.text import say
 from jobtape._cli.options import spool_option, store_options
 from jobtape._recorder.salvage import SalvageResult, salvage
-from jobtape._spool.root import Spool
+from jobtape._spool.folder import Spool
 from jobtape._store.backends.connect import backend_for_writing
 
 

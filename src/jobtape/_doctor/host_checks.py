@@ -17,7 +17,7 @@ from jobtape._base.units import SECOND_US, count_of, format_duration, format_siz
 from jobtape._format import keys
 from jobtape._inputs.cache import try_cache
 from jobtape._inputs.spec import CacheSpec
-from jobtape._spool.root import Spool
+from jobtape._spool.folder import Spool
 from jobtape._store.backends.connect import backend_for_writing, create_if_absent
 from jobtape._store.backends.folder import store_mode
 

@@ -11,7 +11,7 @@ from jobtape._base.settings import Location, Settings
 from jobtape._doctor.host_checks import FAILED, OK, WARNING, Check, check_cache, check_spool, within_deadline
 from jobtape._inputs.spec import CacheSpec
 from jobtape._schedulers.placement import host_name
-from jobtape._spool.root import Spool
+from jobtape._spool.folder import Spool
 from jobtape._store.backends.connect import backend_for
 
 LINE_START = "jobtape-probe: "

@@ -24,8 +24,8 @@ from typing import NamedTuple, TypeVar
 
 from jobtape._base.units import count_of, format_size
 from jobtape._inputs import entry
+from jobtape._inputs.entry import EXCLUSIVE, SHARED, Lock, LocksUnsupported, remove_tree, try_lock
 from jobtape._inputs.errors import cache_failure, is_disk_full
-from jobtape._inputs.locks import EXCLUSIVE, SHARED, Lock, LocksUnsupported, remove_tree, try_lock
 from jobtape._inputs.spec import CacheSpec
 from jobtape._system import host
 
@@ -171,9 +171,8 @@ class Cache:
 
     def _clear(self, path: str, is_ours: bool = False) -> bool:
         if owner := re.fullmatch(r"private,(\d+),(\d+),(.*),\w+", os.path.basename(path)):
-            is_alive = not is_ours and host.is_alive(
-                host.Process(int(owner[1]), owner[3].replace("+", "/"), int(owner[2]))
-            )
+            process = host.Process(int(owner[1]), owner[3].replace("+", "/"), int(owner[2]))
+            is_alive = not is_ours and host.is_alive(process)
             if is_alive or (is_alive is None and time.time() - last_used_ns(path) / 1e9 < _UNSEEN_OWNER_S):
                 return False
             return self._delete(path)
@@ -256,7 +255,7 @@ class CleanupReport(NamedTuple):
 
 def list_entries(spec: CacheSpec) -> list[CachedInput]:
     """Lists the cached inputs, most recently used first, without creating the cache."""
-    with _errors(spec):
+    with cache_errors(spec):
         found = [
             CachedInput(label, entry.data_path(path, label.name), last_used_ns(path) // 1000, _is_in_use(path))
             for path, _ in Cache(spec).entries()
@@ -268,7 +267,7 @@ def list_entries(spec: CacheSpec) -> list[CachedInput]:
 def clean_up(spec: CacheSpec) -> CleanupReport:
     """Clears leftovers and damaged entries, and trims to the limit."""
     cache = Cache(spec)
-    with _errors(spec):
+    with cache_errors(spec):
         cache.prepare()
         for path in cache.stuck():
             with contextlib.suppress(OSError, RecursionError):
@@ -287,7 +286,7 @@ def clean_up(spec: CacheSpec) -> CleanupReport:
 def try_cache(spec: CacheSpec) -> Iterator[tuple[str, str]]:
     """Tries the cache as a fetch would, and yields "ok" or "warning" with a line each. Raises StagingFailed."""
     cache = Cache(spec)
-    with _errors(spec):
+    with cache_errors(spec):
         cache.prepare()
         folder = cache.new_folder("probe")
         try:
@@ -317,7 +316,7 @@ def _is_in_use(path: str) -> bool:
 
 
 @contextlib.contextmanager
-def _errors(spec: CacheSpec) -> Iterator[None]:
+def cache_errors(spec: CacheSpec) -> Iterator[None]:
     try:
         yield
     except OSError as error:

@@ -12,8 +12,8 @@ from jobtape._base.units import count_of, now_us
 from jobtape._format.records import CACHED, FETCHED, WAITED
 from jobtape._inputs import entry
 from jobtape._inputs.cache import Cache
+from jobtape._inputs.entry import EXCLUSIVE, SHARED, Lock, try_lock
 from jobtape._inputs.errors import StagingFailed, StartOver, TransientError, source_changed
-from jobtape._inputs.locks import EXCLUSIVE, SHARED, Lock, try_lock
 from jobtape._inputs.progress import FETCHING, UNPACKING, WAITING, Cancellation, ProgressMeter
 from jobtape._inputs.sources import FILE, FOLDER, FileSource, Source, SourceItem, fingerprint, version_of
 from jobtape._inputs.spec import WEB_SCHEMES, Input

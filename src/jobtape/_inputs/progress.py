@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple, TextIO
 
 from jobtape._base.units import format_size
+from jobtape._inputs.entry import Lock
 from jobtape._inputs.errors import StagingCancelled
-from jobtape._inputs.locks import Lock
 
 LOOKING, WAITING, FETCHING, UNPACKING, DONE = "looking for", "waiting", "fetching", "unpacking", "done"
 
@@ -73,9 +73,7 @@ ProgressCallback = Callable[[Progress], object]
 
 
 class ProgressMeter:
-    """Reports one input's progress, to the caller and to tasks that wait for it. `advance` also checks for
-    cancellation.
-    """
+    """Reports one input's progress to the caller and to waiting tasks. `advance` also checks for cancellation."""
 
     def __init__(self, name: str, report: ProgressCallback | None, cancellation: Cancellation) -> None:
         self.cancellation = cancellation

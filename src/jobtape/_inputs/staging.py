@@ -10,10 +10,10 @@ from jobtape._base.errors import InvalidArgument
 from jobtape._base.text import printable
 from jobtape._format.records import CANCELLED, FAILED, Staged
 from jobtape._inputs import entry
-from jobtape._inputs.cache import Cache
+from jobtape._inputs.cache import Cache, cache_errors
+from jobtape._inputs.entry import Lock
 from jobtape._inputs.errors import StagingCancelled, StagingFailed, cache_failure
 from jobtape._inputs.fetching import HeldEntry, InputFetcher
-from jobtape._inputs.locks import Lock
 from jobtape._inputs.progress import Cancellation, ProgressCallback, ProgressMeter
 from jobtape._inputs.spec import CacheSpec, Input
 
@@ -31,7 +31,7 @@ class StagedInputs:
         self.folder: str | None = None
         self.paths: dict[str, str] = {}
         self.records: list[Staged] = []
-        self._cache = cache
+        self.cache = cache
         self._links: Lock | None = None
         self._entries: list[Lock] = []
         self._releasing = threading.Lock()
@@ -47,13 +47,13 @@ class StagedInputs:
             links, entries, self._links, self._entries = self._links, self._entries, None, []
         for lock in entries:
             if lock.fd is None:
-                self._cache.discard(lock)
+                self.cache.discard(lock)
             lock.touch()
             lock.close()
         if links:
-            self._cache.discard(links)
+            self.cache.discard(links)
             with contextlib.suppress(OSError):
-                self._cache.trim_if_due()
+                self.cache.trim_if_due()
 
     def __enter__(self) -> "StagedInputs":
         return self
@@ -61,14 +61,14 @@ class StagedInputs:
     def __exit__(self, *_: object) -> None:
         self.release()
 
-    def _open(self) -> None:
-        self._cache.prepare()
-        self._cache.sweep()
-        self._links = self._cache.new_folder("links")
+    def open(self) -> None:
+        self.cache.prepare()
+        self.cache.sweep()
+        self._links = self.cache.new_folder("links")
         self._links.let_children_inherit()
         self.folder = self._links.path
 
-    def _add(self, name: str, held: HeldEntry) -> None:
+    def add(self, name: str, held: HeldEntry) -> None:
         self._entries.append(held.lock)
         held.lock.let_children_inherit()
         held.lock.touch()
@@ -95,10 +95,8 @@ def stage_inputs(
     threads = _StagingThreads(staged, inputs, report)
     try:
         with (cancellation or Cancellation()).on_cancel(threads.cancellation.cancel):
-            try:
-                staged._cache.with_room(staged._open)
-            except OSError as error:
-                raise cache_failure(cache.path, error) from None
+            with cache_errors(cache):
+                staged.cache.with_room(staged.open)
             threads.run()
     except BaseException:
         staged.release()
@@ -158,9 +156,9 @@ class _StagingThreads:
         try:
             self.cancellation.check()
             wanted = wanted.filled(str)  # Braces that are left are part of the name.
-            cache = self._staged._cache
+            cache = self._staged.cache
             held = cache.with_room(InputFetcher(cache, wanted, meter).obtain)
-            self._staged._add(wanted.name, held)
+            self._staged.add(wanted.name, held)
             how, size = held.how, held.label.bytes
         except BaseException as error:
             how, size = CANCELLED if isinstance(error, StagingCancelled) else FAILED, meter.done_bytes
@@ -171,7 +169,7 @@ class _StagingThreads:
 
     def _explain(self, wanted: Input, error: BaseException) -> BaseException:
         if isinstance(error, OSError):
-            error = cache_failure(self._staged._cache.spec.path, error)
+            error = cache_failure(self._staged.cache.spec.path, error)
         elif isinstance(error, InvalidArgument):
             error = StagingFailed(str(error))
         if not isinstance(error, StagingFailed):

@@ -17,7 +17,7 @@ from jobtape._jobs.stopping import nudge
 from jobtape._reading.merged_reader import MergedReader, Passage, Window
 from jobtape._store.backends.interface import StoreMissing
 from jobtape._store.tape import StoredTape
-from jobtape._system.file_changes import FileChanges
+from jobtape._system.loop import FileChanges
 
 T = TypeVar("T")
 

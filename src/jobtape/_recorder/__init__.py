@@ -3,7 +3,6 @@
 process           is the recorder's main loop, and each tape in it from its first byte to its end record
 messages          has what it and its supervisor send each other, and the channel that carries that
 pump              moves bytes from a pipe to the spool, and keeps two streams in order
-detectors         finds the line that matches `--ready`, and tells data on stdout from a log
 watcher           records a tape's watched files; `tailer` follows one path, and `watched_file` reads one file
 shipping_thread   ships one tape
 salvage           ships what dead processes left in the spool

@@ -15,7 +15,7 @@ import msgspec
 
 from jobtape._format.records import Outcome, Stop, Vitals
 from jobtape._spool.folder import RecordingConfig
-from jobtape._system.descriptors import copy_of
+from jobtape._system.descriptors import close_all, copy_of, set_inheritable
 from jobtape._system.host import Process
 
 HURRY_AFTER_WARNING_S = 60.0
@@ -192,12 +192,10 @@ class Channel:
         try:
             head, rights, _, _ = self._socket.recvmsg(_LENGTH_BYTES, socket.CMSG_LEN(_MAX_FDS * _FD.size))
             fds = [fd for _, _, packed in rights for (fd,) in _FD.iter_unpack(packed)]
-            for fd in fds:
-                os.set_inheritable(fd, False)
+            set_inheritable(fds, False)
             body = self._read(int.from_bytes(head + self._read(_LENGTH_BYTES - len(head))))
         except (OSError, EOFError):
-            for fd in fds:
-                os.close(fd)
+            close_all(fds)
             return None, []
         name, fields = msgspec.msgpack.decode(body)
         return msgspec.convert(fields, _message_classes(Message)[name]), fds

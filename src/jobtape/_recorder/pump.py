@@ -13,7 +13,6 @@ import contextlib
 import errno
 import fcntl
 import os
-import select
 import time
 from collections.abc import Sequence
 from typing import Protocol
@@ -25,7 +24,7 @@ from jobtape._recorder.messages import TapFds, TapInfo
 from jobtape._spool.stream import SpooledStream
 from jobtape._spool.tape import SpooledTape
 from jobtape._system import linux
-from jobtape._system.descriptors import waiting_in
+from jobtape._system.descriptors import is_readable, waiting_in
 from jobtape._system.loop import Loop
 
 _USUAL_PIPE_BYTES = 64 * KIB
@@ -101,11 +100,7 @@ class SinkTurns:
 
 
 def _wait_for_input(pumps: "Sequence[Pump]", timeout_s: float) -> bool:
-    poll = select.poll()
-    for pump in pumps:
-        if not pump.has_ended:
-            poll.register(pump.fds.source, select.POLLIN)
-    return bool(poll.poll(max(timeout_s, 0) * 1000))
+    return is_readable(*(pump.fds.source for pump in pumps if not pump.has_ended), timeout_s=timeout_s)
 
 
 class PumpOwner(Protocol):

@@ -17,14 +17,12 @@ from jobtape._base.settings import S3_ENDPOINT_VARIABLES, Limits, Location
 from jobtape._base.units import SECOND_US, now_us
 from jobtape._format import gaps, keys
 from jobtape._format.names import time_of_id
-from jobtape._format.records import FORMAT_VERSION, Gap, abandoned
+from jobtape._format.records import FORMAT_VERSION, Exit, Gap, abandoned
 from jobtape._jobs.catalog import Catalog
 from jobtape._recorder.messages import Closed, TapeMessage
 from jobtape._recorder.shipping_thread import ShippingThread
 from jobtape._secrets import detection
-from jobtape._spool.folder import RecordingConfig, TapeFolder
-from jobtape._spool.journal import read_journal
-from jobtape._spool.root import Spool
+from jobtape._spool.folder import RecordingConfig, Spool, TapeFolder, read_journal
 from jobtape._spool.tape import SpooledTape
 from jobtape._store.backends.connect import backend_for, backend_for_writing, check_format, check_still_there
 from jobtape._store.packing import Packer, tapes_in_journal
@@ -65,7 +63,7 @@ def salvage(
                 continue
             try:
                 if not folder.is_bare():
-                    config = folder.read_config() or _find_config(folder, likely)
+                    config = folder.read(RecordingConfig) or _find_config(folder, likely)
                     if config and likely and redirects and _is_unclaimed(config, folder):
                         config = replace(config, location=likely)
                     yield _salvage_one(folder, config, credentials, failing)
@@ -75,11 +73,11 @@ def salvage(
 
 def _lock_if_abandoned(folder: TapeFolder) -> int | None:
     """Returns the folder's lock, or None. It waits for another `ship`, so that the work is done when we return."""
-    config = folder.read_config()
+    config = folder.read(RecordingConfig)
     is_alive = host.is_alive(config.start.supervisor) if config and config.start.supervisor else None
     if is_alive and folder.is_recording():
         return None
-    may_be_rival = is_alive is False and not folder.read_exit()  # A tape with an exit record outlives its supervisor.
+    may_be_rival = is_alive is False and not folder.read(Exit)  # A tape with an exit record outlives its supervisor.
     deadline = time.monotonic() + (_WAIT_FOR_RIVAL_S if may_be_rival else 0.1)
     while (lock := folder.take_lock()) is None and time.monotonic() < deadline:
         time.sleep(0.02)

@@ -175,9 +175,7 @@ class Tailer:
         self.arrivals -= 1
         if self._files:
             newest = self._files[-1]
-            if not newest.stat().st_nlink and new.take_over_from(
-                newest
-            ):  # A longer copy was moved over it, as rsync does.
+            if not newest.stat().st_nlink and new.take_over_from(newest):  # rsync moves a longer copy over it.
                 self._forget(newest)
                 self.arrivals = 0
             else:

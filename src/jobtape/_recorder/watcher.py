@@ -21,7 +21,7 @@ from jobtape._recorder.watched_file import WatchedFile
 from jobtape._spool.folder import WatchSpec
 from jobtape._spool.stream import SpooledStream
 from jobtape._spool.tape import SpooledTape
-from jobtape._system.file_changes import WakeableFileChanges
+from jobtape._system.loop import WakeableFileChanges
 
 MAX_FILES = 256
 
@@ -139,8 +139,7 @@ class Watcher:
                 if not self._wait_for_room():
                     tailer.give_up(gaps.SPOOL_FULL)
                     break
-            if self._trims:
-                self._trim(tailer)
+            self._trim(tailer)
         if is_searching:
             self._tape.set_watched(began_us)
             self._after_search()
@@ -154,12 +153,11 @@ class Watcher:
 
     def _trim(self, tailer: Tailer) -> None:
         try:
-            tailer.trim()
+            if self._trims:
+                tailer.trim()
         except OSError as error:
-            self._trims = False
-            self._notify_once(
-                f"cannot trim {tailer.stream.name.removeprefix(FILE_PREFIX)}, so it will grow: {describe(error)}"
-            )
+            self._trims, name = False, tailer.stream.name.removeprefix(FILE_PREFIX)
+            self._notify_once(f"cannot trim {name}, so it will grow: {describe(error)}")
 
     def _trim_at_the_end(self) -> None:
         """Waits for shipping while it moves. What the store does not get stays in the file."""
@@ -170,8 +168,7 @@ class Watcher:
                     shipped, self._moved_at = stream.shipped, time.monotonic()
                     self._needs_room()
                 time.sleep(_LEAST_PAUSE_S)
-            if self._trims:
-                self._trim(tailer)
+            self._trim(tailer)
 
     def _search(self) -> None:
         """Searches for new files. A large tree is searched less often, to take a twentieth of the time at most."""

@@ -10,20 +10,16 @@ The supervisor's subclasses
   worker_supervisor    hosts the many attempts of a batch's worker, and so of `map` and the Executor
   capture_supervisor   hosts the captures of a Python process; `capture_boot` loads it quickly
   watch_supervisor     hosts the attempts of `watch`, which have no process
-  requests             has the messages between a Python program and its supervisor
 Before the command starts
-  plan                 checks the options, and makes a plan from them
-  admission            settles an attempt's names with the store
-  capacity             says how many tapes may be open at once
+  plan                 checks the options, makes a plan from them, and has the requests that carry it
   staging              stages the inputs on a thread
-  spawning             starts the command; python_path/ makes its Python flush each line
+  spawning             starts the command within the user's limits; python_path/ makes its Python flush each line
 While it runs
   monitor              samples its processes and its memory cgroup
   signals              passes signals on to it
   outcomes             has the reasons for which jobtape ends it
 Its tape
-  recording            is one tape that the recorder keeps
-  recorder_link        starts the recorder, and replaces one that dies or hangs
-  taps, passthrough    hold the job's pipes and ptys, and copy its output to where it would have gone
+  recording            keeps a recorder running, settles each tape's names with the store, and follows the tape
+  taps                 holds the job's pipes and ptys, and copies its output to where it would have gone
   short_tapes          makes a short task's tape without the recorder
 """

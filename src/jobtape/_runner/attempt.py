@@ -23,10 +23,10 @@ from jobtape._format.records import Outcome, Start, Stop
 from jobtape._recorder.messages import HURRY_AFTER_WARNING_S
 from jobtape._runner.outcomes import GRACE_S, Intervention, out_of_time, outcome_of, stopped
 from jobtape._runner.plan import Destination, Plan
-from jobtape._runner.recorder_link import RecorderLink
-from jobtape._runner.recording import WAIT_FOR_READER_S, Recording
+from jobtape._runner.recording import WAIT_FOR_READER_S, RecorderLink, Recording
 from jobtape._runner.spawning import SHORTAGES, failure_to_start, line_buffering_variables
 from jobtape._system import host
+from jobtape._system.descriptors import close_all
 from jobtape._system.loop import Loop
 from jobtape._system.process_tree import ProcessTree
 
@@ -158,8 +158,7 @@ class Attempt:
         return self.recording
 
     def close_entrances(self) -> None:
-        for fd in set(self.entrances.values()):
-            os.close(fd)
+        close_all(set(self.entrances.values()))
 
     def note_signal(self, number: int, cut_off: Intervention | None = None) -> None:
         """Ships promptly for a while, since SIGKILL may follow.

@@ -12,9 +12,8 @@ from jobtape._base.units import now_us
 from jobtape._format.records import DIED, FAILED, Outcome
 from jobtape._recorder.messages import Channel
 from jobtape._runner.attempt import Attempt
-from jobtape._runner.recorder_link import RecorderLink
-from jobtape._runner.recording import WAIT_FOR_READER_S
-from jobtape._runner.requests import BeganReply, CaptureRequest, EndedReply, NoticeReply, ReleaseRequest, report_failure
+from jobtape._runner.plan import BeganReply, CaptureRequest, EndedReply, NoticeReply, ReleaseRequest, report_failure
+from jobtape._runner.recording import WAIT_FOR_READER_S, RecorderLink
 from jobtape._runner.supervisor import Supervisor
 from jobtape._system import descriptors, host
 from jobtape._system.loop import Loop
@@ -106,8 +105,7 @@ class CaptureSupervisor(Supervisor):
         except (Error, OSError, RuntimeError) as error:
             report_failure(channel, error)
             channel.close()
-        for fd in targets:
-            os.close(fd)
+        descriptors.close_all(targets)
 
     def _begin(self, request: CaptureRequest, channel: Channel, targets: list[int]) -> None:
         """With no `targets` the tape is not the caller's own output, so the caller is neither sampled nor stopped."""

@@ -13,14 +13,11 @@ from jobtape._format.records import Outcome
 from jobtape._inputs.spec import with_paths
 from jobtape._recorder.messages import Channel
 from jobtape._runner.attempt import Attempt, Work
-from jobtape._runner.capacity import check_room_for_one
 from jobtape._runner.outcomes import EXIT_OWN_FAILURE, EXIT_TIME_LIMIT, interrupted
-from jobtape._runner.plan import Plan
-from jobtape._runner.recorder_link import RecorderLink
-from jobtape._runner.recording import WAIT_FOR_READER_S
-from jobtape._runner.requests import BeganReply, EndedReply, NoticeReply, RunRequest, report_failure
+from jobtape._runner.plan import BeganReply, EndedReply, NoticeReply, Plan, RunRequest, report_failure
+from jobtape._runner.recording import WAIT_FOR_READER_S, RecorderLink
 from jobtape._runner.signals import RELAYED
-from jobtape._runner.spawning import Inheritance, own_environment, store_variables
+from jobtape._runner.spawning import Inheritance, check_room_for_one, own_environment, store_variables
 from jobtape._runner.supervisor import Supervisor
 from jobtape._system import host, linux
 from jobtape._system.loop import Loop, call_within

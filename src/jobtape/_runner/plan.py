@@ -1,4 +1,7 @@
-"""Checking the options that a user gave, and turning them into a plan for one attempt."""
+"""Checking the options that a user gave, and turning them into a plan for one attempt.
+
+The requests at the end carry a plan from a Python program, or `run -d`, to a supervisor in another process.
+"""
 
 import os
 import re
@@ -10,14 +13,16 @@ from typing import TypedDict, Unpack
 import msgspec
 from msgspec.structs import replace
 
+from jobtape._base import errors
 from jobtape._base.errors import InvalidArgument
 from jobtape._base.settings import Settings, parse_from, parse_positive_duration
-from jobtape._base.text import is_utf8, storable
+from jobtape._base.text import is_utf8, say, storable
 from jobtape._base.units import now_us, parse_size
 from jobtape._format import names
 from jobtape._format.names import STDERR, STDOUT
-from jobtape._format.records import Placement, Start
+from jobtape._format.records import Outcome, Placement, Start
 from jobtape._inputs.spec import CacheSpec, Input, parse_inputs
+from jobtape._recorder.messages import Channel, Message
 from jobtape._schedulers import scheduler_named
 from jobtape._schedulers.placement import (
     JOB_VARIABLE_PREFIXES,
@@ -218,3 +223,61 @@ def fit_plan(plan: Plan, destination: Destination) -> Plan:
     if not destination.may_take_data or plan.echo_bytes is not None or merge:
         limits = replace(limits, data_bytes=None)
     return replace(plan, merge=merge, config=replace(plan.config, start=start, limits=limits))
+
+
+class RunRequest(Message, frozen=True):
+    plan: Plan
+    command: list[bytes]
+    detach: bool
+
+
+class CaptureRequest(Message, frozen=True):
+    """This request comes with a channel for this capture alone, and the caller's descriptors 1 and 2."""
+
+    plan: Plan
+    pid: int
+    cpu_s: float
+
+
+class ReleaseRequest(Message, frozen=True):
+    """A capture `is_overlapped` if one that another thread began later still passes its output through this one."""
+
+    outcome: Outcome
+    is_overlapped: bool
+
+
+class BeganReply(Message, frozen=True):
+    """For a capture, this reply comes with the descriptor that each of `fds` should become."""
+
+    start: Start
+    fds: tuple[int, ...] = ()
+
+
+class NoticeReply(Message, frozen=True):
+    text: str
+
+
+class ErrorReply(Message, frozen=True):
+    kind: str
+    text: str
+
+
+class EndedReply(Message, frozen=True):
+    """A command's end comes with its `start`, since no other reply has it if the command could not be started."""
+
+    status: int = 0
+    start: Start | None = None
+
+
+def report_failure(channel: Channel, error: Exception) -> None:
+    kind = type(error).__name__
+    channel.send(ErrorReply(kind if hasattr(errors, kind) else "Error", errors.describe(error)))
+
+
+def next_reply(channel: Channel) -> tuple[Message | None, list[int]]:
+    """Prints the supervisor's notices on the way, and raises its errors as our own."""
+    while isinstance((answer := channel.receive())[0], NoticeReply):
+        say(answer[0].text)
+    if isinstance(answer[0], ErrorReply):
+        raise getattr(errors, answer[0].kind)(answer[0].text)
+    return answer

@@ -1,36 +1,157 @@
-"""One tape as its supervisor sees it: its pipes, and what is said about it to and by the recorder."""
+"""A supervisor's side of recording: its link to the recorder, and each tape from its naming to its close."""
 
 import contextlib
 import errno
+import itertools
 import os
 import shlex
 import stat
-from collections.abc import Callable, Mapping
+import time
+from collections.abc import Callable, Mapping, Sequence
 
 from msgspec.structs import replace
 
-from jobtape._base.errors import describe
+from jobtape._base.errors import Error, StoreUnavailable, describe
 from jobtape._base.settings import default_spool, default_store
-from jobtape._base.text import message_line
+from jobtape._base.text import message_line, storable
 from jobtape._base.units import format_size
-from jobtape._format.records import Outcome, Stop
+from jobtape._format import keys, names, records
+from jobtape._format.records import Outcome, Placement, Start, Stop
 from jobtape._recorder import messages as m
-from jobtape._runner.admission import WAIT_FOR_STORE_S, Admission, admit
+from jobtape._recorder.messages import Channel
 from jobtape._runner.monitor import Monitor
-from jobtape._runner.passthrough import Passthrough
 from jobtape._runner.plan import Destination, Plan, destination_of, fit_plan
-from jobtape._runner.recorder_link import RecorderLink
-from jobtape._runner.taps import Taps
-from jobtape._spool.root import Spool
-from jobtape._system import host, own_processes
+from jobtape._runner.taps import Passthrough, Taps
+from jobtape._schedulers import scheduler_named
+from jobtape._spool.folder import RecordingConfig, Spool
+from jobtape._store.backends.connect import backend_for_writing, create_if_absent
+from jobtape._store.backends.interface import Backend
+from jobtape._system import descriptors, host, own_processes
+from jobtape._system.loop import Loop, call_within
+from jobtape._system.own_processes import python_command, spawn_helper
+
+_PING_EVERY_S = 2.5
+_PINGS_MISSED_IF_HUNG = 2  # A hung recorder therefore holds the job for 7.5 s at most.
+_PINGS_MISSED_IF_LOADING = 24  # Python may be loading from a slow file system.
+_CRASHES_TOLERATED = 3
+_FAILING_TO_LOAD_S = 5.0
+_KILLED_WHILE_LOADING_S = 60.0
 
 WAIT_FOR_READER_S = 2.0
 
 _CHECK_PASSTHROUGH_EVERY_S = 0.01
 
+_WAIT_FOR_STORE_S = 2.0
+
+
+class RecorderLink:
+    """A supervisor's connection to its recorder. It starts one, and another whenever that one dies or hangs.
+
+    Make it before any thread or store client exists, since the first recorder is a fork.
+    """
+
+    def __init__(self, loop: Loop) -> None:
+        self.recordings: dict[str, Recording] = {}
+        self.failure: str | None = None
+        self.loop = loop
+        self._crashes: list[str] = []
+        self._first_load_at: float | None = None
+        self._channel, theirs = Channel.pair()
+        self.pid = os.fork()
+        if self.pid == 0:
+            _become_recorder(theirs)
+        own_processes.pids.add(self.pid)
+        self._attach(theirs)
+        loop.call_later(_PING_EVERY_S, self._ping)
+
+    def send(self, message: m.Message, fds: Sequence[int] = ()) -> None:
+        if self.failure is None and not self._channel.send(message, fds):
+            own_processes.kill_child(self.pid)  # Half a message may have gone, so only a new recorder will do.
+
+    def close(self) -> None:
+        """Ends the recorder. Call it only when no tape is open."""
+        if self.failure is None:
+            own_processes.end_child(self.pid)
+
+    def _attach(self, theirs: int) -> None:
+        os.close(theirs)
+        self._pings_missed = 0
+        self._channel.give_up_after(_PING_EVERY_S * _PINGS_MISSED_IF_HUNG)
+        self.loop.on_readable(self._channel.fd, self._receive)
+
+    def _receive(self) -> None:
+        message, _ = self._channel.receive()
+        if message is None:
+            self._replace()
+            return
+        self._pings_missed, self._first_load_at = 0, None
+        if isinstance(message, m.Crashed):
+            self._crashes.append(message.text)
+        elif isinstance(message, m.TapeMessage) and (recording := self.recordings.get(message.id)):
+            recording.handle(message)
+
+    def _replace(self) -> None:
+        self.loop.forget(self._channel.fd)
+        self._channel.close()
+        self._first_load_at = self._first_load_at or time.monotonic()
+        has_failed = False
+        with contextlib.suppress(ChildProcessError):
+            has_failed = os.WIFEXITED(os.waitpid(self.pid, 0)[1])
+        if len(self._crashes) >= _CRASHES_TOLERATED:
+            self._give_up(f"the recorder keeps failing: {self._crashes[-1]}")
+        else:
+            self._spawn(_FAILING_TO_LOAD_S if has_failed else _KILLED_WHILE_LOADING_S)
+
+    def _spawn(self, patience_s: float = _FAILING_TO_LOAD_S) -> None:
+        if self._first_load_at and time.monotonic() > self._first_load_at + patience_s:
+            self._give_up("the recorder died, and no other could be started")
+            return
+        self._channel, theirs = Channel.pair()
+        try:
+            self.pid = spawn_helper(python_command("jobtape._recorder.process"), stdin=theirs)
+        except OSError:
+            os.close(theirs)
+            self._channel.close()
+            self.pid = -1
+            self.loop.call_later(0.1, self._spawn)
+            return
+        self._attach(theirs)
+        self.send(m.Ping())
+        for recording in self.recordings.values():
+            recording.resend_state()
+
+    def _give_up(self, why: str) -> None:
+        self.failure = why
+        for recording in list(self.recordings.values()):
+            recording.continue_unrecorded(why)
+
+    def _ping(self) -> None:
+        """Kills a recorder that has hung. It counts pings, not seconds, since a scheduler may suspend us both."""
+        if self._pings_missed >= (_PINGS_MISSED_IF_LOADING if self._first_load_at else _PINGS_MISSED_IF_HUNG):
+            own_processes.kill_child(self.pid)
+        self._pings_missed += 1
+        self.send(m.Ping())
+        if self.failure is None:
+            self.loop.call_later(_PING_EVERY_S, self._ping)
+
+
+def _become_recorder(channel_fd: int) -> None:
+    try:
+        os.setsid()  # Otherwise a kill of the job's process group would leave the tape unfinished.
+        os.dup2(channel_fd, 0)
+        descriptors.point_at_null(1, 2)
+        for fd in descriptors.open_fds():
+            if fd > 2:
+                os.close(fd)
+        from jobtape._recorder import process
+
+        process.main()
+    finally:
+        os._exit(1)
+
 
 class Recording:
-    """Making one raises, and leaves nothing behind, if the spool or the store is refused.
+    """One tape as its supervisor sees it. Making one raises, and leaves nothing, if the spool or store is refused.
 
     `targets` are where descriptors 1 and 2 would have gone, and `destination` is given if they only lead towards it.
     `sources` are the pipes, by stream, of a job that has been started already. If we own the job, it must not outlive
@@ -55,20 +176,19 @@ class Recording:
         self._is_stdout_alone = plan.merge and not destination.is_shared  # Our own words must then stay out of it.
         assert plan.config.start.spool is not None
         self._spool = Spool(os.path.dirname(plan.config.start.spool))
-        admission = Admission(plan.config.start.job, plan.config.start.task, True, None)
-        if not plan.config.store_was_seen:  # A worker has seen to all this, once for all its tasks.
+        config, notice = plan.config, None
+        if not config.store_was_seen:  # A worker has seen to all this, once for all its tasks.
             self._spool.prepare()
-            admission = admit(plan)
+            config, notice = admit(plan)
             ship_leftovers(self._spool)
-        if admission.notice:
-            notify(admission.notice)
-        supervisor = host.identify(os.getpid())
-        self.start = replace(plan.config.start, job=admission.job, task=admission.task, supervisor=supervisor)
-        self.is_open = not admission.store_was_seen
+        if notice:
+            notify(notice)
+        self.start = replace(config.start, supervisor=host.identify(os.getpid()))
+        self.is_open = not config.store_was_seen
         self.has_lost_output = False
         self._loop, self._link, self._plan, self._notify = loop, link, plan, notify
         self._on_stop, self._on_change, self._owns_job = on_stop, on_change, owns_job
-        self._config = replace(plan.config, start=self.start, store_was_seen=admission.store_was_seen)
+        self._config = replace(config, start=self.start)
         # `watch` starts no program, so the one that writes its file may be ready already.
         if self._config.watch and self.start.awaits_ready and self.start.kind != "watch":
             from jobtape._recorder.watcher import with_old_contents
@@ -86,9 +206,9 @@ class Recording:
             self._spool.folder(self.start.id).remove()
             raise
         self.monitor = Monitor(loop, self._report_vitals)
-        link.listeners[self.start.id] = self
+        link.recordings[self.start.id] = self
         self.resend_state()
-        loop.call_later(WAIT_FOR_STORE_S, lambda: self.handle(m.Announced(self.start.id)))
+        loop.call_later(_WAIT_FOR_STORE_S, lambda: self.handle(m.Announced(self.start.id)))
         if link.failure:
             self.continue_unrecorded(link.failure)
 
@@ -132,6 +252,7 @@ class Recording:
             self._notify(f"gave up waiting for the output to be read, so it is cut short; see: {self._logs_command()}")
 
     def resend_state(self) -> None:
+        """Sends all that a new recorder must know about the tape."""
         taps, marker = self.taps.all, self.start.ref if self._owns_job else None
         opening = m.Open(self.start.id, self._config, [tap.info() for tap in taps], self._plan.echo_bytes, marker)
         self._link.send(opening, [*(fd for tap in taps for fd in tap.fds), *self._lock_fds])
@@ -219,9 +340,8 @@ class Recording:
         self._is_tape_closed = True
         for tap in self.taps.all:
             self.taps.close(tap.stream, is_left_behind=False)
-        del self._link.listeners[self.start.id]
-        for fd in self._lock_fds:
-            os.close(fd)
+        del self._link.recordings[self.start.id]
+        descriptors.close_all(self._lock_fds)
         if problem and self._spool.folder(self.start.id).is_whole():
             spool = [] if self._spool.path == default_spool() else ["--spool", self._spool.path]
             ship = shlex.join(["jobtape", "ship", *spool])
@@ -235,7 +355,80 @@ def ship_leftovers(spool: Spool) -> None:
     if spool.leftovers() and (lock := spool.take_lock()) is not None:
         with contextlib.suppress(OSError):
             os.set_inheritable(lock, True)
-            own_processes.spawn_helper(
-                own_processes.python_command("jobtape._recorder.salvage", spool.path, str(lock)), stdin=None
-            )
+            spawn_helper(python_command("jobtape._recorder.salvage", spool.path, str(lock)), stdin=None)
         os.close(lock)
+
+
+class _JobIdentity(records.Record, frozen=True):
+    """These fields tell a scheduler's job from another of the same id. None means unknown."""
+
+    cluster: str | None = None
+    began: str | None = None
+
+
+def admit(plan: Plan) -> tuple[RecordingConfig, str | None]:
+    """Creates the store if need be, and settles the attempt's names with it. Raises if it must not be written.
+
+    Returns the config with those names, and anything that the user should be told. A silent store is no error.
+    """
+    config, start, url = plan.config, plan.config.start, plan.config.location.url
+    backend = backend_for_writing(config.location)
+
+    def ask() -> tuple[RecordingConfig, str | None] | Error:
+        try:
+            notice = f"created a store at {url}" if create_if_absent(backend, url) else None
+            job = _claim_job(backend, start)
+            named = replace(start, job=job, task=_claim_task(backend, plan, job))
+            return replace(config, start=named, store_was_seen=True), notice
+        except Error as error:
+            return error
+
+    answer = call_within(_WAIT_FOR_STORE_S, ask) or StoreUnavailable(f"the store {url} is slow to answer")
+    if not isinstance(answer, Error):
+        return answer
+    if not isinstance(answer, StoreUnavailable):
+        raise answer
+    # We cannot learn which names are taken, so we choose one that cannot be.
+    task = f"{start.task}.{start.id[-8:]}" if plan.allocation else start.task
+    return replace(config, start=replace(start, task=task)), f"{answer}; output will wait in the spool"
+
+
+def _claim_job(backend: Backend, start: Start) -> str:
+    """Returns the default name, or NAME.2, NAME.3, … if another job has had the same id, on any cluster."""
+    if not start.placement or start.job != names.default_job("", start.placement):
+        return start.job
+    ours, newest = _identity_of(start.placement), None
+    for number in itertools.count(1):
+        name = start.job + f".{number}" * (number > 1)
+        if (data := backend.get(keys.owner(name))) is None:
+            if newest or backend.create(keys.owner(name), records.encode(ours)):
+                break
+            data = backend.get(keys.owner(name))
+        theirs = records.decode(data, _JobIdentity) or _JobIdentity()
+        if _may_be_equal(ours.cluster, theirs.cluster):
+            if ours.began is None:
+                newest = name
+            elif _may_be_equal(ours.began, theirs.began):
+                break
+    return newest or name
+
+
+def _identity_of(placement: Placement) -> _JobIdentity:
+    began = scheduler_named(placement.scheduler).job_stamp(placement, os.environ)
+    return _JobIdentity(placement.cluster and storable(placement.cluster), storable(began) if began else None)
+
+
+def _may_be_equal(ours: str | None, theirs: str | None) -> bool:
+    return ours is None or theirs is None or ours == theirs
+
+
+def _claim_task(backend: Backend, plan: Plan, job: str) -> str:
+    """Returns the default name, or the first of NAME.2, NAME.3, … that this allocation has not used."""
+    start = plan.config.start
+    if plan.allocation is None:
+        return start.task
+    claims = keys.claims(job, plan.allocation, start.task)
+    number = sum(1 for _ in backend.walk(claims)) + 1
+    while not backend.create(f"{claims}{number}", b""):
+        number += 1
+    return start.task if number == 1 else f"{start.task}.{number}"

@@ -21,8 +21,7 @@ from jobtape._format.pieces import Frame, Stamp
 from jobtape._format.records import FAILED, Outcome, Start, Vitals
 from jobtape._runner.monitor import MemoryCgroup, cpu_seconds
 from jobtape._runner.taps import entrances_of
-from jobtape._spool.folder import RecordingConfig, TapeFolder
-from jobtape._spool.journal import Journal
+from jobtape._spool.folder import Journal, RecordingConfig, TapeFolder
 from jobtape._store.backends.connect import backend_for
 from jobtape._store.packing import InMemoryTape, Packer, make_short_tape
 from jobtape._system.descriptors import waiting_in

@@ -41,7 +41,7 @@ class _Witness:
         self._start()
 
     def wait_until_ready(self) -> None:
-        while self._answers_owed and is_readable(self._answers, 1.0):
+        while self._answers_owed and is_readable(self._answers, timeout_s=1.0):
             self._read_answers()
 
     def saw(self, number: int) -> bool:

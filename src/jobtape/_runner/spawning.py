@@ -1,4 +1,7 @@
-"""Starting a job so that it cannot tell that jobtape is there, but for a few variables in its environment."""
+"""Starting a job so that it cannot tell that jobtape is there, but for a few variables in its environment.
+
+This module also knows how many jobs fit within the user's limits on open files and processes.
+"""
 
 import contextlib
 import errno
@@ -7,10 +10,11 @@ import os
 import resource
 import signal
 import stat
+import sys
 from collections.abc import Iterable, Mapping, Sequence
 from typing import AnyStr
 
-from jobtape._base.errors import describe
+from jobtape._base.errors import Refused, describe
 from jobtape._base.settings import Location
 from jobtape._base.text import storable
 from jobtape._base.units import now_us
@@ -27,6 +31,14 @@ _PYTHON_PATH_ENTRY = os.path.join(os.path.dirname(os.path.abspath(__file__)), "p
 _PIPES_VARIABLE = "JOBTAPE_PIPES"
 _MOST_OUTER_PIPES = 16
 
+_LEAST_LIMITS = (
+    (resource.RLIMIT_NOFILE, 48, "open files (ulimit -n)"),
+    (resource.RLIMIT_NPROC, 16, "processes (ulimit -u)"),
+)
+_FILES_PER_TAPE = 20  # The recorder needs this many, which is more than a supervisor does.
+_FILES_FOR_THE_REST = 64
+_PROCESSES_PER_TAPE = 4  # Linux counts threads too, and the task needs some for itself.
+
 
 class Inheritance:
     """Sets aside the descriptors and the signal mask that this process inherited, for the job and not our helpers.
@@ -38,18 +50,17 @@ class Inheritance:
         self._blocked = signal.pthread_sigmask(signal.SIG_SETMASK, held)
         self._closed = descriptors.fill_standard_fds()
         self._fds = descriptors.inheritable_fds()
-        _set_inheritable(self._fds, False)
+        descriptors.set_inheritable(self._fds, False)
 
     def spawn(self, command: Sequence[str], outputs: dict[int, int], environment: dict[str, str]) -> int:
         """Starts the job and returns its pid. We then let go of its pipes, so that their other ends see its end."""
-        _set_inheritable(self._fds, True)
+        descriptors.set_inheritable(self._fds, True)
         outputs = {fd: source for fd, source in outputs.items() if fd not in self._closed}
         try:
             return spawn(command, outputs, environment, self._blocked)
         finally:
             descriptors.point_at_null(*((0, 1) if stat.S_ISFIFO(os.fstat(1).st_mode) else (0,)))
-            for fd in self._fds:
-                os.close(fd)
+            descriptors.close_all(self._fds)
 
 
 def spawn(
@@ -89,10 +100,10 @@ def spawn_cached(command: Sequence[str], outputs: dict[int, int], environment: M
 
 def store_variables(location: Location) -> dict[str, str]:
     """Returns the variables by which a jobtape inside the job finds the same store."""
-    names_credentials = location.credentials != "env" or "JOBTAPE_CREDENTIALS" in os.environ
-    return {"JOBTAPE_STORE": location.url} | (
-        {"JOBTAPE_CREDENTIALS": location.credentials} if names_credentials else {}
-    )
+    variables = {"JOBTAPE_STORE": location.url}
+    if location.credentials != "env" or "JOBTAPE_CREDENTIALS" in os.environ:
+        variables["JOBTAPE_CREDENTIALS"] = location.credentials
+    return variables
 
 
 def line_buffering_variables(environment: Mapping[str, str], pipes: Iterable[int]) -> dict[str, str]:
@@ -168,6 +179,22 @@ def _first_line(path: str) -> bytes:
     return b""
 
 
-def _set_inheritable(fds: Iterable[int], inheritable: bool) -> None:
-    for fd in fds:
-        os.set_inheritable(fd, inheritable)
+def check_room_for_one() -> None:
+    """Refuses limits under which nothing could be recorded, so that the job is not blamed for them."""
+    for kind, least, what in _LEAST_LIMITS:
+        if 0 <= (limit := resource.getrlimit(kind)[0]) < least:
+            raise Refused(f"jobtape needs a limit of at least {least} on {what}, and it is {limit}")
+
+
+def tapes_within(open_files: int) -> int:
+    return sys.maxsize if open_files < 0 else max(1, (open_files - _FILES_FOR_THE_REST) // _FILES_PER_TAPE)
+
+
+def most_open_tapes() -> tuple[int, str]:
+    """Returns how many tapes may be open at once, and the limit that sets that number."""
+    open_files, processes = resource.getrlimit(resource.RLIMIT_NOFILE)[1], resource.getrlimit(resource.RLIMIT_NPROC)[0]
+    by_processes = sys.maxsize if processes < 0 else max(1, processes // _PROCESSES_PER_TAPE - 4)
+    return min(
+        (tapes_within(open_files), f"the hard limit on open files (ulimit -Hn) is {open_files}"),
+        (by_processes, f"the limit on processes (ulimit -u) is {processes}"),
+    )

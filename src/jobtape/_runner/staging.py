@@ -1,7 +1,6 @@
 """Staging a task's inputs on a thread, while its tape is open and its supervisor sees to signals and stops."""
 
 import contextlib
-import os
 from collections.abc import Callable, Iterator, Sequence
 
 from msgspec.structs import replace
@@ -13,6 +12,7 @@ from jobtape._inputs.progress import Cancellation, progress_display
 from jobtape._inputs.spec import CacheSpec, Input
 from jobtape._inputs.staging import StagedInputs, stage_inputs
 from jobtape._runner.outcomes import Intervention
+from jobtape._system.descriptors import set_inheritable
 from jobtape._system.loop import Loop
 
 _WAIT_FOR_CANCEL_S = 2.0  # A name look-up or a dead mount cannot be interrupted.
@@ -61,19 +61,16 @@ class Staging:
     @contextlib.contextmanager
     def sharing_locks(self) -> Iterator[None]:
         """A command that is started in the block shares our locks, and so keeps its inputs even if it outlives us."""
-        self._set_inheritable(True)
+        fds = self._staged.fds if self._staged and not self.failure else []
+        set_inheritable(fds, True)
         try:
             yield
         finally:
-            self._set_inheritable(False)
+            set_inheritable(fds, False)
 
     def release(self) -> None:
         if self._staged:
             self._staged.release()
-
-    def _set_inheritable(self, inheritable: bool) -> None:
-        for fd in self._staged.fds if self._staged and not self.failure else ():
-            os.set_inheritable(fd, inheritable)
 
     def _run(self, cache: CacheSpec, shows_progress: bool) -> None:
         failure, records = None, list[Staged]()

@@ -11,8 +11,7 @@ from collections.abc import Callable, Collection, Sequence
 
 from jobtape._format.records import Outcome
 from jobtape._runner.attempt import Attempt
-from jobtape._runner.recorder_link import RecorderLink
-from jobtape._runner.recording import Recording
+from jobtape._runner.recording import RecorderLink, Recording
 from jobtape._runner.signals import SignalRelay
 from jobtape._runner.spawning import spawn_cached
 from jobtape._system import descriptors
@@ -136,5 +135,4 @@ class Supervisor:
         os.chdir("/")
         self.loop.forget_timers_and_signals()
         descriptors.point_at_null(0, 1, 2)
-        for fd in descriptors.inheritable_fds():
-            os.close(fd)
+        descriptors.close_all(descriptors.inheritable_fds())

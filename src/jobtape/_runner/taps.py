@@ -6,19 +6,28 @@ stderr, and pagers read their keys from stderr, so both of those are carried acr
 """
 
 import contextlib
+import errno
 import fcntl
 import os
+import select
+import stat
 import struct
 import termios
+import threading
+import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from jobtape._base.units import MIB
 from jobtape._format.names import STDERR, STDOUT
 from jobtape._recorder.messages import TapFds, TapInfo
-from jobtape._runner.passthrough import Passthrough
 from jobtape._runner.plan import Plan
+from jobtape._schedulers.placement import mender_for
 from jobtape._system import descriptors, linux, own_processes
 from jobtape._system.loop import Loop
+
+_CHUNK_BYTES = MIB // 4
+_SPLICE_FROM_BYTES = MIB // 16
 
 _FD_OF = {STDOUT: 1, STDERR: 2}
 _KEEP_READING = "trap '' PIPE; cat || exec cat >/dev/null"
@@ -27,6 +36,116 @@ _KEEP_READING = "trap '' PIPE; cat || exec cat >/dev/null"
 _INPUT, _OUTPUT, _LOCAL, _CHARACTERS = 0, 1, 3, 6
 _CHECK_MODES_EVERY_S = 0.2
 _SIZE_WITHOUT_TERMINAL = struct.pack("HHHH", 24, 80, 0, 0)
+
+
+class Passthrough:
+    """Copies output to one target, which is where it would have gone without jobtape.
+
+    The recorder writes only to pipes of ours, which it can do without blocking and without loss if it is killed. This
+    object's thread takes it from there to the terminal, file or pipe that the user gave. It reads on after a failure,
+    so that no recorder waits. Its callbacks run in the loop.
+    """
+
+    def __init__(
+        self,
+        loop: Loop,
+        target: int,
+        on_failure: Callable[["Passthrough", OSError], None],
+        on_output: Callable[[], None] | None,
+        on_done: Callable[[], None],
+    ) -> None:
+        self.streams: list[str] = []
+        self.is_done = self.has_failed = False
+        self.passed_bytes = 0
+        self._writing_since = float("inf")
+        self.target_stat = os.fstat(target)
+        self._loop, self._on_failure, self._on_output, self._on_done = loop, on_failure, on_output, on_done
+        self._target = descriptors.copy_of(target)
+        self._mend = mender_for(target)
+        self._source, self.sink = os.pipe()
+        os.set_blocking(self.sink, False)
+        self._can_splice = linux.is_available() and stat.S_ISFIFO(self.target_stat.st_mode)
+        self._pause_asked, self._ask_pause = os.pipe()
+        self.is_paused = False
+        threading.Thread(target=self._run, name="passthrough", daemon=True).start()
+
+    def is_stuck(self, for_s: float) -> bool:
+        """Whether the reader has kept one write waiting that long."""
+        return time.monotonic() > self._writing_since + for_s
+
+    def inject(self, data: bytes) -> bool:
+        """Queues a short message of ours behind the job's output. Returns False if there is no room."""
+        with contextlib.suppress(BlockingIOError):
+            return self.sink >= 0 and os.write(self.sink, data) > 0
+        return False
+
+    def close(self) -> None:
+        """Closes our end. The thread ends once the recorder has closed its end too, and all is copied."""
+        if self.sink >= 0:
+            os.close(self.sink)
+            self.sink = -1
+
+    def pause(self) -> None:
+        """Asks the thread to end with no output in hand, as it must before a fork. `on_done` is then called."""
+        if not self.is_done:
+            os.write(self._ask_pause, b"\0")
+
+    def resume_in_child(self) -> None:
+        """Starts the thread again after a fork. If it had not paused, it took some output along, so we give up."""
+        if self.is_paused:
+            os.read(self._pause_asked, 1)
+            self.is_paused = False
+            self._loop.start_thread(self._run, "passthrough")
+        elif not self.is_done:
+            self._end()
+
+    def _run(self) -> None:
+        try:
+            self._copy()
+        except OSError as error:
+            failure, self.has_failed = error, True
+            self._loop.call_from_thread(lambda: self._on_failure(self, failure))
+            while os.read(self._source, _CHUNK_BYTES):
+                pass
+        self._loop.call_from_thread(self._on_done if self.is_paused else self._end)
+
+    def _end(self) -> None:
+        if not self.is_done:
+            descriptors.close_all((self._source, self._target, self._pause_asked, self._ask_pause))
+            self.is_done = True
+            self._on_done()
+
+    def _copy(self) -> None:
+        poll = select.poll()
+        poll.register(self._source, select.POLLIN)
+        poll.register(self._pause_asked, select.POLLIN)
+        if stat.S_ISFIFO(self.target_stat.st_mode):
+            poll.register(self._target, 0)  # This makes the job's very next write fail, as it would without us.
+        while True:
+            ready = dict(poll.poll())
+            if self._pause_asked in ready:
+                self.is_paused = True
+                return
+            if self._target in ready:
+                raise BrokenPipeError(errno.EPIPE, os.strerror(errno.EPIPE))
+            self._writing_since = time.monotonic()
+            try:
+                if not (count := self._copy_some()):
+                    return
+                self.passed_bytes += count
+            finally:
+                self._writing_since = float("inf")
+            if self._on_output:
+                self._loop.call_from_thread(self._on_output)
+
+    def _copy_some(self) -> int:
+        with contextlib.suppress(OSError):
+            # A splice takes a page of the pipe for each write, so 16 short lines would fill it.
+            if self._can_splice and descriptors.waiting_in(self._source) >= _SPLICE_FROM_BYTES:
+                return os.splice(self._source, self._target, MIB)
+        data = os.read(self._source, _CHUNK_BYTES)
+        descriptors.write_all(self._target, self._mend(data))
+        return len(data)
 
 
 class Pty:
@@ -137,20 +256,17 @@ class Tap:
 
     def hand_over(self) -> None:
         """Gives the job's pipe to a `cat`, which passes output through, unrecorded, while anything can write to it."""
-        source = TapFds(*self.fds).source
+        source, target = TapFds(*self.fds).source, self._target if self.passthrough else None
         os.set_blocking(source, True)
         with contextlib.suppress(OSError):
-            own_processes.spawn_helper(
-                ["/bin/sh", "-c", _KEEP_READING], source, self._target if self.passthrough else None
-            )
+            own_processes.spawn_helper(["/bin/sh", "-c", _KEEP_READING], source, target)
 
     def close(self) -> None:
         if self.fds:
             self.info()
             if self.pty:
                 self.pty.close()
-            for fd in (*self.fds, self._target):
-                os.close(fd)
+            descriptors.close_all((*self.fds, self._target))
             self.fds = []
 
 
@@ -173,9 +289,10 @@ class Taps:
         wants_pty = plan.pty if plan.pty is not None else os.isatty(targets[1]) and plan.echo_bytes != 0
         for stream in streams:
             target = targets[_FD_OF[stream]]
-            has_pty = wants_pty and (os.isatty(target) or (plan.pty and stream == streams[0]))
-            pty = _open_pty(loop, target, carries_keys=stream == STDERR) if has_pty else None
-            passthrough = None
+            pty = passthrough = None
+            if wants_pty and (os.isatty(target) or (plan.pty and stream == streams[0])):
+                with contextlib.suppress(OSError):  # If the machine has no pty to give, a pipe will do.
+                    pty = Pty(loop, target, carries_keys=stream == STDERR)
             if plan.echo_bytes != 0 and not os.path.samestat(os.fstat(target), os.stat(os.devnull)):
                 passthrough = self._passthrough_to(target)
                 if passthrough is None:
@@ -201,19 +318,17 @@ class Taps:
         return entrances_of({tap.stream: tap.entrance for tap in self.all}, self._merges)
 
     def mirror_modes(self) -> None:
-        for tap in self.all:
-            if tap.pty and tap.fds:
-                tap.pty.mirror_modes()
+        for pty in self._open_ptys():
+            pty.mirror_modes()
 
     def match_size(self) -> bool:
         """Copies the terminal's size, and returns whether it had changed."""
-        return True in [tap.pty.match_size() for tap in self.all if tap.pty and tap.fds]
+        return True in [pty.match_size() for pty in self._open_ptys()]
 
     def leave_terminal(self) -> None:
         """Stops carrying modes and keys between the ptys and the user's terminal."""
-        for tap in self.all:
-            if tap.pty and tap.fds:
-                tap.pty.close()
+        for pty in self._open_ptys():
+            pty.close()
 
     def close(self, stream: str, is_left_behind: bool) -> None:
         """Closes one tap, and its passthrough if no other needs that, so that the reader sees the end."""
@@ -226,6 +341,9 @@ class Taps:
             if not any(tap.fds and tap.passthrough is passthrough for tap in self.all):
                 passthrough.close()
 
+    def _open_ptys(self) -> list[Pty]:
+        return [tap.pty for tap in self.all if tap.pty and tap.fds]
+
     def _passthrough_to(self, target: int) -> Passthrough | None:
         found = os.fstat(target)
         return next((one for one in self.passthroughs if os.path.samestat(one.target_stat, found)), None)
@@ -235,15 +353,6 @@ def entrances_of(by_stream: dict[str, int], merges: bool) -> dict[int, int]:
     """Returns what the job's descriptors 1 and 2 should be."""
     entrances = {_FD_OF[stream]: entrance for stream, entrance in by_stream.items()}
     return entrances | {2: entrances[1]} if merges else entrances
-
-
-def _open_pty(loop: Loop, target: int, carries_keys: bool) -> Pty | None:
-    """Returns None if the machine has no pty to give, in which case a pipe will do."""
-
-    try:
-        return Pty(loop, target, carries_keys)
-    except OSError:
-        return None
 
 
 def _open_size_file() -> int:

@@ -13,7 +13,7 @@ from jobtape._format.names import to_name
 from jobtape._format.records import SUCCEEDED, Outcome
 from jobtape._runner.attempt import Attempt
 from jobtape._runner.plan import Options, Plan, make_plan
-from jobtape._runner.recorder_link import RecorderLink
+from jobtape._runner.recording import RecorderLink
 from jobtape._runner.supervisor import Supervisor
 from jobtape._system import descriptors, linux
 from jobtape._system.loop import Loop

@@ -12,19 +12,16 @@ from msgspec.structs import replace
 
 from jobtape._base.units import MIB
 from jobtape._format.records import CUT_OFF, FAILED, Outcome, Start, Stop
-from jobtape._runner import capacity
 from jobtape._runner.attempt import SHORT_TASK_S, Attempt, Work
 from jobtape._runner.monitor import MemoryCgroup
 from jobtape._runner.outcomes import Intervention
 from jobtape._runner.plan import Destination, Plan
-from jobtape._runner.recorder_link import RecorderLink
-from jobtape._runner.recording import ship_leftovers
+from jobtape._runner.recording import RecorderLink, ship_leftovers
 from jobtape._runner.short_tapes import PackingThread, ShortTape, WriteWatcher
-from jobtape._runner.spawning import store_variables
+from jobtape._runner.spawning import most_open_tapes, store_variables, tapes_within
 from jobtape._runner.supervisor import Supervisor
 from jobtape._schedulers import scheduler_named
-from jobtape._spool.folder import TapeFolder
-from jobtape._spool.root import Spool
+from jobtape._spool.folder import Spool, TapeFolder
 from jobtape._system import host, linux, own_processes
 from jobtape._system.process_tree import marker_of
 
@@ -69,8 +66,8 @@ class WorkerSupervisor(Supervisor):
         self._cgroup = MemoryCgroup()
         self._shipping: set[Attempt] = set()  # These have ended, and their own output is still on its way.
         self._unshipped: list[TapeFolder] = []
-        self._max_tapes = capacity.most_open_tapes()[0]
-        self._tapes_within_limit = capacity.tapes_within(resource.getrlimit(resource.RLIMIT_NOFILE)[0])
+        self._max_tapes = most_open_tapes()[0]
+        self._tapes_within_limit = tapes_within(resource.getrlimit(resource.RLIMIT_NOFILE)[0])
         self._last_was_short, self._has_timer = True, False
         self._cut_off: Intervention | None = None
         self._children_fd = _adopt_orphans()

@@ -1,4 +1,4 @@
-"""One tape's folder in the spool. No other module spells its file names.
+"""The spool and its folders, of which each holds one tape or a worker's journal. No other module spells their names.
 
 Whoever holds the folder's lock owns the tape. The kernel drops the lock with its last holder, so a
 kill leaves nothing to undo. Nothing here is synced: the spool outlives processes, and the store
@@ -6,15 +6,22 @@ outlives the node.
 """
 
 import contextlib
+import errno
 import fcntl
 import os
-from collections.abc import Sequence
+import re
+import stat
+import struct
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
 from typing import TypeVar
 
 import msgspec
 
+from jobtape._base.errors import Refused, describe
 from jobtape._base.settings import Limits, Location
 from jobtape._format import keys, records
+from jobtape._format.names import is_id
 from jobtape._format.records import End, Exit, Outcome, Ready, Start, Status
 from jobtape._secrets.masking import Masker
 from jobtape._spool.segment import DATA_SUFFIX, FileSegment
@@ -26,6 +33,15 @@ _CONFIG = "order.json"  # The name is part of the format.
 _BOOKMARK = ".place"
 _MATCH = "match.json"
 _WATCHED = "watched"
+
+_DISK_TROUBLE = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EIO)
+
+Objects = list[tuple[str, bytes | None]]
+"""Each pair is a key in the store and what it should hold. None withdraws the whole tape that the key lies in."""
+
+_ENTRY_HEAD = struct.Struct("<II")  # An entry's length and its CRC-32.
+_ENTRY_OPENING = re.compile(rb"[\x91-\x9f]\x92\xd9.jobs/", re.DOTALL)  # In MessagePack: a list, a pair, and a key.
+_JOURNAL = "journal"  # Its pages are named as a stream's segments are, so that the spool counts them.
 
 
 class OldContent(msgspec.Struct, frozen=True):
@@ -79,7 +95,12 @@ class RecordingConfig(msgspec.Struct, frozen=True):
         return outcome
 
 
+_FILES: dict[type, str] = {RecordingConfig: _CONFIG, Status: keys.STATUS, Ready: _MATCH, Exit: keys.EXIT, End: keys.END}
+
+
 class TapeFolder:
+    """The folder of one tape, with its lock, its records and its segments."""
+
     def __init__(self, path: str) -> None:
         self.path = path
         self.id = os.path.basename(path)
@@ -95,7 +116,7 @@ class TapeFolder:
         try:
             with contextlib.suppress(OSError):  # Without the lock, others go by the supervisor's pid.
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            self.write_config(config)
+            self.write(config)
         except OSError:
             os.close(lock)
             raise
@@ -135,29 +156,12 @@ class TapeFolder:
         finally:
             os.close(lock)
 
-    def read_config(self) -> RecordingConfig | None:
-        return self._read(_CONFIG, RecordingConfig)
+    def read(self, kind: type[T]) -> T | None:
+        """Returns the tape's one record of a kind, or None if it is missing or damaged."""
+        return self._read(_FILES[kind], kind)
 
-    def read_status(self) -> Status | None:
-        return self._read(keys.STATUS, Status)
-
-    def read_exit(self) -> Exit | None:
-        return self._read(keys.EXIT, Exit)
-
-    def read_end(self) -> End | None:
-        return self._read(keys.END, End)
-
-    def write_config(self, config: RecordingConfig) -> None:
-        self._write(_CONFIG, config)
-
-    def write_status(self, status: Status) -> None:
-        self._write(keys.STATUS, status)
-
-    def write_exit(self, record: Exit) -> None:
-        self._write(keys.EXIT, record)
-
-    def write_end(self, end: End) -> None:
-        self._write(keys.END, end)
+    def write(self, record: RecordingConfig | Status | Ready | Exit | End) -> None:
+        self._write(_FILES[type(record)], record)
 
     def read_bookmark(self, stream: str, kind: type[T]) -> T | None:
         return self._read(keys.stream_key(stream) + _BOOKMARK, kind)
@@ -165,13 +169,6 @@ class TapeFolder:
     def write_bookmark(self, stream: str, bookmark: msgspec.Struct) -> None:
         with contextlib.suppress(OSError):
             self._write(keys.stream_key(stream) + _BOOKMARK, bookmark)
-
-    def read_match(self) -> Ready | None:
-        return self._read(_MATCH, Ready)
-
-    def write_match(self, match: Ready) -> None:
-        with contextlib.suppress(OSError):
-            self._write(_MATCH, match)
 
     def read_watched_us(self) -> int | None:
         """Returns a time by which all that the watched files held has been taken, or None if none are watched."""
@@ -273,3 +270,131 @@ def _size_of(path: str) -> int:
         return os.stat(path).st_size
     except OSError:
         return 0
+
+
+class Spool:
+    """The spool as a whole, which is a private folder that holds a folder for each tape."""
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+
+    def prepare(self) -> None:
+        """Creates the spool if need be, and refuses one that is not this user's folder.
+
+        A full or failing disk is no reason to refuse, since the recorder can work from memory.
+        """
+        try:
+            with contextlib.suppress(FileExistsError):
+                os.makedirs(self.path, 0o700)
+            link, found = os.lstat(self.path), os.stat(self.path)
+        except OSError as error:
+            if error.errno not in _DISK_TROUBLE:
+                raise self._refusal(f"cannot be made: {describe(error)}") from None
+            return
+        if not stat.S_ISDIR(found.st_mode):
+            raise self._refusal("is not a folder")
+        if found.st_uid != os.geteuid() or link.st_uid not in (0, os.geteuid()):
+            raise self._refusal("is owned by another user")
+
+    def folder(self, attempt_id: str) -> TapeFolder:
+        return TapeFolder(os.path.join(self.path, attempt_id))
+
+    def folders(self) -> list[TapeFolder]:
+        """Returns the folders of this user's tapes, oldest first."""
+        found = []
+        with contextlib.suppress(OSError):
+            for name in filter(is_id, sorted(os.listdir(self.path))):
+                with contextlib.suppress(OSError):
+                    entry = os.lstat(os.path.join(self.path, name))
+                    if stat.S_ISDIR(entry.st_mode) and entry.st_uid == os.geteuid():
+                        found.append(self.folder(name))
+        return found
+
+    def leftovers(self) -> list[TapeFolder]:
+        """Returns the tapes that no process is recording or shipping."""
+        return [folder for folder in self.folders() if folder.is_whole() and not folder.is_locked()]
+
+    def take_lock(self) -> int | None:
+        """Locks the whole spool and returns the lock's descriptor, or None if another process has it."""
+        with contextlib.suppress(OSError):
+            lock = os.open(self.path, os.O_RDONLY | os.O_DIRECTORY)
+            with contextlib.suppress(OSError):
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                return lock
+            os.close(lock)
+        return None
+
+    def free_bytes(self) -> int:
+        try:
+            disk = os.statvfs(self.path)
+        except OSError:
+            return 0
+        return disk.f_bavail * disk.f_frsize
+
+    def _refusal(self, problem: str) -> Refused:
+        return Refused(f"the spool {self.path} {problem}; choose another with --spool")
+
+
+class Journal:
+    """Keeps a worker's short tapes until they are in a pack. Each costs one append and no folder.
+
+    A journal never raises on trouble with the disk, since the tapes are in memory too.
+    """
+
+    def __init__(self, config: RecordingConfig, folder: TapeFolder) -> None:
+        self.folder, self._config = folder, config
+        self._page = 0
+        self._fd = self._lock = -1
+        with contextlib.suppress(OSError):
+            self._make_folder()
+
+    def append(self, objects: Objects) -> None:
+        data = msgspec.msgpack.encode(objects)
+        entry = _ENTRY_HEAD.pack(len(data), zlib.crc32(data)) + data
+        with contextlib.suppress(OSError):
+            self._make_folder()
+            if self._fd < 0:
+                self._fd = os.open(self._path(self._page), os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+            if os.write(self._fd, entry) < len(entry):  # The disk is full, and nothing after this could be read.
+                self.turn_page()
+
+    def turn_page(self) -> int:
+        """Returns the number of the page that is now closed."""
+        if self._fd >= 0:
+            os.close(self._fd)
+        self._fd, self._page = -1, self._page + 1
+        return self._page - 1
+
+    def drop_through(self, page: int) -> None:
+        for number in self.folder.segment_starts(_JOURNAL):
+            if number <= page:
+                with contextlib.suppress(OSError):
+                    os.unlink(self._path(number))
+
+    def _make_folder(self) -> None:
+        """Each append tries this until it works, since `ship` cannot use pages that have no config beside them."""
+        if self._lock < 0:
+            self._lock = self.folder.create(self._config)  # The lock is held until the process ends.
+
+    def _path(self, page: int) -> str:
+        return self.folder.segment_path(_JOURNAL, page)
+
+
+def read_journal(folder: TapeFolder) -> Iterator[tuple[str, bytes | None]]:
+    for page in folder.segment_starts(_JOURNAL):
+        with open(folder.segment_path(_JOURNAL, page), "rb") as file:
+            yield from _entries(file.read())
+
+
+def _entries(page: bytes) -> Iterable[tuple[str, bytes | None]]:
+    """Yields the entries that are whole. After a damaged one, it searches for the next by how its data opens."""
+    offset = 0
+    while (start := offset + _ENTRY_HEAD.size) < len(page):
+        length, checksum = _ENTRY_HEAD.unpack_from(page, offset)
+        if 0 < length <= len(page) - start and zlib.crc32(data := page[start : start + length]) == checksum:
+            yield from msgspec.msgpack.decode(data, type=Objects)
+            offset = start + length
+        elif found := _ENTRY_OPENING.search(page, start + 1):
+            offset = found.start() - _ENTRY_HEAD.size
+        else:
+            return

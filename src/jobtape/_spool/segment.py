@@ -87,9 +87,8 @@ class FileSegment:
             if data_fd < 0 or not (data := os.pread(data_fd, min(end - start, FRAME_BYTES), start - self.start)):
                 return None
             stamp_bytes = os.fstat(stamps_fd).st_size if stamps_fd >= 0 else 0
-            return _stamped_frame(
-                start, data, stamp_bytes, lambda size, offset: os.pread(stamps_fd, size, offset)
-            ) or Frame(start, data, [(start, os.fstat(data_fd).st_mtime_ns // 1000)])
+            frame = _stamped_frame(start, data, stamp_bytes, lambda size, at: os.pread(stamps_fd, size, at))
+            return frame or Frame(start, data, [(start, os.fstat(data_fd).st_mtime_ns // 1000)])
         return None
 
     def close(self) -> None:
@@ -143,18 +142,12 @@ class MemorySegment:
 
     def read(self, start: int, end: int) -> Frame | None:
         data = bytes(self._data[start - self.start : min(end, start + FRAME_BYTES) - self.start])
-        return _stamped_frame(
-            start, data, self.stamp_bytes, lambda size, offset: bytes(self._stamps[offset : offset + size])
-        )
+        return _stamped_frame(start, data, self.stamp_bytes, lambda size, at: bytes(self._stamps[at : at + size]))
 
     def close(self) -> None:
-        pass
+        """Does nothing, since there is no file to close, release or remove."""
 
-    def remove(self) -> None:
-        pass
-
-    def release(self) -> None:
-        pass
+    release = remove = close
 
 
 Segment = FileSegment | MemorySegment

@@ -13,8 +13,7 @@ from jobtape._format import gaps
 from jobtape._format.names import FILE_PREFIX, STDOUT
 from jobtape._format.pieces import Frame
 from jobtape._format.records import End, Exit, Extent, Gap, Outcome, Ready, Status, Vitals
-from jobtape._spool.folder import RecordingConfig, TapeFolder
-from jobtape._spool.root import Spool
+from jobtape._spool.folder import RecordingConfig, Spool, TapeFolder
 from jobtape._spool.stream import SpooledStream
 
 _MEMORY_BYTES = 8 * MIB
@@ -43,14 +42,14 @@ class SpooledTape:
         self._last_written: SpooledStream | None = None
         self._last_written_us = 0
         self._measured_bytes, self._measured_at = config.limits.spool_bytes, float("-inf")
-        end = folder.read_end()
-        status = end.status if end else folder.read_status() or Status()
+        end = folder.read(End)
+        status = end.status if end else folder.read(Status) or Status()
         self.outcome = end.outcome if end else None
-        self.exit = folder.read_exit()
+        self.exit = folder.read(Exit)
         self.data_from: int | None = None  # While stdout is data that has another copy: where its gap begins.
         self.ready = status.ready
         is_unready = config.ready_pattern is not None and not self.ready and not self.outcome
-        self.match = folder.read_match() if is_unready else None  # What `ready` will be, but for watched files.
+        self.match = folder.read(Ready) if is_unready else None  # What `ready` will be, but for watched files.
         self._seeks_ready = is_unready and not self.match
         self.vitals = status.vitals
         for name in (*config.start.streams, *status.streams):
@@ -133,7 +132,7 @@ class SpooledTape:
         """Records that the store has answered, after which `ship` neither creates it nor chooses another."""
         with self._repairing, contextlib.suppress(OSError):
             self.config = replace(self.config, store_was_seen=True)
-            self.folder.write_config(self.config)
+            self.folder.write(self.config)
 
     def announce_change(self) -> None:
         """Saves the status, and only then deletes what its gaps cover."""
@@ -153,7 +152,7 @@ class SpooledTape:
         self.apply_keep()
         self._save()
         with contextlib.suppress(OSError):
-            self.folder.write_exit(record)
+            self.folder.write(record)
         self.exit = record
 
     def finish(self, outcome: Outcome) -> None:
@@ -162,7 +161,7 @@ class SpooledTape:
         self.apply_keep()
         with contextlib.suppress(OSError):
             self._repair()
-            self.folder.write_end(End(outcome, self.status()))
+            self.folder.write(End(outcome, self.status()))
         self.outcome = outcome
 
     def close(self) -> None:
@@ -234,7 +233,8 @@ class SpooledTape:
         return {name: stream.size for name, stream in self.streams.items()}
 
     def _set_match(self, match: Ready) -> None:
-        self.folder.write_match(match)
+        with contextlib.suppress(OSError):
+            self.folder.write(match)
         self.match = match
 
     def _stop_scanning(self) -> None:
@@ -271,7 +271,7 @@ class SpooledTape:
             status = self.status()
             with contextlib.suppress(OSError):
                 self._repair()
-                self.folder.write_status(status)
+                self.folder.write(status)
             return status
 
     def _repair(self) -> None:

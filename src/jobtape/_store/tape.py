@@ -22,7 +22,7 @@ from jobtape._format.states import LISTING_LAG_US, STALE_AFTER_US, AttemptFacts,
 from jobtape._schedulers.placement import is_this_host
 from jobtape._secrets import detection
 from jobtape._secrets.masking import Masker
-from jobtape._spool.folder import TapeFolder
+from jobtape._spool.folder import RecordingConfig, TapeFolder
 from jobtape._spool.stream import SpooledStream
 from jobtape._store.backends.interface import Backend, Entry
 from jobtape._store.listing import Listing
@@ -253,12 +253,12 @@ class StoredTape:
         """Takes the spool's latest status, which costs the store nothing. The state stays as it was."""
         if self._sight and (spool := self.spool):
             watched_us = spool.read_watched_us()
-            if status := spool.read_status():
+            if status := spool.read(Status):
                 self._sight = self._sight._replace(status=status, watched_us=watched_us)
 
     @functools.cached_property
     def _masker(self) -> Masker | None:
-        config = self.spool.read_config() if self.spool else None
+        config = self.spool.read(RecordingConfig) if self.spool else None
         return config.masker if config else detection.own_masker()
 
     def _relist(self) -> None:
@@ -279,12 +279,12 @@ class StoredTape:
             return _SpoolSight()
         supervisor_lives = host.is_alive(self.start.supervisor) if self.start.supervisor else None
         watched_us = spool.read_watched_us()  # Before the status, which then names every file found by that time.
-        is_locked, end, status = spool.is_locked(), spool.read_end(), spool.read_status()
+        is_locked, end, status = spool.is_locked(), spool.read(End), spool.read(Status)
         if is_locked or (supervisor_lives and not end):
             return _SpoolSight(True, end, status, watched_us)
         # A folder that we cannot see may be another user's, or in another container's /var/tmp.
         is_dead = spool.is_whole() or (supervisor_lives is False and not spool.is_hidden())
-        return _SpoolSight(False if is_dead else None, end, status, exit=spool.read_exit())
+        return _SpoolSight(False if is_dead else None, end, status, exit=spool.read(Exit))
 
     def _record(self, name: str, kind: type[T]) -> T | None:
         if name not in self._fetched and name in self.listing.objects:

@@ -6,6 +6,7 @@ import os
 import select
 import sys
 import termios
+from collections.abc import Iterable
 
 
 def flush_output() -> None:
@@ -27,6 +28,16 @@ def open_fds() -> list[int]:
 def inheritable_fds() -> list[int]:
     """Returns the inheritable descriptors beyond 2. None of our own is, so these came from whoever started us."""
     return [fd for fd in open_fds() if fd > 2 and os.get_inheritable(fd)]
+
+
+def set_inheritable(fds: Iterable[int], inheritable: bool) -> None:
+    for fd in fds:
+        os.set_inheritable(fd, inheritable)
+
+
+def close_all(fds: Iterable[int]) -> None:
+    for fd in fds:
+        os.close(fd)
 
 
 def _is_open(fd: int) -> bool:
@@ -66,10 +77,11 @@ def write_all(fd: int, data: bytes) -> None:
             poll.poll()
 
 
-def is_readable(fd: int, timeout_s: float = 0) -> bool:
-    """Whether a read would return at once, with data or with the end."""
+def is_readable(*fds: int, timeout_s: float = 0) -> bool:
+    """Whether a read of any of them would return at once, with data or with the end."""
     poll = select.poll()
-    poll.register(fd, select.POLLIN)
+    for fd in fds:
+        poll.register(fd, select.POLLIN)
     return bool(poll.poll(max(timeout_s, 0) * 1000))
 
 

@@ -124,7 +124,7 @@ class LaunchCloser:
     def _salvage(self) -> None:
         """Ships what a dead worker left in this host's spool. Otherwise its finished tasks would run again."""
         from jobtape._recorder.salvage import salvage
-        from jobtape._spool.root import Spool
+        from jobtape._spool.folder import Spool
 
         for _ in salvage(Spool(Settings(spool=self._batch.manifest.options.get("spool")).spool())):
             pass

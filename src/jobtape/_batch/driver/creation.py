@@ -36,8 +36,8 @@ from jobtape._format import keys, names, records
 from jobtape._format.batches import Batch, Roster
 from jobtape._jobs.catalog import Catalog, open_catalog
 from jobtape._jobs.ledger import Ledger
-from jobtape._runner.capacity import check_room_for_one
 from jobtape._runner.plan import as_pairs
+from jobtape._runner.spawning import check_room_for_one
 from jobtape._schedulers import engine_named, runs_locally
 from jobtape._schedulers.placement import host_name, is_this_host
 from jobtape._secrets.detection import hidden_values, mask_command

@@ -19,7 +19,7 @@ from jobtape._batch.worker.caller import fds_to_lend
 from jobtape._format import keys, ranges
 from jobtape._format.batches import Submission
 from jobtape._format.records import RUNNING
-from jobtape._runner import capacity
+from jobtape._runner.spawning import most_open_tapes
 from jobtape._schedulers import runs_locally
 from jobtape._schedulers.interface import Unanswered
 from jobtape._schedulers.placement import host_name
@@ -63,7 +63,7 @@ class Submitter:
             self._submit_at = 0 if is_local else time.monotonic() + _SETTLE_BEFORE_RETRY_S
 
     def _within_own_limits(self, wanted: int, due: int) -> int:
-        most, limit = capacity.most_open_tapes()
+        most, limit = most_open_tapes()
         if min(wanted, due) > most:
             self._notify_once(f"running {most} at once and not {wanted}, since {limit}")
         return min(wanted, most)

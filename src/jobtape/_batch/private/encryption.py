@@ -112,7 +112,7 @@ def _find_or_create() -> str:
     except OSError:
         if os.path.lexists(in_home):
             raise
-    from jobtape._spool.root import Spool  # Each call's runner imports this module, and never needs the spool.
+    from jobtape._spool.folder import Spool  # Each call's runner imports this module, and never needs the spool.
 
     # There is no home that can be written. The default spool is refused unless it is this user's own.
     Spool(default_spool()).prepare()

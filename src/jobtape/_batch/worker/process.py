@@ -35,7 +35,7 @@ from jobtape._jobs.ledger import Ledger
 from jobtape._runner.attempt import Work
 from jobtape._runner.outcomes import EXIT_OWN_FAILURE
 from jobtape._runner.plan import Destination, Plan, make_plan
-from jobtape._runner.recorder_link import RecorderLink
+from jobtape._runner.recording import RecorderLink
 from jobtape._runner.worker_supervisor import WorkerSupervisor
 from jobtape._schedulers import runs_locally
 from jobtape._schedulers.interface import INDEX_VARIABLE
