@@ -114,7 +114,7 @@ def drive_with_output(plan: Plan, driver: Driver) -> bool:
     """
     engine, is_over = driver.options(1).engine, threading.Event()
     descriptors.flush_output()
-    driver.attach(Caller(host.identify(os.getpid()), destination_of(1, 2), plan.echo_bytes))
+    driver.caller = Caller(host.identify(os.getpid()), destination_of(1, 2), plan.echo_bytes)
     receiver = OutputReceiver(Catalog(plan.config.location), driver.private, runs_locally(engine), plan.echo_bytes)
     driving = _start_thread(driver.run)
     receiving = _start_thread(lambda: plan.echo_bytes == 0 or receiver.run(is_over))

@@ -110,7 +110,7 @@ def _wants_more(scanner: LogScanner, judgement: Judgement, ending: Ending) -> bo
 
 
 def _has_succeeded(timeline: Timeline, scanners: Sequence[LogScanner]) -> bool:
-    """A log with no exit code has succeeded if it says so, or if it has a closing line and no trouble at its end."""
+    """Whether a log with no exit code says that it succeeded, or has a closing line and no trouble at its end."""
     if timeline.reports or timeline.says_it_succeeded:
         return not timeline.reports
     closing_lines = [text for scanner in scanners for text in _closing_lines_in(scanner.log)]
@@ -123,7 +123,7 @@ def _has_succeeded(timeline: Timeline, scanners: Sequence[LogScanner]) -> bool:
 
 
 def _closing_lines_in(log: Log) -> list[str]:
-    """A kind of line that recurs, such as "epoch 7 done", tells of progress and not of the end."""
+    """Returns a log's closing lines. One that recurs, such as "epoch 7 done", is progress and is left out."""
     tail = [quote.text for quote in last_lines(log, _LINES_COMPARED) if any(map(str.isalpha, quote.text))]
     counts = collections.Counter(map(template_of, tail))
     alone = [text for text in tail[-_CLOSING_LINES:] if counts[template_of(text)] == 1 or lines.declares_success(text)]
@@ -135,7 +135,7 @@ def _is_slight(hit: Hit) -> bool:
 
 
 def _with_exit_code_from(timeline: Timeline, ending: Ending) -> Ending:
-    """A scheduler's report may give the exit code that the user did not."""
+    """Takes the exit code from a scheduler's report in the log, if the user gave none."""
     codes = [int(code) for hit in timeline.last if (code := hit.fields.get("exit", "")).isdecimal() and len(code) < 5]
     return ending._replace(exit_code=codes[-1]) if codes and not endings.status_of(ending) else ending
 
@@ -237,7 +237,7 @@ def _best_weak_hit(timeline: Timeline, roles: Sequence[Role]) -> Hit | None:
 
 
 def _after_vague_banner(hits: Sequence[Hit]) -> Hit | None:
-    """In an unbroken run of complaints, the first may say only FATAL, and a later one say what is wrong."""
+    """Returns the first specific complaint in an unbroken run, since those before it may say only FATAL."""
     for before, hit in itertools.pairwise(hits):
         are_complaints = before.rule.role is hit.rule.role is Role.COMPLAINT
         if not (are_complaints and _is_vague(before)) or before.following.plain_lines:
@@ -248,7 +248,7 @@ def _after_vague_banner(hits: Sequence[Hit]) -> Hit | None:
 
 
 def _episodes(hits: Sequence[Hit]) -> list[list[Hit]]:
-    """The last episode is empty if the log ends in progress."""
+    """Splits hits into episodes. The last episode is empty if the log ends in progress."""
     episodes: list[list[Hit]] = [[]]
     for hit in hits:
         episodes[-1].append(hit)
@@ -268,7 +268,7 @@ def _root_of(episode: Sequence[Hit]) -> Hit | None:
 
 
 def _reason_for(verdict: Hit, hits_after: Sequence[Hit]) -> Hit:
-    """Some schedulers say that a job was cancelled, and only then that it was their own doing."""
+    """Returns the reason behind a verdict. Some schedulers say "cancelled" first, and only then why."""
     reasons = (hit for hit in hits_after if hit.rule.role in (Role.VERDICT, Role.CAUSE) and hit.rule.cause in _IMPOSED)
     return next(reasons, verdict) if verdict.rule.cause == "cancelled" else verdict
 
@@ -281,7 +281,7 @@ def _first_error(hits: Sequence[Hit]) -> Hit | None:
         is_unrelated = later.rule.cause in (EXCEPTION, "crash") or hit.rule.cause == later.rule.cause == "missing-input"
         is_passed_over = is_unrelated and hit.following.plain_lines >= _LINES_THAT_SHOW_SURVIVAL
         has_other_cause = not later.is_survivable and later.rule.cause != hit.rule.cause
-        is_a_notice = has_other_cause and lines.is_plain_statement(hit.quote.text)
+        is_a_notice = has_other_cause and not lines.ALARM.search(hit.quote.text)
         if not (hit.is_survivable and (is_passed_over or is_a_notice)):
             return hit
     return errors[-1] if errors else None
@@ -332,7 +332,7 @@ def _with_role(hits: Iterable[Hit], role: Role) -> list[Hit]:
 
 def _died_writing(timeline: Timeline, ending: Ending) -> bool:
     troubles = [hit.quote.text for hit in timeline.last if hit.is_trouble and not hit.is_mild]
-    return endings.fatal_signal(ending) is signal.SIGPIPE or any(map(lines.tells_of_failed_write, troubles[:1]))
+    return endings.fatal_signal(ending) is signal.SIGPIPE or any(map(lines.FAILED_WRITE.search, troubles[:1]))
 
 
 def _by_line(hit: Hit, rank: CauseRank) -> Judgement:
@@ -340,8 +340,8 @@ def _by_line(hit: Hit, rank: CauseRank) -> Judgement:
 
 
 def _as_command(hit: Hit) -> Hit:
-    """A shell says the same of a missing program as of a missing input, and only its exit code tells them apart."""
-    if not lines.is_from_shell(lines.body_of(hit.quote.text)):
+    """Reads a shell's "no such file" as a missing program. Only the exit code tells that from a missing input."""
+    if not lines.SHELL_MESSAGE.match(lines.body_of(hit.quote.text)):
         return hit
     return hit._replace(rule=replace(hit.rule, cause="missing-executable", summary="command not found"))
 

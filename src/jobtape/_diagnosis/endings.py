@@ -104,7 +104,7 @@ def status_of(ending: Ending) -> str:
 
 
 def _at_memory_limit(ending: Ending) -> Explanation | None:
-    """Where a scheduler polls memory and kills by itself, no OOM kill is counted."""
+    """Explains a kill by the last memory samples. A scheduler that kills by itself leaves no OOM count."""
     limit_bytes = ending.vitals.memory_limit_bytes
     used_bytes = max((sample.memory_bytes for sample in ending.vitals.samples[-_LAST_SAMPLES:]), default=0)
     if not limit_bytes or used_bytes < limit_bytes * _NEAR_THE_LIMIT:

@@ -1,4 +1,4 @@
-"""From attempts to findings: those that failed alike are grouped, and the root cause comes first."""
+"""Turns attempts into findings. Those that failed alike are grouped, and the root cause comes first."""
 
 import collections
 import re
@@ -63,7 +63,7 @@ def explain(
     max_bytes: int,
     more_successes: Callable[[], Sequence[Attempt]] = tuple,
 ) -> list[Finding]:
-    """`more_successes` gives attempts to compare with, in case none of those asked about succeeded."""
+    """Diagnoses and groups attempts. `more_successes` gives others to compare with, if none of these succeeded."""
     diagnoses, successes = [], []
     for attempt in attempts:
         if attempt.has_failed is not False and (diagnosis := diagnose(rulebook, attempt, max_bytes)):
@@ -138,7 +138,7 @@ def _advice(diagnosis: Diagnosis) -> str:
 
 
 def _is_at_a_limit(diagnosis: Diagnosis) -> bool:
-    """The summary of such a failure may hold another figure for each attempt, since a retry raises the limit."""
+    """Whether it ran out of time or memory. Its summary may differ by attempt, since retries raise the limit."""
     return not diagnosis.hit and diagnosis.explanation.cause in _LIMITS
 
 
@@ -256,7 +256,7 @@ def _templates_in(attempt: Attempt) -> dict[str, tuple[LogPage, int]]:
 
 
 def _head_and_tail(log: Log) -> Iterator[tuple[LogPage, range]]:
-    """A line that is cut would be a template of its own, so it is left out."""
+    """Yields the whole lines at both ends of a log. A line that is cut would be a template of its own."""
     for held in dict.fromkeys([*log.held[:1], *log.held[-1:]]):
         is_short = held.end - held.start <= 2 * _END_BYTES
         cuts = [held] if is_short else [(held.start, held.start + _END_BYTES), (held.end - _END_BYTES, held.end)]

@@ -30,24 +30,27 @@ _PREFIX = re.compile(
     )[ \t]?)*""",
     re.VERBOSE,
 )
-_TRACE = re.compile(
+# A stack frame, a ruled line or a dump belongs to an error's report, and is no sign that work goes on.
+TRACE = re.compile(
     r"""^\s++(?!.*\d\.\d+\S*\s.*\d\.\d)[^\s\d]              # Indented, and no row of figures.
     | ^\s*\d+:\s | ^\W*$ | ^[|+\#] | ^\[[\w.-]+:\d+[\]:]
     | ^(?:at|frame|from|goroutine|Traceback|Calls:|Stack\w*|Backtrace)\b
     | 0x[0-9a-f]{4} | \b0000[0-9A-F]{12}\b | \.so\b | NCCL\ INFO | _allocator\.cc""",
     re.VERBOSE,
 )
-_SOURCE_CODE = re.compile(
+# Tracebacks, `set -x` and LSF's report all quote code, which names errors that have not happened.
+SOURCE_CODE = re.compile(
     r"""\s*(?:\++\ \S | \#(?:SBATCH|BSUB|PBS|\$|!) | >\ \w+(?:\(|\ <-) | (?:raise|throw|assert|except|echo|trap)[ ]
     | (?:print|printf|stop|warnings\.warn|sys\.exit|log(?:ger|ging)?\.\w+)\( | if\ .*(?::|then|\{)$ | File\ ".*",\ line
     | at\ [\w.$<>/]+\( | .*(?:\|\||&&)\ (?:\{\ )?echo\ )""",
     re.VERBOSE,
 )
 _VARIABLE = re.compile(r"""\S*[\d/]\S*|(?<!\w)'[^']*'|"[^"]*\"""")
-_PROGRESS_BAR = re.compile(r"\d%\s?[|\[]|\[[=#]+>?[ .]*\]")
-_SHELL = re.compile(r"(?:\S+: (?:line )?\d+|\S*sh): [^\s:]+: ")
-_MILD = re.compile(r"(?i:\bwarn(?:ing)?\b)|[a-z]Warning\b|\b(?:INFO|DEBUG|NOTE|Note)\b|^[WI]\d{4} |^[WI] \S+\.cc:")
-_RECOVERY = re.compile(
+PROGRESS_BAR = re.compile(r"\d%\s?[|\[]|\[[=#]+>?[ .]*\]")
+# This is a shell's own message, and not that of a built-in such as `cd`.
+SHELL_MESSAGE = re.compile(r"(?:\S+: (?:line )?\d+|\S*sh): [^\s:]+: ")
+MILD_LEVEL = re.compile(r"(?i:\bwarn(?:ing)?\b)|[a-z]Warning\b|\b(?:INFO|DEBUG|NOTE|Note)\b|^[WI]\d{4} |^[WI] \S+\.cc:")
+RECOVERY = re.compile(
     r"\b(?:retrying|will (?:re)?try|trying again|retry (?:in|\d)|fall(?:ing|s)? ?back|ignor(?:ing|ed)|skipping"
     r"|continuing|recovered|non-?fatal|using (?:the )?defaults?|(?:reducing|halving) (?:the )?batch|reconnect(?:ed|ing)"
     r"|succeeded (?:after|on)|from scratch)\b(?![=/_(])",
@@ -63,14 +66,16 @@ _SUCCESS = re.compile(
     r"|(?:terminated|ended) (?:normally|gracefully)|exit(?:ed with)? (?:code|status):? 0|have a nice day)\b",
     re.IGNORECASE,
 )
-_ALARM = re.compile(
+# A line without these words only states a fact, such as that there is no checkpoint.
+ALARM = re.compile(
     r"error|exception|fatal|fail|can.?n.t|could ?n.t|unable|denied|no such|: .*not found|not writ|no package",
     re.IGNORECASE,
 )
 _BAD_END = re.compile(r"FAIL|[1-9]\d* failed|[Uu]nsuccess|with (?:an )?error|(?:status|code|rc)\W{1,3}[1-9]")
-_FAILED_WRITE = re.compile(r"Broken ?pipe|Input/output error|\b(?:EPIPE|EIO)\b", re.IGNORECASE)
-_WRAPS = re.compile(r"\s*(?:During handling of the above exception|The above exception was the direct cause)")
-_EXPLAINS = re.compile(r"\s*(?:Caused by|Suppressed:|\[cause\]|caused by:|what\(\):|! |In addition: Warning)")
+FAILED_WRITE = re.compile(r"Broken ?pipe|Input/output error|\b(?:EPIPE|EIO)\b", re.IGNORECASE)
+# Python says that the next error was raised because of the last. Java, R and C++ say that it is the reason for it.
+BEFORE_WRAPPER = re.compile(r"\s*(?:During handling of the above exception|The above exception was the direct cause)")
+BEFORE_REASON = re.compile(r"\s*(?:Caused by|Suppressed:|\[cause\]|caused by:|what\(\):|! |In addition: Warning)")
 _PART_BYTES = 4 * KIB  # A longer line is taken in overlapping parts, which bounds the time of any pattern.
 _PART_STEP_BYTES = 3 * KIB
 _LINES_BEFORE = 3  # Python names the file and line that far above an exception.
@@ -102,43 +107,6 @@ def excerpt(line: str, around: int = 0) -> str:
     return ("…" if start else line[0]) + line[start + 1 : end - 1] + ("…" if end < len(line) else line[-1])
 
 
-def is_trace(body: str) -> bool:
-    """A stack frame, a ruled line or a dump belongs to an error's report, and is no sign that work goes on."""
-    return _TRACE.search(body) is not None
-
-
-def is_progress_bar(body: str) -> bool:
-    return _PROGRESS_BAR.search(body) is not None
-
-
-def is_source_code(body: str) -> bool:
-    """Tracebacks, `set -x` and LSF's report all quote code, which names errors that have not happened."""
-    return _SOURCE_CODE.match(body) is not None
-
-
-def is_from_shell(body: str) -> bool:
-    """Says whether the message is a shell's own, and not that of a built-in such as `cd`."""
-    return _SHELL.match(body) is not None
-
-
-def is_mild(body: str) -> bool:
-    return _MILD.search(body) is not None
-
-
-def is_plain_statement(body: str) -> bool:
-    """Says whether a line states a fact, such as that there is no checkpoint, and does not call it a failure."""
-    return _ALARM.search(body) is None
-
-
-def tells_of_recovery(body: str) -> bool:
-    return _RECOVERY.search(body) is not None
-
-
-def tells_of_failed_write(body: str) -> bool:
-    """Such a write goes to a pipe or a terminal whose other end is gone."""
-    return _FAILED_WRITE.search(body) is not None
-
-
 def is_closing_line(body: str) -> bool:
     return declares_success(body) or (_CLOSING_LINE.search(body) is not None and not _BAD_END.search(body))
 
@@ -153,16 +121,6 @@ def continues_on(body: str, next_body: str) -> bool:
     if body.endswith(":") or "FOAM FATAL" in body:
         return any(map(str.isalpha, next_body))
     return "terminate called after" in body and next_body.lstrip().startswith("what():")
-
-
-def announces_wrapper(body: str) -> bool:
-    """Says whether the next error was raised because of the last, in Python's words."""
-    return _WRAPS.match(body) is not None
-
-
-def announces_reason(body: str) -> bool:
-    """Says whether the next error is the reason for the last, in the words of Java, R or C++."""
-    return _EXPLAINS.match(body) is not None
 
 
 class Quote(NamedTuple):

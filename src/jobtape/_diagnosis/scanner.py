@@ -1,4 +1,4 @@
-"""Finding the lines of a log that rules match. The head is read first, and then the log from its end backwards."""
+"""Finds the lines of a log that rules match. It reads the head first, and then the log from its end backwards."""
 
 import bisect
 import collections
@@ -78,17 +78,13 @@ def _scan_block(rulebook: Rulebook, log: Log, held: Span, block: Span) -> list[H
         by_rule[matches[index][0].rule].append(index)
     troubles = [indexes for rule, indexes in by_rule.items() if rule.role is not Role.HARMLESS]
     known_shapes = {shapes[index] for indexes in troubles for index in indexes}
-    hits = []
-    for index, next_index in itertools.pairwise(
-        [*sorted(itertools.chain(*map(_first_and_last, troubles))), len(shapes)]
-    ):
+    hits, kept = [], sorted(itertools.chain(*map(_first_and_last, troubles)))
+    for index, next_index in itertools.pairwise([*kept, len(shapes)]):
         if block.start <= page.cursors[index] < block.end:
             between = (one for one in range(index + 1, next_index) if page.raw[one] and shapes[one] not in known_shapes)
             next_body = page.skimmed_body(next_index) if next_index < len(shapes) else ""
-            following = _following_lines(
-                page.body(index), map(page.skimmed_body, itertools.islice(between, _LINES_LOOKED_AHEAD)), next_body
-            )
-            hits.append(_hit(page, index, matches[index], following))
+            bodies = map(page.body, itertools.islice(between, _LINES_LOOKED_AHEAD))
+            hits.append(_hit(page, index, matches[index], _following_lines(page.body(index), bodies, next_body)))
     return hits
 
 
@@ -104,7 +100,7 @@ def _match(
         for index in _first_and_last(indexes):
             body, before = page.body(index), functools.partial(page.lines_before, index)
             found = rulebook.matches(body, picked[shape], before)
-            if found and not lines.is_source_code(body) and not page.is_in_next_part(index, found[0].found.start()):
+            if found and not lines.SOURCE_CODE.match(body) and not page.is_in_next_part(index, found[0].found.start()):
                 matches[index] = found
     return matches
 
@@ -119,7 +115,7 @@ def _follow_tracebacks(page: LogPage, matches: dict[int, list[Match]]) -> None:
                 own = matches.get(index, [])
                 goes_first = rule.role is Role.HARMLESS or not own or own[0].rule.role is Role.COMPLAINT
                 matches[index] = [Match(rule, found), *own] if goes_first else [*own, Match(rule, found)]
-            if found or not lines.is_trace(body):
+            if found or not lines.TRACE.search(body):
                 break
 
 
@@ -132,40 +128,38 @@ def _hit(page: LogPage, index: int, matches: list[Match], following: FollowingLi
         fields["what"] += quote.text.removeprefix(text)
     # A missing file may be survived, but not when it comes as an uncaught exception.
     is_survivable = rule.survivable and all(other.survivable or other.role is not Role.ERROR for other, _ in matches)
-    is_mild = lines.is_mild(found.string[: found.start() + _LEVEL_CHARS])
+    is_mild = bool(lines.MILD_LEVEL.search(found.string[: found.start() + _LEVEL_CHARS]))
     cursor = page.cursors[index]
     return Hit(rule, cursor, quote.log.time_at(cursor), quote, fields, is_survivable, is_mild, following)
 
 
 def _following_lines(own_body: str, bodies: Iterator[str], next_body: str) -> FollowingLines:
-    """Work that goes on prints the same kind of line again and again, with other numbers in it."""
+    """Sums up the lines after a hit. Work that goes on repeats one kind of line, with other numbers in it."""
     alike: dict[tuple[bytes, ...], set[str]] = collections.defaultdict(set)
     plain_lines, is_adjacent = 0, True
-    is_recovery = lines.tells_of_recovery(own_body)
-    is_wrapper, is_reason = False, lines.announces_reason(next_body)
+    is_recovery = bool(lines.RECOVERY.search(own_body))
+    is_wrapper, is_reason = False, bool(lines.BEFORE_REASON.match(next_body))
     opens_traceback = False
     for body in filter(None, bodies):
         opens_traceback |= is_adjacent and body.startswith("Traceback")
-        is_bar = lines.is_progress_bar(body)  # It is drawn again after each message, so only its moving tells.
+        is_bar = bool(lines.PROGRESS_BAR.search(body))  # A bar is redrawn after each message.
         is_adjacent &= is_bar
-        if lines.announces_wrapper(body):
+        if lines.BEFORE_WRAPPER.match(body):
             is_wrapper = True
-        elif lines.announces_reason(body):
+        elif lines.BEFORE_REASON.match(body):
             is_reason = True
-        elif not lines.is_trace(body):
+        elif not lines.TRACE.search(body):
             plain_lines += not is_bar
-            is_recovery |= plain_lines <= 2 and lines.tells_of_recovery(body)
+            is_recovery |= plain_lines <= 2 and bool(lines.RECOVERY.search(body))
             kind = alike[tuple(shape_of(body.encode()).split())]
             kind.add(body)
             if len(kind) == _ALIKE_LINES_ARE_PROGRESS or plain_lines == _ANY_LINES_ARE_PROGRESS:
                 return FollowingLines(plain_lines, True, is_recovery)
-    is_reason |= is_adjacent and (
-        lines.continues_on(own_body, next_body) or _indent_of(next_body) > _indent_of(own_body)
-    )
+    is_reason |= is_adjacent and (lines.continues_on(own_body, next_body) or _indent(next_body) > _indent(own_body))
     return FollowingLines(plain_lines, False, is_recovery, is_wrapper, is_reason and plain_lines < 3, opens_traceback)
 
 
-def _indent_of(body: str) -> int:
+def _indent(body: str) -> int:
     return len(body) - len(body.lstrip())
 
 

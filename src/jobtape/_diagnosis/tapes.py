@@ -77,7 +77,7 @@ class StreamLog:
 
 
 class _Text:
-    """Evidence that is in a record, and in no stream."""
+    """A log whose text comes from a record, and not from a stream."""
 
     def __init__(self, source: str, data: bytes, time_us: int) -> None:
         self._data, self._time_us = data, time_us
@@ -158,7 +158,7 @@ def _fatal_scheduler_end(tape: StoredTape) -> SchedulerEnd | None:
 
 
 def _ended_with_its_job(tape: StoredTape, end: SchedulerEnd) -> bool:
-    """A verdict on a whole job does not explain a step that failed by itself, or long before."""
+    """Whether a step ended with its job. The job's verdict does not explain one that failed by itself."""
     outcome, report, vitals = tape.outcome, end.report, tape.status.vitals
     if outcome and outcome.reason == UNRECORDED:
         return True

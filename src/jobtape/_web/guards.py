@@ -34,7 +34,7 @@ _MAX_NUMBER = 1 << 62
 
 
 class AccessGuard:
-    """`own_names` are this server's. `proxy_names` are those that the user has vouched for."""
+    """Admits a request by its host, origin and token. The user has vouched for `proxy_names`."""
 
     def __init__(self, token: str, own_names: Collection[str], proxy_names: Collection[str]) -> None:
         self._token = token
@@ -49,7 +49,7 @@ class AccessGuard:
             raise HTTPException(403, f"this server does not answer to {name!r}; see jobtape serve --allow-host")
 
     def check_origin(self, request: HTTPConnection) -> None:
-        """Browsers send cookies to any port, so another user's page on this host is a stranger too."""
+        """Refuses other sites' pages, even on this host, since browsers send cookies to any port."""
         origin = request.headers.get("origin")
         is_own = origin is None or origin.partition("://")[2].lower() == request.headers.get("host", "").lower()
         is_allowed = is_own or _host_in(origin or "") in self._proxy_names

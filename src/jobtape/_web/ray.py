@@ -33,7 +33,7 @@ _FRAME_CHARS = 256 * KIB  # A client refuses a message of 4 MiB.
 
 
 def find(store: SharedStore, name: str) -> JobSnapshot:
-    """A Ray job has the name `ray-ID` unless it was given another. Then it is looked for among the newest."""
+    """Finds a job by its name or its Ray id. A Ray job that is not named `ray-ID` is looked for among the newest."""
     for candidate in (name, default_job("", Placement("ray", name))):
         with contextlib.suppress(NotFound):
             return store.snapshot(candidate)

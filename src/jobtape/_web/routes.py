@@ -64,7 +64,7 @@ class JsonRoutes:
         return {"version": jobtape.__version__, "store": self._store.catalog().location.url}
 
     def _jobs(self, query: Query) -> object:
-        """The page is cut short if few jobs are wanted and many have to be read."""
+        """Returns a page of jobs. It is cut short if few jobs match and many have to be read."""
         states, words, count = query.states(), _words(query), query.limit(50, limits.JOBS_PER_PAGE)
         jobs: list[dict[str, Any]] = []
         reached, unread, deadline = None, 0, math.inf
@@ -116,9 +116,8 @@ class JsonRoutes:
             ref = self._store.select(ref).ref
         job = (self._store.select(ref._replace(attempt=None)) if ref.task else self._store.snapshot(ref.job)).job
         # Only another ending can change the findings.
-        endings = hash(
-            tuple((tape.prefix, tape.state, tape.is_complete) for tape in job.tapes if tape.state != RUNNING)
-        )
+        ended = (tape for tape in job.tapes if tape.state != RUNNING)
+        endings = hash(tuple((tape.prefix, tape.state, tape.is_complete) for tape in ended))
 
         def find(known: tuple[object, object] | None) -> tuple[object, object]:
             if known and known[0] == endings:

@@ -1,4 +1,4 @@
-"""Listening, and taking each request past the guards to its route. An error becomes a response of one line."""
+"""Listens, and takes each request past the guards to its route. An error becomes a response of one line."""
 
 import asyncio
 import contextlib
@@ -106,7 +106,7 @@ class App:
         raise NotFound(f"there is no route {path!r}")
 
     def _page(self, request: HTTPConnection) -> Response:
-        """The page's own files hold no data, so they need no token."""
+        """Serves the page's own files. They hold no data, so they need no token."""
         found = _PAGE_ROUTE.fullmatch(request.scope["path"])
         if not found or (name := found[1] or "index.html") not in self._files:
             raise NotFound("there is no such page")
@@ -120,28 +120,26 @@ class App:
 
     async def _answer_api(self, request: HTTPConnection, name: str) -> Response:
         if name in STREAM_ROUTES:
-            return await self._on_thread("read", self._events if name == "events" else self._download, request)
+            query = Query(request.query_params, STREAM_ROUTES[name])
+            return await self._on_thread("read", self._events if name == "events" else self._download, request, query)
         if (route := self._routes.get(name)) is None:
             raise NotFound(f"there is no route {name!r}{did_you_mean(name, [*self._routes, *STREAM_ROUTES])}")
         query = Query(request.query_params, route.parameters.split())
         return await self._on_thread(route.threads, _as_json, request, functools.partial(route.answer, query))
 
-    def _download(self, request: HTTPConnection) -> Response:
-        query = Query(request.query_params, STREAM_ROUTES["download"])
+    def _download(self, request: HTTPConnection, query: Query) -> Response:
         tape = self._store.tape(query.required("ref"))
         return download(tape, query.stream(tape), request.headers, self._transfers)
 
-    def _events(self, request: HTTPConnection) -> Response:
-        query = Query(request.query_params, STREAM_ROUTES["events"])
+    def _events(self, request: HTTPConnection, query: Query) -> Response:
         tape, resumed = self._store.tape(query.required("ref")), request.headers.get("last-event-id")
         reader = StreamReader(tape, query.stream(tape))
         cursor = whole_number("Last-Event-ID", resumed) if resumed else query.number("cursor") or 0
         if resumed and reader.has_ended_at(cursor):
             return Response(None, 204)  # That is what stops a browser from coming back.
         events = self._feeds.follow(tape, reader.name, reader.size, cursor)
-        return StreamedResponse(
-            events, self._followers, {"content-type": "text/event-stream", "x-accel-buffering": "no"}
-        )
+        headers = {"content-type": "text/event-stream", "x-accel-buffering": "no"}
+        return StreamedResponse(events, self._followers, headers)
 
     async def _answer_ray(
         self, request: HTTPConnection, version: str | None, job: str | None, part: str | None
@@ -186,7 +184,7 @@ def _as_json(request: HTTPConnection, answer: Callable[[], object]) -> Response:
 
 
 def _error_response(error: Exception, is_json: bool) -> Response:
-    """The body is JSON for our own API, and plain text otherwise, as Ray's clients expect."""
+    """Returns an error as JSON for our own API, and otherwise as the plain text that Ray's clients expect."""
     if isinstance(error, HTTPException):
         status, message, headers = error.status_code, error.detail, error.headers
     elif isinstance(error, Error):
@@ -201,7 +199,7 @@ def _error_response(error: Exception, is_json: bool) -> Response:
 
 
 def listen(host: str, port: int | None) -> socket.socket:
-    """With no port given, it takes the usual one, or any if another user has that."""
+    """Opens the server's socket. With no port given, it takes the usual one, or any if that is in use."""
     try:
         family, _, _, _, address = min(socket.getaddrinfo(host, port or 0, type=socket.SOCK_STREAM))
         if port is None:

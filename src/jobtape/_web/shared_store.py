@@ -125,9 +125,8 @@ class JobSnapshot:
         end_us = max(map(summaries.last_seen_us, job.newest), default=job.origin.time_us) if has_ended else None
         self.summary["end_time"] = end_us and summaries.rfc3339(end_us)
         self.summary["command"] = shlex.join(job.origin.command)
-        self.summary["ray_submission_id"] = submission_id(
-            job.origin.placement if isinstance(job.origin, Start) else None
-        )
+        placement = job.origin.placement if isinstance(job.origin, Start) else None
+        self.summary["ray_submission_id"] = submission_id(placement)
 
     @functools.cached_property
     def version(self) -> str:

@@ -43,7 +43,7 @@ _SEND_BYTES = 256 * KIB
 
 
 class StreamedResponse(Response):
-    """If its parts fail midway the connection is cut, so that the client cannot take what it has for the whole."""
+    """Sends parts as they come. If they fail, it cuts the connection, so that a part cannot pass for all."""
 
     def __init__(
         self, parts: AsyncGenerator[bytes], slots: ConnectionLimit, headers: Mapping[str, str], status_code: int = 200
@@ -211,7 +211,7 @@ class _Feed:
             room -= len(event.text)
 
     def read(self, cursor: int, max_bytes: int) -> _Event:
-        """The reader is made anew each time, so that a follower who has stalled holds no frames."""
+        """Reads from a cursor with a new reader, so that a follower who has stalled holds no frames."""
         return _event(cursor, Tape(self.tape.copy).read(self.stream, cursor, max_bytes))
 
     async def _run(self) -> None:

@@ -1,4 +1,4 @@
-"""Finding the rows of a table that may not belong to it: totals, notes, units and other sections.
+"""Finds the rows of a table that may not belong to it: totals, notes, units and other sections.
 
 Each cell has a kind, such as a number, a file's name or a word. A row is compared with the table by those kinds,
 column by column. These are guesses, so they only ever lead to a refusal, and never to a row being left out.

@@ -1,4 +1,4 @@
-"""Tables, as people save them. A table gives exactly its rows, or it is refused with the line that is in doubt.
+"""Reads tables as people save them. A table gives exactly its rows, or is refused with the line that is in doubt.
 
 The header is the row that has the columns which the command asks for.
 """
@@ -124,12 +124,8 @@ def _find_header(text: str, wanted: set[str], source: str) -> _Header:
     if best.fit[0] == 0 and _has_one_column(text):
         return headers[0]._replace(row=next(_rows(text, headers[0].delimiter)))
     for rival in headers:
-        if (
-            rival.fit == best.fit
-            and rival.row.cells != best.row.cells
-            and best.fit[0]
-            and not rival.row.has_stray_quote
-        ):
+        is_tie = best.fit[0] and rival.fit == best.fit and rival.row.cells != best.row.cells
+        if is_tie and not rival.row.has_stray_quote:
             ways = f"{_DELIMITERS[best.delimiter]} or by {_DELIMITERS[rival.delimiter]}"
             raise InvalidArgument(f"{source}: cannot tell whether its columns are parted by {ways}; keep to one")
     return best
@@ -215,10 +211,8 @@ def _check_above_header(above: list[Row], header: Row, rows: list[Row], used: li
     used_names = {fold(header.cells[place]) for place in used}
     for row in above[:-1]:
         if used and used_names <= set(map(fold, row.cells)) and not _COMMENT.match(row.text):
-            advice = "put each table in a file of its own"
-            raise InvalidArgument(
-                f"{source}, line {header.line}: this is a second header, after line {row.line}; {advice}"
-            )
+            problem = f"this is a second header, after line {row.line}; put each table in a file of its own"
+            raise InvalidArgument(f"{source}, line {header.line}: {problem}")
     if row_above := next(rows_like([row for row in above if not _is_no_row(row, header)], header, rows), None):
         problem = f"this looks like a row, but the header is line {header.line}"
         raise InvalidArgument(f"{source}, line {row_above.line}: {problem}; move it below, or begin it with '# '")

@@ -13,7 +13,7 @@ from jobtape._batch.driver.submitter import Submitter
 from jobtape._batch.driver.task_states import TaskStates
 from jobtape._batch.hosts.exclusions import HostWatch
 from jobtape._batch.private.folder import PrivateFolder
-from jobtape._batch.private.manifest import BatchOptions, Caller
+from jobtape._batch.private.manifest import BatchOptions
 from jobtape._format import ranges
 from jobtape._format.batches import Halt, Round
 from jobtape._format.launches import LAUNCH_FAILURE
@@ -59,10 +59,6 @@ class Driver(OpenBatch):
         """What the scheduler said, if it has just turned down all that there was to submit."""
         reports = list(self._launcher.reports.values())
         return reports[0].text if reports and all(one.verdict == LAUNCH_FAILURE for one in reports) else None
-
-    def attach(self, caller: Caller) -> None:
-        """Makes the launches that are submitted from now on send their output to that caller."""
-        self._submitter.caller = caller
 
     def want(self, tasks: Iterable[int], options: BatchOptions | None = None) -> None:
         """Asks for tasks to be run. With options they begin a new round, and without they join the last."""

@@ -37,7 +37,7 @@ _FORGOTTEN = Report(ENDED, "the engine no longer knows of it")
 
 
 class Launcher:
-    """`reports` has the latest report on each launch whose end is not in the ledger.
+    """Keeps, in `reports`, the latest report on each launch whose end is not in the ledger.
 
     `most_launches` is the largest submission to make, which shrinks if the engine turns large ones away.
     """

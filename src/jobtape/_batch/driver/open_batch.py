@@ -15,6 +15,7 @@ from jobtape._base.units import now_us
 from jobtape._batch.driver.attempt_index import AttemptIndex
 from jobtape._batch.private.encryption import KeyFile
 from jobtape._batch.private.folder import PrivateFolder
+from jobtape._batch.private.manifest import Caller
 from jobtape._batch.worker import script
 from jobtape._batch.worker.start_records import KIND, StartRecords
 from jobtape._format import keys, names, records
@@ -100,6 +101,7 @@ class OpenBatch:
         folder, streams = storable(os.fsdecode(self.manifest.folder)), [names.STDOUT, names.STDERR]
         model = Start(self.batch.id, self.batch.job, "", KIND, self.batch.user, "", 0, [], folder, streams)
         self.start_records = StartRecords(model, ledger, self.manifest)
+        self.caller: Caller | None = None  # Launches send their output to this process.
         self._hosts: dict[int, tuple[float, list[str] | None]] = {}
 
     @functools.cached_property

@@ -15,7 +15,6 @@ from jobtape._schedulers import runs_locally
 
 _FREE_MOVES = 2
 
-_AT_ONCE_ON_A_CLUSTER = 1000
 _LAUNCH_S = 3600.0
 _LAUNCH_MARGIN_S = 60.0
 _TASK_MARGIN_S = 6.0  # A task that reaches its limit has a grace, and must be recorded to its end.
@@ -98,10 +97,6 @@ class SubmissionDraft(NamedTuple):
     at_once: int
     resources: Resources
     time_s: float | None
-
-
-def most_at_once(options: BatchOptions, engines_capacity: int | None) -> int:
-    return options.at_once or engines_capacity or _AT_ONCE_ON_A_CLUSTER
 
 
 def fair_share(due: Mapping[int, RetryRequest], queued: int, free: int, most: int) -> dict[int, RetryRequest]:

@@ -14,7 +14,7 @@ from jobtape._batch.driver.launcher import Launcher
 from jobtape._batch.driver.open_batch import OpenBatch
 from jobtape._batch.driver.task_states import TaskStates
 from jobtape._batch.hosts.exclusions import HostWatch
-from jobtape._batch.private.manifest import Assignment, Caller
+from jobtape._batch.private.manifest import Assignment
 from jobtape._batch.worker.caller import fds_to_lend
 from jobtape._format import keys, ranges
 from jobtape._format.batches import Submission
@@ -25,6 +25,7 @@ from jobtape._schedulers.interface import Unanswered
 from jobtape._schedulers.placement import host_name
 from jobtape._system import descriptors
 
+_AT_ONCE_ON_A_CLUSTER = 1000
 _SETTLE_BEFORE_RETRY_S = 1.0  # Failures come in bursts, and each submission costs the scheduler.
 
 
@@ -34,7 +35,6 @@ class Submitter:
         self._task_states, self._host_watch = task_states, host_watch
         self._notify_once = functools.cache(batch.notify)
         self._submit_at = 0.0
-        self.caller: Caller | None = None
         self._lent_fds: dict[int, int] = {}
 
     def close(self) -> None:
@@ -46,7 +46,7 @@ class Submitter:
             options = self._batch.options(round_number)
             try:
                 engine = self._batch.engine(options.engine)
-                most = policy.most_at_once(options, engine.capacity(options.resources))
+                most = options.at_once or engine.capacity(options.resources) or _AT_ONCE_ON_A_CLUSTER
                 most = self._within_own_limits(most, len(due)) if runs_locally(options.engine) else most
                 most, (busy, unfinished) = min(most, self._launcher.most_launches), self._load()
                 if (free := most - busy) <= 0:
@@ -87,15 +87,13 @@ class Submitter:
         tasks = [task for launch in draft.launches for task in ranges.spread(launch)]
         is_patient = not has_choice_of_host or any(map(self._schedule.launch_of, tasks))
         fds = self._lend_fds(is_first=number == 1) if runs_locally(options.engine) else {}
-        self._launcher.submit(
-            Assignment(
-                self._batch.manifest, options, submission, draft.resources, draft.time_s, is_patient, self.caller, fds
-            )
-        )
+        manifest, caller = self._batch.manifest, self._batch.caller
+        assignment = Assignment(manifest, options, submission, draft.resources, draft.time_s, is_patient, caller, fds)
+        self._launcher.submit(assignment)
         self._task_states.assigned(tasks)
 
     def _lend_fds(self, is_first: bool) -> dict[int, int]:
-        wanted = fds_to_lend(self.caller, is_first, bool(self._batch.manifest.options.get("no_stdout")))
+        wanted = fds_to_lend(self._batch.caller, is_first, bool(self._batch.manifest.options.get("no_stdout")))
         self._lent_fds |= {fd: descriptors.copy_of(fd) for fd in wanted if fd not in self._lent_fds}
         return {fd: self._lent_fds[fd] for fd in wanted}
 

@@ -124,7 +124,7 @@ class TaskStates:
         )
 
     def _first_request(self, task: int) -> RetryRequest:
-        """A task avoids the hosts where it failed in earlier rounds, and a worker that has just handed it back."""
+        """Returns a round's first request, which avoids hosts that failed the task or just handed it back."""
         options = self._batch.options(self._schedule.round_of(task))
         request = RetryRequest(options.resources.memory_bytes, options.resources.time_s)
         if runs_locally(options.engine):
@@ -160,5 +160,5 @@ class TaskStates:
 
 
 def _may_be_requeued(failed: AttemptFacts) -> bool:
-    """If so, only the end of its launch tells whether the scheduler will try again, and why it was killed."""
+    """Whether only the end of its launch will show why it was killed, and if the scheduler will try again."""
     return failed.ended_as in (None, LOST) or failed.reason in (CUT_OFF, KILLED)

@@ -90,28 +90,30 @@ class PrivateFolder:
         self.put(f"assignment.{assignment.submission.number}", msgspec.msgpack.encode(assignment))
 
     def receipt(self, launch: LaunchId) -> Receipt | None:
-        return _decode(self.backend.get(self._receipt(launch)), Receipt)
+        return _decode(self.backend.get(self.clear_key_of(_name("receipt", launch))), Receipt)
 
     def put_receipt(self, launch: LaunchId, receipt: Receipt) -> None:
-        self.backend.put(self._receipt(launch), [msgspec.msgpack.encode(receipt)])
+        self.backend.put(self.clear_key_of(_name("receipt", launch)), [msgspec.msgpack.encode(receipt)])
 
     def secrets_of(self, launch: LaunchId) -> list[bytes]:
         """Reads the secrets that a launch's worker found in its environment after `--setup`."""
-        return _decode(self.get(_secrets(launch)), list[bytes]) or []
+        return _decode(self.get(_name("secrets", launch)), list[bytes]) or []
 
     def put_secrets(self, launch: LaunchId, values: Sequence[bytes]) -> None:
-        self.put(_secrets(launch), msgspec.msgpack.encode(values))
+        self.put(_name("secrets", launch), msgspec.msgpack.encode(values))
 
     def count_run(self, launch: LaunchId) -> int:
         """Counts a run of this launch, and returns how many came before. Not every scheduler says."""
-        runs = _decode(self.backend.get(self._runs(launch)), int) or 0
-        self.backend.put(self._runs(launch), [msgspec.msgpack.encode(runs + 1)])
+        key = self.clear_key_of(_name("runs", launch))
+        runs = _decode(self.backend.get(key), int) or 0
+        self.backend.put(key, [msgspec.msgpack.encode(runs + 1)])
         return runs
 
     def discard(self, launches: Sequence[LaunchId], submissions: Iterable[int] = ()) -> None:
         assignments = (self.key_of(f"assignment.{number}") for number in submissions)
-        secrets = (self.key_of(_secrets(launch)) for launch in launches)
-        self.backend.delete([*map(self._receipt, launches), *map(self._runs, launches), *assignments, *secrets])
+        secrets = (self.key_of(_name("secrets", launch)) for launch in launches)
+        clear = (self.clear_key_of(_name(kind, launch)) for kind in ("receipt", "runs") for launch in launches)
+        self.backend.delete([*clear, *assignments, *secrets])
 
     def _put_with_copy(self, name: str, value: object, has_secret: bool) -> None:
         self.put(name, data := msgspec.msgpack.encode(value))
@@ -123,15 +125,9 @@ class PrivateFolder:
             raise Refused(f"the job cannot be run: {self.key_of(name)} is missing, damaged or forged")
         return found
 
-    def _receipt(self, launch: LaunchId) -> str:
-        return self.clear_key_of(f"receipt.{launch[0]}.{launch[1]}")
 
-    def _runs(self, launch: LaunchId) -> str:
-        return self.clear_key_of(f"runs.{launch[0]}.{launch[1]}")
-
-
-def _secrets(launch: LaunchId) -> str:
-    return f"secrets.{launch[0]}.{launch[1]}"
+def _name(kind: str, launch: LaunchId) -> str:
+    return f"{kind}.{launch[0]}.{launch[1]}"
 
 
 def lacks_key(what: str) -> Refused:
