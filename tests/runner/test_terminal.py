@@ -197,6 +197,17 @@ def test_job_that_ignores_ctrl_z_keeps_the_terminal(terminal):
     assert terminal.status() == 0
 
 
+def test_ctrl_z_that_a_job_ignored_does_not_suspend_run_once_the_job_has_ended(terminal):
+    terminal.run(  # The child keeps `run` waiting for longer than it takes to judge Ctrl-Z.
+        "import os; signal.pthread_sigmask(0, [signal.SIGTSTP])\n"
+        "if not os.fork(): os.execlp('sleep', 'sleep', '1')\n"
+        "print('ready', flush=True); signal.sigwait([signal.SIGTSTP]); os._exit(0)"
+    )
+    terminal.expect(b"ready")
+    terminal.type(CTRL_Z)
+    assert terminal.status() == 0
+
+
 def test_background_job_that_reads_waits_for_fg(terminal):
     terminal.run("print(input().upper())", after="& wait $!")
     assert terminal.status() == 128 + signal.SIGTTIN

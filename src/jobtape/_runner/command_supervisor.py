@@ -1,6 +1,7 @@
 """Hosting the one attempt of `jobtape run`, and standing in for its command before the shell that started us."""
 
 import contextlib
+import functools
 import os
 import signal
 import sys
@@ -92,7 +93,7 @@ class CommandSupervisor(Supervisor):
     def _after_signal(self, number: int) -> None:
         if number == signal.SIGTSTP:
             self._is_suspending = True
-            self.loop.call_later(_SUSPEND_AFTER_S, self._suspend_with_job)
+            self.loop.call_later(_SUSPEND_AFTER_S, functools.partial(self._suspend_with_job, bool(self.by_pid)))
         elif not self._attempt.outcome:
             super()._after_signal(number)
         elif number in self._relay.ending_signals:
@@ -102,11 +103,11 @@ class CommandSupervisor(Supervisor):
 
     def _after_suspend(self, number: int) -> None:
         self._is_suspending |= number == signal.SIGTSTP and _is_in_foreground()
-        self.loop.call_later(_SUSPEND_AFTER_S, self._suspend_with_job)
+        self.loop.call_later(_SUSPEND_AFTER_S, functools.partial(self._suspend_with_job, bool(self.by_pid)))
 
-    def _suspend_with_job(self) -> None:
-        """The shell watches us and not the job, so on Ctrl-Z we stop if the job does."""
-        if self._is_suspending and (self._attempt.pid is None or host.is_stopped(self._attempt.pid)):
+    def _suspend_with_job(self, had_job: bool) -> None:
+        """The shell watches us and not the job, so on Ctrl-Z we stop if the job does, or if it had ended already."""
+        if self._is_suspending and (not had_job or host.is_stopped(self._attempt.pid)):
             self._is_suspending = False
             self._recording.taps.mirror_modes()
             handler = signal.signal(signal.SIGTSTP, signal.SIG_DFL)
