@@ -24,7 +24,10 @@ def test_no_modules_import_each_other_in_a_circle():
     [
         (["run", "--", "true"], ["rich", "jobtape._batch", "jobtape._diagnosis", "jobtape._jobs", "jobtape._reading"]),
         (["ls"], ["rich", "jobtape._batch", "jobtape._diagnosis", "jobtape._runner", "jobtape._reading"]),
-        (["--help"], ["rich", "starlette", "jobtape._web"]),
+        (["run", "--", "true"], ["charset_normalizer"]),
+        (["map", "--", "true", ":::", "é"], ["charset_normalizer"]),
+        (["why", "/dev/null"], ["charset_normalizer"]),
+        (["--help"], ["logging", "rich", "starlette", "jobtape._web"]),
     ],
 )
 def test_a_command_does_not_load_what_only_its_neighbours_need(jt, call, unwanted):

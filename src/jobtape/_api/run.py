@@ -1,4 +1,4 @@
-"""Recording a command from Python."""
+"""`jobtape.run`, which records a command from Python."""
 
 import contextlib
 import os
@@ -10,8 +10,7 @@ from jobtape._api.tape import Tape, own_tape
 from jobtape._base.errors import Error, InvalidArgument
 from jobtape._format.records import Start
 from jobtape._recorder.messages import Channel
-from jobtape._runner.plan import Options, Path, Plan, make_plan
-from jobtape._runner.requests import BeganReply, EndedReply, RunRequest, next_reply
+from jobtape._runner.plan import BeganReply, EndedReply, Options, Path, Plan, RunRequest, make_plan, next_reply
 from jobtape._system import descriptors, own_processes
 
 if TYPE_CHECKING:
@@ -34,8 +33,7 @@ def run(
         raise InvalidArgument("a command cannot hold a NUL character")
     given: dict[str, Any] = dict(options)
     if given.keys() - {*Options.__annotations__, "time"}:
-        from jobtape._batch.client import run_single_task
-        from jobtape._batch.options import EngineOptions
+        from jobtape._batch.client import EngineOptions, run_single_task
 
         if given.get("on") is not None:
             return Tape(run_single_task(words, bool(detach), given))

@@ -30,24 +30,27 @@ _PREFIX = re.compile(
     )[ \t]?)*""",
     re.VERBOSE,
 )
-_TRACE = re.compile(
+# A stack frame, a ruled line or a dump belongs to an error's report, and is no sign that work goes on.
+TRACE = re.compile(
     r"""^\s++(?!.*\d\.\d+\S*\s.*\d\.\d)[^\s\d]              # Indented, and no row of figures.
     | ^\s*\d+:\s | ^\W*$ | ^[|+\#] | ^\[[\w.-]+:\d+[\]:]
     | ^(?:at|frame|from|goroutine|Traceback|Calls:|Stack\w*|Backtrace)\b
     | 0x[0-9a-f]{4} | \b0000[0-9A-F]{12}\b | \.so\b | NCCL\ INFO | _allocator\.cc""",
     re.VERBOSE,
 )
-_SOURCE_CODE = re.compile(
+# Tracebacks, `set -x` and LSF's report all quote code, which names errors that have not happened.
+SOURCE_CODE = re.compile(
     r"""\s*(?:\++\ \S | \#(?:SBATCH|BSUB|PBS|\$|!) | >\ \w+(?:\(|\ <-) | (?:raise|throw|assert|except|echo|trap)[ ]
     | (?:print|printf|stop|warnings\.warn|sys\.exit|log(?:ger|ging)?\.\w+)\( | if\ .*(?::|then|\{)$ | File\ ".*",\ line
     | at\ [\w.$<>/]+\( | .*(?:\|\||&&)\ (?:\{\ )?echo\ )""",
     re.VERBOSE,
 )
 _VARIABLE = re.compile(r"""\S*[\d/]\S*|(?<!\w)'[^']*'|"[^"]*\"""")
-_PROGRESS_BAR = re.compile(r"\d%\s?[|\[]|\[[=#]+>?[ .]*\]")
-_SHELL = re.compile(r"(?:\S+: (?:line )?\d+|\S*sh): [^\s:]+: ")
-_MILD = re.compile(r"(?i:\bwarn(?:ing)?\b)|[a-z]Warning\b|\b(?:INFO|DEBUG|NOTE|Note)\b|^[WI]\d{4} |^[WI] \S+\.cc:")
-_RECOVERY = re.compile(
+PROGRESS_BAR = re.compile(r"\d%\s?[|\[]|\[[=#]+>?[ .]*\]")
+# This is a shell's own message, and not that of a built-in such as `cd`.
+SHELL_MESSAGE = re.compile(r"(?:\S+: (?:line )?\d+|\S*sh): [^\s:]+: ")
+MILD_LEVEL = re.compile(r"(?i:\bwarn(?:ing)?\b)|[a-z]Warning\b|\b(?:INFO|DEBUG|NOTE|Note)\b|^[WI]\d{4} |^[WI] \S+\.cc:")
+RECOVERY = re.compile(
     r"\b(?:retrying|will (?:re)?try|trying again|retry (?:in|\d)|fall(?:ing|s)? ?back|ignor(?:ing|ed)|skipping"
     r"|continuing|recovered|non-?fatal|using (?:the )?defaults?|(?:reducing|halving) (?:the )?batch|reconnect(?:ed|ing)"
     r"|succeeded (?:after|on)|from scratch)\b(?![=/_(])",
@@ -63,14 +66,16 @@ _SUCCESS = re.compile(
     r"|(?:terminated|ended) (?:normally|gracefully)|exit(?:ed with)? (?:code|status):? 0|have a nice day)\b",
     re.IGNORECASE,
 )
-_ALARM = re.compile(
+# A line without these words only states a fact, such as that there is no checkpoint.
+ALARM = re.compile(
     r"error|exception|fatal|fail|can.?n.t|could ?n.t|unable|denied|no such|: .*not found|not writ|no package",
     re.IGNORECASE,
 )
 _BAD_END = re.compile(r"FAIL|[1-9]\d* failed|[Uu]nsuccess|with (?:an )?error|(?:status|code|rc)\W{1,3}[1-9]")
-_FAILED_WRITE = re.compile(r"Broken ?pipe|Input/output error|\b(?:EPIPE|EIO)\b", re.IGNORECASE)
-_WRAPS = re.compile(r"\s*(?:During handling of the above exception|The above exception was the direct cause)")
-_EXPLAINS = re.compile(r"\s*(?:Caused by|Suppressed:|\[cause\]|caused by:|what\(\):|! |In addition: Warning)")
+FAILED_WRITE = re.compile(r"Broken ?pipe|Input/output error|\b(?:EPIPE|EIO)\b", re.IGNORECASE)
+# Python says that the next error was raised because of the last. Java, R and C++ say that it is the reason for it.
+BEFORE_WRAPPER = re.compile(r"\s*(?:During handling of the above exception|The above exception was the direct cause)")
+BEFORE_REASON = re.compile(r"\s*(?:Caused by|Suppressed:|\[cause\]|caused by:|what\(\):|! |In addition: Warning)")
 _PART_BYTES = 4 * KIB  # A longer line is taken in overlapping parts, which bounds the time of any pattern.
 _PART_STEP_BYTES = 3 * KIB
 _LINES_BEFORE = 3  # Python names the file and line that far above an exception.
@@ -78,10 +83,10 @@ _LINES_AFTER = 2
 _TAIL_BYTES = 32 * KIB
 
 
-def decode(line: bytes) -> str:
-    """Returns a line as a terminal would show it."""
-    text = line.decode(guess_encoding(line), "replace")
-    return resolve(text).replace("\xa0", " ").lstrip("\ufeff").rstrip()
+def decode(line: bytes, encoding: str | None = None) -> str:
+    """Returns a line as a terminal would show it. Each line has its own encoding, since a log may have many writers."""
+    encoding = encoding or ("ascii" if line.isascii() else guess_encoding(line))  # Loading the guesser takes 20 ms.
+    return resolve(line.decode(encoding, "replace")).replace("\xa0", " ").lstrip("\ufeff").rstrip()
 
 
 def body_of(line: str) -> str:
@@ -102,43 +107,6 @@ def excerpt(line: str, around: int = 0) -> str:
     return ("…" if start else line[0]) + line[start + 1 : end - 1] + ("…" if end < len(line) else line[-1])
 
 
-def is_trace(body: str) -> bool:
-    """A stack frame, a ruled line or a dump belongs to an error's report, and is no sign that work goes on."""
-    return _TRACE.search(body) is not None
-
-
-def is_progress_bar(body: str) -> bool:
-    return _PROGRESS_BAR.search(body) is not None
-
-
-def is_source_code(body: str) -> bool:
-    """Tracebacks, `set -x` and LSF's report all quote code, which names errors that have not happened."""
-    return _SOURCE_CODE.match(body) is not None
-
-
-def is_from_shell(body: str) -> bool:
-    """Says whether the message is a shell's own, and not that of a built-in such as `cd`."""
-    return _SHELL.match(body) is not None
-
-
-def is_mild(body: str) -> bool:
-    return _MILD.search(body) is not None
-
-
-def is_plain_statement(body: str) -> bool:
-    """Says whether a line states a fact, such as that there is no checkpoint, and does not call it a failure."""
-    return _ALARM.search(body) is None
-
-
-def tells_of_recovery(body: str) -> bool:
-    return _RECOVERY.search(body) is not None
-
-
-def tells_of_failed_write(body: str) -> bool:
-    """Such a write goes to a pipe or a terminal whose other end is gone."""
-    return _FAILED_WRITE.search(body) is not None
-
-
 def is_closing_line(body: str) -> bool:
     return declares_success(body) or (_CLOSING_LINE.search(body) is not None and not _BAD_END.search(body))
 
@@ -155,16 +123,6 @@ def continues_on(body: str, next_body: str) -> bool:
     return "terminate called after" in body and next_body.lstrip().startswith("what():")
 
 
-def announces_wrapper(body: str) -> bool:
-    """Says whether the next error was raised because of the last, in Python's words."""
-    return _WRAPS.match(body) is not None
-
-
-def announces_reason(body: str) -> bool:
-    """Says whether the next error is the reason for the last, in the words of Java, R or C++."""
-    return _EXPLAINS.match(body) is not None
-
-
 class Quote(NamedTuple):
     """A line with its neighbours, which begin at `context_cursor`. `cursor` is its start, or a long line's match."""
 
@@ -172,8 +130,17 @@ class Quote(NamedTuple):
     context_cursor: int
     cursor: int
     text: str
-    before: list[str]
-    after: list[str]
+    raw_before: list[bytes]
+    raw_after: list[bytes]
+
+    # Few quotes are ever shown, so their neighbours are decoded on demand.
+    @property
+    def before(self) -> list[str]:
+        return [excerpt(decode(line)) for line in self.raw_before]
+
+    @property
+    def after(self) -> list[str]:
+        return [excerpt(decode(line)) for line in self.raw_after]
 
 
 class LogPage:
@@ -194,6 +161,10 @@ class LogPage:
     def body(self, index: int) -> str:
         return body_of(self.text(index))
 
+    def skimmed_body(self, index: int) -> str:
+        """Returns the body of a line that is only passed over, without the cost of guessing its encoding."""
+        return body_of(decode(self.raw[index], "utf-8"))
+
     def lines_before(self, index: int) -> str:
         return "\n".join(self.text(one) for one in itertools.islice(self.visible(index, -1), _LINES_BEFORE))
 
@@ -204,18 +175,18 @@ class LogPage:
 
     def quote(self, index: int, around: int = 0, may_run_on: bool = True) -> Quote:
         before = list(itertools.islice(self.visible(index, -1), _LINES_BEFORE))[::-1]
-        after = [self.text(one) for one in itertools.islice(self.visible(index, 1), _LINES_AFTER)]
+        after = [self.raw[one] for one in itertools.islice(self.visible(index, 1), _LINES_AFTER)]
         text = self.text(index)
         offset = len(text[:around].encode()) if len(text) > QUOTE_CHARS else 0
-        if may_run_on and after and continues_on(body_of(text), body_of(after[0])):
-            text += " " + body_of(after.pop(0)).strip()
+        if may_run_on and after and continues_on(body_of(text), body_of(decode(after[0], "utf-8"))):
+            text += " " + body_of(decode(after.pop(0))).strip()
         return Quote(
             self._log,
             self.cursors[min([index, *before])],
             self.cursors[index] + min(offset, len(self.raw[index])),
             excerpt(text, around),
-            [excerpt(self.text(one)) for one in before],
-            [excerpt(line) for line in after],
+            [self.raw[one] for one in before],
+            after,
         )
 
     def visible(self, index: int, step: int) -> Iterator[int]:
@@ -224,7 +195,7 @@ class LogPage:
             end = self.cursors[one] + len(self.raw[one]) - self._start
             ending = self._data[end : end + 3]
             is_drawn_over = ending.startswith(b"\r") and ending.lstrip(b"\r")[:1] not in (b"\n", b"")
-            if self.raw[one] and (not is_drawn_over or one == index + step) and self.text(one):
+            if self.raw[one] and (not is_drawn_over or one == index + step) and decode(self.raw[one], "utf-8"):
                 yield one
 
 

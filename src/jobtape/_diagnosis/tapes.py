@@ -6,8 +6,7 @@ import signal
 
 from jobtape._base.units import SECOND_US
 from jobtape._diagnosis import endings
-from jobtape._diagnosis.causes import UNKNOWN
-from jobtape._diagnosis.evidence import Attempt, Ending, Explanation, Log
+from jobtape._diagnosis.evidence import UNKNOWN, Attempt, Ending, Explanation, Log
 from jobtape._format import gaps
 from jobtape._format.keys import Span
 from jobtape._format.launches import (
@@ -78,7 +77,7 @@ class StreamLog:
 
 
 class _Text:
-    """Evidence that is in a record, and in no stream."""
+    """A log whose text comes from a record, and not from a stream."""
 
     def __init__(self, source: str, data: bytes, time_us: int) -> None:
         self._data, self._time_us = data, time_us
@@ -161,7 +160,7 @@ def _fatal_scheduler_end(tape: StoredTape) -> SchedulerEnd | None:
 
 
 def _ended_with_its_job(tape: StoredTape, end: SchedulerEnd) -> bool:
-    """A verdict on a whole job does not explain a step that failed by itself, or long before."""
+    """Whether a step ended with its job. The job's verdict does not explain one that failed by itself."""
     outcome, report, vitals = tape.outcome, end.report, tape.status.vitals
     if outcome and outcome.reason == UNRECORDED:
         return True
