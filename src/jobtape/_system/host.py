@@ -101,6 +101,12 @@ def keep_freed_memory() -> None:
     bytes(8 * MIB)
 
 
+def umask() -> int | None:
+    """Returns this process's umask, where /proc tells it. Asking `os.umask` would race with threads."""
+    digits = read_text("/proc/self/status").partition("\nUmask:")[2].split()[:1]
+    return int(digits[0], 8) if digits else None
+
+
 def signal_name(number: int) -> str:
     return next((one.name for one in signal.Signals if one == number), f"signal {number}")
 

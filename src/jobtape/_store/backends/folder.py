@@ -5,7 +5,6 @@ import errno
 import functools
 import os
 import pwd
-import re
 import stat
 from collections.abc import Callable, Iterator, Sequence
 from typing import BinaryIO, TypeVar
@@ -13,7 +12,7 @@ from typing import BinaryIO, TypeVar
 from jobtape._base.errors import Refused, StoreUnavailable, describe
 from jobtape._format.keys import FORMAT, is_private
 from jobtape._store.backends.interface import Entry, StoreMissing
-from jobtape._system.host import read_text
+from jobtape._system.host import umask
 
 T = TypeVar("T")
 
@@ -212,8 +211,7 @@ def _is_for_group(top: os.stat_result, parent: os.stat_result) -> bool:
         return True
     if top.st_mode & stat.S_IROTH and not top.st_mode & stat.S_IWGRP:  # The group has no more than everyone has.
         return False
-    umask = re.search(r"(?m)^Umask:\s*([0-7]+)", read_text("/proc/self/status"))  # `os.umask` would race with threads.
-    if umask and top.st_mode & 0o777 != 0o777 & ~int(umask[1], 8):
+    if (mask := umask()) is not None and top.st_mode & 0o777 != 0o777 & ~mask:
         return True
     usual_groups = {parent.st_gid, os.getegid()}
     with contextlib.suppress(KeyError):
