@@ -54,7 +54,8 @@ class Scheduler:
 
     # Inside one of its jobs.
 
-    job_id_variable = ""
+    job_marker_variable = ""
+    """A variable that every process in its jobs has, and that nothing else sets."""
     variable_prefixes: tuple[str, ...] = ()
     """The prefixes of the variables that describe a job. They go on its tapes, and never to another scheduler's job."""
     runs_inside_jobs = False

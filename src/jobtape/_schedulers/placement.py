@@ -74,8 +74,10 @@ def mender_for(fd: int) -> Callable[[bytes], bytes]:
 
 
 def _first_process_of_job() -> int:
-    """Returns our oldest ancestor that has a scheduler's job id in its environment. It may be this process."""
-    marks = tuple(f"{scheduler.job_id_variable}=" for scheduler in _INNERMOST_FIRST if scheduler.job_id_variable)
+    """Returns our oldest ancestor whose environment marks it as part of a scheduler's job. It may be this process."""
+    marks = tuple(
+        f"{scheduler.job_marker_variable}=" for scheduler in _INNERMOST_FIRST if scheduler.job_marker_variable
+    )
     pid = os.getpid()
     while found := host.look_up(pid):
         if not any(entry.startswith(marks) for entry in host.read_text(f"/proc/{found.parent}/environ").split("\0")):

@@ -19,7 +19,7 @@ class Lsf(Scheduler):
     name = "lsf"
     title = "LSF"
 
-    job_id_variable = "LSB_JOBID"
+    job_marker_variable = "LSB_JOBID"
     variable_prefixes = ("LSB_",)
     host_name_in_sh = "${LSB_MCPU_HOSTS%% *}"
     time_limit_signal = signal.SIGUSR2

@@ -20,7 +20,7 @@ class Slurm(Scheduler):
     name = "slurm"
     title = "Slurm"
 
-    job_id_variable = "SLURM_JOB_ID"
+    job_marker_variable = "SLURM_JOB_ID"
     variable_prefixes = ("SLURM_", "SLURMD_")
     host_name_in_sh = "$SLURMD_NODENAME"
 
