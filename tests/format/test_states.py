@@ -24,6 +24,7 @@ from jobtape._format.states import (
 FIRST = Launched(0, 1, 0, 0)
 HALT = Halt(1, "stopped")
 OK, BAD, CUT = AttemptFacts(FIRST, "succeeded"), AttemptFacts(FIRST, "failed"), AttemptFacts(FIRST, "failed", "cut-off")
+KILLED = AttemptFacts(FIRST, "failed", "killed")
 
 
 def submission(number):
@@ -71,6 +72,7 @@ def test_an_attempt_succeeds_only_by_its_own_record(facts, state):
         ([BAD], [ended("completed"), Round(2, ((0, 1),))], "gave up", ("pending", "pending", False)),
         ([CUT], [], "alive", ("pending", "pending", False)),
         ([CUT], [ended("cancelled"), HALT], "alive", ("cancelled", "cancelled", True)),
+        ([KILLED], [ended("cancelled"), HALT], "alive", ("cancelled", "cancelled", True)),
         ([CUT], [ended("time-limit")], "gave up", ("failed", "failed", True)),
         ([AttemptFacts(FIRST), OK], [], "alive", ("running", "running", False)),
     ],

@@ -21,6 +21,7 @@ from jobtape._format.records import (
     CANCELLED,
     CUT_OFF,
     FAILED,
+    KILLED,
     LOST,
     PENDING,
     RUNNING,
@@ -152,7 +153,9 @@ def is_owed_attempt(task: TaskFacts) -> bool:
         return True
     # It may have gone down with its launch. The scheduler may yet requeue that, and a cancel is not its failure.
     was_interrupted = newest.ended_as is None or newest.reason == CUT_OFF
-    return was_interrupted and (end is None or end.report.verdict == launches.CANCELLED)
+    if end is None:
+        return was_interrupted
+    return (was_interrupted or newest.reason == KILLED) and end.report.verdict == launches.CANCELLED
 
 
 def attempt_state(attempt: AttemptFacts) -> str:

@@ -15,7 +15,7 @@ from jobtape._diagnosis.findings import Finding, explain, summary_of
 from jobtape._diagnosis.rules import Rulebook
 from jobtape._format.launches import NODE_FAILURE
 from jobtape._format.packs import TapeSummary
-from jobtape._format.records import CANCELLED, CUT_OFF, SUCCEEDED
+from jobtape._format.records import CANCELLED, CUT_OFF, KILLED, SUCCEEDED
 from jobtape._store.tape import StoredTape
 
 _BYTES_PER_LOG_FOR_RETRY = 16 * MIB
@@ -35,9 +35,10 @@ def finished_attempt_of(tape: StoredTape, rulebook: Rulebook) -> FinishedAttempt
     cause = "cancelled" if tape.state == CANCELLED else diagnosis.explanation.cause
     end = tape.scheduler_end
     is_bystander = cause == NODE_FAILURE and end is not None and end.report.host not in (None, start.host)
-    was_interrupted = (
-        outcome.reason == CUT_OFF if outcome else cause != NODE_FAILURE and end is not None and end.report.was_killed
-    )
+    if outcome and outcome.reason != KILLED:
+        was_interrupted = outcome.reason == CUT_OFF
+    else:  # Its worker had no warning, so only the end of its launch can tell.
+        was_interrupted = cause != NODE_FAILURE and end is not None and end.report.was_killed
     vitals = tape.status.vitals
     failure = Failure(
         start.host,
