@@ -7,7 +7,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 from support import Jobtape, wait_for
 
-pytest_plugins = ["clusters", "stagers", "stores"]
+pytest_plugins = ["clusters", "sge_cluster", "stagers", "stores"]
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -15,7 +15,20 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 # What a developer's shell, or a scheduler that the tests run under, must not leak into them.
-_FOREIGN = ("JOBTAPE_", "SLURM", "LSB_", "RAY_", "AWS_", "AZURE_", "GOOGLE_", "OMPI_", "PMI", "RANK", "NO_COLOR")
+_FOREIGN = (
+    "JOBTAPE_",
+    "SLURM",
+    "LSB_",
+    "SGE_",
+    "RAY_",
+    "AWS_",
+    "AZURE_",
+    "GOOGLE_",
+    "OMPI_",
+    "PMI",
+    "RANK",
+    "NO_COLOR",
+)
 _BUFFERING = ("PYTHONUNBUFFERED", "GFORTRAN_UNBUFFERED_PRECONNECTED", "PYTHONDONTWRITEBYTECODE")
 
 

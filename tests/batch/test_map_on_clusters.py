@@ -1,4 +1,4 @@
-"""Batches on a real Slurm of three nodes, and on LSF's stand-ins."""
+"""Batches on a real Slurm and a real Grid Engine of three nodes each, and on LSF's stand-ins."""
 
 import collections
 import json
@@ -13,6 +13,7 @@ import pytest
 from support import sh, wait_for
 
 import jobtape
+from jobtape._schedulers import scheduler_named
 
 pytestmark = pytest.mark.slow
 
@@ -20,7 +21,7 @@ NODE = "${SLURMD_NODENAME:-${LSB_MCPU_HOSTS%% *}}"
 UNTIL_GO = "until [ -e go ]; do sleep 0.05; done"
 
 
-@pytest.fixture(params=["slurm", "lsf"])
+@pytest.fixture(params=["slurm", "lsf", "sge"])
 def cluster(request):
     return request.getfixturevalue(request.param)
 
@@ -50,7 +51,7 @@ def running(jt, task="1"):
     index = place["array_index"]
     if index is None:
         return attempt, place["job_id"]
-    return attempt, f"{place['job_id']}_{index}" if place["scheduler"] == "slurm" else f"{place['job_id']}[{index}]"
+    return attempt, scheduler_named(place["scheduler"]).element_id(place["job_id"], index)
 
 
 def requests(jt, job="j"):
@@ -228,6 +229,8 @@ class TestKills:
     def test_a_requeue_makes_a_new_attempt_of_only_what_was_unfinished(self, jt, cluster):
         script = f"echo {{}} >> ran; [ {{}} = a ] || {UNTIL_GO}"
         driver = jt.start("map", "--job", "j", "--on", cluster.on, "-j", "1", "--", *sh(script), ":::", *"abc")
+        if cluster.on == "sge":  # It gives a worker no warning, and so no time to store the tapes that it holds.
+            wait_for(lambda: states(jt)[:1] == ["succeeded"])
         cluster.requeue(running(jt, "2")[1])
         wait_for(lambda: len(tasks(jt)[1]["attempts"]) == 2)
         (jt.folder / "go").touch()

@@ -59,7 +59,9 @@ def test_it_finds_a_full_spool(jt, small_disk):
     assert "No space left" in failures(jt, "--spool", small_disk.path)["spool"]
 
 
-@pytest.mark.parametrize("on", ["local", "lsf", pytest.param("slurm", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "on", ["local", "lsf", *(pytest.param(one, marks=pytest.mark.slow) for one in ("slurm", "sge"))]
+)
 def test_a_sound_engine_passes_and_nothing_is_left(jt, cluster_for_on, on):
     passed = said(report(jt, "--on", on), on, "ok")
     assert all(text in passed for text in ("sees the launch folder", "write the store", "spool outlives", "its cache"))

@@ -6,6 +6,7 @@ import time
 
 import pytest
 from launching import Launcher
+from msgspec.structs import replace
 from support import wait_for
 
 from jobtape._base.errors import InvalidArgument, Refused
@@ -13,6 +14,7 @@ from jobtape._schedulers import engine_named
 from jobtape._schedulers.interface import Rejected, Ticket
 
 SCHEDULERS = ["slurm", "slurm-accounting", "lsf" if shutil.which("bsub") else "lsf-10.1"]
+SCHEDULERS += [pytest.param("sge", marks=pytest.mark.slow)]
 CLUSTERS = [*SCHEDULERS, pytest.param("ray", marks=pytest.mark.slow)]
 on_schedulers = pytest.mark.parametrize("launcher", SCHEDULERS, indirect=True)
 on_clusters = pytest.mark.parametrize("launcher", CLUSTERS, indirect=True)
@@ -23,8 +25,8 @@ def launcher(request, tmp_path):
     name, _, variant = request.param.partition("-")
     if name == "slurm":
         request.getfixturevalue("slurm_with")(accounting=bool(variant), cgroups=bool(variant))
-    elif name == "ray":
-        request.getfixturevalue("ray")
+    elif name in ("ray", "sge"):
+        request.getfixturevalue(name)
     elif variant:
         request.getfixturevalue("lsf").configure(flavour=variant, interval_s=0.1)
     placeholder = "" if name == "lsf" else "%a"  # volclava's bhist takes a path for a printf format.
@@ -130,7 +132,7 @@ def test_excluded_hosts_are_avoided_and_unknown_ones_ignored(launcher):
 
 @on_clusters
 def test_a_request_that_can_never_run_is_rejected_in_one_line(launcher):
-    with pytest.raises(Rejected, match=r"(?i)invalid partition|no such queue|nothing like --queue") as caught:
+    with pytest.raises(Rejected, match=r"(?i)invalid partition|(no such|unknown) queue|nothing like --queue") as caught:
         launcher.submit("true", queue="nowhere")
     assert "\n" not in str(caught.value)
     with pytest.raises(Rejected):
@@ -139,11 +141,17 @@ def test_a_request_that_can_never_run_is_rejected_in_one_line(launcher):
 
 
 @on_schedulers
-def test_a_job_is_explained_by_the_id_that_a_user_types(launcher):
+def test_a_job_is_explained_by_the_id_that_a_user_types(launcher, monkeypatch):
+    monkeypatch.chdir(launcher.folder)  # A scheduler may forget where an ended job's output went.
     ticket = launcher.submit("echo mine is $JOBTAPE_LAUNCH_INDEX; exit $JOBTAPE_LAUNCH_INDEX", size=2)
     reports = launcher.endings(ticket)
     first, second = launcher.engine.inquire([ticket.id])
-    assert [(one.id, one.report) for one in (first, second)] == [(ticket.id, report) for report in reports]
+    for inquiry, report in zip((first, second), reports, strict=True):
+        if report.submit_us is None:  # The launch timed itself, and only the scheduler has the time of submission.
+            times = {name: getattr(inquiry.report, name) for name in ("submit_us", "start_us", "end_us")}
+            assert abs(times["end_us"] - report.end_us) < 5e6
+            report = replace(report, **times)
+        assert (inquiry.id, inquiry.report) == (ticket.id, report)
     assert launcher.engine.inquire([f"{ticket.id}_{second.array_index}"]) == [second]
     with open(second.output_paths[-1]) as file:
         assert "mine is 1\n" in file.read()
@@ -151,7 +159,7 @@ def test_a_job_is_explained_by_the_id_that_a_user_types(launcher):
         launcher.engine.inquire(["--help"])
 
 
-@pytest.mark.parametrize(("name", "command"), [("slurm", "sbatch"), ("lsf", "bsub")])
+@pytest.mark.parametrize(("name", "command"), [("slurm", "sbatch"), ("lsf", "bsub"), ("sge", "qsub")])
 def test_a_missing_command_is_named(name, command, monkeypatch, tmp_path):
     monkeypatch.setenv("PATH", str(tmp_path))
     with pytest.raises(Refused, match=f"{command} is not on PATH; run this on a host that can submit"):

@@ -1,6 +1,7 @@
-"""Slurm's and LSF's replies, garbled: the engines give an answer that can be stored, or say that they got none."""
+"""The schedulers' replies, garbled: the engines give an answer that can be stored, or say that they got none."""
 
 import json
+import re
 
 import msgspec
 import pytest
@@ -9,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from test_engines_lsf_replies import USUAL as LSF_FIELDS
 from test_engines_lsf_replies import job_report
+from test_engines_sge_replies import captured, record
 from test_engines_slurm_replies import USUAL as SLURM_FIELDS
 from test_engines_slurm_replies import line
 
@@ -16,6 +18,7 @@ from jobtape._format.launches import Report, Resources
 from jobtape._schedulers import commands
 from jobtape._schedulers.interface import Request, Ticket
 from jobtape._schedulers.lsf.engine import LsfEngine
+from jobtape._schedulers.sge.engine import SgeEngine
 from jobtape._schedulers.slurm.engine import SlurmEngine
 
 ATOMS = [*'019-:,%[]<>{}"*|_ \n\x1f\0\x1b²٣', "9" * 12, "9" * 5000, "\\ud800", "null", "-1", "[0-99999]", "N/A"]
@@ -61,10 +64,22 @@ VOLCLAVA = LSF | {
     "bjobs -V": "volclava project 2.2",
     "bjobs -p": "JOBID USER STAT\n70 ann PEND normal login fit[4] Jan  2 03:04\n No slots: 2 hosts;\n",
 }
+SGE = {
+    "qstat -xml": re.sub(r"(<JB_job_number>)\d+(.*\n.*\n.*>fit<)", r"\g<1>70\2", captured("qstat.xml")),
+    "qstat -j": captured("qstat-j.txt"),
+    "qacct": record("vm", jobname="fit", taskid=7) + record("soft", jobname="fit", taskid=8),
+    "qconf -sconf": "max_aj_tasks 75000\nreporting_params accounting=true flush_time=00:00:15\n",
+    "qconf -sc": "h_vmem h_vmem MEMORY <= YES YES 0 0\n",
+    "qconf -spl": "smp\n",
+    "qconf -sp": "allocation_rule $pe_slots\n",
+    "qselect -qs": "all.q@c8\n",
+    "qselect": "all.q@c7\nall.q@c8\n",
+    "qsub": "70.1-9:1\n",
+}
 SITES = pytest.mark.parametrize(
     ("engine", "replies"),
-    [(SlurmEngine, SLURM), (LsfEngine, LSF), (LsfEngine, VOLCLAVA)],
-    ids=["slurm", "lsf", "volclava"],
+    [(SlurmEngine, SLURM), (LsfEngine, LSF), (LsfEngine, VOLCLAVA), (SgeEngine, SGE)],
+    ids=["slurm", "lsf", "volclava", "sge"],
 )
 
 

@@ -16,9 +16,10 @@ from jobtape._schedulers.interface import DEADLINE_S, Engine, Scheduler
 from jobtape._schedulers.local import Local
 from jobtape._schedulers.lsf import Lsf
 from jobtape._schedulers.ray import Ray
+from jobtape._schedulers.sge import GridEngine
 from jobtape._schedulers.slurm import Slurm
 
-SCHEDULERS = {scheduler.name: scheduler for scheduler in (Local(), Slurm(), Lsf(), Ray())}
+SCHEDULERS = {scheduler.name: scheduler for scheduler in (Local(), Slurm(), Lsf(), GridEngine(), Ray())}
 
 _UNKNOWN = Scheduler()
 

@@ -1,0 +1,148 @@
+"""Finds out what became of a job that anyone submitted: from qstat while it is listed, and from qacct afterwards.
+
+A task that has left qstat and has no record in qacct either ended moments ago, or was deleted while it waited. Only
+time tells the two apart.
+"""
+
+import collections
+import contextlib
+import os
+import re
+import time
+from collections.abc import Iterable, Sequence
+
+from msgspec.structs import replace
+
+from jobtape._base.errors import InvalidArgument
+from jobtape._format.launches import ACTIVE, ENDED, LAUNCH_FAILURE, Report, cancelled_unstarted
+from jobtape._schedulers.interface import Inquiry, Unanswered
+from jobtape._schedulers.sge import GridEngine, replies
+from jobtape._schedulers.sge.client import Client
+from jobtape._schedulers.sge.replies import Details, Entry, Run
+
+_PAUSE_S = 1.0
+_UNRECORDED = Report(
+    ACTIVE, "it is over, but qacct has no record of its end: it has just ended, or was deleted while it waited"
+)
+
+
+def inquire(client: Client, ids: Sequence[str]) -> list[Inquiry]:
+    wanted = collections.defaultdict(set)
+    for typed in ids:
+        if not (match := re.fullmatch(r"([1-9]\d{0,9})(?:[._]([1-9]\d{0,8}))?", typed, re.ASCII)):
+            raise InvalidArgument(f"{typed!r} is not a Grid Engine job id, such as 4711 or 4711.3")
+        wanted[match[1]].add(int(match[2]) if match[2] else None)
+    listing, listed_at = client.listing("*", with_ended=True), time.monotonic()
+    return [
+        inquiry
+        for job_id in sorted(wanted, key=int)
+        for inquiry in _Job(client, job_id, [entry for entry in listing if entry.id == job_id], listed_at).inquiries()
+        if not wanted[job_id].isdisjoint((None, inquiry.array_index))
+    ]
+
+
+def by_task(runs: Iterable[Run]) -> dict[int | None, list[Run]]:
+    grouped: dict[int | None, list[Run]] = {}
+    for run in runs:
+        grouped.setdefault(run.task, []).append(run)
+    return grouped
+
+
+class _Job:
+    """What Grid Engine knows of the newest job with one id. `entries` are its part of a listing made at `listed_at`."""
+
+    def __init__(self, client: Client, job_id: str, entries: list[Entry], listed_at: float) -> None:
+        self._client, self._id, self._entries = client, job_id, entries
+        self._ended = {task for entry in entries if entry.has_ended for task in entry.tasks}
+        self._live = {task: entry for entry in entries for task in entry.tasks if task not in self._ended}
+        self._details = client.details(job_id) if self._live else Details()
+        self._runs: dict[int | None, list[Run]] = {}
+        self._has_all_records = False
+        try:
+            self._read_accounts(listed_at)
+        except Unanswered:
+            if not self._live:
+                raise
+
+    def inquiries(self) -> list[Inquiry]:
+        tasks = sorted({*self._live, *self._ended, *self._runs}, key=lambda task: task or 0)
+        folders = _likely_folders()
+        return [self._inquiry(task, folders) for task in tasks]
+
+    def _read_accounts(self, listed_at: float) -> None:
+        """Reads qacct's records. It waits for missing ones only if it can wait until they must have come."""
+        patience_s = self._client.deadline_s * (0.5 if self._live else 2)  # A large array always has some to come.
+        while True:
+            asked_at, runs = time.monotonic(), self._client.accounting(self._id)
+            submit_us = self._details.submit_us or max((entry.submit_us or 0 for entry in self._entries), default=0)
+            is_stale = self._entries and replies.is_of_older_job(runs, self._entries[0].name, submit_us)
+            self._runs = {} if is_stale else by_task(runs)
+            if not any(map(self._lacks_record, self._ended)) or not self._client.keeps_accounts:
+                return
+            lag_s = self._client.accounting_lag_s
+            self._has_all_records = asked_at > listed_at + lag_s
+            if self._has_all_records or lag_s > patience_s:
+                return
+            time.sleep(_PAUSE_S)
+
+    def _lacks_record(self, task: int | None) -> bool:
+        return task not in self._runs or self._runs[task][-1].is_rescheduled
+
+    def _inquiry(self, task: int | None, folders: dict[str, set[str]]) -> Inquiry:
+        runs = self._runs.get(task, [])
+        reports = [replies.report_of_run(run, number) for number, run in enumerate(runs)]
+        if entry := self._live.get(task):
+            report = self._report_of_entry(entry, task, reports)
+        elif task in self._ended and self._lacks_record(task):
+            report = cancelled_unstarted(GridEngine.title) if self._has_all_records else _UNRECORDED
+            report = replace(report, restarts=len(reports))
+        else:
+            report = reports[-1]
+        name = runs[-1].name if runs else self._entries[0].name
+        paths = self._output_paths(name, task, report) if self._live else _guess_paths(self._id, name, task, folders)
+        return Inquiry(self._id, task, report, paths, tuple(reports[: report.restarts]))
+
+    def _report_of_entry(self, entry: Entry, task: int | None, recorded: list[Report]) -> Report:
+        """A job in the error state counts as ended, since it will not start until somebody clears it."""
+        error = self._details.errors.get(task or 1, "")
+        report = replace(replies.report_of_entry(entry, error), submit_us=self._details.submit_us)
+        if not entry.is_in_error:
+            return replace(report, restarts=max(report.restarts, len(recorded)))
+        last = recorded[-1] if recorded else replace(report, phase=ENDED, reason=None, verdict=LAUNCH_FAILURE)
+        return replace(last, text=f"{report.text}; it stays so until `qmod -cj {self._id}` or `qdel {self._id}`")
+
+    def _output_paths(self, name: str, task: int | None, report: Report) -> tuple[str, ...]:
+        details, home = self._details, os.path.expanduser(f"~{self._details.owner}")
+        values = {"HOME": home, "USER": details.owner, "JOB_ID": self._id, "JOB_NAME": name}
+        values |= {"TASK_ID": str(task or 0), "HOSTNAME": report.host or ""}
+        paths = []
+        for pattern, usual_name in zip(
+            (details.stdout, details.stderr), _usual_names(self._id, name, task), strict=True
+        ):
+            filled = re.sub(rf"\$({'|'.join(values)})", lambda match: values[match[1]], pattern)
+            path = os.path.join(details.work_dir or home, filled)
+            paths.append(os.path.join(path, usual_name) if not filled or os.path.isdir(path) else path)
+        return tuple(dict.fromkeys(paths))
+
+
+def _likely_folders() -> dict[str, set[str]]:
+    """Returns the names of the files in the working folder and the home folder, where most jobs write their output."""
+    folders = {}
+    for folder in (".", os.path.expanduser("~")):
+        with contextlib.suppress(OSError):
+            folders[os.path.abspath(folder)] = set(os.listdir(folder))
+    return folders
+
+
+def _guess_paths(job_id: str, name: str, task: int | None, folders: dict[str, set[str]]) -> tuple[str, ...]:
+    """Looks for an ended job's output under the usual names, since Grid Engine forgets its paths."""
+    stem = f"{name}.{job_id}" + (f".{task}" if task else "")
+    names = [*_usual_names(job_id, name, task), *(f"{stem}.{ending}" for ending in ("out", "err", "log"))]
+    for folder, present in folders.items():
+        if found := tuple(os.path.join(folder, one) for one in names if one in present):
+            return found
+    return ()
+
+
+def _usual_names(job_id: str, name: str, task: int | None) -> list[str]:
+    return [f"{name}.{letter}{job_id}" + (f".{task}" if task else "") for letter in "oe"]
