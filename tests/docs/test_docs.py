@@ -416,6 +416,32 @@ def test_lsf_with_servers(jt, page, lsf):
 
 @slow
 @follows_its_page
+def test_sge_with_servers(jt, page, sge):
+    program("align", 'echo "aligning $1"; case $1 in sample[23].fastq) [ -e mended ];; esac')
+    page.means |= {"/shared/me/jobtape": jt.store, "/shared/me/bin": os.path.dirname(JOBTAPE)}
+    isolation = "#$ -v HOME,XDG_CONFIG_HOME,JOBTAPE_SPOOL,TEST_OWNER\n"
+    Path("align.sh").write_text(isolation + page.take("#$ -S"))
+    # A reader sees the id, and waits for the job to end.
+    submit_and_wait = """qsub() {
+        id=$(command qsub -terse "$@" | cut -d . -f 1)
+        while [ "$(qstat)" ]; do sleep 0.2; done
+    }"""
+    page.means |= {"sge:88": "sge:$id", "sge-88": "sge-$id"}
+    shown = page.run("why sge:88", before=submit_and_wait)
+    assert shown.startswith("aligning sample3.fastq\n") and shown.endswith("\n2-3\n")
+    page.means["sge-88"] = jt.json("ls")[0]["job"]
+    Path("mended").touch()
+    page.run("for range in", before=submit_and_wait)
+    assert {task["task"]: task["state"] for task in jt.json("ls", "last")} == {
+        "align.a2": "succeeded",
+        "align.a3": "succeeded",
+    }
+    Path("a.fastq").touch()
+    page.means["--mem 8G"] = "--mem 100M"
+
+
+@slow
+@follows_its_page
 def test_executor_with_servers(jt, page, slurm):
     page.means['"8G"'] = '"500M"'  # The nodes are small.
     before = "import jobtape\nsamples = range(8)\ndef fit(sample): print('fitting', sample)"

@@ -73,7 +73,9 @@ def test_run_says_what_a_full_spool_made_it_drop(jt):
     assert b"of stdout's 1.2 MiB: dropped because the spool was full" in result.stderr
 
 
-@pytest.mark.parametrize("on", ["local", *(pytest.param(one, marks=pytest.mark.slow) for one in ("slurm", "lsf"))])
+@pytest.mark.parametrize(
+    "on", ["local", *(pytest.param(one, marks=pytest.mark.slow) for one in ("slurm", "lsf", "sge"))]
+)
 @pytest.mark.usefixtures("cluster_for_on")
 class TestArrayVariables:
     SHOW = sh('echo "${SLURM_ARRAY_TASK_ID-none} ${LSB_JOBINDEX:-0} ${SLURM_ARRAY_TASK_COUNT-none}"')
@@ -85,6 +87,12 @@ class TestArrayVariables:
     def test_any_other_task_is_not_told_its_launchs(self, jt, on):
         jt("map", "--job", "j", "--on", on, "--", *self.SHOW, ":::", "a", "b")
         assert jt("logs", "j").stdout == b"[1] none 0 none\n[2] none 0 none\n"
+
+    def test_a_grid_engine_script_is_told_the_same(self, jt, on):
+        show = sh('echo "${SGE_TASK_ID:-undefined} ${SGE_TASK_LAST:-undefined}"')
+        jt("map", "--job", "array", "--on", on, "--array", "12-13", "--", *show)
+        jt("map", "--job", "plain", "--on", on, "--", *show, ":::", "a")
+        assert jt("logs", "array/12").stdout + jt("logs", "plain").stdout == b"12 13\nundefined undefined\n"
 
     def test_setup_and_the_task_have_the_callers_functions(self, jt, on):
         line = (

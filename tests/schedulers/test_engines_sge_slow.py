@@ -153,6 +153,11 @@ class TestHowALaunchEnds:
         ]
         assert not list(launcher.folder.glob("*.sh"))
 
+    def test_without_qacct_a_killed_launch_gets_no_verdict_and_its_secrets_still_go(self, sge, launcher, fake_command):
+        fake_command("qacct", "echo accounting: No such file or directory >&2; exit 1")
+        sge.run("qdel", (ticket := launcher.submit("true", arguments=("-h",))).id)
+        assert launcher.until(ticket, lambda _: not list(launcher.folder.glob("*.sh"))) == [None]
+
     def test_a_launch_on_a_dead_host_ends_once_it_is_deleted(self, sge, launcher):
         (report,) = launcher.phases(ticket := launcher.submit("echo up; sleep 600"), "active")
         wait_for(lambda: launcher.output(ticket))

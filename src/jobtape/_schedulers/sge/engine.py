@@ -161,6 +161,8 @@ class SgeEngine(Engine):
             elif is_overdue and has_accounts and self._has_never_started(ticket, index):
                 endings[index] = cancelled_unstarted(GridEngine.title)
         self._endings[ticket] |= endings
+        if not listed and asked_at > max(self._unexplained_since[ticket].values()) + self._client.accounting_lag_s:
+            launch_output.delete([_script_path(ticket)])  # It holds secrets, and no launch is left to run it.
         return endings | self._give_up(ticket, stuck)
 
     def _has_never_started(self, ticket: Ticket, index: int) -> bool:
