@@ -120,7 +120,8 @@ def results_of(jt, program, line):
             stderr=subprocess.DEVNULL,
             timeout=90,
         )
-    wait_for(lambda: not jt.processes())
+    # One scan can miss a process that forks or execs meanwhile, since its environment then reads as empty.
+    wait_for(lambda: not any(jt.processes() for _ in range(5)))
     files = {
         str(path.relative_to(root)): (path.stat().st_mode, path.is_file() and path.read_bytes())
         for path in (root / "work").rglob("*")
