@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from jobtape._base.errors import InvalidArgument
 from jobtape._batch.client import make_options
 from jobtape._batch.driver import policy
+from jobtape._batch.driver.bad_hosts import FinishedAttempt, blame, program_of
 from jobtape._batch.driver.policy import Failure, RetryRequest, next_request
-from jobtape._batch.hosts.exclusions import FinishedAttempt, blame, program_of
 from jobtape._batch.private.manifest import BatchOptions
 from jobtape._format import ranges
 from jobtape._format.batches import Halt, Round, Submission

@@ -17,7 +17,7 @@ from jobtape._jobs.catalog import open_catalog
 from jobtape._jobs.job import StoredJob, StoredTask
 
 if TYPE_CHECKING:
-    from jobtape._batch.hosts.survey import Node
+    from jobtape._batch.host_survey import Node
 
 _JOBS_SHOWN = 20
 
@@ -118,7 +118,7 @@ def nodes(
 
     A host is excluded for six hours when tasks fail there and succeed elsewhere.
     """
-    from jobtape._batch.hosts.survey import forgive, node_json, survey
+    from jobtape._batch.host_survey import forgive, node_json, survey
 
     if bad and as_json:
         raise InvalidArgument("--bad prints a list of names, and --json prints everything; choose one")

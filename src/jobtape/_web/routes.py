@@ -12,7 +12,7 @@ import jobtape
 from jobtape._api.tape import Tape
 from jobtape._base.errors import InvalidArgument
 from jobtape._base.units import MIB
-from jobtape._batch.hosts.survey import node_json, survey
+from jobtape._batch.host_survey import node_json, survey
 from jobtape._diagnosis import tapes
 from jobtape._diagnosis.findings import Evidence, explain
 from jobtape._diagnosis.rules import load_rules

@@ -2,7 +2,6 @@
 
 driver_thread   queues and stores calls, launches their tasks, and settles their futures
 fingerprint     tells whether a call is one that an earlier run made
-transport       keeps calls, claims and replies in the job's private folder
 pickles         turns calls and replies into bytes
 runner          is the process that runs one call
 """

@@ -23,8 +23,8 @@ from jobtape._base.text import storable
 from jobtape._base.units import KIB, MIB, SECOND_US, count_of
 from jobtape._batch.calls import pickles
 from jobtape._batch.calls.fingerprint import fingerprint
-from jobtape._batch.calls.transport import TASKS_PER_BLOCK, Transport
 from jobtape._batch.driver.driver import Driver
+from jobtape._batch.private.call_transport import TASKS_PER_BLOCK, Transport
 from jobtape._format import keys, ranges, records
 from jobtape._format.batches import Halt, Roster
 from jobtape._format.packs import TapeSummary

@@ -23,7 +23,7 @@ from typing import Any, TypeVar
 import cloudpickle
 
 from jobtape._batch.calls.pickles import Call, reduce_cached
-from jobtape._batch.calls.transport import FINGERPRINT_BYTES
+from jobtape._batch.private.call_transport import FINGERPRINT_BYTES
 
 _SCALARS = {type(None), bool, int, float, complex, str, bytes}
 _MARSHAL_VERSION = 2  # This is the last version that does not record which objects are shared or interned.

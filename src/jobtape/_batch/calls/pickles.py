@@ -17,7 +17,7 @@ from typing import Any, NamedTuple, NoReturn
 import cloudpickle
 
 from jobtape._base.errors import Error, describe
-from jobtape._batch.calls.transport import FINGERPRINT_BYTES
+from jobtape._batch.private.call_transport import FINGERPRINT_BYTES
 
 Call = tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]
 

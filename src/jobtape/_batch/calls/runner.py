@@ -15,7 +15,7 @@ from jobtape._base.errors import Error, NotFound, StoreUnavailable
 from jobtape._base.settings import Settings
 from jobtape._base.text import say
 from jobtape._batch.calls import pickles
-from jobtape._batch.calls.transport import FINGERPRINT_BYTES, Transport
+from jobtape._batch.private.call_transport import FINGERPRINT_BYTES, Transport
 from jobtape._batch.private.encryption import Cipher
 from jobtape._batch.private.folder import PrivateFolder
 from jobtape._format import keys

@@ -3,8 +3,8 @@
 creation        makes a batch, takes one over, or hands one to a background process
 open_batch      holds what the parts below share, and the lease that gives a job one driver
 driver          takes the steps below in turn
-attempt_index   learns which attempts there have been
 failures        works out why attempts failed
+bad_hosts       decides which hosts are at fault, and keeps later work away from them
 policy          decides whether a task runs again, and cuts the tasks that are due into launches
 task_states     keeps each task's state, and which tasks are due
 submitter       makes submissions of those launches

@@ -6,12 +6,12 @@ import time
 from collections.abc import Callable, Collection, Iterable
 
 from jobtape._base.errors import Outage
+from jobtape._batch.driver.bad_hosts import HostWatch
 from jobtape._batch.driver.closer import LaunchCloser
 from jobtape._batch.driver.launcher import Canceller, Launcher
 from jobtape._batch.driver.open_batch import Lease, OpenBatch
 from jobtape._batch.driver.submitter import Submitter
 from jobtape._batch.driver.task_states import TaskStates
-from jobtape._batch.hosts.exclusions import HostWatch
 from jobtape._batch.private.folder import PrivateFolder
 from jobtape._batch.private.manifest import BatchOptions
 from jobtape._format import ranges

@@ -4,10 +4,10 @@ import functools
 from collections.abc import Mapping
 
 from jobtape._base.units import MIB, SECOND_US
-from jobtape._batch.driver.attempt_index import AttemptIndex, launched
+from jobtape._batch.attempt_index import AttemptIndex, launched
+from jobtape._batch.driver.bad_hosts import FinishedAttempt, program_of
 from jobtape._batch.driver.open_batch import OpenBatch
 from jobtape._batch.driver.policy import Failure
-from jobtape._batch.hosts.exclusions import FinishedAttempt, program_of
 from jobtape._diagnosis import tapes
 from jobtape._diagnosis.diagnosis import diagnose
 from jobtape._diagnosis.evidence import Attempt, Log

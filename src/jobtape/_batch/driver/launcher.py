@@ -17,7 +17,7 @@ from msgspec.structs import replace
 from jobtape._base.errors import Outage, describe
 from jobtape._base.text import storable
 from jobtape._base.units import KIB, SECOND_US, now_us
-from jobtape._batch.driver.attempt_index import launched
+from jobtape._batch.attempt_index import launched
 from jobtape._batch.driver.open_batch import OpenBatch
 from jobtape._batch.private.manifest import Assignment
 from jobtape._batch.worker.script import launch_script, launch_variables

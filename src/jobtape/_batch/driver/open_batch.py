@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from jobtape._base.errors import Refused
 from jobtape._base.text import storable
 from jobtape._base.units import now_us
-from jobtape._batch.driver.attempt_index import AttemptIndex
+from jobtape._batch.attempt_index import AttemptIndex
 from jobtape._batch.private.encryption import KeyFile
 from jobtape._batch.private.folder import PrivateFolder
 from jobtape._batch.private.manifest import Caller

@@ -10,10 +10,10 @@ from msgspec.structs import replace
 from jobtape._base.settings import launch_folder
 from jobtape._base.units import now_us
 from jobtape._batch.driver import policy
+from jobtape._batch.driver.bad_hosts import HostWatch
 from jobtape._batch.driver.launcher import Launcher
 from jobtape._batch.driver.open_batch import OpenBatch
 from jobtape._batch.driver.task_states import TaskStates
-from jobtape._batch.hosts.exclusions import HostWatch
 from jobtape._batch.private.manifest import Assignment
 from jobtape._batch.worker.caller import fds_to_lend
 from jobtape._format import keys, ranges

@@ -7,10 +7,10 @@ import collections
 from collections.abc import Iterable, Iterator
 
 from jobtape._base.units import count_of
-from jobtape._batch.driver.attempt_index import launched
+from jobtape._batch.attempt_index import launched
+from jobtape._batch.driver.bad_hosts import FinishedAttempt
 from jobtape._batch.driver.open_batch import OpenBatch
 from jobtape._batch.driver.policy import Failure, RetryRequest, next_request
-from jobtape._batch.hosts.exclusions import FinishedAttempt
 from jobtape._format import launches, ranges
 from jobtape._format.batches import Halt
 from jobtape._format.packs import TapeSummary

@@ -224,7 +224,7 @@ class Worker:
 
     def _done_before_requeue(self, location: Location) -> list[int]:
         """Returns the tasks that ended by themselves when this launch last ran."""
-        from jobtape._batch.driver.attempt_index import AttemptIndex, launched
+        from jobtape._batch.attempt_index import AttemptIndex, launched
         from jobtape._jobs.catalog import Catalog
 
         index = AttemptIndex(Catalog(location), self._ledger)

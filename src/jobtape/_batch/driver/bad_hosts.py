@@ -13,7 +13,7 @@ from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from jobtape._base.units import SECOND_US, count_of, format_duration, now_us
-from jobtape._batch.driver.attempt_index import launched
+from jobtape._batch.attempt_index import launched
 from jobtape._batch.driver.open_batch import OpenBatch
 from jobtape._batch.driver.policy import Failure
 from jobtape._format import keys, names, records

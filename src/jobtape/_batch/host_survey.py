@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from jobtape._base.units import SECOND_US, now_us
+from jobtape._batch.driver.bad_hosts import EXCLUDED_FOR_US, HostExclusions, blame
 from jobtape._batch.driver.failures import finished_attempt_of
-from jobtape._batch.hosts.exclusions import EXCLUDED_FOR_US, HostExclusions, blame
 from jobtape._diagnosis.rules import load_rules
 from jobtape._diagnosis.tapes import is_bystander
 from jobtape._format.batches import Exclusion
