@@ -331,3 +331,10 @@ def test_another_clusters_job_of_the_same_id_is_recorded_apart(jt):
     for cluster in "ab":
         jt("run", "--", "echo", cluster, env=os.environ | SLURM | {"SLURM_CLUSTER_NAME": cluster})
     assert [jt("logs", job).stdout for job in ("slurm-7", "slurm-7.2")] == [b"a\n", b"b\n"]
+
+
+def test_a_volclava_job_with_no_name_is_explained_by_its_output(jt, lsf):
+    lsf.configure(flavour="volclava")
+    job = run(lsf, "no_such_program")
+    (finding,) = jt.json("why", f"lsf:{job}")["findings"]
+    assert finding["cause"] == "missing-executable" and "no_such_program" in finding["summary"]

@@ -64,12 +64,13 @@ def bsub():
     indices = list(range(int(array[1]), int(array[2]) + 1)) if array else [0]
     if array and not 1 <= indices[0] <= indices[-1] <= SITE["max_array_size"]:
         indices = [0] if IS_VOLCLAVA else fail("Job array index too large. Job not submitted.")
-    job = {"id": new_id(), "name": last.get("-J", "NONAME"), "indices": indices, "arguments": ARGUMENTS}
+    unnamed = script.strip().replace("\n", ";") if IS_VOLCLAVA else "NONAME"
+    job = {"id": new_id(), "name": last.get("-J", unnamed), "indices": indices, "arguments": ARGUMENTS}
     job |= {"at_once": int((array and array[3]) or len(indices)), "slots": int(last.get("-n", 1)), "queue": "normal"}
     job |= {"avoided": re.findall(r"hname *!= *'?([\w.-]+)", " ".join(requirements)), "is_held": "-H" in last}
     job |= {"-o": last.get("-o"), "-e": last.get("-e"), "minutes": int(last.get("-W", 0)), "script": script}
     job["avoided"] += [host for host in HOSTS if host not in last.get("-m", host).split()]
-    job |= {"cwd": os.getcwd(), "time": time.time()}
+    job |= {"cwd": os.getcwd(), "time": time.time(), "is_named": "-J" in last}
     with open(os.open(f"{ROOT}/jobs/{job['id']}/shell", os.O_WRONLY | os.O_CREAT, 0o700), "w") as file:
         file.write(script)
     save(f"{ROOT}/jobs/{job['id']}/job.json", job)
@@ -183,7 +184,8 @@ def bhist():
             events += [f"{outcome}. The CPU time used is 0.0 seconds"]
             events += [f"Completed <exit>; {cause(state)}"] * bool(cause(state))
         label = f"{job['id']}[{state['index']}]" if state["index"] else job["id"]
-        head = f"Job <{label}>, Job Name <{name_of(job, state)}>, User <me>, Project <default>, Command <#!/bin/sh>"
+        name = f", Job Name <{name_of(job, state)}>" if job["is_named"] else ""
+        head = f"Job <{label}>{name}, User <me>, Project <default>, Command <#!/bin/sh>"
         for line in ["", head, *(f"{time.ctime()[:19]}: {event};" for event in events), ""]:
             print(line[:79], *(" " * 21 + line[start : start + 58] for start in range(79, len(line), 58)), sep="\n")
 

@@ -106,7 +106,10 @@ class LsfEngine(Engine):
             listed = _by_key(self._client.with_reasons(self._client.jobs(*chunk)))
             known = {name for row in listed.values() for name in _selections_of(row)}
             unclear = [one for one in chunk if one not in known or not self._client.gives_kill_reasons]
-            past = _by_key(self._client.history(unclear))
+            # bjobs calls a job that has no name by its command, and bhist gives it none.
+            names = {(row.id, row.element): row.name for row in listed.values()}
+            history = self._client.history(unclear)
+            past = _by_key([row._replace(name=row.name or names.get((row.id, row.element), "")) for row in history])
             forgotten = {key: row for key, row in past.items() if known.isdisjoint(_selections_of(row) & set(chunk))}
             for key, row in (forgotten | listed).items():
                 if not _selections_of(row).isdisjoint(chunk):
