@@ -13,7 +13,10 @@ import pytest
 from launching import Launcher
 from support import JOBTAPE, is_running, numbered_lines, python, sh, wait_for
 
+from jobtape._jobs.catalog import open_catalog
 from jobtape._schedulers import engine_named
+from jobtape._web.ray import details
+from jobtape._web.shared_store import SharedStore
 
 pytest_plugins = ["ray_fixtures"]
 pytestmark = pytest.mark.slow
@@ -177,6 +180,16 @@ class TestInARayJob:
         assert job.end()["status"] == "STOPPED"
         assert jt.attempt(job.ref)["complete"] and jt("logs", job.ref).stdout == b"last words\n"
         assert jt.json("why", job.ref)["findings"][0]["cause"] == "cancelled"
+        assert [one["state"] for one in jt.json("ls")] == ["cancelled"]
+
+    def test_a_stop_reads_as_cancelled_and_rays_log_has_the_end(self, jt, ray, tmp_path):
+        script = f"trap 'exit 0' TERM; seq 9999; touch {tmp_path}/up; sleep 300 & wait"
+        job = RayJob(ray, sh(script), RAY_ROTATION_MAX_BYTES="1024")
+        wait_for((tmp_path / "up").exists, 60)
+        job.stop()
+        assert job.end()["status"] == "STOPPED" and "\n1\n2\n" in job.log() and "  9999\n" in job.log()
+        assert [one["state"] for one in jt.json("ls")] == ["cancelled"]
+        assert details(SharedStore(open_catalog(None, None)), job.id)["status"] == "STOPPED"
 
     def test_the_log_outlives_the_node(self, jt, ray):
         job = RayJob(ray, sh("seq 1000; sleep 300"), ["--ship-every", "0.2s"], on="worker")

@@ -117,3 +117,13 @@ def test_echo_defaults_to_a_segment_in_rays_log_alone(jt, both_platforms, option
     assert numbered_lines(9999)[:1024] in path.read_bytes()
     assert (numbered_lines(9999) in path.read_bytes()) == is_whole
     assert jt(*command, env=environment).stdout == numbered_lines(9999)
+
+
+@pytest.mark.parametrize("status", [0, 3, 130])
+@pytest.mark.parametrize("count", [290, 9999])
+def test_rays_log_has_the_head_and_the_end_however_the_job_ends(jt, status, count):
+    command = ("run", "--segment-size", "1K", "--", "sh", "-c", f"seq {count}; exit {status}")
+    with open(path := jt.folder / "job-driver-x.log", "ab") as log:
+        jt(*command, stdout=log, stderr=log, env=os.environ | IN_A_JOB, status=status)
+    assert numbered_lines(count)[:1024] in path.read_bytes()
+    assert f"  {count - 1}\n  {count}\n" in path.read_text()

@@ -1,4 +1,7 @@
-"""The explanation that a failed `run` prints last. Nothing here may change how the run ends, or delay it much."""
+"""What `run` prints last: why it failed, and the end of its output if a log that a scheduler serves lacks that.
+
+Nothing here may change how the run ends, or delay it much.
+"""
 
 import contextlib
 import os
@@ -11,15 +14,16 @@ from typing import TypeVar
 from msgspec.structs import replace
 
 from jobtape._base.errors import Error, InvalidArgument
-from jobtape._base.settings import Location, store_flag
+from jobtape._base.settings import store_flag
 from jobtape._base.text import message_line, printable
 from jobtape._base.units import MIB
 from jobtape._diagnosis import rules, tapes
+from jobtape._diagnosis.evidence import Attempt
 from jobtape._diagnosis.findings import brief_details, explain
 from jobtape._diagnosis.lines import last_lines
-from jobtape._format.names import STDERR, STDOUT
 from jobtape._format.records import RUNNING, Start
 from jobtape._jobs.catalog import Catalog
+from jobtape._runner.plan import Plan
 from jobtape._schedulers.placement import is_served_log
 from jobtape._store.tape import StoredTape
 from jobtape._system.loop import call_within
@@ -27,21 +31,27 @@ from jobtape._system.loop import call_within
 T = TypeVar("T")
 
 _LAST_LINES = 10
+_LAST_LINES_FOR_SERVED_LOG = 100
 _MAX_BYTES_PER_LOG = 16 * MIB
 _WAIT_FOR_TAPE_S = 3.0
 _WAIT_FOR_STDERR_S = 1.0
 _SIGNALS_FROM_THE_USER = (signal.SIGINT, signal.SIGPIPE)
 
 
-def explain_failure(
-    status: int, start: Start, location: Location, store: str | os.PathLike[str] | None, quiet: bool
-) -> None:
-    """Prints why the run failed, unless its user ended it. `store` is the flag, if it was given."""
-    if any(status in (-number, 128 + number) for number in _SIGNALS_FROM_THE_USER):
+def print_epilogue(status: int, start: Start, plan: Plan, store: str | os.PathLike[str] | None) -> None:
+    """Explains a failure unless its user caused it. `store` is the flag, if it was given."""
+    is_explained = status and not any(status in (-number, 128 + number) for number in _SIGNALS_FROM_THE_USER)
+    served_bytes = plan.echo_bytes if is_served_log(2) else None
+    if not (is_explained or served_bytes):
         return
 
+    def text_of(tape: StoredTape) -> bytes:
+        is_cut = served_bytes and sum(tape.extent(name).size for name in start.streams) > served_bytes
+        end = _quote_end(tapes.attempt_of(tape), _LAST_LINES_FOR_SERVED_LOG) if is_cut else b""
+        return end + (compose(tape, store_flag(store), plan.echo_bytes == 0) if is_explained else b"")
+
     def compose_from(find: Callable[[Catalog, Start], StoredTape]) -> bytes | None:
-        return _within(_WAIT_FOR_TAPE_S, lambda: compose(find(Catalog(location), start), store_flag(store), quiet))
+        return _within(_WAIT_FOR_TAPE_S, lambda: text_of(find(Catalog(plan.config.location), start)))
 
     if text := compose_from(Catalog.own_tape) or compose_from(_spooled_tape):
         _within(_WAIT_FOR_STDERR_S, lambda: os.write(2, text))
@@ -63,25 +73,23 @@ def compose(tape: StoredTape, options: str, quiet: bool) -> bytes:
         rulebook = rules.load_built_in()
     if not (findings := explain(rulebook, [attempt], _MAX_BYTES_PER_LOG)):
         return b""
-    finding, text = findings[0], b""
+    finding = findings[0]
     if attempt.ending.was_output_closed and finding.cause == "cancelled":  # It was the user's own `| head`.
         return b""
     if finding.cause == "missing-executable" and tape.outcome and not tape.outcome.started and tape.start.command:
         finding = replace(finding, advice=_advice_on_missing_program(tape.start.command[0]) or finding.advice)
-    for log in attempt.logs() if quiet or _is_cut_from_served_log(tape) else ():
-        if lines := last_lines(log, _LAST_LINES):
-            text += message_line(f"the last lines of {log.source}:")
-            text += "".join(f"  {printable(line.text.expandtabs())}\n" for line in lines).encode()
     messages += [f"{finding.cause}: {finding.summary}", *brief_details(finding)]
     messages.append(f"  More: jobtape why {shlex.quote(attempt.source)}{options}")
-    return text + b"".join(map(message_line, messages))
+    return (_quote_end(attempt, _LAST_LINES) if quiet else b"") + b"".join(map(message_line, messages))
 
 
-def _is_cut_from_served_log(tape: StoredTape) -> bool:
-    """A scheduler quotes the last lines of a log that it serves, and past --echo those are not the job's."""
-    streams = tape.status.streams
-    sizes = (streams[name].size for name in (STDOUT, STDERR) if name in streams)
-    return is_served_log(1) and sum(sizes) > os.fstat(1).st_size
+def _quote_end(attempt: Attempt, count: int) -> bytes:
+    text = b""
+    for log in attempt.logs():
+        if lines := last_lines(log, count):
+            text += message_line(f"the last lines of {log.source}:")
+            text += "".join(f"  {printable(line.text.expandtabs())}\n" for line in lines).encode()
+    return text
 
 
 def _within(limit_s: float, work: Callable[[], T]) -> T | None:

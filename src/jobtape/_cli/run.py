@@ -21,6 +21,7 @@ from jobtape._cli.options import (
 from jobtape._runner.command_supervisor import CommandSupervisor
 from jobtape._runner.outcomes import EXIT_OWN_FAILURE
 from jobtape._runner.plan import Options, make_plan
+from jobtape._schedulers.placement import is_served_log
 from jobtape._system.own_processes import exit_with
 
 
@@ -69,10 +70,10 @@ def run(command: tuple[str, ...], detach: bool, **options: Any) -> int:
         return EXIT_OWN_FAILURE
     status = supervisor.run()
     try:
-        if status:
-            from jobtape._cli.epilogue import explain_failure
+        if status or (plan.echo_bytes and is_served_log(2)):
+            from jobtape._cli.epilogue import print_epilogue
 
-            explain_failure(status, supervisor.start, plan.config.location, options["store"], bool(options["quiet"]))
+            print_epilogue(status, supervisor.start, plan, options["store"])
     finally:
         exit_with(status)
 

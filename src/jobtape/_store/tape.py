@@ -17,7 +17,7 @@ from jobtape._base.units import SECOND_US, now_us
 from jobtape._format import gaps, keys, records, states
 from jobtape._format.keys import Span
 from jobtape._format.names import STDERR, STDOUT, time_of_id
-from jobtape._format.records import FAILED, RUNNING, End, Exit, Extent, Gap, Outcome, Start, Status
+from jobtape._format.records import FAILED, RUNNING, SUCCEEDED, End, Exit, Extent, Gap, Outcome, Start, Status
 from jobtape._format.states import LISTING_LAG_US, STALE_AFTER_US, AttemptFacts, Position, SchedulerEnd
 from jobtape._schedulers import scheduler_named
 from jobtape._schedulers.placement import is_this_host
@@ -131,7 +131,7 @@ class StoredTape:
         """What the tape's state follows from. A question that costs a request is asked only if its answer matters."""
         launch = self.start.launch
         if outcome := self.outcome:
-            was_cancelled = outcome.state == FAILED and not launch and self._was_cancelled(outcome)
+            was_cancelled = not launch and self._was_cancelled(outcome)
             return AttemptFacts(launch, outcome.state, outcome.reason, was_cancelled)
         if keys.END in self.listing.objects or self.listing.is_final:
             return AttemptFacts(launch, is_alive=False)  # Its end record is damaged, or it was exported without one.
@@ -301,11 +301,15 @@ class StoredTape:
         return _SpoolSight(False if is_dead else None, end, status, exit=spool.read(Exit))
 
     def _was_cancelled(self, outcome: Outcome) -> bool:
-        signals = {one.signal for one in self.status.vitals.signals}
-        if not (placement := self.start.placement) or not (signals or outcome.signal):
+        """A command may catch its scheduler's own signal for a cancel and exit 0, with its work undone."""
+        if not (placement := self.start.placement):
             return False
-        return states.was_cancelled(
-            outcome, signals, self.scheduler_end, scheduler_named(placement.scheduler).cancel_signal
+        cancel_signal = scheduler_named(placement.scheduler).cancel_signal
+        if outcome.state != FAILED and not (outcome.state == SUCCEEDED and cancel_signal):
+            return False
+        signals = {one.signal for one in self.status.vitals.signals}
+        return bool(signals or outcome.signal) and states.was_cancelled(
+            outcome, signals, self.scheduler_end, cancel_signal
         )
 
     def _record(self, name: str, kind: type[T]) -> T | None:
