@@ -375,12 +375,12 @@ def test_slurm_with_servers(jt, page, slurm):
     page.means["4711"] = "$id"
     shown = page.run("sbatch align.sbatch", before=submit_and_wait)
     assert "aligning liver.bam\nindex of liver.bam on 2 CPUs\ndone\n" in shown
-    assert [task["task"] for task in jt.json("ls", "last")] == ["bash"]
+    assert [task["task"] for task in jt.json("ls", "last")] == ["align.sbatch"]
 
     job = submit(page, slurm, Path("align.sbatch").read_text(), "--array=1-2", "/dev/stdin", "a b.bam")
     assert {task["task"]: task["state"] for task in jt.json("ls", f"slurm-{job}")} == {
-        "bash.a1": "succeeded",
-        "bash.a2": "failed",
+        "stdin.a1": "succeeded",
+        "stdin.a2": "failed",
     }
     assert "ExitCode=3:0" in slurm.run("scontrol", "show", "job", f"{job}_2")
     assert Path(f"slurm-{job}_1.out").read_text() == "aligning a b.bam\nindex of a b.bam on 2 CPUs\ndone\n"

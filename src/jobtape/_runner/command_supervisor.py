@@ -25,6 +25,7 @@ from jobtape._system.loop import Loop, call_within
 from jobtape._system.own_processes import prepare_own_process
 
 _SUSPEND_AFTER_S = 0.1  # The job's last output may reset the screen, and the relay must judge SIGTSTP first.
+_WAIT_FOR_KILLED_S = 2.0  # A large process takes a while to close its pipes.
 _LATE_SIGNAL_S = 0.5  # The signal that ended the job may reach us after its end does.
 
 
@@ -40,7 +41,7 @@ class CommandSupervisor(Supervisor):
         self.environment = own_environment() | store_variables(plan.config.location)
         self._notify_and_wait = notify
         self._ended_at = float("inf")
-        self._is_suspending = self._is_impatient = False
+        self._is_suspending = self._is_impatient = self._was_terminated = False
         try:
             self._attempt = self._add(Attempt(self, plan, self._notify, Work(lambda paths: with_paths(command, paths))))
         except RuntimeError as error:
@@ -68,6 +69,8 @@ class CommandSupervisor(Supervisor):
         self._ended_at = time.monotonic()
         self._relay.stop_witnesses()
         self.loop.run_until(lambda: recording.is_command_done or self._is_impatient)
+        if (placement := self.start.placement) and placement.script_pid == os.getpid():
+            self._close_tape_of_script()
         recording.check_passthrough()
         if recording.is_command_done:
             self.close(lambda: self._is_impatient)
@@ -83,6 +86,18 @@ class CommandSupervisor(Supervisor):
         self._listen(RELAYED)  # This must come at once: a signal that is held now will be passed on unasked.
         return pid
 
+    def _close_tape_of_script(self) -> None:
+        """Ends the tape although the command's children hold it open, since we are the script of a scheduler's job.
+
+        The scheduler kills them when we exit, and the recorder too. If it has told the job to end, we kill them for it,
+        so that the tape has all that they wrote. They get no SIGTERM, which would make an `srun` kill its step.
+        """
+        recording = self._recording
+        if self._was_terminated and not recording.is_closed:
+            recording.monitor.tree.kill_own_session()
+        self.loop.call_later(_WAIT_FOR_KILLED_S if self._was_terminated else 0, recording.let_go)
+        self.loop.run_until(lambda: recording.is_closed or self._is_impatient)
+
     def _notify(self, text: str) -> None:
         """Notifies on a thread, since the reader of stderr may be stuck while we have signals to see to."""
         try:
@@ -91,6 +106,7 @@ class CommandSupervisor(Supervisor):
             self._notify_and_wait(text)
 
     def _after_signal(self, number: int) -> None:
+        self._was_terminated |= number == signal.SIGTERM
         if number == signal.SIGTSTP:
             self._is_suspending = True
             self.loop.call_later(_SUSPEND_AFTER_S, functools.partial(self._suspend_with_job, bool(self.by_pid)))

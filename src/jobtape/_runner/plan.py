@@ -31,6 +31,7 @@ from jobtape._schedulers.placement import (
     is_job_output,
     is_served_log,
     launcher_rank,
+    script_name_in,
     with_output_file,
 )
 from jobtape._secrets import detection
@@ -103,7 +104,7 @@ def make_plan(
     if unknown := options.keys() - Options.__annotations__.keys():
         raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
     job, task, merge, pty = options.get("job"), options.get("task"), options.get("merge"), options.get("pty")
-    program = detection.mask_word(program, os.environ)
+    program = detection.mask_word(script_name_in(command, os.environ) or program, os.environ)
     if merge and options.get("no_stdout"):
         raise InvalidArgument("--merge records stdout, and --no-stdout leaves it alone; choose one")
     settings = Settings(**options)

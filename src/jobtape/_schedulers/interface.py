@@ -75,6 +75,10 @@ class Scheduler:
         """Returns the name by which the scheduler knows this host, if the environment tells."""
         return None
 
+    def script_name(self, path: str, environment: Environment) -> str | None:
+        """Returns the name that the user knows a job's script by, if `path` is the scheduler's own copy of it."""
+        return None
+
     def job_stamp(self, placement: Placement, environment: Environment) -> str | None:
         """Returns what tells a job from an older one of the same id, if all its elements and runs agree on it."""
         return None

@@ -4,7 +4,7 @@ import codecs
 import contextlib
 import os
 import stat
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from msgspec.structs import replace
 
@@ -22,6 +22,12 @@ JOB_VARIABLE_PREFIXES = tuple(prefix for scheduler in _INNERMOST_FIRST for prefi
 
 def find_placement(environment: Environment) -> Placement | None:
     return next(filter(None, (scheduler.placement(environment) for scheduler in _INNERMOST_FIRST)), None)
+
+
+def script_name_in(command: Sequence[str], environment: Environment) -> str | None:
+    """Returns the name of the job's script, if `command` runs the copy that a scheduler has made of it."""
+    names = (scheduler.script_name(word, environment) for word in command for scheduler in _INNERMOST_FIRST)
+    return next(filter(None, names), None)
 
 
 def launcher_rank(environment: Environment) -> int | None:

@@ -85,6 +85,13 @@ class ProcessTree:
         except RuntimeError:  # There is no thread to be had, perhaps because of this very job.
             run()
 
+    def kill_own_session(self) -> None:
+        """Sends SIGKILL to the members that are in our session, which spares daemons and recorders."""
+        for pid in self._update(is_thorough=True):
+            with contextlib.suppress(OSError):
+                if os.getsid(pid) == os.getsid(0):
+                    os.kill(pid, signal.SIGKILL)
+
     def shorten_grace(self, grace_s: float) -> None:
         self._kill_at = min(self._kill_at, time.monotonic() + grace_s)
 

@@ -51,9 +51,14 @@ class FinishedAttempt(NamedTuple):
     need: str | None = None
 
 
-def program_of(command: Sequence[str]) -> str:
-    """Names the program that a command runs. An interpreter says little, so its script's first word is added."""
+def program_of(command: Sequence[str], script_name: str | None = None) -> str:
+    """Names the program that a command runs. An interpreter says little, so its script's first word is added.
+
+    `script_name` is given if the command runs a scheduler's copy of a script, whose own name is the same in every job.
+    """
     name = os.path.basename(command[0]) if command else ""
+    if script_name:
+        return f"{name} {script_name}"
     if name.rstrip("0123456789.") not in _INTERPRETERS:
         return name
     words = (word.removeprefix('_values=("$@"); ') for word in command[1:] if word != "pipefail")

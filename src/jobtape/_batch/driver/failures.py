@@ -16,6 +16,7 @@ from jobtape._diagnosis.rules import Rulebook
 from jobtape._format.launches import NODE_FAILURE
 from jobtape._format.packs import TapeSummary
 from jobtape._format.records import CANCELLED, CUT_OFF, KILLED, SUCCEEDED
+from jobtape._schedulers.placement import script_name_in
 from jobtape._store.tape import StoredTape
 
 _BYTES_PER_LOG_FOR_RETRY = 16 * MIB
@@ -27,7 +28,8 @@ def finished_attempt_of(tape: StoredTape, rulebook: Rulebook) -> FinishedAttempt
     """Describes an attempt that has ended, as the retry policy and the blaming of hosts need it."""
     start, outcome = tape.start, tape.outcome
     launch = start.launch.id if start.launch else start.id
-    attempt = FinishedAttempt(start.task, start.host, start.time_us, program_of(start.command), launch)
+    program = program_of(start.command, script_name_in(start.command, start.environment))
+    attempt = FinishedAttempt(start.task, start.host, start.time_us, program, launch)
     if tape.state == SUCCEEDED or not (
         diagnosis := diagnose(rulebook, tapes.attempt_of(tape), _BYTES_PER_LOG_FOR_RETRY)
     ):

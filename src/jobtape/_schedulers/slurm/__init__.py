@@ -64,6 +64,10 @@ class Slurm(Scheduler):
     def host_name(self, environment: Environment) -> str | None:
         return environment.get("SLURMD_NODENAME")
 
+    def script_name(self, path: str, environment: Environment) -> str | None:
+        """A job has the name of its script, unless it was given another."""
+        return environment.get("SLURM_JOB_NAME") if path.endswith("/slurm_script") else None
+
     def job_stamp(self, placement: Placement, environment: Environment) -> str | None:
         """Slurm does not tell a job when it was submitted, and each element and each run has a start of its own."""
         has_one_start = placement.array_index is None and not placement.restarts
