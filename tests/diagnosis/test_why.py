@@ -14,10 +14,10 @@ from tapes import Taping
 import jobtape
 from jobtape._base.units import KIB, MIB, SECOND_US, now_us
 from jobtape._diagnosis import rules
-from jobtape._diagnosis.evidence import Attempt, Ending, Explanation
+from jobtape._diagnosis.evidence import AttemptEvidence, EndEvidence, Explanation
 from jobtape._diagnosis.findings import explain
 from jobtape._diagnosis.log_files import attempts_in
-from jobtape._format.records import Received, Sample, Vitals
+from jobtape._format.records import ReceivedSignal, ResourceUsage, Sample
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -232,11 +232,11 @@ def test_what_no_rule_knows_is_shown_by_what_only_the_failures_printed(tasks):
 
 
 def killed(**vitals):
-    return Ending(signal=signal.SIGKILL, vitals=Vitals(**vitals))
+    return EndEvidence(signal=signal.SIGKILL, vitals=ResourceUsage(**vitals))
 
 
 def sent(number, scheduler=None):
-    return Ending(exit_code=1, vitals=Vitals(signals=(Received(number, 0),)), scheduler=scheduler)
+    return EndEvidence(exit_code=1, vitals=ResourceUsage(signals=(ReceivedSignal(number, 0),)), scheduler=scheduler)
 
 
 @pytest.mark.parametrize(
@@ -247,28 +247,28 @@ def sent(number, scheduler=None):
         (killed(oom_kills=1), "out-of-memory"),
         (killed(memory_limit_bytes=100, samples=(Sample(0, 0, 99, 1),)), "out-of-memory"),
         (killed(memory_limit_bytes=100, samples=(Sample(0, 0, 50, 1),)), "unknown"),
-        (Ending(exit_code=137), "unknown"),
-        (Ending(exit_code=139), "crash"),
-        (Ending(exit_code=127), "missing-executable"),
-        (Ending(signal=signal.SIGXFSZ), "disk-full"),
+        (EndEvidence(exit_code=137), "unknown"),
+        (EndEvidence(exit_code=139), "crash"),
+        (EndEvidence(exit_code=127), "missing-executable"),
+        (EndEvidence(signal=signal.SIGXFSZ), "disk-full"),
         (sent(signal.SIGTERM), "cancelled"),
         (sent(signal.SIGTERM, "slurm"), "unknown"),
         (sent(signal.SIGUSR2, "lsf"), "time-limit"),
-        (Ending(exit_code=139, explanation=Explanation("preempted", "the engine says so")), "preempted"),
+        (EndEvidence(exit_code=139, explanation=Explanation("preempted", "the engine says so")), "preempted"),
     ],
 )
 def test_what_the_end_says_without_any_text(ending, cause):
-    (finding,) = explain(rules.load_built_in(), [Attempt("j/t@1", "t", True, list, ending)], MIB)
+    (finding,) = explain(rules.load_built_in(), [AttemptEvidence("j/t@1", "t", True, list, ending)], MIB)
     assert finding.cause == cause
 
 
 @pytest.mark.parametrize(
     ("output", "ending", "cause"),
     [
-        (b"yes: standard output: Input/output error\n", Ending(1, was_output_closed=True), "cancelled"),
-        (b"yes: standard output: Input/output error\n", Ending(1), "filesystem"),
-        (b"", Ending(signal=signal.SIGPIPE, was_output_closed=True), "cancelled"),
-        (LOG.encode(), Ending(1, was_output_closed=True), "disk-full"),
+        (b"yes: standard output: Input/output error\n", EndEvidence(1, was_output_closed=True), "cancelled"),
+        (b"yes: standard output: Input/output error\n", EndEvidence(1), "filesystem"),
+        (b"", EndEvidence(signal=signal.SIGPIPE, was_output_closed=True), "cancelled"),
+        (LOG.encode(), EndEvidence(1, was_output_closed=True), "disk-full"),
     ],
 )
 def test_a_reader_that_went_away_is_not_blamed_on_the_file_system(output, ending, cause):
@@ -279,9 +279,12 @@ def test_a_reader_that_went_away_is_not_blamed_on_the_file_system(output, ending
 
 def test_a_limit_and_the_higher_one_of_its_retry_are_one_finding():
     endings = [
-        Ending(explanation=Explanation("time-limit", f"reached its time limit of {time}")) for time in ("45s", "1m 30s")
+        EndEvidence(explanation=Explanation("time-limit", f"reached its time limit of {time}"))
+        for time in ("45s", "1m 30s")
     ]
-    attempts = [Attempt(f"j/t@{number}", "t", True, list, one, end_us=number) for number, one in enumerate(endings, 1)]
+    attempts = [
+        AttemptEvidence(f"j/t@{number}", "t", True, list, one, end_us=number) for number, one in enumerate(endings, 1)
+    ]
     (finding,) = explain(rules.load_built_in(), attempts, MIB)
     assert (finding.summary, finding.spread) == ("reached its time limit of 1m 30s", "1 task (2 attempts)")
     assert finding.evidence[0].source == "j/t@2"
@@ -289,7 +292,7 @@ def test_a_limit_and_the_higher_one_of_its_retry_are_one_finding():
 
 @pytest.mark.parametrize(("scheduler", "named"), [(None, []), ("slurm", ["sacct"]), ("lsf", ["bhist"])])
 def test_advice_names_only_the_scheduler_that_was_involved(scheduler, named):
-    attempt = Attempt("j/t@1", "t", True, list, Ending(3, scheduler=scheduler), job="j")
+    attempt = AttemptEvidence("j/t@1", "t", True, list, EndEvidence(3, scheduler=scheduler), job="j")
     (finding,) = explain(rules.load_built_in(), [attempt], MIB)
     assert [command for command in ("sacct", "bhist") if command in finding.advice] == named
 

@@ -7,7 +7,7 @@ from support import needs_linux, needs_root
 
 import jobtape
 from jobtape._base.settings import Settings
-from jobtape._doctor import host_checks
+from jobtape._doctor import storage_checks
 
 
 def report(jt, *options, status=0):
@@ -44,9 +44,9 @@ def test_it_tells_a_missing_bucket_from_missing_keys(jt, s3, monkeypatch):
 
 
 def test_it_gives_up_on_a_frozen_store(s3, monkeypatch):
-    monkeypatch.setattr(host_checks, "_DEADLINE_S", 0.2)
+    monkeypatch.setattr(storage_checks, "_DEADLINE_S", 0.2)
     s3.freeze()
-    (check,) = host_checks.check_store(Settings().location())
+    (check,) = storage_checks.check_store(Settings().location())
     assert check.level == "FAILED" and "has not answered" in check.text
 
 

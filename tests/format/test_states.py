@@ -7,11 +7,11 @@ import pytest
 from jobtape._format import launches
 from jobtape._format.batches import Halt, LaunchEnd, Round, Submission
 from jobtape._format.launches import Report, Resources
-from jobtape._format.records import Launched, Placement
+from jobtape._format.records import PlaceInBatch, Placement
 from jobtape._format.schedule import Schedule
 from jobtape._format.states import (
     LISTING_LAG_US,
-    STALE_AFTER_US,
+    LOST_AFTER_SILENCE_US,
     AttemptFacts,
     BatchFacts,
     SchedulerEnd,
@@ -21,7 +21,7 @@ from jobtape._format.states import (
     positions,
 )
 
-FIRST = Launched(0, 1, 0, 0)
+FIRST = PlaceInBatch(0, 1, 0, 0)
 HALT = Halt(1, "stopped")
 OK, BAD, CUT = AttemptFacts(FIRST, "succeeded"), AttemptFacts(FIRST, "failed"), AttemptFacts(FIRST, "failed", "cut-off")
 KILLED = AttemptFacts(FIRST, "failed", "killed")
@@ -43,8 +43,8 @@ def said(verdict):
     ("facts", "state"),
     [
         ({}, "running"),
-        ({"silent_us": STALE_AFTER_US}, "lost"),
-        ({"silent_us": STALE_AFTER_US, "is_alive": True}, "running"),
+        ({"silent_us": LOST_AFTER_SILENCE_US}, "lost"),
+        ({"silent_us": LOST_AFTER_SILENCE_US, "is_alive": True}, "running"),
         ({"is_alive": False}, "lost"),
         ({"was_requeued": True}, "lost"),
         ({"scheduler_end": said("time-limit")}, "lost"),

@@ -8,7 +8,7 @@ from stores import kill_all
 from support import JOBTAPE, numbered_lines, sh, wait_for
 from tapes import Taping, record
 
-from jobtape._format.records import Status
+from jobtape._format.records import Heartbeat
 from jobtape._spool.folder import Spool
 
 
@@ -257,7 +257,7 @@ class TestWhileReadyWaitsForAWatcherThatHasNoRoom:
         wait_for(lambda: self.folder.segment_starts("file:logs/big.log"))
 
     def cursors(self):
-        return wait_for(lambda: self.folder.read(Status).ready).cursors
+        return wait_for(lambda: self.folder.read(Heartbeat).ready).cursors
 
     def test_it_gives_up_and_later_output_is_no_start_up(self):
         tell(self.run, b"a line that may be in the pipe at the match\n")

@@ -12,7 +12,7 @@ from jobtape._base.settings import Location
 from jobtape._batch.client import make_options
 from jobtape._batch.commands import values
 from jobtape._batch.commands.table import read_table
-from jobtape._batch.commands.template import Command, Filling
+from jobtape._batch.commands.template import Command, TemplateValues
 from jobtape._batch.private.manifest import BatchOptions
 from jobtape._batch.worker import script
 from jobtape._diagnosis.findings import explain
@@ -33,7 +33,7 @@ PARSERS = [
     lambda text: parse_inputs([f"a={text}"]),
     lambda text: make_options(BatchOptions(), exclude=text),
     lambda text: make_options(BatchOptions(), mem=text),
-    lambda text: Command([text], True, ["k"]).fill(Filling(1, [text])),
+    lambda text: Command([text], True, ["k"]).fill(TemplateValues(1, [text])),
     lambda text: script.read_progress(f"jobtape: the launch began on n at {text}".encode(errors="replace")),
 ]
 

@@ -28,7 +28,7 @@ def row(**fields):
 
 
 @pytest.mark.parametrize(
-    ("fields", "last_words", "ending"),
+    ("fields", "output_tail", "ending"),
     [
         ({"state": "COMPLETED", "status": "0:0"}, "", ("completed", 0, None)),
         ({"state": "FAILED", "status": "768"}, "", ("exited", 3, None)),

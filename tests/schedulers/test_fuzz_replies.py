@@ -89,7 +89,9 @@ def ask(tmp_path, monkeypatch):
 
     def ask(make_engine, replies):
         def run(command, *_):
-            return commands.Reply(command[0], 0, replies.get(" ".join(command[:2]), replies.get(command[0], "")), "")
+            return commands.CommandResult(
+                command[0], 0, replies.get(" ".join(command[:2]), replies.get(command[0], "")), ""
+            )
 
         monkeypatch.setattr(commands, "run", run)
         (tmp_path / "fit.70.report.2").write_text(replies.get("report", ""))

@@ -32,10 +32,10 @@ NODES = [
 
 
 def test_room_counts_whole_launches_on_live_nodes():
-    assert nodes.capacity_by_host(NODES, Resources()) == {"big": 16, "twin-cccccc": 4}
-    assert nodes.capacity_by_host(NODES, Resources(cpus=3, memory_bytes=5 * GIB)) == {"big": 5, "twin-cccccc": 1}
-    assert nodes.capacity_by_host(NODES, Resources(gpus=1)) == {"big": 2}
-    assert nodes.capacity_by_host(NODES, Resources(arguments=("label:zone=b",))) == {"big": 16}
+    assert nodes.max_launches_by_host(NODES, Resources()) == {"big": 16, "twin-cccccc": 4}
+    assert nodes.max_launches_by_host(NODES, Resources(cpus=3, memory_bytes=5 * GIB)) == {"big": 5, "twin-cccccc": 1}
+    assert nodes.max_launches_by_host(NODES, Resources(gpus=1)) == {"big": 2}
+    assert nodes.max_launches_by_host(NODES, Resources(arguments=("label:zone=b",))) == {"big": 16}
     assert nodes.total_capacity(NODES, Resources(exclude=("big",))) == 4
 
 

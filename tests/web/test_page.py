@@ -12,7 +12,7 @@ from support import JOBTAPE, needs, numbered_lines, wait_for
 from tapes import Taping, record
 
 from jobtape._base.units import GIB, now_us
-from jobtape._format.records import Sample, Vitals
+from jobtape._format.records import ResourceUsage, Sample
 
 expect = pytest.importorskip("playwright.sync_api", reason="needs Playwright").expect
 expect.set_options(timeout=30_000)
@@ -93,7 +93,7 @@ def test_a_failed_tape_opens_at_evidence_far_from_its_end(page, server, jt):
     jt("mark", "j", "loaded")
     taping.write(b"\r10%\r100%\n\x1b[31mRuntimeError: CUDA out of memory.\x1b[0m\n", "stderr")
     samples = tuple(Sample(now_us() + n * 10**6, n, n * GIB, 1) for n in range(1, 4))
-    taping.tape.set_vitals(Vitals(samples, peak_memory_bytes=3 * GIB, memory_limit_bytes=4 * GIB))
+    taping.tape.set_vitals(ResourceUsage(samples, peak_memory_bytes=3 * GIB, memory_limit_bytes=4 * GIB))
     taping.write(b"  at cleanup\n" * 5000, "stderr").finish("failed")
     page.goto(f"{server.url}#tape=j")
     expect(page.locator(".evidence")).to_contain_text("CUDA out of memory")

@@ -33,11 +33,11 @@ def run(
         raise InvalidArgument("a command cannot hold a NUL character")
     given: dict[str, Any] = dict(options)
     if given.keys() - {*Options.__annotations__, "time"}:
-        from jobtape._batch.client import EngineOptions, run_single_task
+        from jobtape._batch.client import SubmitOptions, run_single_task
 
         if given.get("on") is not None:
             return Tape(run_single_task(words, bool(detach), given))
-        for name in EngineOptions.__annotations__:
+        for name in SubmitOptions.__annotations__:
             if name != "time" and given.pop(name, None) is not None:
                 raise InvalidArgument(f"{name} is for an engine; add on, as in on='local'")
     plan = make_plan("run", words, words[0], **given)

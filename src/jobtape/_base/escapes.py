@@ -137,7 +137,7 @@ class StyledText(msgspec.Struct, frozen=True, omit_defaults=True, cache_hash=Tru
 _PLAIN = StyledText()
 
 
-class Row:
+class ScreenRow:
     """A row of the screen, with a style for each character. Each change sets `is_drawn`, and a caller may clear it."""
 
     def __init__(self) -> None:
@@ -173,16 +173,16 @@ class Screen:
     """A screen with no width or height. Rows above the first are added when the cursor goes there."""
 
     def __init__(self) -> None:
-        self.rows: list[Row] = []
+        self.rows: list[ScreenRow] = []
         self._rows_up = -1  # This counts from the last row.
         self._column = 0
         self._style = _PLAIN
 
-    def feed(self, line: str) -> Row | None:
+    def feed(self, line: str) -> ScreenRow | None:
         """Draws one line, which has no newline in it. Returns its row, unless it went over an earlier one."""
         new = None
         if self._rows_up < 0:
-            self.rows.append(new := Row())
+            self.rows.append(new := ScreenRow())
             self._rows_up = 0
         for index, part in enumerate(_ANY_CODE.split(line) if _CONTROL.search(line) else [line]):
             if index % 2:
@@ -194,7 +194,7 @@ class Screen:
         return new
 
     @property
-    def _row(self) -> Row:
+    def _row(self) -> ScreenRow:
         return self.rows[-1 - self._rows_up]
 
     def _apply_code(self, code: str) -> None:
@@ -211,7 +211,7 @@ class Screen:
         count = max(1, count)
         if command in "AF":
             self._rows_up = min(self._rows_up + count, _MAX_ROWS_UP)
-            self.rows[:0] = [Row() for _ in range(self._rows_up + 1 - len(self.rows))]
+            self.rows[:0] = [ScreenRow() for _ in range(self._rows_up + 1 - len(self.rows))]
         elif command in "BE":
             self._rows_up = max(0, self._rows_up - count)
         if command in "AB":  # Without this limit, one long line would pad out every row that the cursor visits.

@@ -8,8 +8,8 @@ from msgspec.structs import replace
 from jobtape._format import keys, packs, states
 from jobtape._format.batches import LaunchId
 from jobtape._format.packs import TapeSummary
-from jobtape._format.records import FAILED, LOST, RUNNING, Launched
-from jobtape._format.states import AttemptFacts, Position
+from jobtape._format.records import FAILED, LOST, RUNNING, PlaceInBatch
+from jobtape._format.states import AttemptFacts, AttemptOrder
 from jobtape._jobs.catalog import Catalog
 from jobtape._jobs.ledger import Ledger
 from jobtape._store.backends.interface import Entry
@@ -79,7 +79,7 @@ class AttemptIndex:
                 facts.append(AttemptFacts(one.launch, one.state))
         return facts
 
-    def _position(self, summary: TapeSummary) -> Position:
+    def _position(self, summary: TapeSummary) -> AttemptOrder:
         attempts = self.of(launched(summary).task)
         return _positions(attempts)[[one.id for one in attempts].index(summary.id)]
 
@@ -103,10 +103,10 @@ class AttemptIndex:
             self._changed.add(summary.launch.task)
 
 
-def _positions(attempts: list[TapeSummary]) -> list[Position]:
+def _positions(attempts: list[TapeSummary]) -> list[AttemptOrder]:
     return states.positions([(one.id, one.launch, None) for one in attempts])
 
 
-def launched(summary: TapeSummary) -> Launched:
+def launched(summary: TapeSummary) -> PlaceInBatch:
     assert summary.launch
     return summary.launch

@@ -36,7 +36,7 @@ T = TypeVar("T")
 _NOT_FOR_THE_WORKER = ("job", "task", "store", "credentials", "quiet", "echo")
 
 
-class EngineOptions(TypedDict, total=False):
+class SubmitOptions(TypedDict, total=False):
     """The options are named as their flags are, with `jobs` for -j. None means that one was not given."""
 
     on: str | None
@@ -55,7 +55,7 @@ class EngineOptions(TypedDict, total=False):
     engine_arg: str | Iterable[str] | None
 
 
-class RecordingAndEngineOptions(Options, EngineOptions, total=False):
+class RecordingAndEngineOptions(Options, SubmitOptions, total=False):
     """The keywords of `jobtape.run` and `jobtape.Executor`."""
 
 
@@ -63,13 +63,13 @@ class BatchRequest(NamedTuple):
     """A caller's options, sorted by who needs them. A manifest carries `worker_options` to the workers."""
 
     plan: Plan
-    engine_options: EngineOptions
+    engine_options: SubmitOptions
     worker_options: dict[str, object]
 
 
 def make_request(kind: str, command: Sequence[str], program: str, given: Mapping[str, object]) -> BatchRequest:
     options: dict[str, Any] = {name: _serialisable(value) for name, value in given.items()}
-    engine_options: Any = {name: options.pop(name, None) for name in EngineOptions.__annotations__}
+    engine_options: Any = {name: options.pop(name, None) for name in SubmitOptions.__annotations__}
     plan = make_plan(kind, command, program, is_scheduled=False, **options)
     worker_options = {name: value for name, value in options.items() if name not in _NOT_FOR_THE_WORKER}
     return BatchRequest(plan, engine_options, worker_options | {"ready": plan.config.ready_pattern})
@@ -172,7 +172,7 @@ def _serialisable(value: object) -> object:
     return value
 
 
-def make_options(before: BatchOptions, **options: Unpack[EngineOptions]) -> BatchOptions:
+def make_options(before: BatchOptions, **options: Unpack[SubmitOptions]) -> BatchOptions:
     """Returns a round's options. One that is not given stays as it was `before`, unless the engine has changed and it
     meant something only to the old one.
     """

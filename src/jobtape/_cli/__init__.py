@@ -14,7 +14,7 @@ What they share
   lookup           finds the job that a REF names
   printing         prints tables, JSON, times and colours
   batch_progress   drives a batch for `map`, `redo` and `run --on`, and reports on it
-  epilogue         has the last lines of a `run`, which explain a failure
+  failure_summary  has the last lines of a `run`, which explain a failure
 """
 
 import gc

@@ -146,7 +146,7 @@ def run_on_engine(command: Sequence[str], detach: bool, options: dict[str, Any])
 
 def _final_status(driver: Driver, store: str | None, is_quiet: bool) -> int:
     """Explains the last attempt if it failed, and returns the status that it stands for."""
-    from jobtape._cli.epilogue import compose
+    from jobtape._cli.failure_summary import format_failure
 
     if not (summaries := driver.attempt_index.of(0)):
         return EXIT_OWN_FAILURE
@@ -154,7 +154,7 @@ def _final_status(driver: Driver, store: str | None, is_quiet: bool) -> int:
     if (outcome := tape.outcome) and outcome.state == SUCCEEDED:
         return 0
     if not outcome or outcome.signal != signal.SIGPIPE:  # That is the user's own `| head`.
-        os.write(2, compose(tape, store_flag(store), is_quiet))
+        os.write(2, format_failure(tape, store_flag(store), is_quiet))
     if outcome is None:
         return EXIT_OWN_FAILURE
     if outcome.reason == OUT_OF_TIME:

@@ -14,9 +14,9 @@ from msgspec.structs import replace
 
 from jobtape._base.errors import InvalidArgument
 from jobtape._base.text import printable, say
-from jobtape._batch.client import EngineOptions, make_options
+from jobtape._batch.client import SubmitOptions, make_options
 from jobtape._batch.commands import values
-from jobtape._batch.commands.template import Command, Filling, check_names
+from jobtape._batch.commands.template import Command, TemplateValues, check_names
 from jobtape._batch.commands.values import Values
 from jobtape._batch.driver.creation import create, make_manifest, take_over
 from jobtape._batch.private.manifest import BatchOptions
@@ -90,7 +90,7 @@ def map(
     Output is recorded and not shown: `jobtape logs` prints it. Exits 1 if any task has not succeeded.
     """
     gc.set_threshold(50_000, 20, 20)  # A long table is millions of objects, and few of them are garbage.
-    batch_options = make_options(BatchOptions(), **{key: options.pop(key) for key in EngineOptions.__annotations__})
+    batch_options = make_options(BatchOptions(), **{key: options.pop(key) for key in SubmitOptions.__annotations__})
     sources = [*options["input"], *options["archive"]]
     command, listed = _split_at_separator(list(words), [each_line, array, table])
     if table is not None:
@@ -164,7 +164,7 @@ def _read_table(path: str, command: list[str], name: str | None, sources: list[s
 def _print_commands(command: Command, found: Values) -> None:
     is_shown = sys.stdout.isatty()
     for number, row in enumerate(found.rows, 1):
-        line = shlex.join(command.fill(Filling(number, row)))
+        line = shlex.join(command.fill(TemplateValues(number, row)))
         sys.stdout.buffer.write(os.fsencode(printable(line) if is_shown else line) + b"\n")
 
 

@@ -71,7 +71,7 @@ def run(command: tuple[str, ...], detach: bool, **options: Any) -> int:
     status = supervisor.run()
     try:
         if status or (plan.echo_bytes and is_served_log(2)):
-            from jobtape._cli.epilogue import print_epilogue
+            from jobtape._cli.failure_summary import print_epilogue
 
             print_epilogue(status, supervisor.start, plan, options["store"])
     finally:

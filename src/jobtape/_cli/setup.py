@@ -18,7 +18,7 @@ from jobtape._cli.options import (
     unused_store_options,
 )
 from jobtape._cli.printing import echo
-from jobtape._doctor.host_checks import FAILED, OK, Check, check_cache, check_spool, check_store
+from jobtape._doctor.storage_checks import FAILED, OK, Check, check_cache, check_spool, check_store
 from jobtape._format.launches import Resources
 from jobtape._inputs.spec import CacheSpec
 from jobtape._spool.folder import Spool

@@ -12,7 +12,7 @@ from jobtape._cli.lookup import complete_ref, select
 from jobtape._cli.options import json_option, store_options
 from jobtape._cli.printing import coloured, echo, elapsed, format_values, local_time, print_json, print_table
 from jobtape._format import gaps
-from jobtape._format.records import PENDING, RUNNING, SUCCEEDED, Placement, Vitals
+from jobtape._format.records import PENDING, RUNNING, SUCCEEDED, Placement, ResourceUsage
 from jobtape._jobs import summaries
 from jobtape._jobs.catalog import open_catalog
 from jobtape._reading.marks import marks_of
@@ -106,7 +106,7 @@ def _facts(tape: StoredTape) -> Iterator[tuple[str, str]]:
     yield "id", start.id
 
 
-def _vital_facts(vitals: Vitals) -> Iterator[tuple[str, str]]:
+def _vital_facts(vitals: ResourceUsage) -> Iterator[tuple[str, str]]:
     for one in vitals.inputs:
         yield "input", f"{one.name}={one.source}: {one.how}, {format_size(one.bytes)} in {format_duration(one.seconds)}"
     if vitals.cpu_s is not None:

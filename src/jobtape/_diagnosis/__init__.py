@@ -1,12 +1,12 @@
 """Working out why attempts failed. Evidence goes in, and findings come out.
 
-evidence                           defines what a diagnosis is given, and the causes with their advice
-tapes, log_files, scheduler_jobs   are the sources of evidence
-rules                              says what a line can mean, from the data in rulebook/
-lines                              says what any line shows, and quotes it
-scanner                            finds the lines that the rules match
-endings                            says what an exit code, a signal or an OOM count shows
-diagnosis                          chooses one attempt's cause
-findings                           groups many attempts, and puts the groups in order
-targets                            goes from what a user names (REFs, files, a scheduler's ids) to findings
+evidence                          defines what a diagnosis is given, and the causes with their advice
+tapes, log_files, scheduler_jobs  are the sources of evidence
+rules                             says what a line can mean, from the data in rulebook/
+line_analysis                     says what any line shows, and quotes it
+scanner                           finds the lines that the rules match
+endings                           says what an exit code, a signal or an OOM count shows
+diagnosis                         chooses one attempt's cause
+findings                          groups many attempts, and puts the groups in order
+targets                           goes from what a user names (REFs, files, a scheduler's ids) to findings
 """

@@ -16,11 +16,11 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from jobtape._base.units import SECOND_US
-from jobtape._diagnosis import endings, lines
-from jobtape._diagnosis.evidence import EXCEPTION, UNKNOWN, Attempt, Ending, Explanation, Log
-from jobtape._diagnosis.lines import last_lines, template_of
+from jobtape._diagnosis import endings, line_analysis
+from jobtape._diagnosis.evidence import EXCEPTION, UNKNOWN, AttemptEvidence, EndEvidence, Explanation, Log
+from jobtape._diagnosis.line_analysis import last_lines, template_of
 from jobtape._diagnosis.rules import Role, Rulebook
-from jobtape._diagnosis.scanner import BLOCK_BYTES, FollowingLines, Hit, LogScanner
+from jobtape._diagnosis.scanner import BLOCK_BYTES, Hit, LinesAfterHit, LogScanner
 
 _OUTLIVED_AFTER_US = 10 * SECOND_US  # Buffered output comes late, so a short lag proves nothing.
 _CLOSING_LINES = 4
@@ -67,7 +67,7 @@ class Judgement(NamedTuple):
 class Diagnosis(NamedTuple):
     """Why one attempt failed. `hit` is the line that shows it, and `other` is worth showing beside or instead of it."""
 
-    attempt: Attempt
+    attempt: AttemptEvidence
     explanation: Explanation
     rank: CauseRank
     hit: Hit | None
@@ -76,7 +76,7 @@ class Diagnosis(NamedTuple):
     unread_bytes: int
 
 
-def diagnose(rulebook: Rulebook, attempt: Attempt, max_bytes: int) -> Diagnosis | None:
+def diagnose(rulebook: Rulebook, attempt: AttemptEvidence, max_bytes: int) -> Diagnosis | None:
     """Returns None if the attempt's text shows that it succeeded. About `max_bytes` of each log are read at most."""
     scanners = [LogScanner(rulebook, log) for log in attempt.logs() if log.held]
     timeline = _timeline_of(scanners)
@@ -101,7 +101,7 @@ def diagnose(rulebook: Rulebook, attempt: Attempt, max_bytes: int) -> Diagnosis 
     return Diagnosis(attempt._replace(ending=ending), explanation, rank, hit, other, host, unread_bytes)
 
 
-def _wants_more(scanner: LogScanner, judgement: Judgement, ending: Ending) -> bool:
+def _wants_more(scanner: LogScanner, judgement: Judgement, ending: EndEvidence) -> bool:
     if judgement.rank is not CauseRank.ROOT:
         return not endings.by_signals_received(ending)
     hit = judgement.hit
@@ -115,7 +115,7 @@ def _has_succeeded(timeline: Timeline, scanners: Sequence[LogScanner]) -> bool:
         return not timeline.reports
     closing_lines = [text for scanner in scanners for text in _closing_lines_in(scanner.log)]
     troubles = [hit for hit in timeline.last if hit.is_trouble and not hit.is_mild and not hit.following.is_recovery]
-    if troubles and not (all(map(_is_slight, troubles)) and any(map(lines.declares_success, closing_lines))):
+    if troubles and not (all(map(_is_slight, troubles)) and any(map(line_analysis.declares_success, closing_lines))):
         return False
     if (outlived := _outlived_cause(timeline)) and outlived.rule.role is Role.VERDICT:
         return False
@@ -126,15 +126,19 @@ def _closing_lines_in(log: Log) -> list[str]:
     """Returns a log's closing lines. One that recurs, such as "epoch 7 done", is progress and is left out."""
     tail = [quote.text for quote in last_lines(log, _LINES_COMPARED) if any(map(str.isalpha, quote.text))]
     counts = collections.Counter(map(template_of, tail))
-    alone = [text for text in tail[-_CLOSING_LINES:] if counts[template_of(text)] == 1 or lines.declares_success(text)]
-    return list(filter(lines.is_closing_line, alone))
+    alone = [
+        text
+        for text in tail[-_CLOSING_LINES:]
+        if counts[template_of(text)] == 1 or line_analysis.declares_success(text)
+    ]
+    return list(filter(line_analysis.is_closing_line, alone))
 
 
 def _is_slight(hit: Hit) -> bool:
     return hit.is_survivable and hit.rule.role in (Role.COMPLAINT, Role.SYMPTOM) and bool(hit.quote.after)
 
 
-def _with_exit_code_from(timeline: Timeline, ending: Ending) -> Ending:
+def _with_exit_code_from(timeline: Timeline, ending: EndEvidence) -> EndEvidence:
     """Takes the exit code from a scheduler's report in the log, if the user gave none."""
     codes = [int(code) for hit in timeline.last if (code := hit.fields.get("exit", "")).isdecimal() and len(code) < 5]
     return ending._replace(exit_code=codes[-1]) if codes and not endings.status_of(ending) else ending
@@ -152,7 +156,7 @@ def _supporting_hit(timeline: Timeline, cause_hit: Hit | None) -> Hit | None:
     return next((hit for hit in others if not any(hit.quote.text.strip() in line for line in shown)), None)
 
 
-def _judge(timeline: Timeline, ending: Ending) -> Judgement:
+def _judge(timeline: Timeline, ending: EndEvidence) -> Judgement:
     """Tries each kind of evidence, from the most to the least trustworthy."""
     if explanation := endings.certain(ending):
         return Judgement(explanation, CauseRank.ROOT)
@@ -281,7 +285,7 @@ def _first_error(hits: Sequence[Hit]) -> Hit | None:
         is_unrelated = later.rule.cause in (EXCEPTION, "crash") or hit.rule.cause == later.rule.cause == "missing-input"
         is_passed_over = is_unrelated and hit.following.plain_lines >= _LINES_THAT_SHOW_SURVIVAL
         has_other_cause = not later.is_survivable and later.rule.cause != hit.rule.cause
-        is_a_notice = has_other_cause and not lines.ALARM.search(hit.quote.text)
+        is_a_notice = has_other_cause and not line_analysis.ALARM.search(hit.quote.text)
         if not (hit.is_survivable and (is_passed_over or is_a_notice)):
             return hit
     return errors[-1] if errors else None
@@ -291,7 +295,7 @@ def _without_wrappers(episode: Sequence[Hit]) -> list[Hit]:
     """Drops the exceptions in a chain that only pass another on."""
     kept = list(episode[:1])
     for before, hit in itertools.pairwise(episode):
-        link = before.following if before.quote.log is hit.quote.log else FollowingLines()
+        link = before.following if before.quote.log is hit.quote.log else LinesAfterHit()
         if link.next_is_wrapper and _is_vague(hit) and kept[-1].rule.cause != UNKNOWN:
             continue
         if link.next_is_reason and _is_vague(hit) and (kept[-1].rule.role, hit.rule.role) == _ERROR_AND_ITS_TEXT:
@@ -303,7 +307,7 @@ def _without_wrappers(episode: Sequence[Hit]) -> list[Hit]:
     return kept
 
 
-def _says_more(hit: Hit, earlier: Hit, link: FollowingLines) -> bool:
+def _says_more(hit: Hit, earlier: Hit, link: LinesAfterHit) -> bool:
     is_same_news = hit.rule is earlier.rule and not link.plain_lines
     if is_same_news and "what" in hit.fields and "what" not in earlier.fields:
         return True
@@ -330,9 +334,9 @@ def _with_role(hits: Iterable[Hit], role: Role) -> list[Hit]:
     return [hit for hit in hits if hit.rule.role is role]
 
 
-def _died_writing(timeline: Timeline, ending: Ending) -> bool:
+def _died_writing(timeline: Timeline, ending: EndEvidence) -> bool:
     troubles = [hit.quote.text for hit in timeline.last if hit.is_trouble and not hit.is_mild]
-    return endings.fatal_signal(ending) is signal.SIGPIPE or any(map(lines.FAILED_WRITE.search, troubles[:1]))
+    return endings.fatal_signal(ending) is signal.SIGPIPE or any(map(line_analysis.FAILED_WRITE.search, troubles[:1]))
 
 
 def _by_line(hit: Hit, rank: CauseRank) -> Judgement:
@@ -341,7 +345,7 @@ def _by_line(hit: Hit, rank: CauseRank) -> Judgement:
 
 def _as_command(hit: Hit) -> Hit:
     """Reads a shell's "no such file" as a missing program. Only the exit code tells that from a missing input."""
-    if not lines.SHELL_MESSAGE.match(lines.body_of(hit.quote.text)):
+    if not line_analysis.SHELL_MESSAGE.match(line_analysis.body_of(hit.quote.text)):
         return hit
     return hit._replace(rule=replace(hit.rule, cause="missing-executable", summary="command not found"))
 
@@ -361,7 +365,7 @@ def _is_better(outlived: Hit, weak: Hit | None, has_own_end: bool) -> bool:
     return weak.rule.cause != "cancelled"
 
 
-def _unexplained(timeline: Timeline, ending: Ending) -> Judgement:
+def _unexplained(timeline: Timeline, ending: EndEvidence) -> Judgement:
     status = endings.status_of(ending)
     if status or any(hit.is_trouble and not hit.is_mild for hit in timeline.last):
         is_sigpipe = endings.fatal_signal(ending) is signal.SIGPIPE

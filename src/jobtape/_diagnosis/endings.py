@@ -4,7 +4,7 @@ import signal
 from signal import Signals
 
 from jobtape._base.units import count_of, format_size
-from jobtape._diagnosis.evidence import UNKNOWN, Ending, Explanation
+from jobtape._diagnosis.evidence import UNKNOWN, EndEvidence, Explanation
 from jobtape._schedulers import scheduler_named
 
 _NEAR_THE_LIMIT = 0.95
@@ -31,7 +31,7 @@ _BY_EXIT_CODE = {
 }
 
 
-def fatal_signal(ending: Ending) -> Signals | None:
+def fatal_signal(ending: EndEvidence) -> Signals | None:
     """Returns the signal that killed it, or that killed a command whose status a shell passed on."""
     numbers = [ending.signal] if ending.exit_code is None else [-ending.exit_code]
     numbers += [ending.exit_code - base for base in _SIGNAL_BASES if ending.exit_code]
@@ -40,11 +40,11 @@ def fatal_signal(ending: Ending) -> Signals | None:
     return next((one for one in Signals if one in numbers and one < 32), None)
 
 
-def was_killed(ending: Ending) -> bool:
+def was_killed(ending: EndEvidence) -> bool:
     return fatal_signal(ending) in _FROM_OUTSIDE
 
 
-def certain(ending: Ending) -> Explanation | None:
+def certain(ending: EndEvidence) -> Explanation | None:
     """Returns an explanation that no line of text can overrule, if there is one."""
     if ending.explanation:
         return ending.explanation
@@ -53,7 +53,7 @@ def certain(ending: Ending) -> Explanation | None:
     return None
 
 
-def by_signals_received(ending: Ending) -> Explanation | None:
+def by_signals_received(ending: EndEvidence) -> Explanation | None:
     """Explains an attempt that was told to end. What it printed as it did so is no cause."""
     received = {one.signal for one in ending.vitals.signals}
     if signal.SIGXCPU in received:
@@ -70,19 +70,19 @@ def by_signals_received(ending: Ending) -> Explanation | None:
     return None
 
 
-def out_of_memory(ending: Ending) -> Explanation | None:
+def out_of_memory(ending: EndEvidence) -> Explanation | None:
     """Explains by the cgroup's count of OOM kills, which may include a neighbour's processes."""
     if not (kills := ending.vitals.oom_kills):
         return None
     return Explanation("out-of-memory", f"the kernel made {count_of(kills, 'OOM kill')} in its cgroup")
 
 
-def by_status(ending: Ending) -> Explanation | None:
+def by_status(ending: EndEvidence) -> Explanation | None:
     number = fatal_signal(ending)
     return _BY_SIGNAL.get(number) if number else _BY_EXIT_CODE.get(ending.exit_code or 0)
 
 
-def describe(ending: Ending) -> str:
+def describe(ending: EndEvidence) -> str:
     """States the facts in one line, which is empty if there are none."""
     vitals, number = ending.vitals, fatal_signal(ending)
     received = dict.fromkeys(one.name for sent in vitals.signals for one in Signals if one == sent.signal)
@@ -96,14 +96,14 @@ def describe(ending: Ending) -> str:
     return "; ".join(fact for fact in facts if isinstance(fact, str) and fact)
 
 
-def status_of(ending: Ending) -> str:
+def status_of(ending: EndEvidence) -> str:
     number = fatal_signal(ending)
     if ending.exit_code is not None:
         return f"exit {ending.exit_code}" + (f" ({number.name})" if number else "")
     return f"killed by {number.name if number else f'signal {ending.signal}'}" if ending.signal else ""
 
 
-def _at_memory_limit(ending: Ending) -> Explanation | None:
+def _at_memory_limit(ending: EndEvidence) -> Explanation | None:
     """Explains a kill by the last memory samples. A scheduler that kills by itself leaves no OOM count."""
     limit_bytes = ending.vitals.memory_limit_bytes
     used_bytes = max((sample.memory_bytes for sample in ending.vitals.samples[-_LAST_SAMPLES:]), default=0)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 from jobtape._format.keys import Span
-from jobtape._format.records import Vitals
+from jobtape._format.records import ResourceUsage
 from jobtape._schedulers import scheduler_named, schedulers_with_history
 
 EXCEPTION, UNKNOWN = "exception", "unknown"
@@ -53,7 +53,7 @@ class Log(Protocol):
 
 
 class Explanation(NamedTuple):
-    """A cause with its summary. In an `Ending`, it comes from whoever ended the attempt: jobtape or a scheduler."""
+    """A cause with its summary. In `EndEvidence`, it comes from whoever ended the attempt: jobtape or a scheduler."""
 
     cause: str
     summary: str
@@ -64,27 +64,27 @@ class Explanation(NamedTuple):
     advice: str = ""
 
 
-class Ending(NamedTuple):
+class EndEvidence(NamedTuple):
     """All the evidence that is not text. `remark` is a fact to report if no cause is found."""
 
     exit_code: int | None = None
     signal: int | None = None
     explanation: Explanation | None = None
-    vitals: Vitals = Vitals()
+    vitals: ResourceUsage = ResourceUsage()
     scheduler: str | None = None
     remark: str | None = None
     was_output_closed: bool = False
     is_lost: bool = False
 
 
-class Attempt(NamedTuple):
+class AttemptEvidence(NamedTuple):
     """An attempt to diagnose. `has_failed` is None if only the text can tell. `logs` opens its logs on demand."""
 
     source: str
     task: str
     has_failed: bool | None
     logs: Callable[[], Sequence[Log]]
-    ending: Ending = Ending()
+    ending: EndEvidence = EndEvidence()
     job: str = ""
     host: str | None = None
     start_us: int = 0
@@ -95,7 +95,7 @@ class Attempt(NamedTuple):
     """What a batch gave its task."""
 
 
-def advice_for(cause: str, ending: Ending, is_recorded: bool) -> str:
+def advice_for(cause: str, ending: EndEvidence, is_recorded: bool) -> str:
     """Returns what to try next. Only a recorded attempt shows which scheduler, if any, ran it."""
     if cause != UNKNOWN:
         return ADVICE[cause]

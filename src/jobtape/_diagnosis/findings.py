@@ -9,8 +9,8 @@ import msgspec
 from jobtape._base.units import KIB, count_of
 from jobtape._diagnosis import endings
 from jobtape._diagnosis.diagnosis import CauseRank, Diagnosis, diagnose
-from jobtape._diagnosis.evidence import UNKNOWN, Attempt, Log, advice_for
-from jobtape._diagnosis.lines import LogPage, Quote, last_lines, template_of
+from jobtape._diagnosis.evidence import UNKNOWN, AttemptEvidence, Log, advice_for
+from jobtape._diagnosis.line_analysis import LogPage, Quote, last_lines, template_of
 from jobtape._diagnosis.rules import Rulebook
 
 _SUBJECT_CHARS = 160
@@ -59,9 +59,9 @@ class Finding(msgspec.Struct, frozen=True):
 
 def explain(
     rulebook: Rulebook,
-    attempts: Sequence[Attempt],
+    attempts: Sequence[AttemptEvidence],
     max_bytes: int,
-    more_successes: Callable[[], Sequence[Attempt]] = tuple,
+    more_successes: Callable[[], Sequence[AttemptEvidence]] = tuple,
 ) -> list[Finding]:
     """Diagnoses and groups attempts. `more_successes` gives others to compare with, if none of these succeeded."""
     diagnoses, successes = [], []
@@ -116,7 +116,7 @@ def brief_details(finding: Finding) -> list[str]:
     return [*(f"  > {quote.expandtabs(1)}" for quote in quotes if quote not in finding.summary), f"  {finding.advice}"]
 
 
-def _task_of(attempt: Attempt) -> tuple[str, str]:
+def _task_of(attempt: AttemptEvidence) -> tuple[str, str]:
     return attempt.job, attempt.task
 
 
@@ -184,7 +184,10 @@ def summary_of(group: Sequence[Diagnosis]) -> str:
 
 
 def _describe_spread(
-    group: Sequence[Diagnosis], hosts: list[str], attempts: Iterable[Attempt], places: dict[tuple[str, str], str | None]
+    group: Sequence[Diagnosis],
+    hosts: list[str],
+    attempts: Iterable[AttemptEvidence],
+    places: dict[tuple[str, str], str | None],
 ) -> str:
     tasks = {_task_of(one.attempt) for one in group}
     spread = count_of(len(tasks), "task") + (f" ({len(group)} attempts)" if len(group) > len(tasks) else "")
@@ -198,7 +201,7 @@ def _describe_spread(
     return spread + (f", none of the {len(elsewhere)} elsewhere" if elsewhere and len(group) > 1 else "")
 
 
-def _evidence(group: Sequence[Diagnosis], successes: Callable[[], Sequence[Attempt]]) -> list[Evidence]:
+def _evidence(group: Sequence[Diagnosis], successes: Callable[[], Sequence[AttemptEvidence]]) -> list[Evidence]:
     first = _example(group)
     values = _clipped(" ".join(f"{name}={value}" for name, value in first.attempt.values.items()))
     facts = "; ".join(filter(None, (endings.describe(first.attempt.ending), values and f"with {values}")))
@@ -220,7 +223,7 @@ def _quoted(quote: Quote, note: str | None = None) -> Evidence:
     return Evidence(quote.log.source, quote.text, quote.before, quote.after, command, note, cursor)
 
 
-def _failure_only_lines(failed: Sequence[Attempt], succeeded: Sequence[Attempt]) -> list[Evidence]:
+def _failure_only_lines(failed: Sequence[AttemptEvidence], succeeded: Sequence[AttemptEvidence]) -> list[Evidence]:
     """Finds evidence for a failure that no rule knows, by comparing the heads and tails of a sample of attempts.
 
     The commonest templates come first, and of those the latest.
@@ -248,7 +251,7 @@ def _failure_only_lines(failed: Sequence[Attempt], succeeded: Sequence[Attempt])
     return evidence
 
 
-def _templates_in(attempt: Attempt) -> dict[str, tuple[LogPage, int]]:
+def _templates_in(attempt: AttemptEvidence) -> dict[str, tuple[LogPage, int]]:
     templates = {}
     for page, indexes in (found for log in attempt.logs() for found in _head_and_tail(log)):
         for index in indexes:
@@ -268,5 +271,5 @@ def _head_and_tail(log: Log) -> Iterator[tuple[LogPage, range]]:
             yield page, range(start > 0, len(page.raw) - (end < log.held[-1].end))
 
 
-def _sample(attempts: Sequence[Attempt], most: int) -> Sequence[Attempt]:
+def _sample(attempts: Sequence[AttemptEvidence], most: int) -> Sequence[AttemptEvidence]:
     return attempts[:: -(-len(attempts) // most)]

@@ -19,7 +19,7 @@ from jobtape._base.errors import InvalidArgument, NotFound, describe
 from jobtape._base.text import guess_encoding, is_wide, say, storable
 from jobtape._base.units import KIB, MIB
 from jobtape._base.zstd import zstd
-from jobtape._diagnosis.evidence import Attempt, Ending
+from jobtape._diagnosis.evidence import AttemptEvidence, EndEvidence
 from jobtape._format.keys import Span
 from jobtape._secrets.detection import own_masker
 from jobtape._secrets.masking import REACH_BYTES, Masker
@@ -112,7 +112,7 @@ class FileLog:
 
 
 @contextlib.contextmanager
-def attempts_in(paths: Iterable[str], exit_code: int | None) -> Iterator[list[Attempt]]:
+def attempts_in(paths: Iterable[str], exit_code: int | None) -> Iterator[list[AttemptEvidence]]:
     """Gives an attempt for each file or pair of files. A folder stands for the text files in it, at any depth."""
     with contextlib.ExitStack() as stack:
         scratch, masker = _Scratch(stack), own_masker()
@@ -123,12 +123,14 @@ def attempts_in(paths: Iterable[str], exit_code: int | None) -> Iterator[list[At
         yield [_attempt(logs, exit_code) for logs in by_attempt.values()]
 
 
-def _attempt(logs: list[FileLog], exit_code: int | None) -> Attempt:
+def _attempt(logs: list[FileLog], exit_code: int | None) -> AttemptEvidence:
     remark = None
     if not any(log.held for log in logs):
         remark = "the file is not text" if logs[0].is_binary else "the log is empty"
     has_failed = None if exit_code is None else exit_code != 0
-    return Attempt(logs[-1].source, logs[-1].source, has_failed, lambda: logs, Ending(exit_code, remark=remark))
+    return AttemptEvidence(
+        logs[-1].source, logs[-1].source, has_failed, lambda: logs, EndEvidence(exit_code, remark=remark)
+    )
 
 
 def _open(path: str, scratch: _Scratch, masker: Masker) -> FileLog:

@@ -28,7 +28,7 @@ from jobtape._base.escapes import without_sequences
 from jobtape._base.settings import config_folder
 from jobtape._base.text import guess_encoding
 from jobtape._diagnosis.evidence import ADVICE, UNKNOWN
-from jobtape._diagnosis.lines import body_of
+from jobtape._diagnosis.line_analysis import body_of
 
 _BUILT_IN = Path(__file__).with_name("rulebook")
 _NOT_MID_WORD = "(?!(?<=[A-Za-z])[A-Za-z])"

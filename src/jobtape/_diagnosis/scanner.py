@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from jobtape._base.units import KIB, MIB
-from jobtape._diagnosis import lines
+from jobtape._diagnosis import line_analysis
 from jobtape._diagnosis.evidence import Log
-from jobtape._diagnosis.lines import LogPage, Quote
+from jobtape._diagnosis.line_analysis import LogPage, Quote
 from jobtape._diagnosis.rules import Match, Role, Rule, Rulebook, shape_of
 from jobtape._format.keys import Span
 
@@ -29,7 +29,7 @@ _LEAD_BYTES = 32 * KIB
 _MAX_MINOR_HITS = 500
 
 
-class FollowingLines(NamedTuple):
+class LinesAfterHit(NamedTuple):
     """What the lines between one hit and the next show."""
 
     plain_lines: int = 0
@@ -50,7 +50,7 @@ class Hit(NamedTuple):
     fields: dict[str, str]
     is_survivable: bool
     is_mild: bool
-    following: FollowingLines
+    following: LinesAfterHit
 
     @property
     def is_trouble(self) -> bool:
@@ -100,7 +100,11 @@ def _match(
         for index in _first_and_last(indexes):
             body, before = page.body(index), functools.partial(page.lines_before, index)
             found = rulebook.matches(body, picked[shape], before)
-            if found and not lines.SOURCE_CODE.match(body) and not page.is_in_next_part(index, found[0].found.start()):
+            if (
+                found
+                and not line_analysis.SOURCE_CODE.match(body)
+                and not page.is_in_next_part(index, found[0].found.start())
+            ):
                 matches[index] = found
     return matches
 
@@ -115,11 +119,11 @@ def _follow_tracebacks(page: LogPage, matches: dict[int, list[Match]]) -> None:
                 own = matches.get(index, [])
                 goes_first = rule.role is Role.HARMLESS or not own or own[0].rule.role is Role.COMPLAINT
                 matches[index] = [Match(rule, found), *own] if goes_first else [*own, Match(rule, found)]
-            if found or not lines.TRACE.search(body):
+            if found or not line_analysis.TRACE.search(body):
                 break
 
 
-def _hit(page: LogPage, index: int, matches: list[Match], following: FollowingLines) -> Hit:
+def _hit(page: LogPage, index: int, matches: list[Match], following: LinesAfterHit) -> Hit:
     rule, found = matches[0]
     text = page.text(index)
     fields = {name: value for name, value in found.groupdict().items() if value}
@@ -128,35 +132,37 @@ def _hit(page: LogPage, index: int, matches: list[Match], following: FollowingLi
         fields["what"] += quote.text.removeprefix(text)
     # A missing file may be survived, but not when it comes as an uncaught exception.
     is_survivable = rule.survivable and all(other.survivable or other.role is not Role.ERROR for other, _ in matches)
-    is_mild = bool(lines.MILD_LEVEL.search(found.string[: found.start() + _LEVEL_CHARS]))
+    is_mild = bool(line_analysis.MILD_LEVEL.search(found.string[: found.start() + _LEVEL_CHARS]))
     cursor = page.cursors[index]
     return Hit(rule, cursor, quote.log.time_at(cursor), quote, fields, is_survivable, is_mild, following)
 
 
-def _following_lines(own_body: str, bodies: Iterator[str], next_body: str) -> FollowingLines:
+def _following_lines(own_body: str, bodies: Iterator[str], next_body: str) -> LinesAfterHit:
     """Sums up the lines after a hit. Work that goes on repeats one kind of line, with other numbers in it."""
     alike: dict[tuple[bytes, ...], set[str]] = collections.defaultdict(set)
     plain_lines, is_adjacent = 0, True
-    is_recovery = bool(lines.RECOVERY.search(own_body))
-    is_wrapper, is_reason = False, bool(lines.BEFORE_REASON.match(next_body))
+    is_recovery = bool(line_analysis.RECOVERY.search(own_body))
+    is_wrapper, is_reason = False, bool(line_analysis.BEFORE_REASON.match(next_body))
     opens_traceback = False
     for body in filter(None, bodies):
         opens_traceback |= is_adjacent and body.startswith("Traceback")
-        is_bar = bool(lines.PROGRESS_BAR.search(body))  # A bar is redrawn after each message.
+        is_bar = bool(line_analysis.PROGRESS_BAR.search(body))  # A bar is redrawn after each message.
         is_adjacent &= is_bar
-        if lines.BEFORE_WRAPPER.match(body):
+        if line_analysis.BEFORE_WRAPPER.match(body):
             is_wrapper = True
-        elif lines.BEFORE_REASON.match(body):
+        elif line_analysis.BEFORE_REASON.match(body):
             is_reason = True
-        elif not lines.TRACE.search(body):
+        elif not line_analysis.TRACE.search(body):
             plain_lines += not is_bar
-            is_recovery |= plain_lines <= 2 and bool(lines.RECOVERY.search(body))
+            is_recovery |= plain_lines <= 2 and bool(line_analysis.RECOVERY.search(body))
             kind = alike[tuple(shape_of(body.encode()).split())]
             kind.add(body)
             if len(kind) == _ALIKE_LINES_ARE_PROGRESS or plain_lines == _ANY_LINES_ARE_PROGRESS:
-                return FollowingLines(plain_lines, True, is_recovery)
-    is_reason |= is_adjacent and (lines.continues_on(own_body, next_body) or _indent(next_body) > _indent(own_body))
-    return FollowingLines(plain_lines, False, is_recovery, is_wrapper, is_reason and plain_lines < 3, opens_traceback)
+                return LinesAfterHit(plain_lines, True, is_recovery)
+    is_reason |= is_adjacent and (
+        line_analysis.continues_on(own_body, next_body) or _indent(next_body) > _indent(own_body)
+    )
+    return LinesAfterHit(plain_lines, False, is_recovery, is_wrapper, is_reason and plain_lines < 3, opens_traceback)
 
 
 def _indent(body: str) -> int:

@@ -11,7 +11,7 @@ from jobtape._base.errors import NotFound, StoreUnavailable
 from jobtape._base.units import SECOND_US, now_us
 from jobtape._diagnosis import tapes
 from jobtape._diagnosis.diagnosis import CauseRank, diagnose
-from jobtape._diagnosis.evidence import Attempt, Ending, Explanation, Log
+from jobtape._diagnosis.evidence import AttemptEvidence, EndEvidence, Explanation, Log
 from jobtape._diagnosis.log_files import attempts_in
 from jobtape._diagnosis.rules import Rulebook
 from jobtape._format import keys
@@ -21,9 +21,9 @@ from jobtape._jobs import placeholder_tapes
 from jobtape._jobs.catalog import Catalog
 from jobtape._jobs.job import StoredJob
 from jobtape._jobs.scheduler_verdicts import is_same_job, verdict_of
-from jobtape._jobs.verdicts import element_of, label_of
+from jobtape._jobs.verdict_pages import element_of, label_of
 from jobtape._schedulers import scheduler_named
-from jobtape._schedulers.interface import Inquiry
+from jobtape._schedulers.interface import JobInfo
 from jobtape._store.tape import StoredTape
 from jobtape._system import host
 
@@ -58,7 +58,7 @@ class SchedulerJob:
         if trouble:
             notify(f"cannot ask {name}, so this is from the store alone: {trouble}")
 
-    def unrecorded(self, rulebook: Rulebook, stack: contextlib.ExitStack) -> Iterator[Attempt]:
+    def unrecorded(self, rulebook: Rulebook, stack: contextlib.ExitStack) -> Iterator[AttemptEvidence]:
         """Yields the runs that have ended, and whose end no tape accounts for."""
         own = [tape for _, found in self.jobs for tape in found]
         taped = {element_of(tape.start) for tape in own}
@@ -81,26 +81,26 @@ class SchedulerJob:
             attempt = self._attempt(inquiry, report, logs)
             yield self._recheck_by_text(attempt, rulebook) if is_completed else attempt
 
-    def _attempt(self, inquiry: Inquiry, report: Report, logs: list[Log]) -> Attempt:
+    def _attempt(self, inquiry: JobInfo, report: Report, logs: list[Log]) -> AttemptEvidence:
         label = label_of((self._scheduler, inquiry.id, inquiry.array_index))
         outcome = placeholder_tapes.outcome_of(report, False, bool(logs))
         explanation = Explanation(outcome.cause, report.text) if outcome.cause else tapes.explanation_in(report)
         said = f"{scheduler_named(self._scheduler).title} says: {report.text}"
         remark = said if logs else f"{said}; {next(iter(inquiry.output_paths), 'its output')} cannot be read here"
-        return Attempt(
+        return AttemptEvidence(
             source=label,
             task=label,
             has_failed=report.verdict != COMPLETED,
             logs=functools.partial(list, logs),
-            ending=Ending(report.exit_code, report.signal, explanation, scheduler=self._scheduler, remark=remark),
+            ending=EndEvidence(report.exit_code, report.signal, explanation, scheduler=self._scheduler, remark=remark),
             host=report.host,
             start_us=report.start_us or 0,
             end_us=report.end_us or 0,
         )
 
-    def _recheck_by_text(self, attempt: Attempt, rulebook: Rulebook) -> Attempt:
+    def _recheck_by_text(self, attempt: AttemptEvidence, rulebook: Rulebook) -> AttemptEvidence:
         """Looks for a failure in a successful job's output, since a script may exit 0 after a command has failed."""
-        by_text = attempt._replace(has_failed=None, ending=Ending())
+        by_text = attempt._replace(has_failed=None, ending=EndEvidence())
         if (diagnosis := diagnose(rulebook, by_text, 0)) is None or diagnosis.rank is not CauseRank.ROOT:
             return attempt
         if len(self._inquiries) == 1:

@@ -6,7 +6,7 @@ import signal
 
 from jobtape._base.units import SECOND_US
 from jobtape._diagnosis import endings
-from jobtape._diagnosis.evidence import UNKNOWN, Attempt, Ending, Explanation, Log
+from jobtape._diagnosis.evidence import UNKNOWN, AttemptEvidence, EndEvidence, Explanation, Log
 from jobtape._format import gaps
 from jobtape._format.keys import Span
 from jobtape._format.launches import (
@@ -35,7 +35,7 @@ from jobtape._format.records import (
     STOPPED,
     SUCCEEDED,
 )
-from jobtape._format.states import STALE_AFTER_US, SchedulerEnd
+from jobtape._format.states import LOST_AFTER_SILENCE_US, SchedulerEnd
 from jobtape._jobs.job import StoredJob
 from jobtape._schedulers import scheduler_named
 from jobtape._store.stream import StreamReader
@@ -97,7 +97,7 @@ class _Text:
         pass
 
 
-def attempts_of(job: StoredJob, store_flag: str = "") -> list[Attempt]:
+def attempts_of(job: StoredJob, store_flag: str = "") -> list[AttemptEvidence]:
     """Returns a job's attempts that have ended. `store_flag` goes into the commands that show more."""
     attempts = []
     for task in job.tasks:
@@ -110,15 +110,15 @@ def attempts_of(job: StoredJob, store_flag: str = "") -> list[Attempt]:
     return attempts
 
 
-def attempt_of(tape: StoredTape, store_flag: str = "", is_recovered: bool = False) -> Attempt:
+def attempt_of(tape: StoredTape, store_flag: str = "", is_recovered: bool = False) -> AttemptEvidence:
     start, outcome = tape.start, tape.outcome
     has_failed = tape.state != SUCCEEDED
-    return Attempt(
+    return AttemptEvidence(
         source=ref_of(tape),
         task=tape.task_name,
         has_failed=has_failed,
         logs=functools.partial(_logs_of, tape, store_flag),
-        ending=_ending_of(tape) if has_failed else Ending(),
+        ending=_ending_of(tape) if has_failed else EndEvidence(),
         job=start.job,
         host=None if has_failed and is_bystander(tape) else start.host or None,
         start_us=start.time_us,
@@ -166,9 +166,9 @@ def _ended_with_its_job(tape: StoredTape, end: SchedulerEnd) -> bool:
         return True
     if outcome is None or outcome.state == LOST:
         return report.verdict == NODE_FAILURE or (tape.status.time_us or tape.start.time_us) > (
-            (report.end_us or 0) - STALE_AFTER_US
+            (report.end_us or 0) - LOST_AFTER_SILENCE_US
         )
-    ending = Ending(outcome.exit_code, outcome.signal)
+    ending = EndEvidence(outcome.exit_code, outcome.signal)
     if not (endings.was_killed(ending) or vitals.signals):
         return False
     if report.verdict == OUT_OF_MEMORY and (vitals.oom_kills or endings.fatal_signal(ending) is signal.SIGKILL):
@@ -196,11 +196,11 @@ def explanation_in(report: Report) -> Explanation | None:
     return Explanation(report.verdict or UNKNOWN, summary, report.text) if summary else None
 
 
-def _ending_of(tape: StoredTape) -> Ending:
+def _ending_of(tape: StoredTape) -> EndEvidence:
     outcome, placement, end = tape.outcome, tape.start.placement, _fatal_scheduler_end(tape)
     was_closed = any(gap.reason == gaps.CLOSED for extent in tape.status.streams.values() for gap in extent.gaps)
     scheduler = placement.scheduler if placement else None
-    known = Ending(
+    known = EndEvidence(
         vitals=tape.status.vitals, scheduler=scheduler, was_output_closed=was_closed, is_lost=tape.state == LOST
     )
     whose = "its launch" if tape.start.launch else "its job"

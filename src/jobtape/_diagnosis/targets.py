@@ -11,7 +11,7 @@ from jobtape._base.errors import Error, InvalidArgument, NotFound
 from jobtape._base.settings import store_flag
 from jobtape._base.units import GIB
 from jobtape._diagnosis import tapes
-from jobtape._diagnosis.evidence import Attempt
+from jobtape._diagnosis.evidence import AttemptEvidence
 from jobtape._diagnosis.findings import Finding, explain
 from jobtape._diagnosis.rules import load_rules
 from jobtape._format.names import LAST
@@ -91,7 +91,7 @@ class _JobTargets:
         self.vanished = 0
         self._store, self._credentials, self._notify = store, credentials, notify
         self._parts: list[_NamedTapes] = []
-        self._attempts_by_job: dict[str, list[Attempt]] = {}
+        self._attempts_by_job: dict[str, list[AttemptEvidence]] = {}
 
     def add(self, target: Target) -> bool:
         """Adds a target, or returns False if it is a path.
@@ -127,15 +127,15 @@ class _JobTargets:
         self.vanished += sum(task.has_vanished for task in selection.job.tasks)
         return True
 
-    def attempts(self) -> list[Attempt]:
+    def attempts(self) -> list[AttemptEvidence]:
         """Returns each attempt once, however many targets name it."""
-        found: dict[str, Attempt] = {}
+        found: dict[str, AttemptEvidence] = {}
         for part in self._parts:
             named = {tape.ref for tape in part.tapes}
             found |= {one.source: one for one in self._attempts_of(part.job) if one.source in named}
         return list(found.values())
 
-    def successes(self) -> list[Attempt]:
+    def successes(self) -> list[AttemptEvidence]:
         """Returns the attempts that succeeded anywhere in these jobs, even where a target named only a part."""
         for part in self._parts:
             if part.job.key not in self._attempts_by_job:
@@ -163,7 +163,7 @@ class _JobTargets:
         catalog.answers.usual_patience = _PATIENCE
         return catalog
 
-    def _attempts_of(self, job: StoredJob) -> list[Attempt]:
+    def _attempts_of(self, job: StoredJob) -> list[AttemptEvidence]:
         return tapes.attempts_of(job, store_flag(self._store))
 
 

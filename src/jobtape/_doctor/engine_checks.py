@@ -16,8 +16,8 @@ from msgspec.structs import replace
 from jobtape._base.errors import Error, describe
 from jobtape._base.settings import Location, launch_folder
 from jobtape._base.units import KIB, format_duration
-from jobtape._doctor.host_checks import FAILED, OK, WARNING, Check
 from jobtape._doctor.node_checks import LINE_START, ProbeRequest
+from jobtape._doctor.storage_checks import FAILED, OK, WARNING, Check
 from jobtape._format import keys, records
 from jobtape._format.launches import COMPLETED, ENDED, LAUNCH_FAILURE, Report, Resources
 from jobtape._schedulers import commands, engine_named

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import msgspec
 
 from jobtape._base.settings import Location, Settings
-from jobtape._doctor.host_checks import FAILED, OK, WARNING, Check, check_cache, check_spool, within_deadline
+from jobtape._doctor.storage_checks import FAILED, OK, WARNING, Check, check_cache, check_spool, within_deadline
 from jobtape._inputs.spec import CacheSpec
 from jobtape._schedulers.placement import host_name
 from jobtape._spool.folder import Spool

@@ -26,7 +26,7 @@ class Batch(Record, frozen=True):
     size: Place
 
 
-class Roster(Record, frozen=True):
+class TaskTable(Record, frozen=True):
     """The names of some tasks that follow one another, and a row of values for each."""
 
     names: list[str]
@@ -58,7 +58,7 @@ class Submission(Record, frozen=True, tag="submission"):
     id: str | None = None
 
 
-class Receipt(Record, frozen=True):
+class WorkerReceipt(Record, frozen=True):
     """A worker's last record, which lists the tasks that it left a tape of."""
 
     tasks: Ranges
@@ -85,7 +85,7 @@ class Halt(Record, frozen=True):
     """`rm` took their tapes, so one that has none left is not lost."""
 
 
-class Eviction(Record, frozen=True):
+class HostEviction(Record, frozen=True):
     """Workers on `host` hand back their tasks, if their submission's number is `submission` or less."""
 
     host: str
@@ -123,7 +123,7 @@ class Exclusion(Record, frozen=True):
     until_us: Time
 
 
-class Pardon(Record, frozen=True):
+class HostPardon(Record, frozen=True):
     """It says that what a host did before `time_us` is not held against it."""
 
     host: str

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from jobtape._base.units import MIB, SECOND_US, now_us
 from jobtape._format import keys
-from jobtape._format.records import LOST, Launched, Outcome, Record, Start, Time
+from jobtape._format.records import LOST, Outcome, PlaceInBatch, Record, Start, Time
 
 if TYPE_CHECKING:
     import zipfile
@@ -38,7 +38,7 @@ class TapeSummary(Record, frozen=True, array_like=True, gc=False):
     id: str
     state: str = LOST
     host: str = ""
-    launch: Launched | None = None
+    launch: PlaceInBatch | None = None
     end_us: Time = 0
 
 

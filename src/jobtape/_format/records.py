@@ -58,7 +58,7 @@ class Placement(Record, frozen=True):
     output: str | None = None
 
 
-class Launched(Record, frozen=True, array_like=True, gc=False):
+class PlaceInBatch(Record, frozen=True, array_like=True, gc=False):
     """Which task of a batch an attempt is at, and in which launch.
 
     `run` counts the launch's restarts. It is -1 on a tape that the driver wrote, for want of one from a worker.
@@ -89,7 +89,7 @@ class Start(Record, frozen=True):
     supervisor: Process | None = None
     placement: Placement | None = None
     environment: dict[str, str] = {}
-    launch: Launched | None = None
+    launch: PlaceInBatch | None = None
     values: dict[str, str] = {}
     awaits_ready: bool = False
 
@@ -137,7 +137,7 @@ class Sample(Record, frozen=True, array_like=True):
     processes: Count
 
 
-class Received(Record, frozen=True):
+class ReceivedSignal(Record, frozen=True):
     signal: int
     time_us: Time
 
@@ -155,11 +155,11 @@ class Staged(Record, frozen=True):
     seconds: Seconds
 
 
-class Vitals(Record, frozen=True):
+class ResourceUsage(Record, frozen=True):
     """What the supervisor has seen of the job."""
 
     samples: tuple[Sample, ...] = ()
-    signals: tuple[Received, ...] = ()
+    signals: tuple[ReceivedSignal, ...] = ()
     cpu_s: Seconds | None = None
     peak_memory_bytes: Count | None = None
     memory_limit_bytes: Count | None = None
@@ -167,7 +167,7 @@ class Vitals(Record, frozen=True):
     inputs: tuple[Staged, ...] = ()
 
 
-class Status(Record, frozen=True):
+class Heartbeat(Record, frozen=True):
     """A live tape's heartbeat. Whatever was recorded before `shipped_us` is in the store or in a gap.
 
     While `--ready` awaits its line, `scanned` has how much of each stream is known to lie before it.
@@ -177,7 +177,7 @@ class Status(Record, frozen=True):
     shipped_us: Time = 0
     streams: dict[str, Extent] = {}
     ready: Ready | None = None
-    vitals: Vitals = Vitals()
+    vitals: ResourceUsage = ResourceUsage()
     scanned: dict[str, Count] = {}
 
 
@@ -193,16 +193,16 @@ class Outcome(Record, frozen=True):
     need: str | None = None
 
 
-class Exit(Record, frozen=True):
+class CommandExit(Record, frozen=True):
     """The command has ended, but its tape has not: processes that it started can still write to `open_streams`."""
 
     outcome: Outcome
     open_streams: list[str]
 
 
-class End(Record, frozen=True):
+class TapeEnd(Record, frozen=True):
     outcome: Outcome
-    status: Status
+    status: Heartbeat
 
 
 class Stop(Record, frozen=True):

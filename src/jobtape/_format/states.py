@@ -28,15 +28,15 @@ from jobtape._format.records import (
     RUNNING,
     STATES,
     SUCCEEDED,
-    Launched,
     Outcome,
+    PlaceInBatch,
     Placement,
 )
 
 if TYPE_CHECKING:
     from jobtape._format.schedule import Schedule
 
-STALE_AFTER_US = 300 * SECOND_US
+LOST_AFTER_SILENCE_US = 300 * SECOND_US
 """An attempt that has sent no heartbeat for this long is taken for lost."""
 LISTING_LAG_US = 90 * SECOND_US
 """A shared file system may hide what another host has written for this long."""
@@ -55,7 +55,7 @@ class SchedulerEnd(NamedTuple):
 class AttemptFacts(msgspec.Struct, frozen=True, gc=False):
     """What is known of an attempt. If it has an `ended_as`, the fields after `was_cancelled` do not matter."""
 
-    launch: Launched | None
+    launch: PlaceInBatch | None
     ended_as: str | None = None
     """The state in its own record of its end."""
     reason: str | None = None
@@ -101,7 +101,7 @@ class JobStatus(NamedTuple):
     lacks_driver: bool
 
 
-class Position(NamedTuple):
+class AttemptOrder(NamedTuple):
     """An attempt's number in its task, and whether its scheduler went on to run the same job again."""
 
     number: int = 1
@@ -178,7 +178,7 @@ def is_owed_attempt(task: TaskFacts) -> bool:
 def attempt_state(attempt: AttemptFacts) -> str:
     if attempt.ended_as:
         return CANCELLED if attempt.was_cancelled else attempt.ended_as
-    is_stale = attempt.is_alive is None and not attempt.is_suspended and attempt.silent_us >= STALE_AFTER_US
+    is_stale = attempt.is_alive is None and not attempt.is_suspended and attempt.silent_us >= LOST_AFTER_SILENCE_US
     return LOST if is_stale or is_over(attempt) else RUNNING
 
 
@@ -206,13 +206,13 @@ def is_over(attempt: AttemptFacts) -> bool:
     return end.report.was_killed or attempt.now_us > end.time_us + LISTING_LAG_US
 
 
-def positions(attempts: Sequence[tuple[str, Launched | None, Placement | None]]) -> list[Position]:
+def positions(attempts: Sequence[tuple[str, PlaceInBatch | None, Placement | None]]) -> list[AttemptOrder]:
     """Numbers a task's attempts, each given by its id, its launch and its placement, and answers in the same order.
 
     A driver's count and a scheduler's count of restarts come before the time, since two nodes' clocks may differ.
     """
     if len(attempts) == 1:
-        return [Position()]
+        return [AttemptOrder()]
     groups: dict[object, int] = {}
     ranks: dict[str, tuple[int, int, int, str]] = {}
     for attempt_id, launch, placement in sorted(attempts, key=lambda attempt: attempt[0]):
@@ -221,5 +221,5 @@ def positions(attempts: Sequence[tuple[str, Launched | None, Placement | None]])
         ranks[attempt_id] = groups.setdefault(job, len(groups)), submission, run, attempt_id
     in_order = sorted(ranks.values())
     last_runs = {rank[:2]: rank[2] for rank in in_order}
-    found = {rank[3]: Position(at, 0 <= rank[2] < last_runs[rank[:2]]) for at, rank in enumerate(in_order, 1)}
+    found = {rank[3]: AttemptOrder(at, 0 <= rank[2] < last_runs[rank[:2]]) for at, rank in enumerate(in_order, 1)}
     return [found[attempt[0]] for attempt in attempts]

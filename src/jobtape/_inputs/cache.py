@@ -238,7 +238,7 @@ def _names_in(folder: str) -> list[str]:
 
 
 class CachedInput(NamedTuple):
-    label: entry.Label
+    label: entry.EntryMetadata
     path: str
     used_us: int
     is_in_use: bool

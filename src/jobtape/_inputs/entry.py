@@ -33,7 +33,7 @@ _MIN_INHERITED_FD = 10  # Scripts take the lower ones for themselves, as in `exe
 _not_for_children: set["Lock"] = set()
 
 
-class Label(records.Record, frozen=True):
+class EntryMetadata(records.Record, frozen=True):
     """Describes an entry. `source` is masked, and `version` is None if the source cannot tell a change."""
 
     source: str
@@ -67,13 +67,13 @@ def seal(entry: str) -> int:
     return sum(sizes.values())
 
 
-def write_label(entry: str, label: Label) -> None:
+def write_label(entry: str, label: EntryMetadata) -> None:
     _write(f"{entry}/{_LABEL}", records.encode(label))
 
 
-def read_label(entry: str) -> Label | None:
+def read_label(entry: str) -> EntryMetadata | None:
     """Returns None if the entry is unusable. One from before a reboot is, since nothing is synced to disk."""
-    label = records.decode(_read(f"{entry}/{_LABEL}"), Label)
+    label = records.decode(_read(f"{entry}/{_LABEL}"), EntryMetadata)
     return label if label and label.boot == this_boot() else None
 
 
@@ -83,7 +83,7 @@ def invalidate(entry: str) -> None:
         os.unlink(f"{entry}/{_LABEL}")
 
 
-def is_intact(entry: str, label: Label) -> bool:
+def is_intact(entry: str, label: EntryMetadata) -> bool:
     """Checks each file's size and time. Added files are allowed, since root's Python adds its bytecode."""
     top = os.fsencode(entry) + b"/"
     try:

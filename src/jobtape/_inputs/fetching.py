@@ -30,7 +30,7 @@ class HeldEntry(NamedTuple):
     """A cache entry that is locked for use, or a private copy where there are no locks."""
 
     lock: Lock
-    label: entry.Label
+    label: entry.EntryMetadata
     how: str
 
 
@@ -80,7 +80,7 @@ class InputFetcher:
                     entry.invalidate(path)
         return None
 
-    def _is_current(self, label: entry.Label, version: str | None) -> bool:
+    def _is_current(self, label: entry.EntryMetadata, version: str | None) -> bool:
         if self._wanted.sha256:
             return True
         # A source that cannot tell a change is shared only among those who wanted it while it was being fetched.
@@ -131,7 +131,9 @@ class InputFetcher:
         try:
             transfer(source, items, wanted, folder.path, self._name, self._meter)
             size, version = entry.seal(folder.path), version_of(items)
-            label = entry.Label(wanted.masked, self._name, version, wanted.unpack, size, now_us(), entry.this_boot())
+            label = entry.EntryMetadata(
+                wanted.masked, self._name, version, wanted.unpack, size, now_us(), entry.this_boot()
+            )
             entry.write_label(folder.path, label)
             if self._cache.has_locks:
                 self._cache.publish(folder, self._key, size)

@@ -118,12 +118,12 @@ def _resolve(name: str, source: str, sha256: str | None, unpack: bool, base: str
         # After a link, `..` is not the folder before it.
         source = source if "/.." in source else os.path.normpath(source)
     else:
-        source = _resolve_url(scheme, source.partition("://")[2].strip())
+        source = _normalise_url(scheme, source.partition("://")[2].strip())
     _check_text(source)
     return Input(name, source, sha256, unpack)
 
 
-def _resolve_url(scheme: str, rest: str) -> str:
+def _normalise_url(scheme: str, rest: str) -> str:
     from urllib.parse import unquote, urlsplit
 
     url = f"{scheme}://{rest}"

@@ -19,13 +19,13 @@ from jobtape._format.names import LAST, time_of_id
 from jobtape._format.records import Start
 from jobtape._jobs.job import StoredJob, assemble
 from jobtape._jobs.scheduler_answers import FOLLOWERS_DEADLINE_S, JOB_ID, LONGEST_PAUSE_S, Patience, SchedulerAnswers
-from jobtape._jobs.skimming import skim
-from jobtape._jobs.verdicts import Verdicts, plain_placement
+from jobtape._jobs.task_counts import skim
+from jobtape._jobs.verdict_pages import Verdicts, plain_placement
 from jobtape._schedulers import scheduler_named
 from jobtape._spool.folder import TapeFolder
 from jobtape._store.backends.connect import backend_for, check_format
 from jobtape._store.backends.interface import StoreMissing
-from jobtape._store.listing import Lister, Listing
+from jobtape._store.listing import Listing, TapeLister
 from jobtape._store.recent import RecentEntry, newest_first
 from jobtape._store.tape import StoredTape
 from jobtape._system import host
@@ -59,7 +59,7 @@ class Catalog:
     def __init__(self, location: Location) -> None:
         self.location = location
         self.backend = backend_for(location)
-        self.lister = Lister(self.backend, location.is_export, say)
+        self.lister = TapeLister(self.backend, location.is_export, say)
         self.answers = SchedulerAnswers()
         self.shares_array: dict[tuple[str, str], tuple[int, bool]] = {}
         self._is_checked = False

@@ -31,7 +31,7 @@ from jobtape._jobs.scheduler_answers import (
     SchedulerAnswers,
 )
 from jobtape._jobs.scheduler_verdicts import verdicts_from
-from jobtape._jobs.verdicts import Verdicts, element_of, is_about
+from jobtape._jobs.verdict_pages import Verdicts, element_of, is_about
 from jobtape._schedulers import scheduler_named
 from jobtape._schedulers.interface import Unanswered
 from jobtape._schedulers.placement import find_placement

@@ -14,7 +14,7 @@ from jobtape._format.batches import DriverRecord
 from jobtape._format.keys import Span
 from jobtape._format.packs import add_member
 from jobtape._format.pieces import Frame
-from jobtape._format.records import FORMAT_VERSION, End, Format, Gap
+from jobtape._format.records import FORMAT_VERSION, Format, Gap, TapeEnd
 from jobtape._jobs.catalog import Catalog
 from jobtape._jobs.job import StoredJob
 from jobtape._store.backends.folder import new_private_file
@@ -73,7 +73,7 @@ def _records(tape: StoredTape) -> Iterator[_Member]:
         outcome, status = tape.outcome, tape.status
         if tape.exit:  # Its status may be older than its pieces.
             status = replace(status, streams={name: tape.extent(name) for name in tape.stream_names()})
-        known = {keys.END: End(outcome, status)} if outcome else {keys.STATUS: status}
+        known = {keys.END: TapeEnd(outcome, status)} if outcome else {keys.STATUS: status}
     streams = {keys.stream_key(stream) for stream in tape.stream_names()}
     for name, entry in tape.listing.objects.items():
         is_piece = (piece := keys.parse_piece(name)) and piece[0] in streams

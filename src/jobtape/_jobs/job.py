@@ -9,7 +9,7 @@ from jobtape._format import keys, states
 from jobtape._format.launches import QUEUED, SUSPENDED, Verdict
 from jobtape._format.records import LOST, RUNNING, Start
 from jobtape._format.states import JobStatus, TaskFacts
-from jobtape._jobs.verdicts import Verdicts
+from jobtape._jobs.verdict_pages import Verdicts
 from jobtape._schedulers.placement import launcher_rank
 from jobtape._store.tape import StoredTape
 

@@ -11,7 +11,7 @@ import msgspec
 
 from jobtape._base.units import SECOND_US, now_us
 from jobtape._format import keys, records
-from jobtape._format.batches import Batch, DriverRecord, Halt, LaunchId, LedgerEntry, Roster, Round
+from jobtape._format.batches import Batch, DriverRecord, Halt, LaunchId, LedgerEntry, Round, TaskTable
 from jobtape._format.launches import SUSPENDED
 from jobtape._format.ranges import spread
 from jobtape._format.records import Start
@@ -43,7 +43,7 @@ class Ledger:
         self.is_damaged = False
         self._store_time_us = store_time_us
         self._halts_seen: set[str] = set()
-        self._rosters: dict[str, Roster | None] = {}
+        self._rosters: dict[str, TaskTable | None] = {}
 
     @functools.cached_property
     def batch(self) -> Batch | None:
@@ -96,7 +96,7 @@ class Ledger:
 
     def change_rows(self, rows: Mapping[int, list[str]]) -> None:
         """Gives tasks other values. Only the driver may do this."""
-        changed: dict[int, Roster] = {}
+        changed: dict[int, TaskTable] = {}
         for task, values in rows.items():
             roster, row = self._row_of(task)
             if roster and roster.rows[row] != values:
@@ -104,7 +104,7 @@ class Ledger:
         for first, roster in changed.items():
             self.backend.put(keys.roster(self.job_key, first), [records.encode(roster)])
 
-    def end_of(self, start: Start) -> SchedulerEnd | None:
+    def scheduler_end_of(self, start: Start) -> SchedulerEnd | None:
         end = self.schedule.ends.get(start.launch.id) if start.launch else None
         return SchedulerEnd(end.time_us, end.report) if end else None
 
@@ -151,12 +151,12 @@ class Ledger:
     def _roster_keys(self) -> list[tuple[int, str]]:
         return [(keys.first_task_in(entry.key), entry.key) for entry in self.backend.walk(keys.rosters(self.job_key))]
 
-    def _row_of(self, task: int) -> tuple[Roster | None, int]:
+    def _row_of(self, task: int) -> tuple[TaskTable | None, int]:
         if (at := bisect.bisect_left(self._roster_keys, (task + 1,))) == 0:
             return None, 0
         first, key = self._roster_keys[at - 1]
         if key not in self._rosters:
-            self._rosters[key] = records.decode(self.backend.get(key), Roster)
+            self._rosters[key] = records.decode(self.backend.get(key), TaskTable)
         roster = self._rosters[key]
         return roster if roster and task - first < min(len(roster.names), len(roster.rows)) else None, task - first
 

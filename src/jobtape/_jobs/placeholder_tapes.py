@@ -16,7 +16,7 @@ from jobtape._format.launches import UNRECORDED, Element, Report, Verdict
 from jobtape._format.records import CANCELLED, FAILED, LOST, SUCCEEDED, Gap, Outcome, Placement, Start
 from jobtape._jobs.job import StoredJob
 from jobtape._jobs.scheduler_answers import SchedulerAnswers
-from jobtape._jobs.verdicts import Verdicts, element_of, is_about, label_of
+from jobtape._jobs.verdict_pages import Verdicts, element_of, is_about, label_of
 from jobtape._schedulers import launch_output
 from jobtape._secrets import detection
 from jobtape._secrets.masking import Masker

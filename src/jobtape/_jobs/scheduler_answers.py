@@ -14,7 +14,7 @@ from jobtape._base.settings import state_path
 from jobtape._base.units import SECOND_US, now_us
 from jobtape._format import keys, records
 from jobtape._schedulers import engine_named, scheduler_named
-from jobtape._schedulers.interface import Engine, Inquiry
+from jobtape._schedulers.interface import Engine, JobInfo
 
 JOB_ID = r"[1-9][0-9]{0,8}"
 FOLLOWERS_DEADLINE_S = 10.0
@@ -43,7 +43,7 @@ class Answer(msgspec.Struct, frozen=True):
     """
 
     time_us: int
-    inquiries: list[Inquiry]
+    inquiries: list[JobInfo]
     is_complete: bool = True
     cluster: str | None = None
 

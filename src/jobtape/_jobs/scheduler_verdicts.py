@@ -11,13 +11,13 @@ from jobtape._format.records import MAX_TASKS, RUNNING, Start
 from jobtape._format.states import LISTING_LAG_US
 from jobtape._jobs.scheduler_answers import Answer
 from jobtape._jobs.summaries import last_seen_us
-from jobtape._jobs.verdicts import Verdicts, element_of, own_lines, spans
+from jobtape._jobs.verdict_pages import Verdicts, element_of, own_lines, spans
 from jobtape._schedulers import scheduler_named
-from jobtape._schedulers.interface import Inquiry, Scheduler
+from jobtape._schedulers.interface import JobInfo, Scheduler
 from jobtape._store.tape import StoredTape
 
 
-def verdict_of(scheduler: str, inquiry: Inquiry, known: Verdicts | None = None) -> Verdict:
+def verdict_of(scheduler: str, inquiry: JobInfo, known: Verdicts | None = None) -> Verdict:
     """The job's output is read for the scheduler's own lines, unless a final verdict has them already."""
     report, element = inquiry.report, (scheduler, inquiry.id, inquiry.array_index)
     if known and (last := known.last_run(element)) and last.is_final and last.report == report:

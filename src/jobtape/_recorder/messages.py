@@ -13,7 +13,7 @@ from typing import NamedTuple, Self
 
 import msgspec
 
-from jobtape._format.records import Outcome, Stop, Vitals
+from jobtape._format.records import Outcome, ResourceUsage, Stop
 from jobtape._spool.folder import RecordingConfig
 from jobtape._system.descriptors import close_all, copy_of, set_inheritable
 from jobtape._system.host import Process
@@ -69,11 +69,11 @@ class Open(TapeMessage, frozen=True):
 
 
 class VitalsUpdate(TapeMessage, frozen=True):
-    vitals: Vitals
+    vitals: ResourceUsage
     processes: list[Process]
 
 
-class Hurry(TapeMessage, frozen=True):
+class ShipNow(TapeMessage, frozen=True):
     """Asks the recorder to ship now, and to keep shipping promptly for a while."""
 
     for_s: float

@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, NoReturn
 from jobtape._base.units import KIB, format_size, now_us
 from jobtape._format import gaps
 from jobtape._format.names import FILE_PREFIX, STDOUT
-from jobtape._format.records import FAILED, KILLED, LOST, STAGING, Exit, Extent, Gap, Outcome
+from jobtape._format.records import FAILED, KILLED, LOST, STAGING, CommandExit, Extent, Gap, Outcome
 from jobtape._recorder import messages as m
 from jobtape._recorder.messages import Channel
-from jobtape._recorder.pump import Pump, ReadBatcher, make_pump
+from jobtape._recorder.pump import Pump, ReadPacer, make_pump
 from jobtape._recorder.shipping_thread import ShippingThread
 from jobtape._spool.folder import TapeFolder, WatchSpec
 from jobtape._spool.stream import SpooledStream
@@ -154,7 +154,7 @@ class OpenTape:
     """
 
     def __init__(
-        self, loop: Loop, opening: m.Open, fds: list[int], batcher: ReadBatcher, report: Callable[[m.TapeMessage], None]
+        self, loop: Loop, opening: m.Open, fds: list[int], batcher: ReadPacer, report: Callable[[m.TapeMessage], None]
     ) -> None:
         config = opening.config
         assert config.start.spool is not None
@@ -208,7 +208,7 @@ class OpenTape:
                 self._has_seen_job |= bool(message.processes)
                 if not self._is_drained:
                     self._tape.set_vitals(message.vitals)
-            case m.Hurry():
+            case m.ShipNow():
                 self._shipping.hurry(message.for_s)
                 if self._watcher:
                     self._watcher.hurry()
@@ -293,7 +293,7 @@ class OpenTape:
             self._watch_shipping()
         elif not self._has_noted_exit:
             self._has_noted_exit = True
-            self._tape.note_exit(Exit(self._outcome, [pump.stream.name for pump in still_open]))
+            self._tape.note_exit(CommandExit(self._outcome, [pump.stream.name for pump in still_open]))
             self._report(m.CaughtUp(self._id, {name: stream.size for name, stream in self._tape.streams.items()}))
             self._shipping.ship_exit()
             self._watch_shipping()
@@ -375,7 +375,7 @@ class Recorder:
     def __init__(self, channel: Channel) -> None:
         self._channel = channel
         self._loop = Loop()
-        self._batcher = ReadBatcher()
+        self._batcher = ReadPacer()
         self._tapes: dict[str, OpenTape] = {}
         self._is_orphan = False
 
@@ -408,7 +408,7 @@ class Recorder:
     def _hurry(self, _: int) -> None:
         """Ships every tape now, since a scheduler signals every process and SIGKILL is not far behind."""
         for attempt_id, tape in self._tapes.items():
-            tape.handle(m.Hurry(attempt_id, m.HURRY_AFTER_WARNING_S))
+            tape.handle(m.ShipNow(attempt_id, m.HURRY_AFTER_WARNING_S))
 
 
 def main() -> NoReturn:

@@ -36,7 +36,7 @@ _WAIT_FOR_LINE_END_S = 0.005
 _READS_FOR_LINE_END = 32
 
 
-class ReadBatcher:
+class ReadPacer:
     """Pauses between reads of a stream that writes many small pieces, so that one read gathers many lines.
 
     A pause would scramble two streams, so a write to any other stream ends it.
@@ -120,7 +120,7 @@ class Pump:
     """Pumps by read and write, which works everywhere. A kill loses the bytes that are in hand."""
 
     def __init__(
-        self, loop: Loop, owner: PumpOwner, tape: SpooledTape, stream: str, fds: TapFds, batcher: ReadBatcher
+        self, loop: Loop, owner: PumpOwner, tape: SpooledTape, stream: str, fds: TapFds, batcher: ReadPacer
     ) -> None:
         self.stream = tape.stream(stream)
         self.has_ended = self.has_caught_up = False
@@ -335,7 +335,7 @@ class SplicePump(Pump):
 
 
 def make_pump(
-    loop: Loop, owner: PumpOwner, tape: SpooledTape, tap: TapInfo, fds: Sequence[int], batcher: ReadBatcher
+    loop: Loop, owner: PumpOwner, tape: SpooledTape, tap: TapInfo, fds: Sequence[int], batcher: ReadPacer
 ) -> Pump:
     kind = SplicePump if not tap.is_pty and linux.is_available() and _can_splice(TapFds(*fds)) else Pump
     return kind(loop, owner, tape, tap.stream, TapFds(*fds), batcher)

@@ -17,7 +17,7 @@ from jobtape._base.settings import S3_ENDPOINT_VARIABLES, Limits, Location
 from jobtape._base.units import SECOND_US, now_us
 from jobtape._format import gaps, keys
 from jobtape._format.names import time_of_id
-from jobtape._format.records import FORMAT_VERSION, Exit, Gap, abandoned
+from jobtape._format.records import FORMAT_VERSION, CommandExit, Gap, abandoned
 from jobtape._jobs.catalog import Catalog
 from jobtape._recorder.messages import Closed, TapeMessage
 from jobtape._recorder.shipping_thread import ShippingThread
@@ -77,7 +77,9 @@ def _lock_if_abandoned(folder: TapeFolder) -> int | None:
     is_alive = host.is_alive(config.start.supervisor) if config and config.start.supervisor else None
     if is_alive and folder.is_recording():
         return None
-    may_be_rival = is_alive is False and not folder.read(Exit)  # A tape with an exit record outlives its supervisor.
+    may_be_rival = is_alive is False and not folder.read(
+        CommandExit
+    )  # A tape with an exit record outlives its supervisor.
     deadline = time.monotonic() + (_WAIT_FOR_RIVAL_S if may_be_rival else 0.1)
     while (lock := folder.take_lock()) is None and time.monotonic() < deadline:
         time.sleep(0.02)

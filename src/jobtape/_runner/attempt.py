@@ -21,7 +21,7 @@ from msgspec.structs import replace
 from jobtape._base.errors import InvalidArgument
 from jobtape._format.records import Outcome, Start, Stop
 from jobtape._recorder.messages import HURRY_AFTER_WARNING_S
-from jobtape._runner.outcomes import GRACE_S, Intervention, out_of_time, outcome_of, stopped
+from jobtape._runner.outcomes import GRACE_S, StopReason, out_of_time, outcome_of, stopped
 from jobtape._runner.plan import Destination, Plan
 from jobtape._runner.recording import WAIT_FOR_READER_S, RecorderLink, Recording
 from jobtape._runner.spawning import SHORTAGES, failure_to_start, line_buffering_variables
@@ -95,7 +95,7 @@ class Attempt:
         self.began_at = time.monotonic()
         self.pid: int | None = None  # It is set only while the command runs, so it is never another process's.
         self.status: int | None = None  # As in `subprocess`, this is an exit code or a negated signal number.
-        self.intervention: Intervention | None = None
+        self.intervention: StopReason | None = None
         self.outcome: Outcome | None = None
         self.recording: Recording | None = None
         self.is_stoppable = True
@@ -105,7 +105,7 @@ class Attempt:
         self._adopted: host.Process | None = None
         self._staging: Staging | None = None
         self._usage: resource.struct_rusage | None = None
-        self._cut_off: Intervention | None = None
+        self._cut_off: StopReason | None = None
         self._signals: set[int] = set()
         self._is_ending_tree = False
         if short_tape:
@@ -160,7 +160,7 @@ class Attempt:
     def close_entrances(self) -> None:
         close_all(set(self.entrances.values()))
 
-    def note_signal(self, number: int, cut_off: Intervention | None = None) -> None:
+    def note_signal(self, number: int, cut_off: StopReason | None = None) -> None:
         """Ships promptly for a while, since SIGKILL may follow.
 
         `cut_off` is given if the signal asks for an end. A command then does not start, and if it is running and
@@ -180,7 +180,7 @@ class Attempt:
         elif self.is_stoppable:
             self.end(stopped(stop), stop.grace_s)
 
-    def end(self, intervention: Intervention, grace_s: float) -> None:
+    def end(self, intervention: StopReason, grace_s: float) -> None:
         """Ends the attempt early, by SIGTERM and then SIGKILL after `grace_s`. A later call can shorten the grace."""
         if self.outcome:
             return

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable, Iterable
 
 from jobtape._base.units import now_us
-from jobtape._format.records import Received, Sample, Staged, Vitals
+from jobtape._format.records import ReceivedSignal, ResourceUsage, Sample, Staged
 from jobtape._system.host import read_text
 from jobtape._system.loop import Loop
 from jobtape._system.process_tree import ProcessTree
@@ -30,7 +30,7 @@ class Monitor:
         self._cgroup = MemoryCgroup()
         self._limit_bytes = self._cgroup.limit_bytes()
         self._samples: list[Sample] = []
-        self._signals: list[Received] = []
+        self._signals: list[ReceivedSignal] = []
         self._inputs: tuple[Staged, ...] = ()
         self._cpu_s: float | None = None
         self._cpu_before_s = 0.0
@@ -46,7 +46,7 @@ class Monitor:
     def note_signal(self, number: int) -> None:
         if len(self._signals) == _MAX_SIGNALS:
             del self._signals[_MAX_SIGNALS // 2]  # The first and the last tell the most.
-        self._signals.append(Received(number, now_us()))
+        self._signals.append(ReceivedSignal(number, now_us()))
         self._on_change()
 
     def note_inputs(self, records: Iterable[Staged]) -> None:
@@ -63,8 +63,8 @@ class Monitor:
                 self._peak_bytes = max(self._peak_bytes or 0, usage.ru_maxrss * _RUSAGE_UNIT_BYTES)
         self._on_change()
 
-    def vitals(self) -> Vitals:
-        return Vitals(
+    def vitals(self) -> ResourceUsage:
+        return ResourceUsage(
             samples=tuple(self._samples),
             signals=tuple(self._signals),
             cpu_s=self._cpu_s,

@@ -11,7 +11,7 @@ EXIT_TIME_LIMIT = 124
 EXIT_OWN_FAILURE = 125
 
 
-class Intervention(msgspec.Struct, frozen=True):
+class StopReason(msgspec.Struct, frozen=True):
     """A reason for which jobtape ends a job. If `exit_status` is set, `run` exits with it in place of the job's."""
 
     state: str
@@ -23,20 +23,20 @@ class Intervention(msgspec.Struct, frozen=True):
         return Outcome(self.state, now_us(), exit_code, signal, reason=self.reason, message=self.message)
 
 
-def out_of_time(limit_s: float) -> Intervention:
-    return Intervention(FAILED, OUT_OF_TIME, f"reached its time limit of {format_duration(limit_s)}", EXIT_TIME_LIMIT)
+def out_of_time(limit_s: float) -> StopReason:
+    return StopReason(FAILED, OUT_OF_TIME, f"reached its time limit of {format_duration(limit_s)}", EXIT_TIME_LIMIT)
 
 
-def stopped(stop: Stop) -> Intervention:
-    return Intervention(SUCCEEDED if stop.ok else CANCELLED, STOPPED, f"stopped by {stop.user}", 0 if stop.ok else None)
+def stopped(stop: Stop) -> StopReason:
+    return StopReason(SUCCEEDED if stop.ok else CANCELLED, STOPPED, f"stopped by {stop.user}", 0 if stop.ok else None)
 
 
-def interrupted(number: int) -> Intervention:
+def interrupted(number: int) -> StopReason:
     """Describes a signal that comes before there is a job to take it."""
-    return Intervention(CANCELLED, STOPPED, f"ended by {signal_name(number)}")
+    return StopReason(CANCELLED, STOPPED, f"ended by {signal_name(number)}")
 
 
-def outcome_of(status: int, intervention: Intervention | None) -> Outcome:
+def outcome_of(status: int, intervention: StopReason | None) -> Outcome:
     """`status` is as in `subprocess`: an exit code, or a signal's number negated."""
     exit_code, number = (status, None) if status >= 0 else (None, -status)
     if intervention:

@@ -225,7 +225,7 @@ class Recording:
         return self._is_tape_closed and (self.is_muted or self.taps.is_flushed)
 
     def hurry(self, for_s: float = 0) -> None:
-        self._link.send(m.Hurry(self.start.id, for_s))
+        self._link.send(m.ShipNow(self.start.id, for_s))
 
     def finish(self, outcome: Outcome, linger_s: float, lets_go: bool = False) -> None:
         """Sends the outcome to the recorder. The message `Finish` explains the arguments."""

@@ -18,7 +18,7 @@ from jobtape._base.errors import Error
 from jobtape._base.units import KIB, MIB, now_us
 from jobtape._format import keys, records
 from jobtape._format.pieces import Frame, Stamp
-from jobtape._format.records import FAILED, Outcome, Start, Vitals
+from jobtape._format.records import FAILED, Outcome, ResourceUsage, Start
 from jobtape._runner.monitor import MemoryCgroup, cpu_seconds
 from jobtape._runner.taps import entrances_of
 from jobtape._spool.folder import Journal, RecordingConfig, TapeFolder
@@ -181,7 +181,7 @@ class ShortTape:
             if size := self._sizes[source]:
                 output[stream] = Frame(0, os.read(source, size), self._stamps[source])
             os.close(source)
-        vitals = Vitals(cpu_s=cpu_seconds(usage) if usage else None)
+        vitals = ResourceUsage(cpu_s=cpu_seconds(usage) if usage else None)
         if outcome.exit_code != 0:
             vitals = replace(
                 vitals, memory_limit_bytes=self._cgroup.limit_bytes(), oom_kills=self._cgroup.new_oom_kills()

@@ -29,7 +29,7 @@ _TRAPS = "".join(f"trap 'echo {number:d}; t=1' {number:d}; " for number in RELAY
 _WITNESS = _TRAPS + 'echo .; while t=; read x || [ "$t" ]; do [ "$x" ] && echo .; done'
 
 
-class _Witness:
+class _SignalWitness:
     """A shell that reports its signals. If it cannot start it sees none, so a signal is doubled and not lost."""
 
     def __init__(self, loop: Loop, apart: bool) -> None:
@@ -104,12 +104,12 @@ class SignalRelay:
         self._ignored = {one for one in own_processes.ENDING_SIGNALS if signal.getsignal(one) is signal.SIG_IGN}
         self.ending_signals = own_processes.ENDING_SIGNALS - self._ignored  # Under `nohup`, SIGHUP is not one.
         self._loop, self._pids, self._on_signal = loop, pids, on_signal
-        self._witnesses: list[_Witness] = []
+        self._witnesses: list[_SignalWitness] = []
         self._received_at: dict[int, float] = {}
 
     def start_witnesses(self) -> None:
         """Call this before any job is spawned."""
-        self._witnesses = [_Witness(self._loop, apart=False), _Witness(self._loop, apart=True)]
+        self._witnesses = [_SignalWitness(self._loop, apart=False), _SignalWitness(self._loop, apart=True)]
 
     def wait_for_witnesses(self) -> None:
         for witness in self._witnesses:

@@ -11,7 +11,7 @@ from jobtape._inputs.errors import StagingCancelled, StagingFailed
 from jobtape._inputs.progress import Cancellation, progress_display
 from jobtape._inputs.spec import CacheSpec, Input
 from jobtape._inputs.staging import StagedInputs, stage_inputs
-from jobtape._runner.outcomes import Intervention
+from jobtape._runner.outcomes import StopReason
 from jobtape._system.descriptors import set_inheritable
 from jobtape._system.loop import Loop
 
@@ -50,7 +50,7 @@ class Staging:
     def variables(self) -> dict[str, str]:
         return {"JOBTAPE_INPUTS": self._staged.folder} if self._staged and self._staged.folder else {}
 
-    def cancel(self, intervention: Intervention, number: int | None = None) -> None:
+    def cancel(self, intervention: StopReason, number: int | None = None) -> None:
         """Gives up staging. `number` is the signal that asked for that, if one did."""
         if not self.is_over and self.failure is None:
             message = f"{intervention.message}, while staging {', '.join(one.name for one in self._inputs)}"

@@ -14,7 +14,7 @@ from jobtape._base.units import MIB
 from jobtape._format.records import CUT_OFF, FAILED, Outcome, Start, Stop
 from jobtape._runner.attempt import SHORT_TASK_S, Attempt, Work
 from jobtape._runner.monitor import MemoryCgroup
-from jobtape._runner.outcomes import Intervention
+from jobtape._runner.outcomes import StopReason
 from jobtape._runner.plan import Destination, Plan
 from jobtape._runner.recording import RecorderLink, ship_leftovers
 from jobtape._runner.short_tapes import PackingThread, ShortTape, WriteWatcher
@@ -56,7 +56,7 @@ class WorkerSupervisor(Supervisor):
         self.environment = environment | store_variables(config.location)
         self.has_lost_output = False
         self._plan, self._destination, self._notify = plan, destination, notify
-        self._on_end, self._before_cut_off = on_end, before_cut_off
+        self._on_end, self._obey_last_halts = on_end, before_cut_off
         self._spool = Spool(os.path.dirname(config.start.spool))
         self._spool.prepare()
         ship_leftovers(self._spool)
@@ -69,7 +69,7 @@ class WorkerSupervisor(Supervisor):
         self._max_tapes = most_open_tapes()[0]
         self._tapes_within_limit = tapes_within(resource.getrlimit(resource.RLIMIT_NOFILE)[0])
         self._last_was_short, self._has_timer = True, False
-        self._cut_off: Intervention | None = None
+        self._cut_off: StopReason | None = None
         self._children_fd = _adopt_orphans()
         self._may_have_strays = self._children_fd is None
         self._relay.wait_for_witnesses()
@@ -198,8 +198,8 @@ class WorkerSupervisor(Supervisor):
         placement = self._plan.config.start.placement
         is_run_limit = placement is not None and number == scheduler_named(placement.scheduler).time_limit_signal
         if number in own_processes.ENDING_SIGNALS or is_run_limit:
-            self._before_cut_off()
-            self._cut_off = Intervention(FAILED, CUT_OFF, f"its launch was ended, by {host.signal_name(number)}")
+            self._obey_last_halts()
+            self._cut_off = StopReason(FAILED, CUT_OFF, f"its launch was ended, by {host.signal_name(number)}")
         self._packing.hurry()
         for attempt in list(self._active):
             attempt.note_signal(number, self._cut_off)

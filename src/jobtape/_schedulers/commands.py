@@ -18,7 +18,7 @@ _MAX_QUOTE = 400
 _MAX_LISTED = 500  # Linux limits one argument to 128 KiB.
 
 
-class Reply(NamedTuple):
+class CommandResult(NamedTuple):
     program: str
     status: int
     out: str
@@ -40,7 +40,7 @@ def require(scheduler: str, *programs: str) -> None:
             )
 
 
-def run(command: Sequence[str], environment: Mapping[str, str], deadline_s: float, stdin: str = "") -> Reply:
+def run(command: Sequence[str], environment: Mapping[str, str], deadline_s: float, stdin: str = "") -> CommandResult:
     """Runs a command in its own session, so that Ctrl-C cannot cut a cancel short and a wrapper is killed whole."""
     pipe = subprocess.PIPE
     try:
@@ -58,7 +58,7 @@ def run(command: Sequence[str], environment: Mapping[str, str], deadline_s: floa
             if isinstance(error, subprocess.TimeoutExpired):
                 raise Unanswered(f"{command[0]} gave no answer in {deadline_s:g} s") from None
             raise
-    return Reply(command[0], process.returncode, out.decode(errors="replace"), err.decode(errors="replace"))
+    return CommandResult(command[0], process.returncode, out.decode(errors="replace"), err.decode(errors="replace"))
 
 
 def one_line(text: str) -> str:

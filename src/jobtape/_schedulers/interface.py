@@ -181,7 +181,7 @@ class Ticket(NamedTuple):
     folder: str
 
 
-class Inquiry(NamedTuple):
+class JobInfo(NamedTuple):
     """What a scheduler knows of one job or array element, whoever submitted it."""
 
     id: str
@@ -245,7 +245,7 @@ class Engine(abc.ABC):
         """Returns the name that a placement on this cluster has for it."""
         return None
 
-    def inquire(self, ids: Sequence[str]) -> list[Inquiry]:
+    def inquire(self, ids: Sequence[str]) -> list[JobInfo]:
         """Returns what it remembers of jobs, by their ids as users type them. Each element of an array is apart."""
         return []
 

@@ -22,7 +22,7 @@ from jobtape._base.errors import Refused, describe
 from jobtape._base.settings import Limits, Location
 from jobtape._format import keys, records
 from jobtape._format.names import is_id
-from jobtape._format.records import End, Exit, Outcome, Ready, Start, Status
+from jobtape._format.records import CommandExit, Heartbeat, Outcome, Ready, Start, TapeEnd
 from jobtape._secrets.masking import Masker
 from jobtape._spool.segment import DATA_SUFFIX, FileSegment
 
@@ -95,7 +95,13 @@ class RecordingConfig(msgspec.Struct, frozen=True):
         return outcome
 
 
-_FILES: dict[type, str] = {RecordingConfig: _CONFIG, Status: keys.STATUS, Ready: _MATCH, Exit: keys.EXIT, End: keys.END}
+_FILES: dict[type, str] = {
+    RecordingConfig: _CONFIG,
+    Heartbeat: keys.STATUS,
+    Ready: _MATCH,
+    CommandExit: keys.EXIT,
+    TapeEnd: keys.END,
+}
 
 
 class TapeFolder:
@@ -160,7 +166,7 @@ class TapeFolder:
         """Returns the tape's one record of a kind, or None if it is missing or damaged."""
         return self._read(_FILES[kind], kind)
 
-    def write(self, record: RecordingConfig | Status | Ready | Exit | End) -> None:
+    def write(self, record: RecordingConfig | Heartbeat | Ready | CommandExit | TapeEnd) -> None:
         self._write(_FILES[type(record)], record)
 
     def read_bookmark(self, stream: str, kind: type[T]) -> T | None:

@@ -12,7 +12,7 @@ from jobtape._base.units import MIB, now_us
 from jobtape._format import gaps
 from jobtape._format.names import FILE_PREFIX, STDOUT
 from jobtape._format.pieces import Frame
-from jobtape._format.records import End, Exit, Extent, Gap, Outcome, Ready, Status, Vitals
+from jobtape._format.records import CommandExit, Extent, Gap, Heartbeat, Outcome, Ready, ResourceUsage, TapeEnd
 from jobtape._spool.folder import RecordingConfig, Spool, TapeFolder
 from jobtape._spool.stream import SpooledStream
 
@@ -42,10 +42,10 @@ class SpooledTape:
         self._last_written: SpooledStream | None = None
         self._last_written_us = 0
         self._measured_bytes, self._measured_at = config.limits.spool_bytes, float("-inf")
-        end = folder.read(End)
-        status = end.status if end else folder.read(Status) or Status()
+        end = folder.read(TapeEnd)
+        status = end.status if end else folder.read(Heartbeat) or Heartbeat()
         self.outcome = end.outcome if end else None
-        self.exit = folder.read(Exit)
+        self.exit = folder.read(CommandExit)
         self.data_from: int | None = None  # While stdout is data that has another copy: where its gap begins.
         self.ready = status.ready
         is_unready = config.ready_pattern is not None and not self.ready and not self.outcome
@@ -112,14 +112,14 @@ class SpooledTape:
         self.watched_us = time_us
         self.folder.write_watched_us(time_us)
 
-    def set_vitals(self, vitals: Vitals) -> None:
+    def set_vitals(self, vitals: ResourceUsage) -> None:
         before, self.vitals = self.vitals, vitals
         if len({(one.signals, one.oom_kills or 0, one.inputs) for one in (before, vitals)}) > 1:
             self.announce_change()
         elif before.samples != vitals.samples:
             self._save()
 
-    def adopt(self, shipped: Status) -> None:
+    def adopt(self, shipped: Heartbeat) -> None:
         """Takes back what an earlier owner told the store, in case the spool's own copy was damaged."""
         if shipped.ready and not self.ready:
             self.ready = shipped.ready
@@ -140,12 +140,12 @@ class SpooledTape:
         for name, extent in self._save().streams.items():
             self.streams[name].evict(extent.gaps)
 
-    def status(self, shipped_us: int = 0) -> Status:
+    def status(self, shipped_us: int = 0) -> Heartbeat:
         extents = {name: stream.extent() for name, stream in self.streams.items()}
         scanned = {name: cursor for name, stream in self.streams.items() if (cursor := stream.unscanned)}
-        return Status(now_us(), shipped_us, extents, self.ready, self.vitals, scanned)
+        return Heartbeat(now_us(), shipped_us, extents, self.ready, self.vitals, scanned)
 
-    def note_exit(self, record: Exit) -> None:
+    def note_exit(self, record: CommandExit) -> None:
         """Records that the command has ended while its tape goes on."""
         self._stop_scanning()
         self.become_ready()
@@ -161,7 +161,7 @@ class SpooledTape:
         self.apply_keep()
         with contextlib.suppress(OSError):
             self._repair()
-            self.folder.write(End(outcome, self.status()))
+            self.folder.write(TapeEnd(outcome, self.status()))
         self.outcome = outcome
 
     def close(self) -> None:
@@ -266,7 +266,7 @@ class SpooledTape:
             self._measured_at = time.monotonic()
         return max(self._measured_bytes, min(spool_bytes, _ASSURED_BYTES))
 
-    def _save(self) -> Status:
+    def _save(self) -> Heartbeat:
         with self._saving:
             status = self.status()
             with contextlib.suppress(OSError):

@@ -27,7 +27,7 @@ class Listing(NamedTuple):
     is_final: bool = False
 
 
-class Lister:
+class TapeLister:
     """Lists tapes. Packing writes a pack and then deletes the loose tapes, so loose ones are listed first."""
 
     def __init__(self, backend: Backend, is_export: bool, notify: Callable[[str], None]) -> None:

@@ -16,10 +16,10 @@ from jobtape._base.units import KIB
 from jobtape._format import gaps, keys, packs, pieces, records
 from jobtape._format.packs import MAX_PACK_BYTES, Member, TapeSummary
 from jobtape._format.pieces import Frame, Piece
-from jobtape._format.records import End, Extent, Outcome, Start, Status, Vitals
+from jobtape._format.records import Extent, Heartbeat, Outcome, ResourceUsage, Start, TapeEnd
 from jobtape._secrets.masking import Masker, overwrite
 from jobtape._store.backends.interface import Backend, Entry
-from jobtape._store.listing import Lister, Listing
+from jobtape._store.listing import Listing, TapeLister
 
 T = TypeVar("T")
 
@@ -27,7 +27,7 @@ _ALWAYS_JOINED_BYTES = 16 * KIB
 
 _MAX_TAPE_BYTES = 256 * KIB
 
-_NO_VITALS = Vitals()
+_NO_VITALS = ResourceUsage()
 
 
 class _File(NamedTuple, Generic[T]):
@@ -88,7 +88,7 @@ class Packer:
     def __init__(self, backend: Backend, job_key: str) -> None:
         self._backend = backend
         self._appender: ZipAppender[TapeSummary] = ZipAppender(backend, functools.partial(_new_key, job_key))
-        self._lister = Lister(backend, False, lambda _: None)
+        self._lister = TapeLister(backend, False, lambda _: None)
 
     def add(self, tapes: Iterable[InMemoryTape], loose_prefixes: Iterable[str] = (), is_last: bool = False) -> None:
         """Packs the tapes, and moves the small ones of `loose_prefixes` in too. If it raises it can be repeated."""
@@ -110,7 +110,7 @@ class Packer:
 
 def tape_of_objects(prefix: str, objects: dict[str, bytes], modified_us: int) -> InMemoryTape:
     """Builds a tape from its objects, which are named by their keys within the tape."""
-    start, end = records.decode(objects.get(keys.START), Start), records.decode(objects.get(keys.END), End)
+    start, end = records.decode(objects.get(keys.START), Start), records.decode(objects.get(keys.END), TapeEnd)
     members = [Member(prefix + name, data, modified_us) for name, data in objects.items()]
     return InMemoryTape(packs.summarize(prefix, start, end.outcome if end else None), members)
 
@@ -122,7 +122,7 @@ def packable(tapes: dict[str, Listing]) -> dict[str, Listing]:
     return loose | packed if loose or len({listing.pack for listing in packed.values()}) > 1 else {}
 
 
-def pack(backend: Backend, lister: Lister, job_key: str, tapes: dict[str, Listing]) -> None:
+def pack(backend: Backend, lister: TapeLister, job_key: str, tapes: dict[str, Listing]) -> None:
     """Moves `tapes` into new packs. Raises SourceGone, with nothing lost, if they change meanwhile."""
     tombstone = backend.get(keys.tombstone(job_key))
     written = write_packs(backend, job_key, tapes)
@@ -190,7 +190,11 @@ def _split_into_packs(tapes: Iterable[InMemoryTape]) -> Iterator[tuple[list[Tape
 
 
 def make_short_tape(
-    start: Start, outcome: Outcome, output: Mapping[str, Frame], masker: Masker | None, vitals: Vitals = _NO_VITALS
+    start: Start,
+    outcome: Outcome,
+    output: Mapping[str, Frame],
+    masker: Masker | None,
+    vitals: ResourceUsage = _NO_VITALS,
 ) -> InMemoryTape:
     """Builds a whole tape, with secrets masked. `output` has the raw bytes of each stream that is not empty."""
     prefix, time_us = keys.tape(start.job, start.task, start.id), outcome.time_us
@@ -202,7 +206,7 @@ def make_short_tape(
         piece = Piece(0, 0)
         piece.add(pieces.compress(frame._replace(data=overwrite(frame.data, masked)) if masked else frame))
         members.append(Member(prefix + keys.piece(stream, piece.span), b"".join(piece.parts()), time_us))
-    end = End(outcome, Status(time_us, time_us, extents, None, vitals))
+    end = TapeEnd(outcome, Heartbeat(time_us, time_us, extents, None, vitals))
     members.append(Member(prefix + keys.END, records.encode(end), time_us))
     return InMemoryTape(packs.summarize(prefix, start, outcome), members)
 
@@ -216,5 +220,5 @@ def tapes_in_journal(objects: Iterable[tuple[str, bytes | None]], died_us: int) 
         elif split and data is not None:
             tapes.setdefault(split[0], {})[split[1]] = data
     for prefix, found in tapes.items():
-        found.setdefault(keys.END, records.encode(End(records.abandoned(died_us), Status())))
+        found.setdefault(keys.END, records.encode(TapeEnd(records.abandoned(died_us), Heartbeat())))
         yield tape_of_objects(prefix, found, died_us)

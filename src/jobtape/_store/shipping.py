@@ -21,7 +21,7 @@ from jobtape._format import gaps, keys, records
 from jobtape._format.keys import Span
 from jobtape._format.names import FILE_PREFIX
 from jobtape._format.pieces import Frame, Piece, compress, count_lines, regroup
-from jobtape._format.records import End, Extent, Gap, Status, Tombstone
+from jobtape._format.records import Extent, Gap, Heartbeat, TapeEnd, Tombstone
 from jobtape._spool.stream import SpooledStream
 from jobtape._spool.tape import SpooledTape
 from jobtape._store import recent
@@ -57,7 +57,7 @@ class Shipper:
         self._pieces: dict[str, dict[Span, Entry]] = {}
         self._unmergeable: set[str] = set()
         self._lines: dict[str, int | None] = {}
-        self._published = Status()
+        self._published = Heartbeat()
         self._published_revision = 0
         self._published_at = time.monotonic()
         self._shipped_us = self._awaited_us = 0
@@ -127,7 +127,7 @@ class Shipper:
             if outcome is None:
                 self._merge_small_pieces(stream)
         if outcome is not None:
-            self._put(self._prefix + keys.END, [records.encode(End(outcome, tape.status(began_us)))])
+            self._put(self._prefix + keys.END, [records.encode(TapeEnd(outcome, tape.status(began_us)))])
             self._is_complete = True
         elif exit_record and not self.has_shipped_exit:
             self._publish_status(force=True)
@@ -212,7 +212,7 @@ class Shipper:
             self._backend.tidy(self._prefix, now_us())
             self._published_revision = -1
         if keys.STATUS in listed:
-            self._tape.adopt(records.decode(self._backend.get(listed[keys.STATUS].key), Status) or Status())
+            self._tape.adopt(records.decode(self._backend.get(listed[keys.STATUS].key), Heartbeat) or Heartbeat())
         found = [(parsed, entry) for name, entry in listed.items() if (parsed := keys.parse_piece(name))]
         for stream in self._tape.streams.values():
             held = {span: entry for (folder, span), entry in found if folder == keys.stream_key(stream.name)}

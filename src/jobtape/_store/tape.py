@@ -17,8 +17,19 @@ from jobtape._base.units import SECOND_US, now_us
 from jobtape._format import gaps, keys, records, states
 from jobtape._format.keys import Span
 from jobtape._format.names import STDERR, STDOUT, time_of_id
-from jobtape._format.records import FAILED, RUNNING, SUCCEEDED, End, Exit, Extent, Gap, Outcome, Start, Status
-from jobtape._format.states import LISTING_LAG_US, STALE_AFTER_US, AttemptFacts, Position, SchedulerEnd
+from jobtape._format.records import (
+    FAILED,
+    RUNNING,
+    SUCCEEDED,
+    CommandExit,
+    Extent,
+    Gap,
+    Heartbeat,
+    Outcome,
+    Start,
+    TapeEnd,
+)
+from jobtape._format.states import LISTING_LAG_US, LOST_AFTER_SILENCE_US, AttemptFacts, AttemptOrder, SchedulerEnd
 from jobtape._schedulers import scheduler_named
 from jobtape._schedulers.placement import is_this_host
 from jobtape._secrets import detection
@@ -37,7 +48,7 @@ _RECORDING_LAG_US = SECOND_US // 2
 class SchedulerRecords(Protocol):
     """What a scheduler has said of the launches or the jobs that tapes ran in."""
 
-    def end_of(self, start: Start) -> SchedulerEnd | None: ...
+    def scheduler_end_of(self, start: Start) -> SchedulerEnd | None: ...
 
     def is_suspended(self, start: Start) -> bool: ...
 
@@ -45,14 +56,14 @@ class SchedulerRecords(Protocol):
         """Returns what the scheduler, and whatever came before the recorder, printed."""
 
 
-class _SpoolSight(NamedTuple):
+class _SpoolSnapshot(NamedTuple):
     """What the recording host can see of a tape. `is_alive` is None if that proves nothing."""
 
     is_alive: bool | None = None
-    end: End | None = None
-    status: Status | None = None
+    end: TapeEnd | None = None
+    status: Heartbeat | None = None
     watched_us: int | None = None
-    exit: Exit | None = None
+    exit: CommandExit | None = None
 
 
 class StoredTape:
@@ -70,13 +81,13 @@ class StoredTape:
         self.listing = listing
         if start:
             self.start = start
-        self.number, self.was_requeued = Position()
+        self.number, self.was_requeued = AttemptOrder()
         self.masked_in_spool: set[str] = set()  # The streams in which a reader has masked what is not shipped yet.
         self.scheduler_records: SchedulerRecords | None = None
         self._suffix = ""
         self._list_again = list_again
         self._store_time_us = store_time_us
-        self._sight: _SpoolSight | None = None
+        self._sight: _SpoolSnapshot | None = None
         self._fetched: dict[str, object] = {}
         self._pieces: dict[str, dict[Span, Entry]] | None = None
 
@@ -86,7 +97,7 @@ class StoredTape:
         nothing = Listing(backend, {})
         return cls(keys.tape(start.job, start.task, start.id), nothing, list_again or (lambda: nothing), now_us, start)
 
-    def join_task(self, position: Position, scheduler_records: SchedulerRecords | None, suffix: str = "") -> None:
+    def join_task(self, position: AttemptOrder, scheduler_records: SchedulerRecords | None, suffix: str = "") -> None:
         """Gives the tape what only the rest of its job can tell. Its position may change as other attempts appear."""
         self.number, self.was_requeued = position
         self.scheduler_records, self._suffix = scheduler_records, suffix
@@ -110,21 +121,21 @@ class StoredTape:
     @property
     def is_complete(self) -> bool:
         self._look()
-        return self._record(keys.END, End) is not None
+        return self._record(keys.END, TapeEnd) is not None
 
     @property
     def outcome(self) -> Outcome | None:
         sight = self._look()
-        end = self._record(keys.END, End) or (None if sight.is_alive else sight.end) or self.exit
+        end = self._record(keys.END, TapeEnd) or (None if sight.is_alive else sight.end) or self.exit
         return end.outcome if end else None
 
     @property
-    def exit(self) -> Exit | None:
+    def exit(self) -> CommandExit | None:
         """The command's exit, if it has ended but processes that it started keep the tape open."""
         sight = self._look()
-        if self._record(keys.END, End) or (sight.end and not sight.is_alive):
+        if self._record(keys.END, TapeEnd) or (sight.end and not sight.is_alive):
             return None
-        return self._record(keys.EXIT, Exit) or (None if sight.is_alive else sight.exit)
+        return self._record(keys.EXIT, CommandExit) or (None if sight.is_alive else sight.exit)
 
     @property
     def facts(self) -> AttemptFacts:
@@ -139,7 +150,7 @@ class StoredTape:
             return AttemptFacts(launch, is_alive=is_alive)
         facts = AttemptFacts(launch, was_requeued=self.was_requeued, scheduler_end=self.scheduler_end, now_us=now_us())
         silent_us = facts.now_us - self.modified_us
-        if silent_us >= STALE_AFTER_US and not states.is_over(facts):
+        if silent_us >= LOST_AFTER_SILENCE_US and not states.is_over(facts):
             silent_us = self._store_time_us() - self.modified_us  # Our own clock may be ahead.
         return replace(facts, silent_us=silent_us, is_suspended=self.is_suspended)
 
@@ -150,18 +161,18 @@ class StoredTape:
     @property
     def scheduler_end(self) -> SchedulerEnd | None:
         """What the scheduler said when the launch or the job that it ran in ended for good."""
-        return self.scheduler_records.end_of(self.start) if self.scheduler_records else None
+        return self.scheduler_records.scheduler_end_of(self.start) if self.scheduler_records else None
 
     @property
     def is_suspended(self) -> bool:
         return self.scheduler_records is not None and self.scheduler_records.is_suspended(self.start)
 
     @property
-    def status(self) -> Status:
+    def status(self) -> Heartbeat:
         sight = self._look()
-        if end := self._record(keys.END, End) or sight.end:
+        if end := self._record(keys.END, TapeEnd) or sight.end:
             return end.status
-        shipped = self._record(keys.STATUS, Status) or Status()
+        shipped = self._record(keys.STATUS, Heartbeat) or Heartbeat()
         return sight.status if sight.status and sight.status.time_us > shipped.time_us else shipped
 
     @property
@@ -267,7 +278,7 @@ class StoredTape:
         """Takes the spool's latest status, which costs the store nothing. The state stays as it was."""
         if self._sight and (spool := self.spool):
             watched_us = spool.read_watched_us()
-            if status := spool.read(Status):
+            if status := spool.read(Heartbeat):
                 self._sight = self._sight._replace(status=status, watched_us=watched_us)
 
     @functools.cached_property
@@ -283,22 +294,22 @@ class StoredTape:
             self._fetched.pop(keys.STATUS, None)
         self.listing, self._pieces = listing, None
 
-    def _look(self) -> _SpoolSight:
+    def _look(self) -> _SpoolSnapshot:
         if self._sight is None and self.spool:
             self.refresh()
-        return self._sight or _SpoolSight()
+        return self._sight or _SpoolSnapshot()
 
-    def _look_in_spool(self) -> _SpoolSight:
+    def _look_in_spool(self) -> _SpoolSnapshot:
         if (spool := self.spool) is None:
-            return _SpoolSight()
+            return _SpoolSnapshot()
         supervisor_lives = host.is_alive(self.start.supervisor) if self.start.supervisor else None
         watched_us = spool.read_watched_us()  # Before the status, which then names every file found by that time.
-        is_locked, end, status = spool.is_locked(), spool.read(End), spool.read(Status)
+        is_locked, end, status = spool.is_locked(), spool.read(TapeEnd), spool.read(Heartbeat)
         if is_locked or (supervisor_lives and not end):
-            return _SpoolSight(True, end, status, watched_us)
+            return _SpoolSnapshot(True, end, status, watched_us)
         # A folder that we cannot see may be another user's, or in another container's /var/tmp.
         is_dead = spool.is_whole() or (supervisor_lives is False and not spool.is_hidden())
-        return _SpoolSight(False if is_dead else None, end, status, exit=spool.read(Exit))
+        return _SpoolSnapshot(False if is_dead else None, end, status, exit=spool.read(CommandExit))
 
     def _was_cancelled(self, outcome: Outcome) -> bool:
         """A command may catch its scheduler's own signal for a cancel and exit 0, with its work undone."""

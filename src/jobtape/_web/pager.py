@@ -9,7 +9,7 @@ import time
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from jobtape._base.escapes import Row, Screen, StyledText
+from jobtape._base.escapes import Screen, ScreenRow, StyledText
 from jobtape._base.units import KIB
 from jobtape._format import gaps
 from jobtape._format.pieces import Frame
@@ -143,12 +143,12 @@ class _StreamScreen:
             row.is_drawn = False
         self._rows_added = 0
 
-    def feed(self, line: Line) -> Row | None:
+    def feed(self, line: Line) -> ScreenRow | None:
         if isinstance(line.content, Gap) or line.is_drawn_over:
             return None
         return self._screen.feed(line.content.removesuffix(b"\n").decode(errors="replace"))
 
-    def entries_of(self, line: Line, row: Row | None) -> list[dict[str, Any]]:
+    def entries_of(self, line: Line, row: ScreenRow | None) -> list[dict[str, Any]]:
         """Returns the JSON of a line, unless it left no row, and of any gaps of unknown size that lie in it."""
         entries = [self._gap(line, gap) for gap in self._unknown_gaps if gap.start == line.start == 0]
         if isinstance(line.content, Gap):
@@ -165,7 +165,7 @@ class _StreamScreen:
             if row.is_drawn:
                 yield {"stream": self._stream, "back": back, "spans": self._spans(row)}
 
-    def _spans(self, row: Row) -> list[StyledText]:
+    def _spans(self, row: ScreenRow) -> list[StyledText]:
         return row.spans(self._pattern.highlights(row.text) if self._pattern else ())
 
     def _gap(self, line: Line, gap: Gap) -> dict[str, Any]:
@@ -201,7 +201,7 @@ def _match_json(line: Line, pattern: Pattern) -> dict[str, object]:
     if b"\r" in (data := data.rstrip(b"\r\n")):
         states = list(matching_spans(pattern, LineBlock(0, data.replace(b"\r", b"\n")), ignores_colours=True))
         data = data[slice(*states[-1])] if states else data
-    row = Screen().feed(data.removesuffix(b"\n").decode(errors="replace")) or Row()
+    row = Screen().feed(data.removesuffix(b"\n").decode(errors="replace")) or ScreenRow()
     highlights = pattern.highlights(row.text)
     first = max(0, highlights[0][0] - _EXCERPT_CHARS_BEFORE) if highlights else 0
     return _place_json(line) | {"spans": row.spans(highlights, slice(first, first + _EXCERPT_CHARS))}

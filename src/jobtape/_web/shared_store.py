@@ -23,7 +23,7 @@ from jobtape._jobs.catalog import Catalog
 from jobtape._jobs.job import StoredJob, natural_order
 from jobtape._jobs.refs import Ref, Selection, parse_ref
 from jobtape._schedulers.ray import submission_id
-from jobtape._store.listing import Lister
+from jobtape._store.listing import TapeLister
 from jobtape._store.tape import StoredTape
 from jobtape._web import limits
 
@@ -177,7 +177,7 @@ class SharedStore:
         """Returns a catalog for a single job's use, since a lister remembers one job's packs."""
         self._catalog.check()
         own = copy.copy(self._catalog)
-        own.lister = Lister(own.backend, own.location.is_export, say)
+        own.lister = TapeLister(own.backend, own.location.is_export, say)
         return own
 
     def snapshot(self, name: str) -> JobSnapshot:

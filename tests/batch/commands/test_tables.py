@@ -11,7 +11,7 @@ import pytest
 from jobtape import InvalidArgument
 from jobtape._base.settings import Settings
 from jobtape._batch.commands.table import read_table
-from jobtape._batch.commands.template import Filling, Template
+from jobtape._batch.commands.template import Template, TemplateValues
 from jobtape._format import keys
 from jobtape._store.backends.connect import backend_for
 
@@ -22,7 +22,7 @@ PLAIN = "Sample ID,reads\nliver,a b.fq\nrénal,007\n"
 def table(tmp_path, data, template="{sample_id} {reads}", all_rows=False):
     (tmp_path / "t").write_bytes(data if isinstance(data, bytes) else data.encode())
     found = read_table(str(tmp_path / "t"), [template], all_rows=all_rows)
-    return [Template(template, found.columns, has_escapes=True).fill(Filling(1, row)) for row in found.rows]
+    return [Template(template, found.columns, has_escapes=True).fill(TemplateValues(1, row)) for row in found.rows]
 
 
 @pytest.mark.parametrize(
@@ -355,4 +355,4 @@ def test_a_batch_that_was_stored_without_escapes_keeps_its_commands(jt):
     backend.put(keys.private(keys.key_of("j"), "manifest"), [msgspec.msgpack.encode(stored)])
     jt("redo", "j", env=os.environ | {"JOBTAPE_KEY_FILE": "another-key"})
     assert jt("logs", "j").stdout == b"{s1} {{word}} {word} s1\n"
-    assert Template("{fq/.} {N}", ["fq", "N", "n"]).fill(Filling(1, ["d/a.fq", "1", "2"])) == "d/a.fq 2"
+    assert Template("{fq/.} {N}", ["fq", "N", "n"]).fill(TemplateValues(1, ["d/a.fq", "1", "2"])) == "d/a.fq 2"

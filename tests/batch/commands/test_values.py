@@ -6,7 +6,7 @@ import pytest
 
 from jobtape import InvalidArgument
 from jobtape._batch.commands import values
-from jobtape._batch.commands.template import Filling, Template
+from jobtape._batch.commands.template import Template, TemplateValues
 
 
 @pytest.mark.parametrize(
@@ -17,7 +17,7 @@ from jobtape._batch.commands.template import Filling, Template
     ],
 )
 def test_placeholders(template, filled):
-    assert Template(template).fill(Filling(7, ["d.x/a.fq.gz"])) == filled
+    assert Template(template).fill(TemplateValues(7, ["d.x/a.fq.gz"])) == filled
 
 
 def test_spaces_around_a_line_are_pointed_out(jt):
@@ -38,7 +38,7 @@ def test_spaces_around_a_line_are_pointed_out(jt):
     ],
 )
 def test_a_value_is_text_at_every_spot_of_a_script(script, printed, value):
-    command = Template(script).fill_script(Filling(1, [value]))
+    command = Template(script).fill_script(TemplateValues(1, [value]))
     assert subprocess.run(command, capture_output=True, text=True).stdout == printed.replace("{}", value) + "\n"
 
 

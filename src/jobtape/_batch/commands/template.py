@@ -80,7 +80,7 @@ def shell_context(before: str, after: str) -> ShellContext:
     return ShellContext(opened[-1] if opened[-1].endswith("'") else "", binds)
 
 
-class Filling(NamedTuple):
+class TemplateValues(NamedTuple):
     """The values that one task puts in a template. `inputs` are the paths of its staged inputs, by name."""
 
     number: int
@@ -88,7 +88,7 @@ class Filling(NamedTuple):
     inputs: dict[str, str] = {}  # noqa: RUF012
 
 
-_Part = str | Callable[[Filling], str]
+_Part = str | Callable[[TemplateValues], str]
 
 
 class Template:
@@ -121,10 +121,10 @@ class Template:
     def is_constant(self) -> bool:
         return len(self._parts) == 1
 
-    def fill(self, filling: Filling) -> str:
+    def fill(self, filling: TemplateValues) -> str:
         return "".join([part if isinstance(part, str) else part(filling) for part in self._parts])
 
-    def fill_script(self, filling: Filling) -> list[str]:
+    def fill_script(self, filling: TemplateValues) -> list[str]:
         """Returns a bash command. A value that bash would interpret is passed as an argument, and not inlined."""
         script, arguments = "", list(filling.row)
         for part, context in zip(self._parts, self._contexts, strict=True):
@@ -180,7 +180,7 @@ class Command:
     def has_one_program(self) -> bool:
         return self._is_shell or self._literal is not None or self.templates[0].is_constant
 
-    def fill(self, filling: Filling) -> list[str]:
+    def fill(self, filling: TemplateValues) -> list[str]:
         if self._literal is not None:
             return with_paths(self._literal, filling.inputs)
         if self._is_shell:

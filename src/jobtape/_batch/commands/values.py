@@ -11,7 +11,7 @@ from typing import NamedTuple
 from jobtape._base.errors import InvalidArgument, describe
 from jobtape._base.text import guess_encoding, is_wide
 from jobtape._base.units import GIB, MIB, count_of, format_size
-from jobtape._batch.commands.template import Filling, Template
+from jobtape._batch.commands.template import Template, TemplateValues
 from jobtape._format.names import MAX_NAME_CHARS, with_name_characters
 from jobtape._format.records import MAX_TASKS
 
@@ -63,7 +63,7 @@ def task_names(values: Values, template: Template | None) -> list[str]:
         return values.names or [str(number) for number in range(1, len(values.rows) + 1)]
     numbers: dict[str, int] = {}
     for number, row in enumerate(values.rows, 1):
-        name = with_name_characters(template.fill(Filling(number, row)).strip())
+        name = with_name_characters(template.fill(TemplateValues(number, row)).strip())
         if not name or len(name) > MAX_NAME_CHARS:
             raise InvalidArgument(f"--name: task {number} would have a name that is {'too long' if name else 'empty'}")
         if numbers.setdefault(name, number) != number:

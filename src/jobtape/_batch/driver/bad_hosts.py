@@ -17,7 +17,7 @@ from jobtape._batch.attempt_index import launched
 from jobtape._batch.driver.open_batch import OpenBatch
 from jobtape._batch.driver.policy import Failure
 from jobtape._format import keys, names, records
-from jobtape._format.batches import Eviction, Exclusion, Pardon, need
+from jobtape._format.batches import Exclusion, HostEviction, HostPardon, need
 from jobtape._format.records import CACHE_NEED, NOT_STAGED, SUCCEEDED
 from jobtape._schedulers import runs_locally
 from jobtape._store.backends.interface import Backend
@@ -143,7 +143,7 @@ class HostExclusions:
         self._exclusions: dict[tuple[str, str | None], Exclusion] = {}
         objects = {entry.key: backend.get(entry.key) for entry in backend.walk(keys.nodes(user))}
         for key, data in objects.items():
-            if keys.is_pardon(key) and (pardon := records.decode(data, Pardon)):
+            if keys.is_pardon(key) and (pardon := records.decode(data, HostPardon)):
                 self._pardons[pardon.host] = pardon.time_us
         self.consider(filter(None, (records.decode(data, Exclusion) for data in objects.values())))
 
@@ -168,7 +168,7 @@ class HostExclusions:
         self._backend.put(keys.exclusion(self._user, exclusion.host, exclusion.need), [records.encode(exclusion)])
 
     def forgive(self, host: str) -> None:
-        self._backend.put(keys.pardon(self._user, host), [records.encode(Pardon(host, now_us()))])
+        self._backend.put(keys.pardon(self._user, host), [records.encode(HostPardon(host, now_us()))])
         self._backend.delete([keys.exclusion(self._user, *key) for key in self._exclusions if key[0] == host])
 
     def to_avoid(self, needs: Collection[str] | None, hosts: Collection[str] | None) -> list[Exclusion]:
@@ -214,7 +214,7 @@ class HostWatch:
         for exclusion in news:
             self._exclusions.record(exclusion)
         for name in {exclusion.host for exclusion in news}.intersection(self.excluded(last_round)):
-            eviction = Eviction(name, max(ledger.schedule.submissions))
+            eviction = HostEviction(name, max(ledger.schedule.submissions))
             ledger.backend.put(keys.eviction(ledger.job_key, name), [records.encode(eviction)])
 
     def _finished_attempts(self, failed: dict[str, FinishedAttempt]) -> Iterator[FinishedAttempt]:

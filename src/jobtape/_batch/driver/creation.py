@@ -24,7 +24,7 @@ from jobtape._batch.private.encryption import KeyFile
 from jobtape._batch.private.folder import ROWS_PER_PART, PrivateFolder
 from jobtape._batch.private.manifest import BatchOptions, Manifest
 from jobtape._format import keys, names, records
-from jobtape._format.batches import Batch, Roster
+from jobtape._format.batches import Batch, TaskTable
 from jobtape._jobs.catalog import Catalog, open_catalog
 from jobtape._runner.plan import as_pairs
 from jobtape._runner.spawning import check_room_for_one
@@ -73,7 +73,7 @@ def create(
         has_secret |= hides_something
         if manifest.columns is not None:
             private.put_rows(first, rows, has_secret)
-        roster = Roster((values.names or [])[first : first + ROWS_PER_PART], manifest.shown_columns, shown)
+        roster = TaskTable((values.names or [])[first : first + ROWS_PER_PART], manifest.shown_columns, shown)
         backend.put(keys.roster(job_key, first), [records.encode(roster)])
     private.put_manifest(manifest, has_secret)
     private.put_options(1, options)

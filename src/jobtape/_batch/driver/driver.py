@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Iterable
 
 from jobtape._base.errors import Outage
 from jobtape._batch.driver.bad_hosts import HostWatch
-from jobtape._batch.driver.closer import LaunchCloser
+from jobtape._batch.driver.launch_closer import LaunchCloser
 from jobtape._batch.driver.launcher import Canceller, Launcher
 from jobtape._batch.driver.open_batch import Lease, OpenBatch
 from jobtape._batch.driver.submitter import Submitter

@@ -10,7 +10,7 @@ from jobtape._batch.driver.open_batch import OpenBatch
 from jobtape._batch.driver.policy import Failure
 from jobtape._diagnosis import tapes
 from jobtape._diagnosis.diagnosis import diagnose
-from jobtape._diagnosis.evidence import Attempt, Log
+from jobtape._diagnosis.evidence import AttemptEvidence, Log
 from jobtape._diagnosis.findings import Finding, explain, summary_of
 from jobtape._diagnosis.rules import Rulebook
 from jobtape._format.launches import NODE_FAILURE
@@ -63,7 +63,7 @@ def findings_of(batch: OpenBatch, states: Mapping[int, str], store_flag: str) ->
         task = launched(summary).task
         if summary.state == SUCCEEDED:
             name, logs = batch.ledger.name_of(task), functools.partial(_logs_of, index, summary)
-            attempts.append(Attempt(summary.id, name, False, logs, job=batch.batch.job, host=summary.host))
+            attempts.append(AttemptEvidence(summary.id, name, False, logs, job=batch.batch.job, host=summary.host))
         elif schedule.submissions[launched(summary).submission].round == schedule.last_round:
             attempts.append(tapes.attempt_of(index.tape(summary), store_flag, states.get(task) == SUCCEEDED))
     return explain(batch.rulebook, attempts, _BYTES_PER_LOG_FOR_REPORT)

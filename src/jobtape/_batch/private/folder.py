@@ -15,7 +15,7 @@ from jobtape._base.errors import Refused
 from jobtape._batch.private.encryption import Cipher, KeyFile
 from jobtape._batch.private.manifest import Assignment, BatchOptions, Manifest
 from jobtape._format import keys
-from jobtape._format.batches import LaunchId, Receipt
+from jobtape._format.batches import LaunchId, WorkerReceipt
 from jobtape._store.backends.folder import FolderBackend
 from jobtape._store.backends.interface import Backend
 
@@ -89,10 +89,10 @@ class PrivateFolder:
     def put_assignment(self, assignment: Assignment) -> None:
         self.put(f"assignment.{assignment.submission.number}", msgspec.msgpack.encode(assignment))
 
-    def receipt(self, launch: LaunchId) -> Receipt | None:
-        return _decode(self.backend.get(self.clear_key_of(_name("receipt", launch))), Receipt)
+    def receipt(self, launch: LaunchId) -> WorkerReceipt | None:
+        return _decode(self.backend.get(self.clear_key_of(_name("receipt", launch))), WorkerReceipt)
 
-    def put_receipt(self, launch: LaunchId, receipt: Receipt) -> None:
+    def put_receipt(self, launch: LaunchId, receipt: WorkerReceipt) -> None:
         self.backend.put(self.clear_key_of(_name("receipt", launch)), [msgspec.msgpack.encode(receipt)])
 
     def secrets_of(self, launch: LaunchId) -> list[bytes]:

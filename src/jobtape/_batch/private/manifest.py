@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from jobtape._base.text import storable
-from jobtape._batch.commands.template import VALUE, Command, Filling, Template
+from jobtape._batch.commands.template import VALUE, Command, Template, TemplateValues
 from jobtape._format.batches import Submission
 from jobtape._format.launches import Resources
 from jobtape._runner.plan import Destination
@@ -100,7 +100,7 @@ class Manifest(msgspec.Struct, frozen=True):
             return rows, False
         shown = mask_table(self.shown_columns, self.without_logins(rows), self._hidden_columns(), os.environ)
         templates, prefix = self.shown_command().templates, ["-c"] * self.is_shell
-        commands = ([*prefix, *(one.fill(Filling(0, row)) for one in templates)] for row in shown)
+        commands = ([*prefix, *(one.fill(TemplateValues(0, row)) for one in templates)] for row in shown)
         shown = mask_filled(commands, shown)
         return shown, shown != rows and shown != [list(map(storable, row)) for row in rows]
 
@@ -108,7 +108,8 @@ class Manifest(msgspec.Struct, frozen=True):
         """Returns the columns that the command uses as a secret, as in `--token {}` or `--token "$1"`."""
         words, marks = list(map(os.fsdecode, self.words)), [f"\1{place}\1" for place in range(len(self.shown_columns))]
         typed, shown = (
-            " ".join(self.template(word).fill(Filling(0, marks)) for word in some) for some in (words, self.shown_words)
+            " ".join(self.template(word).fill(TemplateValues(0, marks)) for word in some)
+            for some in (words, self.shown_words)
         )
         for place, mark in enumerate(marks) if self.is_shell else ():
             typed, shown = (re.sub(rf"\$\{{?(?:{place + 1}(?!\d)|[@*])", mark, text) for text in (typed, shown))
@@ -121,7 +122,7 @@ class Manifest(msgspec.Struct, frozen=True):
             return rows
         masked = [list(row) for row in rows]
         for source, (row, shown) in itertools.product(sources, zip(rows, masked, strict=True)):
-            visible = mask_source(source.fill(Filling(0, row)))
+            visible = mask_source(source.fill(TemplateValues(0, row)))
             for place in source.columns_used if MASK in visible else ():
                 if (value := row[place]) not in visible:
                     shown[place] = mask_source(value) if "://" in value else MASK

@@ -23,7 +23,7 @@ from jobtape._base.units import MIB
 from jobtape._batch.private.folder import PrivateFolder
 from jobtape._batch.private.manifest import Assignment, Caller, InputFile
 from jobtape._format.names import STDERR, STDOUT
-from jobtape._format.records import SUCCEEDED, Gap, Launched
+from jobtape._format.records import SUCCEEDED, Gap, PlaceInBatch
 from jobtape._jobs.catalog import Catalog
 from jobtape._jobs.ledger import Ledger
 from jobtape._schedulers import runs_locally
@@ -43,7 +43,7 @@ _SHORTEST_PAUSE_S = 0.05
 _LONGEST_PAUSE_S = 1.0
 
 
-class _Chunk(msgspec.Struct, frozen=True):
+class _OutputChunk(msgspec.Struct, frozen=True):
     """A piece of output, as descriptors and their bytes. `is_whole` is None on all but a launch's last chunk."""
 
     writes: list[tuple[int, bytes]]
@@ -53,7 +53,9 @@ class _Chunk(msgspec.Struct, frozen=True):
 class OutputSender:
     """Sends output from a worker. The loop reads the pipes, and a thread stores the chunks."""
 
-    def __init__(self, loop: Loop, private: PrivateFolder, caller: Caller, launch: Launched, every_s: float) -> None:
+    def __init__(
+        self, loop: Loop, private: PrivateFolder, caller: Caller, launch: PlaceInBatch, every_s: float
+    ) -> None:
         self.is_done = False
         self.is_requeued = launch.run > 0
         self.on_caller_gone: Callable[[], None] = lambda: None
@@ -116,13 +118,13 @@ class OutputSender:
                 size += len(writes[-1][1])
             is_last = is_whole is not None and not self._writes
             if has_caller and (writes or is_last):
-                has_caller = self._send(number, _Chunk(writes, is_whole if is_last else None))
+                has_caller = self._send(number, _OutputChunk(writes, is_whole if is_last else None))
                 number += 1
             self._sent_bytes += size
         self.is_done = True
         self._loop.wake()
 
-    def _send(self, number: int, chunk: _Chunk) -> bool:
+    def _send(self, number: int, chunk: _OutputChunk) -> bool:
         """Stores a chunk, waiting out a slow caller or a store that is away. Returns False if the caller has gone."""
         while True:
             with contextlib.suppress(Error):
@@ -179,7 +181,7 @@ class OutputReceiver:
                     self._finish_from_tapes([tape for tape in self._tapes() if _prefix_of(tape.start.launch) < prefix])
                 if (data := self._private.get(name)) is None:
                     return False
-                chunk = msgspec.msgpack.decode(data, type=_Chunk)
+                chunk = msgspec.msgpack.decode(data, type=_OutputChunk)
                 for fd, written in chunk.writes:
                     self._print(fd, written)
                     self._bytes_read[prefix, fd] += len(written)
@@ -233,7 +235,7 @@ class OutputReceiver:
             self._has_failed_to_write = True
 
 
-def _prefix_of(launch: Launched | None) -> str:
+def _prefix_of(launch: PlaceInBatch | None) -> str:
     """Returns where an attempt's chunks are kept. The prefixes of a task's attempts sort in their order."""
     return f"{_FOLDER}{launch.submission:06}.{launch.run + 1:06}/" if launch else ""
 

@@ -19,7 +19,7 @@ from jobtape._base.errors import Error, NotFound, describe
 from jobtape._base.settings import Location, Settings
 from jobtape._base.text import say
 from jobtape._base.units import now_us
-from jobtape._batch.commands.template import Filling
+from jobtape._batch.commands.template import TemplateValues
 from jobtape._batch.private.encryption import KEY_VARIABLE, Cipher
 from jobtape._batch.private.folder import ROWS_PER_PART, PrivateFolder
 from jobtape._batch.private.manifest import Assignment
@@ -28,8 +28,8 @@ from jobtape._batch.worker.caller import OutputSender, callers_streams
 from jobtape._batch.worker.script import array_variables, tasks_environment
 from jobtape._batch.worker.start_records import KIND, StartRecords
 from jobtape._format import keys, ranges, records
-from jobtape._format.batches import Eviction, Halt, Receipt, Submission
-from jobtape._format.records import CUT_OFF, FAILED, KILLED, LOST, NOT_STARTED, RUNNING, Launched, Outcome, Start
+from jobtape._format.batches import Halt, HostEviction, Submission, WorkerReceipt
+from jobtape._format.records import CUT_OFF, FAILED, KILLED, LOST, NOT_STARTED, RUNNING, Outcome, PlaceInBatch, Start
 from jobtape._format.schedule import Schedule
 from jobtape._jobs.ledger import Ledger
 from jobtape._runner.attempt import Work
@@ -74,7 +74,7 @@ class Worker:
         self._is_local = runs_locally(assignment.submission.engine)
         plan = _shared_plan(assignment, location)
         number, index = self._submission.number, int(os.environ.pop(INDEX_VARIABLE))
-        self._launch = Launched(0, number, index, 0 if self._is_local else self._private.count_run((number, index)))
+        self._launch = PlaceInBatch(0, number, index, 0 if self._is_local else self._private.count_run((number, index)))
         if assignment.options.setup and plan.config.secrets:
             private.put_secrets(self._launch.id, plan.config.secrets)
         self._start_records = StartRecords(plan.config.start, ledger, assignment.manifest)
@@ -104,7 +104,7 @@ class Worker:
             min(every_s, _SHIP_LOCALLY_EVERY_S) if is_nearby else every_s,
             say,
             self._after_end,
-            self._before_cut_off,
+            self._obey_last_halts,
         )
         self._sender = None
         if assignment.caller and assignment.caller.echo_bytes != 0:
@@ -125,7 +125,7 @@ class Worker:
                 self._supervisor.mute()
         if self._queue and self._is_handing_back:
             say(f"{len(self._queue):,} more tasks are handed back")
-        self._hand_in(Receipt(ranges.gather(self._taped)))
+        self._hand_in(WorkerReceipt(ranges.gather(self._taped)))
         self._supervisor.close()
 
     def _await_children(self) -> None:
@@ -135,7 +135,7 @@ class Worker:
         if supervisor.has_late_children and not supervisor.is_cut_off:
             say("the command has left processes running, which its scheduler may now end")
 
-    def _hand_in(self, receipt: Receipt) -> None:
+    def _hand_in(self, receipt: WorkerReceipt) -> None:
         """Stores the last tapes and the receipt. It waits out an outage, or the tasks would look lost."""
         deadline = time.monotonic() + _WAIT_FOR_STORE_S
         while problem := self._supervisor.ship_the_rest() or self._await_sender() or self._put(receipt):
@@ -150,7 +150,7 @@ class Worker:
             self._pause(_WAIT_FOR_SENDER_S, until=lambda: sender.is_done)
         return "the store has not taken the last of the output" if sender and not sender.is_done else None
 
-    def _put(self, receipt: Receipt) -> str | None:
+    def _put(self, receipt: WorkerReceipt) -> str | None:
         try:
             self._private.put_receipt(self._launch.id, receipt)
         except Error as error:
@@ -179,10 +179,14 @@ class Worker:
         row, columns = self._rows.get(task, []), self._assignment.manifest.columns
 
         def fill(text: str) -> str:
-            return text if columns is None else self._assignment.manifest.template(text).fill(Filling(task + 1, row))
+            return (
+                text
+                if columns is None
+                else self._assignment.manifest.template(text).fill(TemplateValues(task + 1, row))
+            )
 
         def command(paths: dict[str, str]) -> list[str]:
-            return self._command.fill(Filling(task + 1, row, paths))
+            return self._command.fill(TemplateValues(task + 1, row, paths))
 
         variables = array_variables(array, row[0]) if (array := self._assignment.manifest.array) else {}
         secrets = detection.hidden_values(row, start.values.values())
@@ -209,7 +213,7 @@ class Worker:
     def _obey_halts(self) -> None:
         self._supervisor.stop(self._stop_of)
 
-    def _before_cut_off(self) -> None:
+    def _obey_last_halts(self) -> None:
         """Obeys any last halt, so that the tasks of a cancelled launch count as cancelled and not as cut off."""
         self._listener.catch_up()
         self._obey_halts()
@@ -287,7 +291,7 @@ class HaltListener:
     def _listen(self) -> bool:
         began_at, ledger = time.monotonic(), self._ledger
         if not runs_locally(self._submission.engine):
-            eviction = records.decode(ledger.backend.get(keys.eviction(ledger.job_key, self._host)), Eviction)
+            eviction = records.decode(ledger.backend.get(keys.eviction(ledger.job_key, self._host)), HostEviction)
             self.is_evicted = eviction is not None and eviction.submission >= self._submission.number
         for halt in (halts := ledger.new_halts()):
             self._halts.apply(halt)

@@ -18,7 +18,7 @@ from jobtape._base.units import SECOND_US
 from jobtape._batch.private.encryption import KEY_VARIABLE, Cipher
 from jobtape._batch.private.manifest import Assignment
 from jobtape._format import records
-from jobtape._format.batches import Receipt
+from jobtape._format.batches import WorkerReceipt
 from jobtape._runner.spawning import own_environment
 from jobtape._schedulers import SCHEDULERS, runs_locally
 from jobtape._schedulers.interface import ArrayShape
@@ -86,7 +86,7 @@ def _is_working_folder(path: str) -> bool:
     return False
 
 
-class Progress(NamedTuple):
+class LaunchProgress(NamedTuple):
     """How far a launch came, the last time that it began. `stage` is the one that failed."""
 
     host: str | None = None
@@ -94,7 +94,7 @@ class Progress(NamedTuple):
     has_worker: bool = False
     stage: str | None = None
     problem: str | None = None
-    receipt: Receipt | None = None
+    receipt: WorkerReceipt | None = None
 
 
 def launch_script(assignment: Assignment, location: Location, job_key: str) -> str:
@@ -129,20 +129,20 @@ def failure_line(stage: str, problem: str) -> str:
     return f"{_FAILED} ({stage}): {problem}"
 
 
-def receipt_line(receipt: Receipt) -> str:
+def receipt_line(receipt: WorkerReceipt) -> str:
     """Returns a receipt as a line of output, for when the store is away. Without it, tasks would run twice."""
     return _RECEIPT + records.encode(receipt).decode().strip()
 
 
-def read_progress(output: bytes) -> Progress:
-    progress = Progress()
+def read_progress(output: bytes) -> LaunchProgress:
+    progress = LaunchProgress()
     for line in re.findall(r"(?m)^jobtape: (.*)", output.decode(errors="replace")):
         if began := re.fullmatch(r"the launch began on (\S+) at (\d{1,12})?.*", line):
-            progress = Progress(began[1], int(began[2]) * SECOND_US if began[2] else None)
+            progress = LaunchProgress(began[1], int(began[2]) * SECOND_US if began[2] else None)
         elif failed := re.fullmatch(rf"{_FAILED} \((\w+)\): (.*)", line):
             progress = progress._replace(stage=failed[1], problem=failed[2])
         elif line == WORKER_IS_READY:
             progress = progress._replace(has_worker=True)
         elif line.startswith(_RECEIPT):
-            progress = progress._replace(receipt=records.decode(line.removeprefix(_RECEIPT).encode(), Receipt))
+            progress = progress._replace(receipt=records.decode(line.removeprefix(_RECEIPT).encode(), WorkerReceipt))
     return progress

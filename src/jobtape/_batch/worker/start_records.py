@@ -2,10 +2,10 @@
 
 from msgspec.structs import replace
 
-from jobtape._batch.commands.template import Filling
+from jobtape._batch.commands.template import TemplateValues
 from jobtape._batch.private.manifest import Manifest
 from jobtape._format import names
-from jobtape._format.records import Launched, Start
+from jobtape._format.records import PlaceInBatch, Start
 from jobtape._jobs.ledger import Ledger
 
 KIND = "map"
@@ -20,7 +20,7 @@ class StartRecords:
         self._command = manifest.shown_command()
         self._unknown_row = ["?"] * len(manifest.columns or [""])  # A damaged roster gives this.
 
-    def of(self, launch: Launched, host_name: str, time_us: int) -> Start:
+    def of(self, launch: PlaceInBatch, host_name: str, time_us: int) -> Start:
         values = self._ledger.values_of(launch.task)
         return replace(
             self._model,
@@ -38,4 +38,4 @@ class StartRecords:
         return self._fill(task, self._ledger.values_of(task))
 
     def _fill(self, task: int, values: dict[str, str]) -> list[str]:
-        return self._command.fill(Filling(task + 1, list(values.values()) or self._unknown_row))
+        return self._command.fill(TemplateValues(task + 1, list(values.values()) or self._unknown_row))

@@ -1,6 +1,6 @@
 """The one search, which serves `grep` and the viewer.
 
 matches   finds the matching lines of streams, on all cores, and the lines around them
-pattern   finds the matching lines of a block, by the fastest engine that is right
-syntax    translates grep's syntax for those engines
+pattern   finds the matching lines of a block, by the fastest matcher that is right
+syntax    translates grep's syntax for those matchers
 """

@@ -4,9 +4,9 @@ Each stage sees only what the one before let through. The first looks for a need
 RE2 does that itself only for a pattern that begins with such text, and is otherwise ten times slower than
 `bytes.find`. The second is RE2. A third is needed only where RE2 alone lets too much through.
 
-An engine takes lines as bytes, without their newlines. `Re2Engine` runs nearly everything. `WordEdgeEngine` is RE2
-too, for what RE2 does not read as grep does. Both take linear time. `BacktrackingEngine` is Python's `re`, for what RE2
-cannot run at all.
+A matcher takes lines as bytes, without their newlines. `Re2Matcher` runs nearly everything. `WordEdgeMatcher` is RE2
+too, for what RE2 does not read as grep does. Both take linear time. `BacktrackingMatcher` is Python's `re`, for what
+RE2 cannot run at all.
 """
 
 import codecs
@@ -55,7 +55,7 @@ _USUAL_MEMORY, _MOST_MEMORY = 8 * MIB, 256 * MIB
 _Finder = Callable[[int], int]
 
 
-class Re2Engine:
+class Re2Matcher:
     """Its word edges are right only for ASCII, and `\\<` and `\\>` are any edge. Bad bytes in a pattern never match."""
 
     DIALECT = Dialect({"^": "^", "$": "$", r"\<": r"\b", r"\>": r"\b", r"\b": r"\b", r"\B": r"\B"})
@@ -105,7 +105,7 @@ class Re2Engine:
             raise Error(f"cannot copy a very long line to a temp file, to search it: {describe(error)}") from None
 
 
-class WordEdgeEngine(Re2Engine):
+class WordEdgeMatcher(Re2Matcher):
     """Gives RE2 grep's word edges and bad bytes, by wrapping each character of the text in two others.
 
     A character of a word is wrapped in `w`, and any other in newlines. Between two wrapped characters, RE2's own `\\b`
@@ -132,7 +132,7 @@ class WordEdgeEngine(Re2Engine):
         return super().matches_long_line(map(_wrap, codecs.iterdecode(parts, "utf-8", "surrogateescape")))
 
 
-class BacktrackingEngine:
+class BacktrackingMatcher:
     def __init__(self, regex: str, ignores_case: bool) -> None:
         self._regex = re.compile(regex, re.IGNORECASE if ignores_case else re.NOFLAG)
 
@@ -156,7 +156,7 @@ class BacktrackingEngine:
         return None
 
 
-Engine = Re2Engine | BacktrackingEngine
+Matcher = Re2Matcher | BacktrackingMatcher
 
 
 class _WrappedCharacters(dict[int, str]):
@@ -186,12 +186,12 @@ def _encode(text: str) -> bytes:
     return text.encode(errors="surrogateescape")
 
 
-class _Engines(NamedTuple):
-    """`fast` passes every line that matches. `exact` passes no other, and is often the same engine."""
+class _Matchers(NamedTuple):
+    """`fast` passes every line that matches. `exact` passes no other, and is often the same matcher."""
 
-    fast: Re2Engine
-    exact: Engine
-    steps: Callable[[], list[tuple[Engine, Term]]] = list
+    fast: Re2Matcher
+    exact: Matcher
+    steps: Callable[[], list[tuple[Matcher, Term]]] = list
 
 
 class Pattern:
@@ -201,37 +201,39 @@ class Pattern:
         self._text, self._is_fixed, self._ignores_case = text, is_fixed, ignores_case
         self._needles: list[bytes] = []
         self._is_only_needle = False
-        self._engines_for = functools.cache(self._choose_engines)
-        self._engines_for(ASCII)  # Classes of all Unicode are slow to build, so they wait for a line that needs them.
+        self._matchers_for = functools.cache(self._choose_matchers)
+        self._matchers_for(ASCII)  # Classes of all Unicode are slow to build, so they wait for a line that needs them.
 
     def matching_lines(self, data: bytes) -> list[bytes]:
         """Takes whole lines, and returns those that match without their newlines."""
         lines = self._lines_with_needles(data)
         if lines == [] or (lines and self._is_only_needle):
             return lines
-        engines = self._engines_for(ASCII if (all(map(bytes.isascii, lines)) if lines else data.isascii()) else UNICODE)
+        matchers = self._matchers_for(
+            ASCII if (all(map(bytes.isascii, lines)) if lines else data.isascii()) else UNICODE
+        )
         if lines is None:
             end = len(data) - data.endswith(b"\n")
-            lines = _rare_lines(data, [lambda start: engines.fast.find(data, start, end)], _BYTES_PER_MATCH)
-        lines = engines.fast.matching_lines(_split(data) if lines is None else lines)
-        if engines.exact is engines.fast or not lines:
+            lines = _rare_lines(data, [lambda start: matchers.fast.find(data, start, end)], _BYTES_PER_MATCH)
+        lines = matchers.fast.matching_lines(_split(data) if lines is None else lines)
+        if matchers.exact is matchers.fast or not lines:
             return lines
-        if engines is self._engines_for(ASCII) or not (plain := list(filter(bytes.isascii, lines))):
-            return engines.exact.matching_lines(lines)
-        others = [line for line in lines if not line.isascii()]  # Only these need the slower engine.
-        found = {*self._engines_for(ASCII).exact.matching_lines(plain), *engines.exact.matching_lines(others)}
+        if matchers is self._matchers_for(ASCII) or not (plain := list(filter(bytes.isascii, lines))):
+            return matchers.exact.matching_lines(lines)
+        others = [line for line in lines if not line.isascii()]  # Only these need the slower matcher.
+        found = {*self._matchers_for(ASCII).exact.matching_lines(plain), *matchers.exact.matching_lines(others)}
         return [line for line in lines if line in found]
 
     def highlights(self, line: str) -> list[tuple[int, int]]:
         """Returns where a line matches. Beyond ASCII, a line that matches may get too many, as word edges are loose."""
         if not self.matching_lines(line.encode() + b"\n"):
             return []
-        return self._engines_for(ASCII if line.isascii() else UNICODE).fast.spans_in(line, _MAX_HIGHLIGHTS)
+        return self._matchers_for(ASCII if line.isascii() else UNICODE).fast.spans_in(line, _MAX_HIGHLIGHTS)
 
     def matches_long_line(self, read_parts: Callable[[], Iterator[bytes]]) -> bool | None:
         """Searches a line that is too long to hold, through a moving window. None means that it may yet match."""
-        engines = self._engines_for(UNICODE)
-        steps, window, start, has_needle = engines.steps(), b"", 0, False
+        matchers = self._matchers_for(UNICODE)
+        steps, window, start, has_needle = matchers.steps(), b"", 0, False
         may_outreach = any(term.longest >= WINDOW_OVERLAP_CHARS for _, term in steps)
         is_one_step = len(steps) == 1
         parts = read_parts()
@@ -248,41 +250,41 @@ class Pattern:
                     return True
             if (dropped := len(window) - _WINDOW_OVERLAP_BYTES) > 0:
                 window, start = window[dropped:], max(start - dropped, _WINDOW_MARGIN_BYTES)
-        return engines.exact.matches_long_line(read_parts()) if has_needle and may_outreach else False
+        return matchers.exact.matches_long_line(read_parts()) if has_needle and may_outreach else False
 
-    def _choose_engines(self, alphabet: int) -> _Engines:
+    def _choose_matchers(self, alphabet: int) -> _Matchers:
         try:
             for max_memory in (_USUAL_MEMORY, _MOST_MEMORY):
                 try:
-                    return self._re2_engines(alphabet, max_memory)
+                    return self._re2_matchers(alphabet, max_memory)
                 except (re2.error, TooManyRepeats):
                     continue
-            return self._backtracking_engines(Re2Engine("", False, _USUAL_MEMORY), alphabet)
+            return self._backtracking_matchers(Re2Matcher("", False, _USUAL_MEMORY), alphabet)
         except (RecursionError, OverflowError):
             raise InvalidArgument("bad pattern: it is nested too deeply") from None
 
-    def _re2_engines(self, alphabet: int, max_memory: int) -> _Engines:
-        dialect = Re2Engine.DIALECT if alphabet == ASCII else Re2Engine.DIALECT_WITHOUT_WORD_EDGES
+    def _re2_matchers(self, alphabet: int, max_memory: int) -> _Matchers:
+        dialect = Re2Matcher.DIALECT if alphabet == ASCII else Re2Matcher.DIALECT_WITHOUT_WORD_EDGES
         translation, has_bad_bytes = self._translate(dialect, alphabet), not is_utf8(self._text)
         self._note_needles(translation)
-        fast = Re2Engine("" if has_bad_bytes else translation.whole.regex, self._ignores_case, max_memory)
+        fast = Re2Matcher("" if has_bad_bytes else translation.whole.regex, self._ignores_case, max_memory)
         if translation.refers_back:
-            return self._backtracking_engines(fast, alphabet)
-        engine: type[Re2Engine | WordEdgeEngine] = Re2Engine
+            return self._backtracking_matchers(fast, alphabet)
+        matcher: type[Re2Matcher | WordEdgeMatcher] = Re2Matcher
         exact = fast
         if has_bad_bytes or translation.tokens.intersection((r"\<", r"\>") if alphabet == ASCII else WORD_EDGES):
-            engine, translation = WordEdgeEngine, self._translate(WordEdgeEngine.DIALECT, alphabet)
-            exact = engine(translation.whole.regex, self._ignores_case, max_memory)
+            matcher, translation = WordEdgeMatcher, self._translate(WordEdgeMatcher.DIALECT, alphabet)
+            exact = matcher(translation.whole.regex, self._ignores_case, max_memory)
 
-        def steps() -> list[tuple[Engine, Term]]:
-            return [(engine(term.regex, self._ignores_case, max_memory), term) for term in translation.steps()]
+        def steps() -> list[tuple[Matcher, Term]]:
+            return [(matcher(term.regex, self._ignores_case, max_memory), term) for term in translation.steps()]
 
-        return _Engines(fast, exact, functools.cache(steps))
+        return _Matchers(fast, exact, functools.cache(steps))
 
-    def _backtracking_engines(self, fast: Re2Engine, alphabet: int) -> _Engines:
-        whole = self._translate(BacktrackingEngine.dialect(alphabet), alphabet).whole
-        exact = BacktrackingEngine(whole.regex, self._ignores_case)
-        return _Engines(fast, exact, lambda: [(exact, whole)])
+    def _backtracking_matchers(self, fast: Re2Matcher, alphabet: int) -> _Matchers:
+        whole = self._translate(BacktrackingMatcher.dialect(alphabet), alphabet).whole
+        exact = BacktrackingMatcher(whole.regex, self._ignores_case)
+        return _Matchers(fast, exact, lambda: [(exact, whole)])
 
     def _translate(self, dialect: Dialect, alphabet: int) -> Translation:
         return Translation(self._text, self._is_fixed, self._ignores_case, dialect, alphabet)
@@ -318,19 +320,19 @@ class ViewerPattern(Pattern):
         letters = re.sub(r"\\.", "", text) if is_regex else text
         super().__init__(text, not is_regex, ignores_case=letters == letters.lower())
 
-    def _choose_engines(self, alphabet: int) -> _Engines:
+    def _choose_matchers(self, alphabet: int) -> _Matchers:
         if self._is_fixed or not syntax.needs_re2_syntax(self._text):
             try:
-                if self._translate(Re2Engine.DIALECT, ASCII).whole.copies <= RE2_MAX_COUNT:
-                    return self._re2_engines(alphabet, _USUAL_MEMORY)
+                if self._translate(Re2Matcher.DIALECT, ASCII).whole.copies <= RE2_MAX_COUNT:
+                    return self._re2_matchers(alphabet, _USUAL_MEMORY)
             except (re2.error, TooManyRepeats, RecursionError):
                 pass
         try:
-            engine = Re2Engine(self._text, self._ignores_case, _USUAL_MEMORY, may_match_newline=True)
+            matcher = Re2Matcher(self._text, self._ignores_case, _USUAL_MEMORY, may_match_newline=True)
         except re2.error as error:
             reason = error.args[0] if isinstance(error.args[0], str) else error.args[0].decode(errors="replace")
             raise InvalidArgument(f"bad pattern: {reason.replace('(?m)', '')}") from None
-        return _Engines(engine, engine)
+        return _Matchers(matcher, matcher)
 
 
 def _rare_lines(data: bytes, finders: list[_Finder], bytes_per_line: int) -> list[bytes] | None:

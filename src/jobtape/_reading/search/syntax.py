@@ -87,7 +87,7 @@ def _spell(char: str) -> str:
 
 
 class Dialect(NamedTuple):
-    """How an engine spells each anchor, one character (a template), and a back-reference (a template too)."""
+    """How a matcher spells each anchor, one character (a template), and a back-reference (a template too)."""
 
     anchors: dict[str, str]
     character: str = "{}"
@@ -115,7 +115,7 @@ class Term(NamedTuple):
 
 
 class Translation:
-    """A pattern in an engine's dialect, whose classes hold only code points below `alphabet`.
+    """A pattern in a matcher's dialect, whose classes hold only code points below `alphabet`.
 
     `tokens` are the anchors and back-references that it uses. Each line of the pattern is an alternative.
     """

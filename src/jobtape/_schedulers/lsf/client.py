@@ -8,7 +8,7 @@ from typing import NamedTuple
 from jobtape._base.errors import Refused
 from jobtape._format.launches import Resources
 from jobtape._schedulers import commands
-from jobtape._schedulers.commands import Reply
+from jobtape._schedulers.commands import CommandResult
 from jobtape._schedulers.interface import Unanswered
 from jobtape._schedulers.lsf import options, replies
 from jobtape._schedulers.lsf.options import UNIT_BYTES, MemoryRules
@@ -44,7 +44,7 @@ class Client:
         """Whether this LSF says why it ended a job."""
         return "exit_reason" in self._dialect.fields
 
-    def run(self, *command: str, stdin: str = "", variables: Mapping[str, str] = {}) -> Reply:
+    def run(self, *command: str, stdin: str = "", variables: Mapping[str, str] = {}) -> CommandResult:
         return commands.run(command, {**options.environment(), **variables}, self._deadline_s, stdin)
 
     @functools.cached_property

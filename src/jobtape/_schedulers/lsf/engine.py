@@ -14,7 +14,7 @@ from jobtape._base.errors import InvalidArgument
 from jobtape._base.units import KIB
 from jobtape._format.launches import ENDED, LAUNCH_FAILURE, Report, Resources
 from jobtape._schedulers import commands, launch_output
-from jobtape._schedulers.interface import DEADLINE_S, Engine, Inquiry, Rejected, Request, Ticket, Unanswered
+from jobtape._schedulers.interface import DEADLINE_S, Engine, JobInfo, Rejected, Request, Ticket, Unanswered
 from jobtape._schedulers.lsf import options, replies
 from jobtape._schedulers.lsf.client import TEMPORARY, Client
 from jobtape._schedulers.lsf.replies import Row
@@ -100,8 +100,8 @@ class LsfEngine(Engine):
         self._endings.pop(ticket, None)
         launch_output.delete(_path(ticket, index, kind) for index in range(ticket.size) for kind in ("out", "report"))
 
-    def inquire(self, ids: Sequence[str]) -> list[Inquiry]:
-        found: dict[tuple[str, int], Inquiry] = {}
+    def inquire(self, ids: Sequence[str]) -> list[JobInfo]:
+        found: dict[tuple[str, int], JobInfo] = {}
         for chunk in commands.in_chunks(list(map(_selection, ids))):
             listed = _by_key(self._client.with_reasons(self._client.jobs(*chunk)))
             known = {name for row in listed.values() for name in _selections_of(row)}
@@ -116,7 +116,7 @@ class LsfEngine(Engine):
                     paths = _output_paths(row := row.filled_from(past.get(key)))
                     row = _with_job_report(row, paths[0]) if paths and row.has_ended else row
                     report = replies.report_of(row, self._client.gives_kill_reasons)
-                    found[row.id, row.element] = Inquiry(row.id, row.element or None, report, paths)
+                    found[row.id, row.element] = JobInfo(row.id, row.element or None, report, paths)
         return sorted(found.values(), key=lambda one: (int(one.id), one.array_index or 0))
 
     def _leaves_no_host(self, wanted: Resources) -> bool:

@@ -68,7 +68,7 @@ class RayEngine(Engine):
 
     def hosts(self, resources: Resources) -> list[str] | None:
         try:
-            return list(nodes.capacity_by_host(self._call("nodes"), resources))
+            return list(nodes.max_launches_by_host(self._call("nodes"), resources))
         except Rejected:
             return None
 

@@ -21,7 +21,7 @@ def host_names(nodes: Sequence[Node]) -> dict[str, str]:
     return {key: name if machines[name] == 1 else f"{name}-{key[:6]}" for key, name in names.items()}
 
 
-def capacity_by_host(nodes: Sequence[Node], wanted: Resources) -> dict[str, int]:
+def max_launches_by_host(nodes: Sequence[Node], wanted: Resources) -> dict[str, int]:
     """Returns how many such launches each host could hold, if any. `exclude` plays no part."""
     (amounts, labels), names = _requirements(wanted), host_names(nodes)
     counts = {
@@ -35,7 +35,7 @@ def capacity_by_host(nodes: Sequence[Node], wanted: Resources) -> dict[str, int]
 def total_capacity(nodes: Sequence[Node], wanted: Resources) -> int:
     """Returns how many such launches the hosts that are not excluded could hold together."""
     excluded = set(_excluded(nodes, wanted).values())
-    return sum(count for name, count in capacity_by_host(nodes, wanted).items() if name not in excluded)
+    return sum(count for name, count in max_launches_by_host(nodes, wanted).items() if name not in excluded)
 
 
 def task_options(nodes: Sequence[Node], wanted: Resources) -> dict[str, Any]:
@@ -43,7 +43,7 @@ def task_options(nodes: Sequence[Node], wanted: Resources) -> dict[str, Any]:
     if wanted.queue or wanted.account:
         flag = "--queue" if wanted.queue else "--account"
         raise Rejected(f"Ray has nothing like {flag}; to choose nodes, give --engine-arg label:KEY=VALUE")
-    if capacity_by_host(nodes, wanted) and not total_capacity(nodes, wanted):
+    if max_launches_by_host(nodes, wanted) and not total_capacity(nodes, wanted):
         raise Rejected("every Ray node that could run it is excluded")
     amounts, labels = _requirements(wanted)
     if excluded := _excluded(nodes, wanted):

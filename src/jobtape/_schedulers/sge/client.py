@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from jobtape._base.errors import Refused
 from jobtape._schedulers import commands
-from jobtape._schedulers.commands import Reply
+from jobtape._schedulers.commands import CommandResult
 from jobtape._schedulers.interface import Unanswered
 from jobtape._schedulers.sge import replies, short_name
 from jobtape._schedulers.sge.replies import Details, Entry, Run
@@ -33,7 +33,7 @@ class Client:
     def __init__(self, deadline_s: float) -> None:
         self.deadline_s = deadline_s
 
-    def run(self, *command: str) -> Reply:
+    def run(self, *command: str) -> CommandResult:
         environment = {name: value for name, value in os.environ.items() if _NEEDED_VARIABLES.fullmatch(name)}
         return commands.run(command, environment | ({} if command[0] == "qsub" else _PLAIN_REPLIES), self.deadline_s)
 

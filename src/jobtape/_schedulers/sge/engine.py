@@ -17,7 +17,7 @@ from jobtape._base.units import KIB
 from jobtape._format import launches, records
 from jobtape._format.launches import ENDED, Report, Resources, cancelled_unstarted
 from jobtape._schedulers import commands, launch_output
-from jobtape._schedulers.interface import DEADLINE_S, Engine, Inquiry, Rejected, Request, Ticket, Unanswered
+from jobtape._schedulers.interface import DEADLINE_S, Engine, JobInfo, Rejected, Request, Ticket, Unanswered
 from jobtape._schedulers.sge import GridEngine, history, options, replies, script
 from jobtape._schedulers.sge.client import Client
 from jobtape._schedulers.sge.replies import Entry, Run
@@ -112,7 +112,7 @@ class SgeEngine(Engine):
         paths = (_output_path, _status_path, _verdict_path)
         launch_output.delete([_script_path(ticket), *(path(ticket, i) for i in range(ticket.size) for path in paths)])
 
-    def inquire(self, ids: Sequence[str]) -> list[Inquiry]:
+    def inquire(self, ids: Sequence[str]) -> list[JobInfo]:
         return history.inquire(self._client, ids)
 
     def _known_reports(self, ticket: Ticket, listed: dict[int, Entry]) -> tuple[dict[int, Report], list[int]]:

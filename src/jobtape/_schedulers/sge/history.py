@@ -15,7 +15,7 @@ from msgspec.structs import replace
 
 from jobtape._base.errors import InvalidArgument
 from jobtape._format.launches import ACTIVE, ENDED, LAUNCH_FAILURE, Report, cancelled_unstarted
-from jobtape._schedulers.interface import Inquiry, Unanswered
+from jobtape._schedulers.interface import JobInfo, Unanswered
 from jobtape._schedulers.sge import GridEngine, replies
 from jobtape._schedulers.sge.client import Client
 from jobtape._schedulers.sge.replies import Details, Entry, Run
@@ -26,7 +26,7 @@ _UNRECORDED = Report(
 )
 
 
-def inquire(client: Client, ids: Sequence[str]) -> list[Inquiry]:
+def inquire(client: Client, ids: Sequence[str]) -> list[JobInfo]:
     wanted = collections.defaultdict(set)
     for typed in ids:
         if not (match := re.fullmatch(r"([1-9]\d{0,9})(?:[._]([1-9]\d{0,8}))?", typed, re.ASCII)):
@@ -64,7 +64,7 @@ class _Job:
             if not self._live:
                 raise
 
-    def inquiries(self) -> list[Inquiry]:
+    def inquiries(self) -> list[JobInfo]:
         tasks = sorted({*self._live, *self._ended, *self._runs}, key=lambda task: task or 0)
         folders = _likely_folders()
         return [self._inquiry(task, folders) for task in tasks]
@@ -88,7 +88,7 @@ class _Job:
     def _lacks_record(self, task: int | None) -> bool:
         return task not in self._runs or self._runs[task][-1].is_rescheduled
 
-    def _inquiry(self, task: int | None, folders: dict[str, set[str]]) -> Inquiry:
+    def _inquiry(self, task: int | None, folders: dict[str, set[str]]) -> JobInfo:
         runs = self._runs.get(task, [])
         reports = [replies.report_of_run(run, number) for number, run in enumerate(runs)]
         if entry := self._live.get(task):
@@ -100,7 +100,7 @@ class _Job:
             report = reports[-1]
         name = runs[-1].name if runs else self._entries[0].name
         paths = self._output_paths(name, task, report) if self._live else _guess_paths(self._id, name, task, folders)
-        return Inquiry(self._id, task, report, paths, tuple(reports[: report.restarts]))
+        return JobInfo(self._id, task, report, paths, tuple(reports[: report.restarts]))
 
     def _report_of_entry(self, entry: Entry, task: int | None, recorded: list[Report]) -> Report:
         """A job in the error state counts as ended, since it will not start until somebody clears it."""

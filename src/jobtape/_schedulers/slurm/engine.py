@@ -14,9 +14,9 @@ from msgspec.structs import replace
 from jobtape._base.errors import InvalidArgument, Refused
 from jobtape._format.launches import ENDED, EXITED, NODE_FAILURE, Report, Resources, cancelled_unstarted
 from jobtape._schedulers import commands, launch_output
-from jobtape._schedulers.commands import Reply
+from jobtape._schedulers.commands import CommandResult
 from jobtape._schedulers.hostlists import expand_hosts
-from jobtape._schedulers.interface import DEADLINE_S, Engine, Inquiry, Rejected, Request, Ticket, Unanswered
+from jobtape._schedulers.interface import DEADLINE_S, Engine, JobInfo, Rejected, Request, Ticket, Unanswered
 from jobtape._schedulers.slurm import options, replies
 from jobtape._schedulers.slurm.replies import SACCT_FIELDS, SACCT_PATH_FIELDS, SEPARATOR, SQUEUE_FIELDS, Row
 
@@ -108,14 +108,14 @@ class SlurmEngine(Engine):
         found = re.search(r"(?m)^ClusterName\s*= (\S+)$", _checked(self._run("scontrol", "show", "config")))
         return found[1] if found else None
 
-    def inquire(self, ids: Sequence[str]) -> list[Inquiry]:
+    def inquire(self, ids: Sequence[str]) -> list[JobInfo]:
         for typed in ids:
             if not re.fullmatch(r"[1-9]\d{0,8}(_\d{1,7})?", typed, re.ASCII):
                 raise InvalidArgument(f"{typed!r} is not a Slurm job id, such as 4711 or 4711_3")
         found = [inquiry for chunk in commands.in_chunks(ids) for inquiry in self._inquire(set(chunk))]
         return sorted(found, key=lambda one: (int(one.id), one.array_index or 0))
 
-    def _inquire(self, ids: set[str]) -> list[Inquiry]:
+    def _inquire(self, ids: set[str]) -> list[JobInfo]:
         listed = self._squeue(f"--jobs={','.join(sorted(ids))}")
         whole = {row.id for row in listed if row.indices == (None,) and not row.restarts}
         wanting = sorted({typed.partition("_")[0] for typed in ids} - whole)
@@ -140,7 +140,7 @@ class SlurmEngine(Engine):
             runs = [run for run in (*past.earlier, past) if run.restarts < row.restarts] if past else []
             earlier = tuple(self._with_dead_node(run, replies.report_of(run)) for run in runs if run.has_ended)
             found.append(
-                Inquiry(job_id, index, report if is_listed else self._with_ambiguity_noted(report), paths, earlier)
+                JobInfo(job_id, index, report if is_listed else self._with_ambiguity_noted(report), paths, earlier)
             )
         return found
 
@@ -166,7 +166,7 @@ class SlurmEngine(Engine):
                 missing = [index for index in range(ticket.size) if index not in reports]
                 reports |= {index: never_started for index in missing if self.output(ticket, index, 0) is None}
 
-    def _run(self, *command: str) -> Reply:
+    def _run(self, *command: str) -> CommandResult:
         # Times as plain seconds, and lists of indices that are never cut short.
         formats = {"SLURM_TIME_FORMAT": "%s", "SLURM_BITSTR_LEN": "0"}
         return commands.run(command, options.environment() | formats, self._deadline_s)
@@ -207,7 +207,7 @@ class SlurmEngine(Engine):
         return replace(report, text=f"{report.text} or {report.exit_code + 128} (this sacct shows them alike)")
 
 
-def _checked(reply: Reply) -> str:
+def _checked(reply: CommandResult) -> str:
     if reply.status:
         raise Unanswered(reply.complaint)
     return reply.out

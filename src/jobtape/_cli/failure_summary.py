@@ -18,9 +18,9 @@ from jobtape._base.settings import store_flag
 from jobtape._base.text import message_line, printable
 from jobtape._base.units import MIB
 from jobtape._diagnosis import rules, tapes
-from jobtape._diagnosis.evidence import Attempt
+from jobtape._diagnosis.evidence import AttemptEvidence
 from jobtape._diagnosis.findings import brief_details, explain
-from jobtape._diagnosis.lines import last_lines
+from jobtape._diagnosis.line_analysis import last_lines
 from jobtape._format.records import RUNNING, Start
 from jobtape._jobs.catalog import Catalog
 from jobtape._runner.plan import Plan
@@ -48,7 +48,7 @@ def print_epilogue(status: int, start: Start, plan: Plan, store: str | os.PathLi
     def text_of(tape: StoredTape) -> bytes:
         is_cut = served_bytes and sum(tape.extent(name).size for name in start.streams) > served_bytes
         end = _quote_end(tapes.attempt_of(tape), _LAST_LINES_FOR_SERVED_LOG) if is_cut else b""
-        return end + (compose(tape, store_flag(store), plan.echo_bytes == 0) if is_explained else b"")
+        return end + (format_failure(tape, store_flag(store), plan.echo_bytes == 0) if is_explained else b"")
 
     def compose_from(find: Callable[[Catalog, Start], StoredTape]) -> bytes | None:
         return _within(_WAIT_FOR_TAPE_S, lambda: text_of(find(Catalog(plan.config.location), start)))
@@ -62,7 +62,7 @@ def _spooled_tape(catalog: Catalog, start: Start) -> StoredTape:
     return StoredTape.unshipped(catalog.backend, start)
 
 
-def compose(tape: StoredTape, options: str, quiet: bool) -> bytes:
+def format_failure(tape: StoredTape, options: str, quiet: bool) -> bytes:
     if tape.state == RUNNING:
         return b""
     attempt, messages = tapes.attempt_of(tape, options), []
@@ -83,7 +83,7 @@ def compose(tape: StoredTape, options: str, quiet: bool) -> bytes:
     return (_quote_end(attempt, _LAST_LINES) if quiet else b"") + b"".join(map(message_line, messages))
 
 
-def _quote_end(attempt: Attempt, count: int) -> bytes:
+def _quote_end(attempt: AttemptEvidence, count: int) -> bytes:
     text = b""
     for log in attempt.logs():
         if lines := last_lines(log, count):

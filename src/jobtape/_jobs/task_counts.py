@@ -8,7 +8,7 @@ from jobtape._format.names import time_of_id
 from jobtape._format.records import SUCCEEDED
 from jobtape._format.states import AttemptFacts, TaskFacts, task_state
 from jobtape._jobs.job import CountedTasks
-from jobtape._store.listing import Lister, Listing
+from jobtape._store.listing import Listing, TapeLister
 
 if TYPE_CHECKING:
     from jobtape._jobs.ledger import Ledger
@@ -23,7 +23,7 @@ class Skimmed(NamedTuple):
     counted: CountedTasks
 
 
-def skim(lister: Lister, ledger: "Ledger") -> Skimmed | None:
+def skim(lister: TapeLister, ledger: "Ledger") -> Skimmed | None:
     """A task is only counted if it succeeded at its first attempt. None means that the whole batch should be read."""
     if ledger.batch is None or ledger.batch.size < _FEWEST_TASKS:
         return None

@@ -57,7 +57,7 @@ class Verdicts:
     def on(self, start: Start) -> Verdict | None:
         return next((verdict for verdict in self.runs_of(element_of(start)) if is_about(verdict, start)), None)
 
-    def end_of(self, start: Start) -> SchedulerEnd | None:
+    def scheduler_end_of(self, start: Start) -> SchedulerEnd | None:
         if (verdict := self.on(start)) is None or verdict.report.phase != ENDED:
             return None
         return SchedulerEnd(verdict.report.end_us or verdict.time_us, verdict.report)

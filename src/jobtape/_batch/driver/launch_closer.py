@@ -16,13 +16,13 @@ from jobtape._base.units import SECOND_US, now_us
 from jobtape._batch.driver.launcher import Launcher
 from jobtape._batch.driver.open_batch import OpenBatch
 from jobtape._batch.worker import script
-from jobtape._batch.worker.script import Progress
+from jobtape._batch.worker.script import LaunchProgress
 from jobtape._format import launches, ranges
-from jobtape._format.batches import Halt, LaunchEnd, LaunchId, Receipt, Submission
+from jobtape._format.batches import Halt, LaunchEnd, LaunchId, Submission, WorkerReceipt
 from jobtape._format.launches import Report
 from jobtape._format.names import STDERR
 from jobtape._format.pieces import Frame
-from jobtape._format.records import CANCELLED, FAILED, LOST, NOT_LAUNCHED, RUNNING, Launched, Outcome
+from jobtape._format.records import CANCELLED, FAILED, LOST, NOT_LAUNCHED, RUNNING, Outcome, PlaceInBatch
 from jobtape._format.states import LISTING_LAG_US
 from jobtape._schedulers import runs_locally
 from jobtape._secrets.detection import values_to_mask
@@ -41,9 +41,9 @@ class _EndedLaunch(NamedTuple):
     launch: LaunchId
     submission: Submission
     report: Report
-    receipt: Receipt | None
+    receipt: WorkerReceipt | None
     output: bytes
-    progress: Progress
+    progress: LaunchProgress
 
     @property
     def host(self) -> str:
@@ -154,7 +154,7 @@ class LaunchCloser:
         began_us = min(ended.progress.began_us or outcome.time_us, outcome.time_us)
         output = {STDERR: Frame(0, ended.output, [(0, began_us)])} if ended.output and not outcome.started else {}
         for task in missing:
-            start = self._batch.start_records.of(Launched(task, *ended.launch, -1), ended.host, began_us)
+            start = self._batch.start_records.of(PlaceInBatch(task, *ended.launch, -1), ended.host, began_us)
             yield make_short_tape(start, outcome, output, masker=None)
 
     def _never_started(self, ended: _EndedLaunch) -> Outcome:
