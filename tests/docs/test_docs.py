@@ -356,6 +356,7 @@ def test_clusters_with_servers(jt, page, slurm):
 
     submit(page, slurm, '[ "$SLURM_ARRAY_TASK_ID" != 3 ] || no-such-program', "--array=1-3")
     assert page.run("why slurm:4711").count("missing-executable: ") == 2
+    assert "mailed: look at slurm-" in page.run("| mail", before='mail() { echo "mailed: $(cat)"; }')
 
     samples(slurm)
     jt("map", "--on", "slurm", "--", "./align.sh", ":::", *Path("data").iterdir(), status=1)

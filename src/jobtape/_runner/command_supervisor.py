@@ -109,21 +109,26 @@ class CommandSupervisor(Supervisor):
         self._was_terminated |= number == signal.SIGTERM
         if number == signal.SIGTSTP:
             self._is_suspending = True
-            self.loop.call_later(_SUSPEND_AFTER_S, functools.partial(self._suspend_with_job, bool(self.by_pid)))
+            self.loop.call_later(_SUSPEND_AFTER_S, functools.partial(self._suspend_with_job, self._is_job_long_over))
         elif not self._attempt.outcome:
             super()._after_signal(number)
         elif number in self._relay.ending_signals:
             self._recording.mute_soon()
             # Only Ctrl-C ends our wait for the store: a scheduler would kill the recorder once we were gone.
-            self._is_impatient |= number == signal.SIGINT and time.monotonic() > self._ended_at + _LATE_SIGNAL_S
+            self._is_impatient |= number == signal.SIGINT and self._is_job_long_over
+
+    @property
+    def _is_job_long_over(self) -> bool:
+        """Whether a signal that we get now is too late to have reached the job."""
+        return time.monotonic() > self._ended_at + _LATE_SIGNAL_S
 
     def _after_suspend(self, number: int) -> None:
         self._is_suspending |= number == signal.SIGTSTP and _is_in_foreground()
-        self.loop.call_later(_SUSPEND_AFTER_S, functools.partial(self._suspend_with_job, bool(self.by_pid)))
+        self.loop.call_later(_SUSPEND_AFTER_S, functools.partial(self._suspend_with_job, self._is_job_long_over))
 
-    def _suspend_with_job(self, had_job: bool) -> None:
+    def _suspend_with_job(self, was_job_over: bool) -> None:
         """The shell watches us and not the job, so on Ctrl-Z we stop if the job does, or if it had ended already."""
-        if self._is_suspending and (not had_job or host.is_stopped(self._attempt.pid)):
+        if self._is_suspending and (was_job_over or host.is_stopped(self._attempt.pid)):
             self._is_suspending = False
             self._recording.taps.mirror_modes()
             handler = signal.signal(signal.SIGTSTP, signal.SIG_DFL)
