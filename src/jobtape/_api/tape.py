@@ -131,7 +131,7 @@ class Tape:
         yield from self._follower(stream, cursor)
 
     async def afollow(self, stream: str = "stdout", cursor: int = 0) -> AsyncIterator[Chunk]:
-        """`follow` for asyncio. Reads happen in threads, and waiting takes none."""
+        """Does what `follow` does, for asyncio. Reads happen in threads, and waiting takes none."""
         import asyncio
 
         follower = await asyncio.to_thread(self._follower, stream, cursor)

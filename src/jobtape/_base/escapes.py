@@ -225,7 +225,7 @@ class Screen:
             self._column = min(column, max(self._column, _MAX_COLUMNS_MOVED))
 
     def _erase(self, command: str, mode: int) -> None:
-        """Clearing the whole screen is ignored: what it would hide is what people come to read."""
+        # Clearing the whole screen is ignored: what it would hide is what people come to read.
         if mode == 0 or (mode, command) == (2, "K"):
             self._row.erase_from(0 if mode else self._column)
         if (mode, command) == (0, "J"):

@@ -190,7 +190,7 @@ def _read(path: Path, encoding: str | None = None) -> list[Rule]:
 
 @functools.cache
 def _compile(pattern: str, exact_case: bool) -> re.Pattern[str]:
-    """A pattern is compiled when it is first needed, since compiling all would take longer than most diagnoses."""
+    # A pattern is compiled when it is first needed, since compiling all would take longer than most diagnoses.
     flags = re.NOFLAG if exact_case else re.IGNORECASE
     return re.compile(f"{_NOT_MID_WORD}(?:{pattern.removeprefix('(?i)')}){_NOT_MID_WORD}", flags)
 

@@ -60,7 +60,7 @@ class StreamLog:
         self._tape, self._name, self._store_flag = tape, name, store_flag
 
     def read(self, start: int, end: int) -> bytes:
-        """Damaged bytes read as blank lines, so that cursors stay right."""
+        # Damaged bytes read as blank lines, so that cursors stay right.
         found = self._reader.frames(start, end)
         return b"".join(one.data if isinstance(one, Frame) else b"\n" * (one.end - one.start) for one in found)
 

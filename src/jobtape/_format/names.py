@@ -49,7 +49,10 @@ def default_job(program: str, placement: Placement | None) -> str:
 
 
 def default_task(program: str, placement: Placement | None, rank: int | None) -> str:
-    """The rank counts outside a scheduler too. Otherwise torchrun's workers would look like attempts at one task."""
+    """Returns the name of a task that was given none.
+
+    The rank counts outside a scheduler too. Otherwise torchrun's workers would look like attempts at one task.
+    """
     if placement is None:
         return "main" if rank is None else f"main.r{rank}"
     parts = {"a": placement.array_index, "s": placement.step, "r": placement.rank}

@@ -111,9 +111,10 @@ class AttemptOrder(NamedTuple):
 def job_status(
     tasks: Iterable[TaskFacts], batch: BatchFacts | None, other_successes: int = 0, is_open: bool = False
 ) -> JobStatus:
-    """`other_successes` counts tasks that `task_state` has found to have succeeded, and that are not in `tasks`.
+    """Returns the state of a whole job.
 
-    A job `is_open` if it is the whole of a scheduler's job, and that has not ended.
+    `other_successes` counts tasks that `task_state` has found to have succeeded, and that are not in `tasks`. A job
+    `is_open` if it is the whole of a scheduler's job, and that has not ended.
     """
     tally, is_settled = collections.Counter(dict.fromkeys(STATES, 0)), not is_open
     tally[SUCCEEDED] = other_successes

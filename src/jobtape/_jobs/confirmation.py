@@ -87,7 +87,10 @@ class _Confirmation:
         self.unsettled = [one for one in self._submitted(job) if self._is_unsettled(one)]
 
     def patience(self) -> Patience:
-        """A follower asks seldom while more is sure to come, and otherwise less often as nothing happens."""
+        """Returns how long to wait for the scheduler, and how old an answer may be.
+
+        A follower asks seldom while more is sure to come, and otherwise less often as nothing happens.
+        """
         if not self._is_followed:
             return self._catalog.answers.usual_patience
         tapes = [tape for one in self.unsettled for tape in one.tapes]
@@ -114,7 +117,7 @@ class _Confirmation:
         return job
 
     def _submitted(self, job: StoredJob) -> list[_Submitted]:
-        """A follower that is itself in the scheduler's job goes by the tapes, or it would wait for its own end."""
+        # A follower that is itself in the scheduler's job goes by the tapes, or it would wait for its own end.
         here = find_placement(os.environ) if self._is_followed else None
         found = collections.defaultdict(list)
         for tape in sorted(job.tapes, key=lambda tape: tape.start.id):
@@ -235,7 +238,7 @@ def _is_script(tape: StoredTape) -> bool:
 
 
 def _is_successful_script(tape: StoredTape) -> bool:
-    """A script can exit 0 after it was told to end, or after a part of it ran out of memory."""
+    # A script can exit 0 after it was told to end, or after a part of it ran out of memory.
     if not _is_script(tape) or tape.start.kind != "run" or tape.state != SUCCEEDED:
         return False
     return not (tape.status.vitals.signals or tape.status.vitals.oom_kills)

@@ -36,7 +36,7 @@ _Member = tuple[str, bytes, int]
 
 
 def export(catalog: Catalog, job: StoredJob, path: str) -> None:
-    """The file appears whole or not at all, and only its owner can read it."""
+    """Writes a job to a zip file. The file appears whole or not at all, and only its owner can read it."""
     with new_private_file(path, os.replace) as file, zipfile.ZipFile(file, "w") as archive:
         for member in _members(catalog, job):
             add_member(archive, *member)

@@ -132,7 +132,7 @@ def _load(scheduler: str) -> dict[str, Answer]:
 
 
 def _save(scheduler: str, answers: dict[str, Answer]) -> None:
-    """The file only spares the scheduler a question, so any failure to write it is ignored."""
+    # The file only spares the scheduler a question, so any failure to write it is ignored.
     path = _path(scheduler)
     with contextlib.suppress(OSError, UnicodeError):
         if answers:

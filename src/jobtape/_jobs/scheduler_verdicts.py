@@ -18,7 +18,10 @@ from jobtape._store.tape import StoredTape
 
 
 def verdict_of(scheduler: str, inquiry: JobInfo, known: Verdicts | None = None) -> Verdict:
-    """The job's output is read for the scheduler's own lines, unless a final verdict has them already."""
+    """Returns the verdict on one run.
+
+    The job's output is read for the scheduler's own lines, unless a final verdict has them already.
+    """
     report, element = inquiry.report, (scheduler, inquiry.id, inquiry.array_index)
     if known and (last := known.last_run(element)) and last.is_final and last.report == report:
         return last

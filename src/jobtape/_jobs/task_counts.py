@@ -24,7 +24,10 @@ class Skimmed(NamedTuple):
 
 
 def skim(lister: TapeLister, ledger: "Ledger") -> Skimmed | None:
-    """A task is only counted if it succeeded at its first attempt. None means that the whole batch should be read."""
+    """Counts the tasks that plainly succeeded, and reads only the others.
+
+    A task is only counted if it succeeded at its first attempt. None means that the whole batch should be read.
+    """
     if ledger.batch is None or ledger.batch.size < _FEWEST_TASKS:
         return None
     listings = lister.loose_tapes(ledger.job_key)

@@ -204,7 +204,7 @@ def cut_lines(block: Frame, start: int, end: int) -> Iterator[Span]:
 
 
 def _line_start_in(block: Frame, cursor: int) -> int:
-    """The block must begin at a line or a cell."""
+    """Returns where a line begins. The block must begin at a line or a cell."""
     start = block.start + block.data.rfind(b"\n", 0, cursor - block.start) + 1
     return list(cut_lines(block, start, cursor + 1))[-1].start
 

@@ -35,7 +35,7 @@ def add_mark(catalog: Catalog, job: StoredJob, name: str, notify: Callable[[str]
 
 
 def _wait_for_watchers(tapes: Sequence[StoredTape], notify: Callable[[str], None]) -> None:
-    """Lines that are found in one look share one time, so this host's watchers must look once before the mark."""
+    # Lines that are found in one look share one time, so this host's watchers must look once before the mark.
     asked_us = now_us()
 
     def is_behind(tape: StoredTape) -> bool:

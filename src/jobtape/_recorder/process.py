@@ -246,7 +246,10 @@ class OpenTape:
         self._loop.start_thread(end_job, "ending")
 
     def has_room(self) -> bool:
-        """When the spool is full the job waits for a while. After that we drop, until shipping catches up."""
+        """Tells whether more output may be read now.
+
+        When the spool is full the job waits for a while. After that we drop, until shipping catches up.
+        """
         fullness = self._tape.fullness()
         self._is_dropping &= fullness > 0.5
         if fullness >= 1 and self._full_since is None:

@@ -107,7 +107,7 @@ class PumpOwner(Protocol):
     def has_room(self) -> bool: ...
 
     def echo_allowance(self) -> int | None:
-        """How many more bytes may pass through, if there is a limit."""
+        """Returns how many more bytes may pass through, if there is a limit."""
 
     def after_append(self, stream: SpooledStream) -> None: ...
 
@@ -342,7 +342,7 @@ def make_pump(
 
 
 def _can_splice(fds: TapFds) -> bool:
-    """Some sandboxes forbid these calls, and past a user's quota a new pipe may be smaller than the last."""
+    # Some sandboxes forbid these calls, and past a user's quota a new pipe may be smaller than the last.
     try:
         os.splice(fds.source, fds.relay_in, 0)
         if fds.sink < 0:

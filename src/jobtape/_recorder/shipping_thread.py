@@ -55,7 +55,7 @@ class ShippingThread:
         return bool(self._finished_at or self._exited_at)
 
     def notice_growth(self, stream: SpooledStream) -> None:
-        """Bulk output is shipped early, but not at once: a burst is over soonest if it has the cores to itself."""
+        # Bulk output is shipped early, but not at once: a burst is over soonest if it has the cores to itself.
         if stream.size - stream.shipped < self._backlog_bytes or self._wake.is_set():
             return
         if self._tape.data_from is not None and stream.name == STDOUT and self._tape.fullness() < 0.5:

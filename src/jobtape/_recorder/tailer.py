@@ -254,7 +254,7 @@ class Tailer:
 
 
 def old_end_of(tape: SpooledTape, stream: SpooledStream) -> int:
-    """How much of a stream that an earlier recorder took is from before the job began."""
+    """Returns how much of a stream that an earlier recorder took is from before the job began."""
     bookmark = tape.folder.read_bookmark(stream.name, Bookmark)
     return min(bookmark.old_end, stream.size) if bookmark else 0
 

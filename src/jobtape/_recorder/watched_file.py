@@ -94,10 +94,10 @@ class WatchedFile:
         return zlib.crc32(linux.inode_generation(self.fd) + b"%d %d" % self._ends(size))
 
     def copied_bytes(self, old_contents: Sequence[OldContent]) -> int:
-        """How much of its start is a copy of what another file held before the job began.
+        """Returns how much of its start is a copy of what another file held before the job began.
 
-        A job may well print the same as last time, to the same name or the next of a numbered series.
-        That is no copy, unless the name is that of another file with an ending added, as a backup's is.
+        A job may well print the same as last time, to the same name or the next of a numbered series. That is no copy,
+        unless the name is that of another file with an ending added, as a backup's is.
         """
         size, sources = self.stat().st_size, []
         for old in old_contents:

@@ -296,7 +296,10 @@ class Attempt:
             self.conclude()
 
         def mute_if_stuck() -> None:
-            """A job that waits for a stuck reader would be killed before it could write its last words."""
+            """Stops passing output to a reader that does not read.
+
+            A job that waits for a stuck reader would be killed before it could write its last words.
+            """
             if any(one.is_stuck(min(WAIT_FOR_READER_S, grace_s / 2)) for one in recording.taps.passthroughs):
                 recording.mute()
             elif self._is_ending_tree:

@@ -108,7 +108,10 @@ class CaptureSupervisor(Supervisor):
         descriptors.close_all(targets)
 
     def _begin(self, request: CaptureRequest, channel: Channel, targets: list[int]) -> None:
-        """With no `targets` the tape is not the caller's own output, so the caller is neither sampled nor stopped."""
+        """Starts the attempt.
+
+        With no `targets` the tape is not the caller's own output, so the caller is neither sampled nor stopped.
+        """
 
         def notify(text: str) -> None:
             channel.send(NoticeReply(text))

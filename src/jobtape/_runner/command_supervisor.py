@@ -127,7 +127,7 @@ class CommandSupervisor(Supervisor):
         self.loop.call_later(_SUSPEND_AFTER_S, functools.partial(self._suspend_with_job, self._is_job_long_over))
 
     def _suspend_with_job(self, was_job_over: bool) -> None:
-        """The shell watches us and not the job, so on Ctrl-Z we stop if the job does, or if it had ended already."""
+        # The shell watches us and not the job, so on Ctrl-Z we stop if the job does, or if it had ended already.
         if self._is_suspending and (was_job_over or host.is_stopped(self._attempt.pid)):
             self._is_suspending = False
             self._recording.taps.mirror_modes()

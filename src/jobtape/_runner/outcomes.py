@@ -37,7 +37,7 @@ def interrupted(number: int) -> StopReason:
 
 
 def outcome_of(status: int, intervention: StopReason | None) -> Outcome:
-    """`status` is as in `subprocess`: an exit code, or a signal's number negated."""
+    """Returns how a command ended. `status` is as in `subprocess`: an exit code, or a signal's number negated."""
     exit_code, number = (status, None) if status >= 0 else (None, -status)
     if intervention:
         return intervention.outcome(exit_code, number)

@@ -100,7 +100,10 @@ def make_plan(
     is_scheduled: bool = True,
     **options: Unpack[Options],
 ) -> Plan:
-    """A job that is not `is_scheduled` has a life of its own, and takes no name from a scheduler that we run under."""
+    """Checks the options, and settles all that an attempt needs.
+
+    A job that is not `is_scheduled` has a life of its own, and takes no name from a scheduler that we run under.
+    """
     if unknown := options.keys() - Options.__annotations__.keys():
         raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
     job, task, merge, pty = options.get("job"), options.get("task"), options.get("merge"), options.get("pty")

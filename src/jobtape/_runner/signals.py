@@ -108,7 +108,7 @@ class SignalRelay:
         self._received_at: dict[int, float] = {}
 
     def start_witnesses(self) -> None:
-        """Call this before any job is spawned."""
+        """Starts both witnesses. Call this before any job is spawned."""
         self._witnesses = [_SignalWitness(self._loop, apart=False), _SignalWitness(self._loop, apart=True)]
 
     def wait_for_witnesses(self) -> None:

@@ -91,7 +91,7 @@ class Supervisor:
         """This is called when the signal `number` has suspended a command."""
 
     def _late_signal_wait_s(self, attempt: Attempt) -> float:
-        """How long the outcome of a command that has exited waits for a signal that may explain it."""
+        """Returns how long the outcome of a command that has exited waits for a signal that may explain it."""
         return 0
 
     def _reap(self, _: int) -> None:

@@ -230,7 +230,7 @@ class Tap:
     def __init__(
         self, stream: str, target: int, pty: Pty | None, passthrough: Passthrough | None, source: int | None
     ) -> None:
-        """If `source` is given, it is the reading end of a pipe that the job has already."""
+        # If `source` is given, it is the reading end of a pipe that the job has already.
         self.stream = stream
         self.pty = pty
         self.passthrough = passthrough

@@ -120,7 +120,7 @@ class WorkerSupervisor(Supervisor):
                 attempt.stop(stop)
 
     def ship_the_rest(self) -> str | None:
-        """Call this when idle. It returns why some tapes are still in the spool, and may then be called again."""
+        """Ships what is left, and returns why any tape is still in the spool. Call it when idle, as often as needed."""
         for recording in self._closing.values():
             if recording.shipping_problem and not recording.is_closed:
                 return recording.shipping_problem
@@ -169,7 +169,7 @@ class WorkerSupervisor(Supervisor):
         super().after_tape_change(attempt)
 
     def _set_timer(self) -> None:
-        """All short tapes share one timer, since a timer for each would cost more than the rest of the tape."""
+        # All short tapes share one timer, since a timer for each would cost more than the rest of the tape.
         if not self._has_timer:
             self._has_timer = True
             self.loop.call_later(SHORT_TASK_S / 4, self._hand_over_long_tasks)
@@ -183,7 +183,7 @@ class WorkerSupervisor(Supervisor):
                 self._set_timer()
 
     def _look_for_strays(self) -> None:
-        """An orphan that is here when a task has ended by itself may be that task's, and may have more children."""
+        # An orphan that is here when a task has ended by itself may be that task's, and may have more children.
         if self._children_fd is not None and not self._may_have_strays:
             children = map(int, os.pread(self._children_fd, 1 << 16, 0).split())
             others = [pid for pid in children if pid not in self.by_pid and pid not in own_processes.pids]

@@ -25,7 +25,10 @@ _UNKNOWN = Scheduler()
 
 
 def scheduler_named(name: str | None) -> Scheduler:
-    """A name that this release does not know, as on a later release's tape, gets a scheduler with no quirks."""
+    """Returns a scheduler by name.
+
+    A name that this release does not know, as on a later release's tape, gets a scheduler with no quirks.
+    """
     return SCHEDULERS.get(name or "", _UNKNOWN)
 
 

@@ -48,7 +48,7 @@ def host_name_in_sh() -> str:
 
 
 def is_this_host(name: str) -> bool:
-    """A scheduler may know the host by its name without the domain."""
+    # A scheduler may know the host by its name without the domain.
     own = os.uname().nodename
     return name in (own, own.partition(".")[0]) or name == host_name()
 

@@ -378,7 +378,7 @@ class Journal:
                     os.unlink(self._path(number))
 
     def _make_folder(self) -> None:
-        """Each append tries this until it works, since `ship` cannot use pages that have no config beside them."""
+        # Each append tries this until it works, since `ship` cannot use pages that have no config beside them.
         if self._lock < 0:
             self._lock = self.folder.create(self._config)  # The lock is held until the process ends.
 

@@ -35,7 +35,7 @@ class SpooledStream:
         segment_bytes: int = 0,
         before_rotation: Callable[[], None] = lambda: None,
     ) -> None:
-        """A reader passes only `name`, `folder` and `masker`, and sees the segments as they are now."""
+        # A reader passes only `name`, `folder` and `masker`, and sees the segments as they are now.
         self.name = name
         self.gaps = known.gaps
         self.masked = known.masked

@@ -184,7 +184,7 @@ class SpooledTape:
                 self.declare(stream, gap)
 
     def fullness(self) -> float:
-        """How much of its share of the spool this tape holds. At 1 there is no room."""
+        """Returns how much of its share of the spool this tape holds. At 1 there is no room."""
         held = sum(stream.held_bytes for stream in self.streams.values())
         in_memory = sum(stream.memory_bytes for stream in self.streams.values())
         return max(held / self._share_bytes(held), in_memory / _MEMORY_BYTES)

@@ -312,7 +312,7 @@ class StoredTape:
         return _SpoolSnapshot(False if is_dead else None, end, status, exit=spool.read(CommandExit))
 
     def _was_cancelled(self, outcome: Outcome) -> bool:
-        """A command may catch its scheduler's own signal for a cancel and exit 0, with its work undone."""
+        # A command may catch its scheduler's own signal for a cancel and exit 0, with its work undone.
         if not (placement := self.start.placement):
             return False
         cancel_signal = scheduler_named(placement.scheduler).cancel_signal

@@ -54,7 +54,7 @@ class Loop:
             self._selector.unregister(fd)
 
     def on_signal(self, number: int, handler: Callable[[int], object]) -> None:
-        """`handler` runs in the loop, once for each delivery."""
+        """Has `handler` run in the loop, once for each delivery of the signal."""
         self._signal_handlers[number] = handler
         signal.set_wakeup_fd(self._wake, warn_on_full_buffer=False)
         signal.signal(number, lambda *_: None)

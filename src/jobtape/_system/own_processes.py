@@ -92,7 +92,7 @@ def prepare_own_process(name: str | None = None) -> None:
 
 
 def _undo_locale_coercion() -> None:
-    """In the C locale, Python sets LC_CTYPE for itself as it starts. A job must not inherit that."""
+    # In the C locale, Python sets LC_CTYPE for itself as it starts. A job must not inherit that.
     if os.environ.get("LC_CTYPE") in ("C.UTF-8", "C.utf8") and (original := read_text("/proc/self/environ")):
         del os.environ["LC_CTYPE"]
         for variable in original.split("\0"):

@@ -76,7 +76,7 @@ class AccessGuard:
         return _equals(text, self._token)
 
     def cookie_for(self, request: HTTPConnection) -> str:
-        """The cookie has no Path, so the browser keeps it to the page's folder, whatever prefix a proxy adds."""
+        # The cookie has no Path, so the browser keeps it to the page's folder, whatever prefix a proxy adds.
         port = request.headers.get("host", "").rpartition(":")[2]
         is_secure = request.headers.get("x-forwarded-proto") == "https"
         name = f"jobtape-{port}" if port.isdecimal() else "jobtape"

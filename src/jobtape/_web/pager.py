@@ -186,7 +186,7 @@ def _search_steps(
 
 
 def _matching_lines(stream: str, block: Frame, pattern: Pattern) -> Iterator[Line]:
-    """Colour codes are ignored, since whoever searches cannot see them. Of a long line, each part counts alone."""
+    # Colour codes are ignored, since whoever searches cannot see them. Of a long line, each part counts alone.
     for line in matching_spans(pattern, LineBlock(block.start, block.data), ignores_colours=True):
         for part in cut_lines(block, *line):
             data = block.data[part.start - block.start : part.end - block.start]
@@ -195,7 +195,7 @@ def _matching_lines(stream: str, block: Frame, pattern: Pattern) -> Iterator[Lin
 
 
 def _match_json(line: Line, pattern: Pattern) -> dict[str, object]:
-    """The excerpt is the text around the first match. Of a progress bar, it is from the last state that matches."""
+    # The excerpt is the text around the first match. Of a progress bar, it is from the last state that matches.
     data = line.content
     assert isinstance(data, bytes)
     if b"\r" in (data := data.rstrip(b"\r\n")):

@@ -65,7 +65,7 @@ class StaleCache(Generic[T]):
         self._entries: dict[Hashable, _Entry[T]] = {}
 
     def get(self, key: Hashable, make: Callable[[T | None], T]) -> T:
-        """`make` is given the answer before, if there was one."""
+        """Returns a recent answer, or makes one. `make` is given the answer before, if there was one."""
         with self._lock:
             entry = self._entries[key] = self._entries.pop(key, _Entry())
         if (kept := entry.kept) and kept.cost_s > _WORTH_WAITING_S:
@@ -97,7 +97,7 @@ class StaleCache(Generic[T]):
         return value
 
     def _recompute_in_background(self, key: Hashable, entry: _Entry[T], make: Callable[[T | None], T]) -> None:
-        """If it fails, the next request meets the error for itself."""
+        # If it fails, the next request meets the error for itself.
         with contextlib.suppress(Error):
             self._recompute(key, entry, make)
 

@@ -153,7 +153,7 @@ def _cost(section: Section) -> int:
 
 
 def _cut(section: Section, size: int) -> Iterator[Section]:
-    """No cut falls inside a gap, which would then be reported in parts."""
+    # No cut falls inside a gap, which would then be reported in parts.
     is_long = section.end - section.start > size
     known = StreamReader(section.tape, section.stream).known_gaps() if is_long else []
     while section.end - section.start > size:

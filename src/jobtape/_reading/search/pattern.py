@@ -75,7 +75,7 @@ class Re2Matcher:
             self._all_lines = re2.compile(rb"(?:[^\n]*(?:%b)[^\n]*\n)*" % self._source, options)
 
     def matching_lines(self, lines: list[bytes]) -> list[bytes]:
-        """A call costs as much as several lines do, so one call first asks whether every line matches."""
+        # A call costs as much as several lines do, so one call first asks whether every line matches.
         if self._all_lines and self._all_lines.fullmatch(b"\n".join([*lines, b""])):
             return lines
         return list(filter(self._set.Match, lines))
@@ -94,7 +94,7 @@ class Re2Matcher:
         return found.end() if found else None
 
     def matches_long_line(self, parts: Iterable[bytes]) -> bool | None:
-        """RE2 needs its text in one piece, so the line is copied to a temp file, which the system pages in."""
+        # RE2 needs its text in one piece, so the line is copied to a temp file, which the system pages in.
         try:
             with tempfile.TemporaryFile() as file:
                 file.writelines(parts)
@@ -350,7 +350,7 @@ def _rare_lines(data: bytes, finders: list[_Finder], bytes_per_line: int) -> lis
 
 
 def _may_fold_into_ascii(data: bytes) -> bool:
-    """Each letter's bytes are looked for one by one, which is many times as fast as looking for the letter."""
+    # Each letter's bytes are looked for one by one, which is many times as fast as looking for the letter.
     return any(all(byte in data for byte in letter) for letter in _FOLD_INTO_ASCII)
 
 

@@ -266,7 +266,7 @@ def needs_re2_syntax(pattern: str) -> bool:
 
 
 def _tokens_of(line: str) -> list[str]:
-    """Next to a character of a word that must be there, `\\<` and `\\>` become `\\b`, which RE2 has itself."""
+    # Next to a character of a word that must be there, `\<` and `\>` become `\b`, which RE2 has itself.
     tokens = ["", "", *(found[0] for found in _TOKEN.finditer(line)), "", "", ""]
     for index, token in enumerate(tokens):
         if token == r"\<":
@@ -281,7 +281,7 @@ def _tokens_of(line: str) -> list[str]:
 
 
 def _sequence(terms: list[Term]) -> Term:
-    """The needles that are kept are the longest, since those are likely to be the rarest."""
+    # The needles that are kept are the longest, since those are likely to be the rarest.
     runs = [""]
     for term in terms:
         if term.text is None:

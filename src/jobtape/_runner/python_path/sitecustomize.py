@@ -15,7 +15,7 @@ def identity(found):  # type: (os.stat_result) -> str
 
 
 def pipe_to_launcher(fd):  # type: (int) -> str | None
-    """In a rank of srun or mpirun: the pipe that the launcher gave it, which leads on to the launcher's own output."""
+    """Returns the pipe that srun or mpirun gave this rank, which leads on to the launcher's own output."""
     marks = [("\0" + name + "=" + os.environ[name] + "\0").encode() for name in RANK_VARIABLES if name in os.environ]
     if not marks or os.path.isfile("/proc/self/fd/" + str(fd)):
         return None

@@ -48,13 +48,13 @@ class Lsf(Scheduler):
         )
 
     def host_name(self, environment: Environment) -> str | None:
-        """LSF lists a job's hosts. The job's script runs on the first, and only what `blaunch` starts on any other."""
+        # LSF lists a job's hosts. The job's script runs on the first, and only what `blaunch` starts on any other.
         hosts, own = _hosts_in(environment), os.uname().nodename.partition(".")[0]
         first = hosts[0] if hosts and "LSF_PM_TASKID" not in environment else None
         return next((name for name in hosts if name.partition(".")[0] == own), first)
 
     def job_stamp(self, placement: Placement, environment: Environment) -> str | None:
-        """A job's file is named SUBMIT_TIME.ID or SUBMIT_TIME.ID.INDEX."""
+        # A job's file is named SUBMIT_TIME.ID or SUBMIT_TIME.ID.INDEX.
         submitted = re.search(r"(?:^|/)(\d{9,11})\.\d[^/]*$", environment.get("LSB_JOBFILENAME", ""))
         return submitted[1] if submitted and not placement.restarts else None
 
@@ -62,7 +62,7 @@ class Lsf(Scheduler):
         return environment.get("LSB_EXEC_CLUSTER"), environment.get("LSB_JOBFILENAME")
 
     def is_job_output(self, fd: int, is_inherited: Callable[[], bool]) -> bool:
-        """LSF holds a job's output beside its script until it ends, unless the site has it written directly."""
+        # LSF holds a job's output beside its script until it ends, unless the site has it written directly.
         paths = (os.environ.get("LSB_OUTPUTFILE", ""), os.environ.get("LSB_JOBFILENAME", "") + ".out")
         return any(leads_to(fd, path) for path in paths)
 
@@ -70,7 +70,7 @@ class Lsf(Scheduler):
         return {"LSB_JOBINDEX": index, "LSB_JOBINDEX_END": str(shape.most), "LSB_JOBINDEX_STEP": str(shape.step)}
 
     def task_variables(self, task: Environment, launch: Environment, is_array: bool) -> dict[str, str]:
-        """LSF tells a job that is no array that its index is 0."""
+        # LSF tells a job that is no array that its index is 0.
         return {"LSB_JOBINDEX": task.get("LSB_JOBINDEX", "0")} if "LSB_JOBID" in task else {}
 
     def element_id(self, job_id: str, index: int) -> str:

@@ -55,7 +55,7 @@ def memory_rules(version: str, parameters: dict[str, str]) -> MemoryRules:
 
 
 def script(request: Request) -> str:
-    """LSF holds a job's output back until it ends, and loses it with the node. So the script writes its own."""
+    # LSF holds a job's output back until it ends, and loses it with the node. So the script writes its own.
     output = shlex.quote(f"{request.folder}/{request.name}") + '."$LSB_JOBID.out.${LSB_JOBINDEX:-0}"'
     index = "$((LSB_JOBINDEX - 1))" if request.size > 1 else "0"
     return (
@@ -65,7 +65,7 @@ def script(request: Request) -> str:
 
 
 def bsub_command(request: Request, rules: MemoryRules) -> list[str]:
-    """LSF's report goes to a file of its own, since it repeats the script."""
+    # LSF's report goes to a file of its own, since it repeats the script.
     wanted = request.resources
     if forbidden := next(filter(_FORBIDDEN.fullmatch, wanted.arguments), None):
         raise Rejected(f"--engine-arg {forbidden} cannot be used: jobtape names its jobs, takes their output and waits")

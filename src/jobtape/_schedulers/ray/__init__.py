@@ -44,7 +44,7 @@ class Ray(Scheduler):
         return self.is_served_log(fd)
 
     def is_served_log(self, fd: int) -> bool:
-        """That is a job's driver log, and not a pipe or a file that its entrypoint chose for data."""
+        # That is a job's driver log, and not a pipe or a file that its entrypoint chose for data.
         if self.placement(os.environ) is None:
             return False
         try:

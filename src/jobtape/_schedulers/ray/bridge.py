@@ -84,5 +84,5 @@ class Bridge:
 
 @functools.cache
 def bridge_to(address: str) -> Bridge:
-    """Joining takes a second or two, so a process does it once."""
+    """Joins the cluster. Joining takes a second or two, so a process does it once."""
     return Bridge(address)

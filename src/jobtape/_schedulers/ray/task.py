@@ -111,7 +111,7 @@ def _end_of(output: IO[bytes]) -> bytes:
 
 
 def _restore_signals() -> None:
-    """Ray blocks SIGINT, and a node that was started with `nohup` or `&` ignores these."""
+    # Ray blocks SIGINT, and a node that was started with `nohup` or `&` ignores these.
     for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM):
         signal.signal(number, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_SETMASK, ())

@@ -49,14 +49,14 @@ class GridEngine(Scheduler):
         )
 
     def host_name(self, environment: Environment) -> str | None:
-        """A job of several hosts may have copied HOSTNAME from its first, so there the host's own name counts."""
+        # A job of several hosts may have copied HOSTNAME from its first, so there the host's own name counts.
         if not is_in_job(environment):
             return None
         name = environment.get("HOSTNAME") if environment.get("NHOSTS") == "1" else None
         return short_name(name or os.uname().nodename)
 
     def job_stamp(self, placement: Placement, environment: Environment) -> str | None:
-        """Rescheduling one task resets the whole job's time of submission, so an array's tasks may not agree on it."""
+        # Rescheduling one task resets the whole job's time of submission, so an array's tasks may not agree on it.
         is_single_run = placement.array_index is None and not placement.restarts
         return _submission_time(environment) if is_single_run else None
 
@@ -70,7 +70,7 @@ class GridEngine(Scheduler):
         return dict(zip(_ARRAY_VARIABLES, map(str, (index, shape.least, shape.most, shape.step)), strict=True))
 
     def task_variables(self, task: Environment, launch: Environment, is_array: bool) -> dict[str, str]:
-        """Without SGE_O_WORKDIR, a script's `cd $SGE_O_WORKDIR` would go to the home folder."""
+        # Without SGE_O_WORKDIR, a script's `cd $SGE_O_WORKDIR` would go to the home folder.
         if is_array:
             return {"SGE_O_WORKDIR": task.get("SGE_O_WORKDIR", os.getcwd())}
         return {name: task.get(name, "undefined") for name in _ARRAY_VARIABLES if is_in_job(task)}

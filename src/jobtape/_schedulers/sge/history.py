@@ -103,7 +103,7 @@ class _Job:
         return JobInfo(self._id, task, report, paths, tuple(reports[: report.restarts]))
 
     def _report_of_entry(self, entry: Entry, task: int | None, recorded: list[Report]) -> Report:
-        """A job in the error state counts as ended, since it will not start until somebody clears it."""
+        # A job in the error state counts as ended, since it will not start until somebody clears it.
         error = self._details.errors.get(task or 1, "")
         report = replace(replies.report_of_entry(entry, error), submit_us=self._details.submit_us)
         if not entry.is_in_error:

@@ -28,7 +28,7 @@ _PLACEHOLDER = re.compile(r"\$(HOME|USER|JOB_ID|JOB_NAME|TASK_ID|HOSTNAME)")
 
 
 def qsub_command(request: Request, site: Client) -> list[str]:
-    """Later options win, over the site's sge_request files too. With `-b y -shell n`, no login shell is run."""
+    # Later options win, over the site's sge_request files too. With `-b y -shell n`, no login shell is run.
     arguments = _users_arguments(request.resources)
     for advice, flags in _UNFIT_OPTIONS.items():
         if unfit := next((word for word in arguments if word in flags.split()), None):
@@ -71,7 +71,7 @@ def excluded_hosts(wanted: Resources) -> list[str]:
 
 
 def _users_arguments(wanted: Resources) -> list[str]:
-    """qsub has no `--option=value` form, so one --engine-arg may hold both, as in `-l gpu=1`."""
+    # qsub has no `--option=value` form, so one --engine-arg may hold both, as in `-l gpu=1`.
     try:
         return [word for one in wanted.arguments for word in (shlex.split(one) if re.match(r"-\w+ ", one) else [one])]
     except ValueError as error:
@@ -126,7 +126,7 @@ def _share(amount: float, slots: int, name: str, site: Client) -> int:
 
 
 def _exclusion_options(excluded: Sequence[str], arguments: list[str]) -> list[str]:
-    """A job has one request for `hostname`, so the user's own is joined to the exclusions."""
+    # A job has one request for `hostname`, so the user's own is joined to the exclusions.
     if not excluded:
         return []
     hard = re.sub(r"(?:^|\0)-soft\0.*?(?=\0-hard\0|$)", "", "\0".join(arguments)).split("\0")

@@ -65,11 +65,11 @@ class Slurm(Scheduler):
         return environment.get("SLURMD_NODENAME")
 
     def script_name(self, path: str, environment: Environment) -> str | None:
-        """A job has the name of its script, unless it was given another."""
+        # A job has the name of its script, unless it was given another.
         return environment.get("SLURM_JOB_NAME") if path.endswith("/slurm_script") else None
 
     def job_stamp(self, placement: Placement, environment: Environment) -> str | None:
-        """Slurm does not tell a job when it was submitted, and each element and each run has a start of its own."""
+        # Slurm does not tell a job when it was submitted, and each element and each run has a start of its own.
         has_one_start = placement.array_index is None and not placement.restarts
         return environment.get("SLURM_JOB_START_TIME") if has_one_start else None
 
@@ -77,7 +77,7 @@ class Slurm(Scheduler):
         return placement.cluster, environment.get("SLURM_JOB_START_TIME")
 
     def is_job_output(self, fd: int, is_inherited: Callable[[], bool]) -> bool:
-        """Slurm appends to its file, and a shell's `>` does not."""
+        # Slurm appends to its file, and a shell's `>` does not.
         return bool(fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_APPEND) and is_inherited()
 
     def array_variables(self, shape: ArrayShape, index: str) -> dict[str, str]:
@@ -85,7 +85,7 @@ class Slurm(Scheduler):
         return dict(zip(_SHAPE_VARIABLES, numbers, strict=True), SLURM_ARRAY_TASK_ID=index)
 
     def task_variables(self, task: Environment, launch: Environment, is_array: bool) -> dict[str, str]:
-        """Without SLURM_SUBMIT_DIR, a script's `cd $SLURM_SUBMIT_DIR` would go to the home folder."""
+        # Without SLURM_SUBMIT_DIR, a script's `cd $SLURM_SUBMIT_DIR` would go to the home folder.
         if not is_array:
             return {}
         job_id = launch.get("SLURM_ARRAY_JOB_ID") or launch.get("SLURM_JOB_ID")
@@ -96,7 +96,7 @@ class Slurm(Scheduler):
         return f"{job_id}_{index}"
 
     def report_in(self, own_lines: Sequence[str], placement: Placement) -> Report | None:
-        """Only a time limit and a cancel are the end for good. After any other kill, the job may have been requeued."""
+        # Only a time limit and a cancel are the end for good. After any other kill, the job may have been requeued.
         killed = rf"\*\*\* JOB {placement.element_id or placement.job_id} ON \S+ CANCELLED AT \S+ (.*)\*\*\*"
         kills = [found[1].strip() for line in own_lines if (found := re.search(killed, line))]
         if kills and kills[-1] == "DUE TO TIME LIMIT":
@@ -114,6 +114,6 @@ class Slurm(Scheduler):
 
 
 def _is_batch_step(environment: Environment) -> bool:
-    """salloc sets SLURM_TASK_PID too, and its allocation outlives the command."""
+    # salloc sets SLURM_TASK_PID too, and its allocation outlives the command.
     is_in_step = "SLURM_STEP_ID" in environment or "SLURM_STEPID" in environment
     return environment.get("ENVIRONMENT") == "BATCH" and not is_in_step

@@ -201,7 +201,7 @@ class SlurmEngine(Engine):
             return []
 
     def _with_ambiguity_noted(self, report: Report) -> Report:
-        """Before 25.11, sacct takes 128 off an exit code, so that a segfault under a shell reads `11:0`."""
+        # Before 25.11, sacct takes 128 off an exit code, so that a segfault under a shell reads `11:0`.
         if self._sacct_version >= (25, 11) or report.verdict != EXITED or not report.exit_code:
             return report
         return replace(report, text=f"{report.text} or {report.exit_code + 128} (this sacct shows them alike)")

@@ -47,7 +47,7 @@ def script(request: Request) -> str:
 
 
 def sbatch_command(request: Request, known_hosts: Collection[str]) -> list[str]:
-    """Later options win, so the user's arguments can change the resources, but not how launches are tracked."""
+    # Later options win, so the user's arguments can change the resources, but not how launches are tracked.
     wanted = request.resources
     for word in wanted.arguments:
         if advice := _FORBIDDEN.get(_SHORT.get(word[:2], word.partition("=")[0])):
