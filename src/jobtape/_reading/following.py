@@ -170,7 +170,7 @@ class JobFollower(Follower[tuple[StoredTape, Passage | None]]):
 
     def read(self, timer: PollTimer) -> Iterator[tuple[StoredTape, Passage | None]]:
         for tape in self.live_tapes() if self._window.moments else ():
-            tape.glance()  # Only the spool's status says when a moment has passed.
+            tape.refresh_status()  # Only the spool's status says when a moment has passed.
         for moment in self._window.moments:
             if isinstance(moment, int):
                 timer.expect(self.live_tapes(), moment)
@@ -261,7 +261,7 @@ class Waiter(Follower[bool]):
 
     def read(self, timer: PollTimer) -> Iterator[bool]:
         for tape in (tapes := self.live_tapes()):
-            tape.glance()
+            tape.refresh_status()
         if self._moment_us is not None:
             timer.expect(tapes, self._moment_us)
         if self._is_settled():

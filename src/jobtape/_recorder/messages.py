@@ -68,7 +68,7 @@ class Open(TapeMessage, frozen=True):
     marker: str | None
 
 
-class VitalsUpdate(TapeMessage, frozen=True):
+class UsageUpdate(TapeMessage, frozen=True):
     vitals: ResourceUsage
     processes: list[Process]
 

@@ -303,7 +303,7 @@ class Recording:
         self._link.send(message)
 
     def _report_vitals(self) -> None:
-        self._send_state(m.VitalsUpdate(self.start.id, self.monitor.vitals(), self.monitor.tree.members))
+        self._send_state(m.UsageUpdate(self.start.id, self.monitor.vitals(), self.monitor.tree.members))
 
     def _after_passthrough_fails(self, passthrough: Passthrough, error: OSError) -> None:
         if isinstance(error, ConnectionError):

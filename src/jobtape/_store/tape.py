@@ -274,7 +274,7 @@ class StoredTape:
         self._relist()
         self._sight = sight
 
-    def glance(self) -> None:
+    def refresh_status(self) -> None:
         """Takes the spool's latest status, which costs the store nothing. The state stays as it was."""
         if self._sight and (spool := self.spool):
             watched_us = spool.read_watched_us()
