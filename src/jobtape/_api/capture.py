@@ -10,10 +10,13 @@ import traceback
 from collections.abc import Iterator, Mapping
 from typing import Self, Unpack
 
+from msgspec.structs import replace
+
 from jobtape._api.tape import Tape, own_tape
 from jobtape._base.errors import Error
 from jobtape._base.text import say, storable
 from jobtape._base.units import now_us
+from jobtape._format.names import STDERR
 from jobtape._format.records import FAILED, RAISED, SUCCEEDED, Outcome, Start
 from jobtape._recorder.messages import Channel
 from jobtape._runner.plan import (
@@ -145,6 +148,22 @@ class PipedTape:
         if not isinstance(answer, BeganReply):
             raise Error(f"cannot start jobtape's supervisor with {sys.executable}")
         return answer.start, dict(zip(answer.fds, fds, strict=True))
+
+
+class TextTape(PipedTape):
+    """A tape of text that the caller writes, as its stderr. It watches no files and awaits no line."""
+
+    def __init__(self, plan: Plan) -> None:
+        start = replace(plan.config.start, streams=[STDERR], awaits_ready=False)
+        super().__init__(Plan(replace(plan.config, start=start, watch=None, ready_pattern=None)))
+
+    def write(self, text: str) -> None:
+        descriptors.write_all(self.entrances[2], text.encode(errors="backslashreplace"))
+
+    def end(self, outcome: Outcome) -> None:
+        os.close(self.entrances[2])
+        self.outcome = outcome
+        self.__exit__(None, None, None)
 
 
 class Redirection(PipedTape):

@@ -70,7 +70,8 @@ def forgive(catalog: Catalog, name: str) -> None:
 
 
 def _counts_for_its_host(tape: StoredTape) -> bool:
-    return tape.state not in (RUNNING, CANCELLED) and bool(tape.start.host) and not is_bystander(tape)
+    is_work = bool(tape.start.host) and not tape.start.is_overall
+    return is_work and tape.state not in (RUNNING, CANCELLED) and not is_bystander(tape)
 
 
 def _dead_nodes(job: StoredJob) -> Iterator[Exclusion]:

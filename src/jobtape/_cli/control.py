@@ -132,6 +132,9 @@ def stop(ref: str, grace: str, ok: bool, store: str | None, credentials: str | N
     if not running and selection.job.is_settled:
         say(f"{selection.ref} has already ended: {selection.job.state}")
         return
+    for tape in [tape for tape in running if tape.start.is_overall]:
+        say(f"{tape.ref} stands for the program that starts the tasks, which jobtape cannot stop")
+        running.remove(tape)
     if selection.job.open_reason and (not running or any(task.queued for task in selection.job.tasks)):
         say(f"{selection.job.open_reason}, which only the scheduler can cancel")
     if (ledger := selection.job.ledger) and selection.ref.attempt is None:

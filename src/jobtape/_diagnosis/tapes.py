@@ -24,6 +24,7 @@ from jobtape._format.names import STDERR
 from jobtape._format.pieces import Frame
 from jobtape._format.records import (
     CUT_OFF,
+    FAILED,
     KILLED,
     LOST,
     NOT_LAUNCHED,
@@ -34,6 +35,7 @@ from jobtape._format.records import (
     RUNNING,
     STOPPED,
     SUCCEEDED,
+    TASKS_FAILED,
 )
 from jobtape._format.states import LOST_AFTER_SILENCE_US, SchedulerEnd
 from jobtape._jobs.job import StoredJob
@@ -100,11 +102,13 @@ class _Text:
 def attempts_of(job: StoredJob, store_flag: str = "") -> list[AttemptEvidence]:
     """Returns a job's attempts that have ended. `store_flag` goes into the commands that show more."""
     attempts = []
+    has_failed_task = any(tape.state in (FAILED, LOST) and not tape.start.is_overall for tape in job.newest)
     for task in job.tasks:
         successes = [tape.number for tape in task.attempts if tape.state == SUCCEEDED]
         is_rerunning = task.state == RUNNING and any(tape.was_requeued for tape in task.attempts)
         for tape in task.attempts:
-            if tape.state != RUNNING:
+            only_repeats = has_failed_task and tape.outcome and tape.outcome.reason == TASKS_FAILED
+            if tape.state != RUNNING and not only_repeats:
                 attempt = attempt_of(tape, store_flag, is_recovered=tape.number < max(successes, default=0))
                 attempts.append(attempt._replace(is_requeued=is_rerunning or task.queued is not None))
     return attempts

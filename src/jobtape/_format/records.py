@@ -28,6 +28,7 @@ STATES = (PENDING, RUNNING, SUCCEEDED, FAILED, CANCELLED, LOST)
 # An outcome's reasons.
 NOT_STARTED, NOT_LAUNCHED, NOT_STAGED = "not-started", "not-launched", "not-staged"
 STOPPED, OUT_OF_TIME, CUT_OFF, KILLED, DIED, RAISED = "stopped", "time-limit", "cut-off", "killed", "died", "exception"
+TASKS_FAILED = "tasks-failed"
 
 # How an input was come by, and the `need` of an attempt that its node's cache failed.
 STAGING, FETCHED, CACHED, WAITED = "staging", "fetched", "cached", "waited"
@@ -92,6 +93,8 @@ class Start(Record, frozen=True):
     launch: PlaceInBatch | None = None
     values: dict[str, str] = {}
     awaits_ready: bool = False
+    is_overall: bool = False
+    doubt: str | None = None
 
     @property
     def ref(self) -> str:

@@ -88,7 +88,7 @@ class StoredJob(NamedTuple):
     """A job and its tasks. If it was skimmed, its `counted` tasks are in its `status` and not in its `tasks`.
 
     If it is the whole of a scheduler's job, `open_reason` says why that has not ended, and `doubt` says why the
-    scheduler cannot confirm the state that the tapes give.
+    scheduler cannot confirm the state that the tapes give. A tape can bring a doubt of its own.
     """
 
     key: str
@@ -164,7 +164,14 @@ def assemble(
     name = _true_name(job_key, (tape.start.job for tape in tapes))
     if name == job_key and ledger and ledger.batch:
         name = ledger.batch.job
-    return StoredJob(job_key, name, tasks, ledger, counted)
+    return StoredJob(job_key, name, tasks, ledger, counted, doubt=_doubt_in(tapes) if is_whole and not ledger else None)
+
+
+def _doubt_in(tapes: list[StoredTape]) -> str | None:
+    """Says why the tapes may not show all of their job. An overall tape does show it."""
+    if any(tape.start.is_overall for tape in tapes):
+        return None
+    return next((tape.start.doubt for tape in tapes if tape.start.doubt), None)
 
 
 def _by_element_and_rank(tapes: list[StoredTape]) -> dict[str, list[StoredTape]]:

@@ -91,6 +91,10 @@ class Plan(msgspec.Struct, frozen=True):
     inputs: list[Input] = []
     cache: CacheSpec | None = None
 
+    def with_start(self, **fields: object) -> "Plan":
+        """Returns the plan with these fields of its start record changed."""
+        return replace(self, config=replace(self.config, start=replace(self.config.start, **fields)))
+
 
 def make_plan(
     kind: str,
