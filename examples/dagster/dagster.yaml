@@ -1,3 +1,7 @@
+instance_class:
+  module: jobtape.dagster
+  class: JobtapeInstance
+
 compute_logs:
   module: jobtape.dagster
   class: JobtapeComputeLogManager

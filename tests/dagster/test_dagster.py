@@ -43,11 +43,14 @@ def manager(make):
 
 
 @pytest.fixture
-def instance(tmp_path, make):
+def instance(tmp_path, make, request):
+    """A test's parameter for it is True if it is to be jobtape's own class."""
     from dagster import DagsterInstance
 
     config = {"module": "jobtape.dagster", "class": "JobtapeComputeLogManager"}
     overrides = {"compute_logs": config, "telemetry": {"enabled": False}}
+    if getattr(request, "param", False):
+        overrides["instance_class"] = {"module": "jobtape.dagster", "class": "JobtapeInstance"}
     with DagsterInstance.local_temp(str(tmp_path), overrides=overrides) as made:
         yield made
 
@@ -188,8 +191,8 @@ def test_a_subscriber_gets_each_write_from_its_cursor_and_then_the_end(both_stor
         wait_for(lambda: manager.get_log_data(KEY).stdout)
         subscription = manager.subscribe(KEY, "4:0")(updates.put)
         assert updates.get_nowait().stdout == b"new"
-        os.write(2, b"live")
-        assert updates.get(timeout=30)[1:] == (b"", b"live", "7:4")
+        os.write(2, b"now\n")  # The end of an unfinished line is held back if a secret could begin so.
+        assert updates.get(timeout=30)[1:] == (b"", b"now\n", "7:4")
         assert not subscription.is_complete
     assert updates.get(timeout=30)[1:] == (None, None, "7:4")
     assert subscription.is_complete
@@ -373,6 +376,37 @@ def test_steps_in_one_process_are_one_task_that_ends_as_they_did(instance, error
     (recorded,) = jobtape.Store().jobs()
     assert [(task.name, task.state) for task in recorded.tasks()] == [("flaky-and-1-more", state)]
     assert [finding.cause for finding in jobtape.why(recorded.name)] == causes
+    assert not recorded.confirmed
+
+
+@pytest.mark.parametrize("instance", [True], indirect=True)
+@pytest.mark.parametrize(
+    ("failing", "states"),
+    [
+        (None, {"dagster-run": "succeeded", "load": "succeeded"}),
+        ("op", {"dagster-run": "failed", "load": "failed"}),
+        ("resource", {"dagster-run": "failed"}),
+    ],
+)
+def test_a_run_in_one_process_ends_as_dagster_says(instance, failing, states):
+    from dagster import job, op, resource
+
+    @resource
+    def database():
+        return 1 / (failing != "resource")
+
+    @op(required_resource_keys={"database"})
+    def load():
+        return 1 / (failing != "op")
+
+    @job(resource_defs={"database": database})
+    def pipeline():
+        load()
+
+    pipeline.execute_in_process(instance=instance, raise_on_error=False)
+    (recorded,) = jobtape.Store().jobs()
+    assert {task.name: task.state for task in recorded.tasks()} == states and recorded.confirmed
+    assert ["ZeroDivisionError" in one.summary for one in jobtape.why(recorded.name)] == [True] * bool(failing)
 
 
 def test_bad_input_gets_one_line(make, manager):

@@ -51,6 +51,8 @@ forking = {"max_concurrent": 4, "start_method": {"forkserver": {"preload_modules
 def pipeline():
     talk(), fail(), die(), flaky()
 """
+INSTANCE = {"module": "jobtape.dagster", "class": "JobtapeInstance"}
+SETTINGS = {"instance_class": INSTANCE, "telemetry": {"enabled": False}}
 TALK = "waiting\n" + "€" * 500_000 + "\nfrom a child\n"
 
 CAPTURES = """{ runsOrError { ... on Runs { results { runId eventConnection { events {
@@ -72,7 +74,7 @@ def web(both_stores, tmp_path, monkeypatch):
     """The store is named only in dagster.yaml, as far as Dagster's processes can see."""
     config = {"store": os.environ["JOBTAPE_STORE"], "keep": "1G", "segment_size": 65536, "quiet": True}
     manager = {"module": "jobtape.dagster", "class": "JobtapeComputeLogManager", "config": config}
-    (tmp_path / "dagster.yaml").write_text(json.dumps({"compute_logs": manager, "telemetry": {"enabled": False}}))
+    (tmp_path / "dagster.yaml").write_text(json.dumps(SETTINGS | {"compute_logs": manager}))
     monkeypatch.setenv("DAGSTER_HOME", str(tmp_path))
     web = Webserver()
     yield web
@@ -162,12 +164,55 @@ def test_a_run_is_read_in_the_webserver_and_is_a_job(web, jt, tmp_path):
     wait_for(lambda: jt.attempt(f"{run_id}/die")["complete"])
     assert [(job["job"], job["state"]) for job in jt.json("ls")] == [(run_id, "failed")]
     states = {task["task"]: task["state"] for task in jt.json("ls", run_id)}
-    assert states == {"die": "failed", "fail": "failed", "flaky": "succeeded", "talk": "succeeded"}
+    failed = dict.fromkeys(("dagster-run", "die", "fail"), "failed")
+    assert states == failed | {"flaky": "succeeded", "talk": "succeeded"}
     assert b"/die" in jt("grep", "-l", "last words", run_id).stdout
     findings = {finding["tasks"][0]: finding for finding in jt.json("why", run_id)["findings"]}
     assert findings.keys() == {"die", "fail", "flaky"}
     assert findings["fail"]["cause"] == "missing-library" and "no_such_module" in findings["fail"]["summary"]
     assert findings["flaky"]["recovered"] and "ZeroDivisionError" in findings["flaky"]["summary"]
+
+
+BAD_RESOURCE = """
+from dagster import job, multiprocess_executor, op, resource
+
+@resource
+def database():
+    with open("gate") as gate:
+        gate.read()
+    raise FileNotFoundError(2, "No such file or directory", "orders.db")
+
+@op
+def first(): pass
+
+@op(required_resource_keys={"database"})
+def second(_value): pass
+
+forking = {"start_method": {"forkserver": {"preload_modules": ["dagster"]}}}
+
+@job(resource_defs={"database": database}, executor_def=multiprocess_executor.configured(forking))
+def pipeline():
+    second(first())
+"""
+
+
+def test_a_run_goes_on_between_steps_and_fails_with_a_step_whose_resource_raises(jt, tmp_path, monkeypatch):
+    manager = {"module": "jobtape.dagster", "class": "JobtapeComputeLogManager"}
+    (tmp_path / "dagster.yaml").write_text(json.dumps(SETTINGS | {"compute_logs": manager}))
+    (tmp_path / "pipeline.py").write_text(BAD_RESOURCE)
+    monkeypatch.setenv("DAGSTER_HOME", str(tmp_path))
+    os.mkfifo("gate")
+    run = subprocess.Popen(["dagster", "job", "execute", "-f", "pipeline.py"])
+    with open("gate", "w"):
+        os.unlink("gate")  # Dagster's command starts the resources once more, after the run.
+        (job,) = jt.json("ls")
+        assert (job["state"], job["counts"]) == ("running", {"running": 1, "succeeded": 1})
+    jt("wait", job["job"], status=1)
+    assert run.wait() != 0
+    states = {task["task"]: task["state"] for task in jt.json("ls", job["job"])}
+    assert states == {"dagster-run": "failed", "first": "succeeded", "second": "failed"}
+    (finding,) = jt.json("why", job["job"])["findings"]
+    assert (finding["cause"], finding["tasks"]) == ("missing-input", ["second"]) and "orders.db" in finding["summary"]
 
 
 def test_the_example_names_the_step_and_the_missing_file():

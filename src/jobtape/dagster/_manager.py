@@ -12,7 +12,8 @@ from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from types import FrameType
 from typing import IO, Any, Self, Unpack
 
-from dagster import BoolSource, DagsterEventType, EventLogEntry, Field, StringSource
+from dagster import BoolSource, DagsterInstance, EventLogEntry, Field, StringSource
+from dagster._core.instance.ref import InstanceRef
 from dagster._core.storage.compute_log_manager import (
     MAX_BYTES_CHUNK_READ,
     CapturedLogContext,
@@ -27,12 +28,11 @@ from dagster._serdes import ConfigurableClass, ConfigurableClassData
 from dagster._utils.error import SerializableErrorInfo  # type: ignore[attr-defined]  # Its one home in all versions.
 from msgspec.structs import replace
 
-from jobtape._api.capture import PipedTape, Redirection, failure_with
+from jobtape._api.capture import PipedTape, Redirection
 from jobtape._base.errors import InvalidArgument, NotFound, Outage
 from jobtape._base.text import say
-from jobtape._base.units import now_us
 from jobtape._format.names import STDERR, STDOUT
-from jobtape._format.records import CANCELLED, STOPPED, Outcome
+from jobtape._format.records import Outcome
 from jobtape._jobs import removal
 from jobtape._jobs.catalog import Catalog
 from jobtape._reading.following import Follower, PollTimer
@@ -53,11 +53,10 @@ from jobtape.dagster._log import (
     values_of,
     with_steps,
 )
+from jobtape.dagster._runs import STEP_FAILURES, RunRecorder, is_recorded, outcome_of_step
 
 _EXTENSIONS = {STDOUT: "out", STDERR: "err"}
-_FAILURES = (DagsterEventType.STEP_FAILURE, DagsterEventType.STEP_UP_FOR_RETRY)
-_WRAPPERS = ("Dagster", "RetryRequested")
-_INTERRUPTIONS = ("DagsterExecutionInterruptedError", "KeyboardInterrupt")
+_WITHOUT_RUN_EVENTS = "only the run's steps are recorded; add jobtape's instance_class to dagster.yaml"
 
 
 class JobtapeComputeLogManager(ComputeLogManager[Any], ConfigurableClass):
@@ -75,6 +74,7 @@ class JobtapeComputeLogManager(ComputeLogManager[Any], ConfigurableClass):
         self._options["store"] = self._location.url  # A step may change its working folder.
         self._subscriptions: set[Subscription] = set()
         self._downloads = Downloads()
+        self._runs = RunRecorder(self._plan)
 
     @property
     def inst_data(self) -> ConfigurableClassData | None:
@@ -104,7 +104,8 @@ class JobtapeComputeLogManager(ComputeLogManager[Any], ConfigurableClass):
         plan, results = self._plan(log_key), _StepResults()
         if self.has_instance and (run_id := run_of(log_key)):
             self._instance.add_event_listener(run_id, results.handle_event)
-        with Redirection(plan, _descriptor_aliases()) as redirection:
+            plan = plan.with_start(doubt=_WITHOUT_RUN_EVENTS)
+        with Redirection(plan, _descriptor_aliases()) as redirection, self._runs.capturing():
             try:
                 yield CapturedLogContext(log_key)
             finally:
@@ -204,13 +205,30 @@ class JobtapeComputeLogManager(ComputeLogManager[Any], ConfigurableClass):
 
     def _plan(self, log_key: LogKey) -> Plan:
         options: Options = {**self._options, "job": job_of(log_key), "task": task_of(log_key)}
-        plan = make_plan("capture", sys.orig_argv, "dagster", **options)
-        start = replace(plan.config.start, values=values_of(log_key))
-        return replace(plan, config=replace(plan.config, start=start))
+        return make_plan("capture", sys.orig_argv, "dagster", **options).with_start(values=values_of(log_key))
 
 
 # The webserver serves downloads only for Dagster's own managers, and asks this one for nothing but the file.
 LocalComputeLogManager.register(JobtapeComputeLogManager)
+
+
+class JobtapeInstance(DagsterInstance):
+    """Shows the log manager each run's events, so that a job has its run's true state.
+
+    Dagster itself loads a log manager only in a step's process, and only once the step's resources are ready.
+    """
+
+    @classmethod
+    def config_schema(cls) -> dict[str, Field]:
+        """Dagster asks an instance class for the settings that it adds to dagster.yaml."""
+        return {}
+
+    config_defaults = staticmethod(InstanceRef.config_defaults)
+
+    def handle_new_event(self, event: EventLogEntry, **options: Any) -> None:
+        super().handle_new_event(event, **options)
+        if is_recorded(event) and isinstance(manager := self.compute_log_manager, JobtapeComputeLogManager):
+            manager._runs.handle_event(self, event)
 
 
 class _TextOrBytesStream(io.TextIOWrapper):
@@ -258,7 +276,7 @@ class _StepResults:
         event = entry.dagster_event
         if event is None or event.step_key is None or threading.get_ident() != self._thread:
             return
-        if event.event_type in _FAILURES:
+        if event.event_type in STEP_FAILURES:
             self._failures[event.step_key] = getattr(event.event_specific_data, "error", None)
         elif event.is_step_success:
             self._failures.pop(event.step_key, None)
@@ -268,22 +286,7 @@ class _StepResults:
         self._thread = None
         if not self._failures:
             return None
-        step, error = next(iter(self._failures.items()))
-        while error and error.cause and (error.cls_name or "").startswith(_WRAPPERS):
-            error = error.cause
-        if error and error.cls_name in _INTERRUPTIONS:
-            return Outcome(CANCELLED, now_us(), reason=STOPPED, message=f"Dagster interrupted the step {step}")
-        return failure_with(f"In the step {step}:\n{_traceback_of(error) if error else 'it failed'}")
-
-
-def _traceback_of(error: SerializableErrorInfo) -> str:
-    """Formats an error as Python prints it, which is the form that `why` reads."""
-    text = f"Traceback (most recent call last):\n{''.join(error.stack)}{error.message}"
-    if error.cause is None:
-        return text
-    return (
-        f"{_traceback_of(error.cause)}\nThe above exception was the direct cause of the following exception:\n\n{text}"
-    )
+        return outcome_of_step(*next(iter(self._failures.items())))
 
 
 class _LogFollower(Follower[tuple[bytes | None, bytes | None]]):
