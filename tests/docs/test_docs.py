@@ -532,5 +532,8 @@ def test_biocparallel_with_servers(jt, page, slurm, monkeypatch):
     Path("batchtools.conf.R").write_text("sleep = 0.5\n")
     program("bin/module", "true")
     page.run("jobtape template")
-    assert "2.44949" in page.run("bplapply")
-    assert jt.json("ls")[0]["counts"] == {"succeeded": 3}
+    assert "2.44949" in page.run("bplapply(1:6")
+    assert jt.json("ls")[0]["counts"] == {"succeeded": 4}
+    shown = page.run("BPREDO")
+    assert "non-numeric argument" in shown and "[1] 1 2 3" in shown
+    assert [job["counts"] for job in jt.json("ls")[:2]] == [{"succeeded": 2}, {"succeeded": 3, "failed": 1}]

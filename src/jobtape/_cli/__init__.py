@@ -8,6 +8,7 @@ Commands, each loaded only when it is used
   cleanup          `rm`, `gc` and `export`
   setup            `doctor` and `template`
   logs, grep, why, show, serve, ship and cache each have the command of that name
+  bplapply         the unlisted command through which R reports on a call
 What they share
   main             lists the commands, and turns an error into one line and an exit status
   options          defines the options that several commands take

@@ -23,6 +23,7 @@ SECTIONS = {
     "Look after": ("doctor", "ship", "export", "rm", "gc", "cache", "template"),
 }
 _COMMANDS = [name for names in SECTIONS.values() for name in names]
+_UNLISTED = ("bplapply",)  # The batchtools templates run this one.
 
 # Each other command is in the module of its own name.
 _SHARED_MODULES = {
@@ -72,7 +73,7 @@ class _LazyGroup(click.Group):
         return list(_COMMANDS)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        if cmd_name not in _COMMANDS:
+        if cmd_name not in (*_COMMANDS, *_UNLISTED):
             if ctx.resilient_parsing:
                 return None
 

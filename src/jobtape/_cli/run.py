@@ -24,6 +24,10 @@ from jobtape._runner.plan import Options, make_plan
 from jobtape._schedulers.placement import is_served_log
 from jobtape._system.own_processes import exit_with
 
+# The command tells a batchtools job, since users keep templates that an earlier release printed.
+_BATCHTOOLS_JOB = "batchtools::doJobCollection("
+_WITHOUT_CALL = "only the batchtools jobs that started are recorded; use bplapply, with this version's template"
+
 
 @click.command(cls=CommandWithHeadings, context_settings={"allow_interspersed_args": False})
 @job_option()
@@ -57,6 +61,8 @@ def run(command: tuple[str, ...], detach: bool, **options: Any) -> int:
         if options.pop(name) not in (None, ()):
             raise InvalidArgument(f"--{name.replace('_', '-')} is for an engine; add --on, as in --on local")
     plan = make_plan("run", command, command[0], **options)
+    if any(_BATCHTOOLS_JOB in word for word in command):
+        plan = plan.with_start(doubt=_WITHOUT_CALL)
     try:
         if detach:
             from jobtape._api.run import run_in_new_process

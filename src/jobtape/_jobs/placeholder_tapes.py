@@ -105,10 +105,10 @@ def missing(job: StoredJob, verdicts: Verdicts, outputs: Mapping[Element, Sequen
             # The same index has now succeeded, so an earlier submission's failure must not be the last word.
             last = newest.get(script)
             if last and last.state != SUCCEEDED and _is_placeholder(last) and last.start.time_us < sibling.time_us:
-                in_memory.append(_placeholder(verdict, sibling, script, tapes, ()))
+                in_memory.append(make_placeholder(verdict, sibling, script, tapes, ()))
         elif _explains_nothing(tapes) and (verdict.report.verdict or not tapes):
             name = script if tapes else task_name(sibling, element[2])
-            in_memory.append(_placeholder(verdict, sibling, name, tapes, paths))
+            in_memory.append(make_placeholder(verdict, sibling, name, tapes, paths))
     return in_memory
 
 
@@ -149,9 +149,15 @@ class _Objects(NamedTuple):
         return self.by_key[key][start:end] if key in self.by_key else None
 
 
-def _placeholder(
-    verdict: Verdict, sibling: Start, task: str, tapes: list[StoredTape], paths: Sequence[str]
+def make_placeholder(
+    verdict: Verdict,
+    sibling: Start,
+    task: str,
+    tapes: list[StoredTape],
+    paths: Sequence[str],
+    secrets: Iterable[bytes] = (),
 ) -> "InMemoryTape":
+    """Makes a tape from the ends of the output files at `paths`. `tapes` are those that the element did leave."""
     from jobtape._format.pieces import Frame
     from jobtape._store.packing import make_short_tape
 
@@ -173,7 +179,7 @@ def _placeholder(
         placement=Placement(verdict.scheduler, verdict.job_id, None, verdict.array_index, restarts=report.restarts),
     )
     outcome = replace(outcome, time_us=max(outcome.time_us, began_us))
-    masker = Masker([*detection.values_to_mask([], os.environ), *_secrets_passed_through(tapes, output)])
+    masker = Masker([*detection.values_to_mask([], os.environ), *secrets, *_secrets_passed_through(tapes, output)])
     return make_short_tape(start, outcome, {names.STDERR: Frame(0, output, [(0, began_us)])} if output else {}, masker)
 
 

@@ -123,6 +123,8 @@ class Scheduler:
     """The name that a job's output file is likely to have, with {} for the job's id."""
     own_line_pattern = ""
     """A pattern for the start of each line that it writes in a job's output file."""
+    report_pattern = ""
+    """A pattern for the whole of the report that it adds to a job's output file."""
     counts_restarts = False
     """Whether a placement has the true number of restarts. If not, a job's runs are told apart by their hosts."""
     clock_slack_s = 300

@@ -97,7 +97,12 @@ def hidden_values(texts: Iterable[str], masked_texts: Iterable[str]) -> list[byt
     return list(_as_printed(part for part in parts if _is_distinctive(part)))
 
 
-def random_words(script: str) -> list[bytes]:
+def secrets_in_setup(script: str) -> list[bytes]:
+    """Returns the secrets in the shell lines that set a job up, in each form that output may hold."""
+    return [*values_to_mask(["-c", script], {}), *_random_words(script)]
+
+
+def _random_words(script: str) -> list[bytes]:
     """Returns the values that a script assigns and that look like keys, whatever their names."""
     return list(_as_printed(word for word in re.findall(r"""=["']?([\w+/=-]+)""", script) if _looks_random(word)))
 

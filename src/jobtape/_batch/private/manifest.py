@@ -13,15 +13,7 @@ from jobtape._format.batches import Submission
 from jobtape._format.launches import Resources
 from jobtape._runner.plan import Destination
 from jobtape._schedulers.interface import ArrayShape
-from jobtape._secrets.detection import (
-    MASK,
-    mask_command,
-    mask_filled,
-    mask_source,
-    mask_table,
-    random_words,
-    values_to_mask,
-)
+from jobtape._secrets.detection import MASK, mask_command, mask_filled, mask_source, mask_table, secrets_in_setup
 from jobtape._system.host import Process
 
 RUNNER = "jobtape._batch.calls.runner"
@@ -143,7 +135,7 @@ class BatchOptions(msgspec.Struct, frozen=True):
     @property
     def secrets(self) -> list[bytes]:
         """The secrets that are typed in `setup`."""
-        return [*values_to_mask(["-c", self.setup], {}), *random_words(self.setup)] if self.setup else []
+        return secrets_in_setup(self.setup) if self.setup else []
 
     @property
     def may_hold_secret(self) -> bool:

@@ -40,3 +40,37 @@ threads = c(OMP = resources$omp.threads, OPENBLAS = resources$blas.threads, MKL 
 # The job's file is an argument, so that all tasks are one program, and hosts can be compared.
 command = paste("Rscript -e 'batchtools::doJobCollection(commandArgs(TRUE))'", shQuote(uri))
 task = paste0(jobs$job.id[1L], if (array.jobs) sprintf(".a$%s", array.var))
+
+# This runs as bplapply ends, before its registry and logs are deleted. It tells jobtape how the call went.
+report = function(link, call) {
+  is_ok = if (!is.null(call$res)) BiocParallel::bpok(call$res)
+  errors = unlist(lapply(utils::head(which(!as.logical(is_ok)), 100), function(at) {
+    said = sprintf("Error in element %d: %s", at, conditionMessage(call$res[[at]]))
+    if (!inherits(call$res[[at]], "unevaluated_error")) strsplit(said, "\n", fixed = TRUE)
+  }))
+  jobs = as.data.frame(call$registry$status)
+  task = paste0(jobs$job.id[match(jobs$job.hash, jobs$job.hash)], sub("_", ".a", sub("^[^_]*", "", jobs$batch.id)))
+  log = ifelse(is.na(jobs$log.file), paste0(jobs$job.hash, ".log"), jobs$log.file)
+  dead = sprintf("dead\t%s\t%s\t%s", task, jobs$batch.id, file.path(path.expand(call$registry$file.dir), "logs", log))
+  dead = unique(dead[!is.na(jobs$batch.id) & (is.na(jobs$done) | !is.na(jobs$error))])
+  state = if (length(is_ok) && all(is_ok)) "succeeded" else "failed"
+  writeLines(c(dead, sprintf("error\t%s", errors), paste0("end\t", state)), link, useBytes = TRUE)
+}
+environment(report) = baseenv()
+
+# The call gets a task of its own, so the job runs until bplapply ends, and fails if that does.
+is_bplapply = function(frame) {
+  identical(environmentName(topenv(frame)), "BiocParallel") && all(c("registry", "ids") %in% names(frame))
+}
+call = Find(is_bplapply, sys.frames(), right = TRUE)
+if (!is.null(call) && is.null(call$jobtape.link)) {
+  call$jobtape.link = pipe(paste("exec", shQuote(jobtape), "bplapply", scheduler, "--", shQuote(job)), "w")
+  at_exit = bquote({
+    try(.(report)(jobtape.link, .(call)))
+    try(close(jobtape.link))
+  })
+  do.call(on.exit, list(at_exit, add = TRUE, after = FALSE), envir = call)
+  setup = unlist(strsplit(as.character(resources$setup), "\n", fixed = TRUE))
+  writeLines(c(sprintf("setup\t%s", setup), "begin"), call$jobtape.link)
+  flush(call$jobtape.link)
+}

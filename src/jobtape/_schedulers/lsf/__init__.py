@@ -31,6 +31,7 @@ class Lsf(Scheduler):
     history_command = "bhist -l ID"
     output_file_hint = "FILE (what bsub -o named)"
     own_line_pattern = r"TERM_[A-Z_]+:"
+    report_pattern = r"(?ms)^Sender: .*?^The output \(if any\)[^\n]*\n"
     clock_slack_s = 86400  # LSF gives times in some host's own time zone.
     kill_lead_s = 60  # LSF dates a job's end by the last process to go.
 
