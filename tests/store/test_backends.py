@@ -16,11 +16,14 @@ from datetime import UTC, datetime
 
 import pytest
 from stores import Mock, set_variables
-from support import needs_root
+from support import needs_root, numbered_lines
+from tapes import Taping
 
+import jobtape
 from jobtape._base.errors import Refused, StoreUnavailable
 from jobtape._base.settings import Location, Settings
 from jobtape._format.packs import add_member
+from jobtape._store.backends import objects
 from jobtape._store.backends.connect import backend_for, create_if_absent
 from jobtape._store.backends.interface import StoreMissing
 
@@ -83,8 +86,8 @@ class Contract(ReadingContract):
 
     @pytest.fixture
     def holding(self, backend):
-        def fill(objects):
-            for key, data in objects.items():
+        def fill(contents):
+            for key, data in contents.items():
                 backend.put(key, [data])
             return backend
 
@@ -228,10 +231,11 @@ class TestGcsMock(Contract):
 
     @pytest.fixture(autouse=True)
     def service(self, metadata, monkeypatch):
-        with Mock(Gcs().answer) as mock:
+        monkeypatch.setattr(objects, "_GCS_PAUSE_S", objects._GCS_PAUSE_S * Gcs.SECOND_S)
+        with Mock((gcs := Gcs()).answer) as mock:
             set_variables(monkeypatch, GOOGLE_BASE_URL=mock.url, GOOGLE_BEARER_TOKEN="a-token")
             yield
-        assert not metadata.requests
+        assert not metadata.requests and not gcs.written_too_soon
 
     @pytest.fixture
     def backend(self):
@@ -241,11 +245,22 @@ class TestGcsMock(Contract):
     def missing(self):
         return "gs://missing/logs"
 
+    def test_a_tape_past_its_limit_does_not_write_its_status_too_often(self):
+        taping = Taping(store="gs://bucket/logs", keep=9000, segment_size=4096)
+        for _ in range(6):
+            taping.write(numbered_lines(2000)).ship()
+        taping.finish()
+        assert jobtape.Store("gs://bucket/logs").tape("j").tail(lines=1) == b"2000\n"
+
 
 class Gcs:
     """As much of the XML API as jobtape uses, with one bucket and two objects to a page."""
 
+    SECOND_S = 0.1  # GCS allows one write a second to an object. Its seconds pass faster here.
+
     def __init__(self):
+        self.written_too_soon = []
+        self._written_at = {}
         self._objects = {}
         self._lock = threading.Lock()
 
@@ -264,7 +279,10 @@ class Gcs:
         if request.command == "PUT":
             if request.headers["x-goog-if-generation-match"] == "0" and key in self._objects:
                 return self._error(412, "PreconditionFailed")
-            self._objects[key] = request.body
+            if time.monotonic() < self._written_at.get(key, 0) + self.SECOND_S:
+                self.written_too_soon.append(key)
+                return self._error(429, "SlowDown")
+            self._objects[key], self._written_at[key] = request.body, time.monotonic()
             return 200, b"", headers
         if (data := self._objects.get(key)) is None:
             return self._error(404, "NoSuchKey")
@@ -299,9 +317,9 @@ class Gcs:
 class TestZip(ReadingContract):
     @pytest.fixture(params=["exported", "zipped again"])
     def holding(self, request, tmp_path):
-        def fill(objects):
+        def fill(contents):
             with zipfile.ZipFile(tmp_path / "export.zip", "w", zipfile.ZIP_DEFLATED) as archive:
-                for key, data in objects.items():
+                for key, data in contents.items():
                     if request.param == "exported":
                         add_member(archive, key, data, time.time_ns() // 1000)
                     else:

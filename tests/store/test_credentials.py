@@ -51,6 +51,16 @@ def profile(name, access_key, secret_key):
     return f"[profile {name}]\naws_access_key_id = {access_key}\naws_secret_access_key = {secret_key}\n"
 
 
+def own_authority():
+    """Returns a server's TLS settings. Only a client that is given the file `cert` trusts them."""
+    names = "-subj /CN=site -addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=CA:FALSE"
+    make = f"openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -keyout key -out cert {names}"
+    subprocess.run(make.split(), check=True, capture_output=True)
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    tls.load_cert_chain("cert", "key")
+    return tls
+
+
 def check_round_trip(jt, *options):
     jt("run", "--job", "j", *options, "--", "echo", "signed in")
     assert os.listdir(jt.spool) == []
@@ -86,6 +96,57 @@ def test_aws_profile_is_one_of_the_usual_variables(jt, cloud, monkeypatch):
     assert "/eu-west-3/" in signature_sent(cloud, STORES["S3"])
 
 
+@pytest.mark.parametrize("credentials", ["profile:lab", "env"])
+def test_the_endpoint_may_be_in_a_services_section(jt, s3, keys, monkeypatch, credentials):
+    services = f"[services site]\nsts =\n  endpoint_url = http://127.0.0.1:1\ns3 =\n  endpoint_url = {s3.url}\n"
+    write_profiles(jt, profile("lab", *keys) + "services = site\nendpoint_url = http://127.0.0.1:1\n" + services)
+    monkeypatch.delenv("AWS_ENDPOINT_URL")
+    if credentials == "env":
+        set_variables(monkeypatch, AWS_PROFILE="lab", AWS_ACCESS_KEY_ID=keys[0], AWS_SECRET_ACCESS_KEY=keys[1])
+    check_round_trip(jt, "--credentials", credentials)
+
+
+def test_keys_in_the_environment_go_with_the_region_in_the_config_file(jt, cloud, monkeypatch):
+    write_profiles(jt, "[default]\nregion = eu-north-1\n[profile lab]\nregion = lab\n")
+    set_variables(monkeypatch, AWS_ACCESS_KEY_ID="OWNKEY", AWS_SECRET_ACCESS_KEY=SECRET)
+    assert "/eu-north-1/" in signature_sent(cloud, STORES["S3"])
+    for variable, value in [("AWS_PROFILE", "lab"), ("AWS_DEFAULT_REGION", "usual"), ("AWS_REGION", "own")]:
+        monkeypatch.setenv(variable, value)
+        assert f"/{value}/s3/" in signature_sent(cloud, STORES["S3"])
+
+
+@pytest.mark.parametrize(
+    ("text", "complaint"),
+    [
+        ("[default]\nservices = site\n", r"names \[services site\]"),
+        (f"[default]\naws_secret_access_key {SECRET[:-2]}\n", "cannot parse .*config"),
+        ("[default]\nca_bundle = absent.pem\n", "cannot read the CA bundle absent.pem"),
+        ("[default]\nca_bundle = ~/.aws/config\n", "holds no certificate"),
+    ],
+    ids=["no services", "garbled", "no bundle", "bad bundle"],
+)
+def test_a_config_file_that_cannot_be_followed_is_refused(jt, cloud, monkeypatch, text, complaint):
+    write_profiles(jt, text)
+    set_variables(monkeypatch, AWS_ACCESS_KEY_ID="OWNKEY", AWS_SECRET_ACCESS_KEY=SECRET)
+    with pytest.raises(jobtape.Error, match=complaint) as raised:
+        jobtape.Store(STORES["S3"])
+    assert SECRET[:-2] not in str(raised.value) and not cloud.requests
+
+
+@needs("openssl")
+@pytest.mark.parametrize("source", ["variable", "profile"])
+def test_a_sites_own_authority_is_trusted_once_it_is_named(jt, monkeypatch, source):
+    with Mock(tls=own_authority()) as site:
+        set_variables(monkeypatch, AWS_ENDPOINT_URL=site.url, AWS_ACCESS_KEY_ID="OWNKEY", AWS_SECRET_ACCESS_KEY=SECRET)
+        with pytest.raises(jobtape.Error, match=r"its certificate is not trusted.* AWS_CA_BUNDLE"):
+            jobtape.Store(STORES["S3"])
+        if source == "variable":
+            monkeypatch.setenv("AWS_CA_BUNDLE", "cert")
+        else:
+            write_profiles(jt, "[default]\nca_bundle = cert\n")
+        assert "Credential=OWNKEY/" in signature_sent(site, STORES["S3"])
+
+
 def test_a_profile_may_get_its_keys_from_a_program(jt, cloud):
     (jt.folder / "keys").write_text(json.dumps({"Version": 1, "AccessKeyId": "MADEKEY", "SecretAccessKey": SECRET}))
     write_profiles(jt, f"[profile lab]\ncredential_process = cat {jt.folder}/keys\n")
@@ -118,11 +179,7 @@ def test_a_profile_that_cannot_work_is_refused(jt, cloud, text, complaint):
 
 @needs("openssl")
 def test_web_identity_is_exchanged_at_sts(jt, keys, monkeypatch):
-    names = "-subj /CN=sts -addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=CA:FALSE"
-    make = f"openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -keyout key -out cert {names}"
-    subprocess.run(make.split(), check=True, capture_output=True)
-    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)  # The client will not send its token in the clear.
-    tls.load_cert_chain("cert", "key")
+    tls = own_authority()  # The client will not send its token in the clear.
     (jt.folder / "token").write_text("the-pod's-token")
     granted = (
         "<AssumeRoleWithWebIdentityResponse><AssumeRoleWithWebIdentityResult><Credentials>"

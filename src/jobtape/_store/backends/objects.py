@@ -8,9 +8,10 @@ import contextlib
 import os
 import re
 import threading
+import time
 from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime, timedelta
-from typing import Any
+from typing import Any, NamedTuple
 
 import obstore.exceptions
 import obstore.store
@@ -24,6 +25,7 @@ from jobtape._store.backends.interface import Entry, StoreMissing
 # obstore's own defaults would wait three minutes on a frozen server. Longer outages are our callers' to wait out.
 _RETRIES = {"max_retries": 2, "retry_timeout": timedelta(seconds=3)}
 _DEADLINES = {"connect_timeout": "3s", "timeout": "30s"}
+_GCS_PAUSE_S = 1.0
 _ENDPOINT_VARIABLES = ("AZURE_STORAGE_ENDPOINT", "AZURE_ENDPOINT", "GOOGLE_BASE_URL")
 
 _AZURE_CLIENT = ("AZURE_CLIENT_ID|AZURE_STORAGE_CLIENT_ID", "AZURE_TENANT_ID|AZURE_STORAGE_TENANT_ID")
@@ -67,11 +69,18 @@ class ObjectBackend:
 
     def __init__(self, location: Location, cloud: str) -> None:
         self._url = location.url
+        self._pacer = _WritePacer() if cloud == GCS else None
         with signing_in(cloud, location.credentials, location.url) as arguments:
-            if cloud == S3 and (endpoint := s3_endpoint() or location.endpoint or arguments.get("endpoint")):
-                arguments["endpoint"] = endpoint
+            client: dict[str, object] = dict(_DEADLINES)
+            if cloud == S3:
+                profile = _profile_settings(location.credentials.partition(":")[2])
+                region = os.environ.get("AWS_REGION") or os.environ.get("AWS_DEFAULT_REGION") or profile.region
+                found = {"endpoint": s3_endpoint() or location.endpoint or profile.endpoint, "region": region}
+                arguments |= {name: value for name, value in found.items() if value}
+                if bundle := os.environ.get("AWS_CA_BUNDLE") or profile.ca_bundle:
+                    client["root_certificate"] = _read_certificates(bundle)
             endpoints = [arguments.get("endpoint", ""), *(os.environ.get(name, "") for name in _ENDPOINT_VARIABLES)]
-            client = _DEADLINES | {"allow_http": any(endpoint.startswith("http://") for endpoint in endpoints)}
+            client["allow_http"] = any(endpoint.startswith("http://") for endpoint in endpoints)
             build: Any = obstore.store.from_url
             try:
                 self.client = build(location.url, client_options=client, retry_config=_RETRIES, **arguments)
@@ -79,11 +88,11 @@ class ObjectBackend:
                 raise Refused(f"cannot use the store {self._url}: {cause_of(error)}") from None
 
     def put(self, key: str, parts: Sequence[bytes]) -> None:
-        with self._errors("write"):
+        with self._errors("write"), self._paced(key):
             self.client.put(key, b"".join(parts), use_multipart=False)
 
     def create(self, key: str, data: bytes) -> bool:
-        with self._errors("write"), contextlib.suppress(obstore.exceptions.AlreadyExistsError):
+        with self._errors("write"), contextlib.suppress(obstore.exceptions.AlreadyExistsError), self._paced(key):
             self.client.put(key, data, mode="create")
             return True
         return False
@@ -133,6 +142,9 @@ class ObjectBackend:
     def tidy(self, prefix: str, before_us: int) -> None:
         """Does nothing, since an interrupted put leaves nothing behind."""
 
+    def _paced(self, key: str) -> contextlib.AbstractContextManager[None]:
+        return self._pacer.writing(key) if self._pacer else contextlib.nullcontext()
+
     @contextlib.contextmanager
     def _errors(self, verb: str) -> Iterator[None]:
         try:
@@ -141,6 +153,22 @@ class ObjectBackend:
             if lacks_bucket(error):
                 raise StoreMissing(f"cannot {verb} the store {self._url}: there is no such bucket") from None
             raise StoreUnavailable(f"cannot {verb} the store {self._url}: {cause_of(error)}") from None
+
+
+class _WritePacer:
+    """Keeps a second between two writes to one object, since GCS refuses them if they come any faster."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._free_at: dict[str, float] = {}
+
+    @contextlib.contextmanager
+    def writing(self, key: str) -> Iterator[None]:
+        time.sleep(max(0.0, self._free_at.get(key, 0.0) - time.monotonic()))
+        yield
+        with self._lock:
+            now = time.monotonic()
+            self._free_at = {other: at for other, at in self._free_at.items() if at > now} | {key: now + _GCS_PAUSE_S}
 
 
 def lacks_bucket(error: Exception) -> bool:
@@ -153,6 +181,11 @@ def cause_of(error: Exception) -> str:
     if server_said := re.search(r"<Code>(\w+)</Code>\s*<Message>([^<\n]*)", text):
         return f"{server_said[1]}: {server_said[2]}"
     host = re.search(r"https?://(?:[^/\s@]*@)?([^/\s?]+)", text)
+    if host and (certificate := re.search(r"InvalidCertificate\(\s*(\w+)", text)):
+        variable = "AWS_CA_BUNDLE" if "S3" in text.partition("\n")[0] else "SSL_CERT_FILE"
+        problem = f"{host[1]}: its certificate is not trusted ({certificate[1]})"
+        advice = f"if the site has its own authority, name its file in {variable}"
+        return f"{problem}; {advice}" if certificate[1] == "UnknownIssuer" else problem
     if host and (system_said := re.findall(r'message: "([^"]+)"|(TimedOut)', text)):
         return f"{host[1]}: {system_said[-1][0] or 'no answer in time'}"
     if host and "error sending request" in text:
@@ -203,7 +236,7 @@ def _from_profile(name: str) -> dict[str, Any]:
     try:
         session = botocore.session.Session(profile=name)
         session.set_config_variable("defaults_mode", "legacy")  # `auto` asks the metadata address for a region.
-        config, region = session.get_scoped_config(), session.get_config_variable("region")
+        session.get_scoped_config()  # This raises if there is no such profile.
         _refuse_metadata_sources(name, session.full_config["profiles"])
         for provider in _FROM_METADATA:
             session.get_component("credential_provider").remove(provider)
@@ -227,8 +260,59 @@ def _from_profile(name: str) -> dict[str, Any]:
             "expires_at": expires_at,
         }
 
-    arguments = {"region": os.environ.get("AWS_REGION") or region, "endpoint": config.get("endpoint_url")}
-    return {"credential_provider": provide} | {key: value for key, value in arguments.items() if value}
+    return {"credential_provider": provide}
+
+
+class _ProfileSettings(NamedTuple):
+    """What an AWS profile says of where S3 is. As with AWS's own tools, it holds wherever the keys come from."""
+
+    endpoint: str | None = None
+    region: str | None = None
+    ca_bundle: str | None = None
+
+
+def _profile_settings(name: str) -> _ProfileSettings:
+    """Reads a profile, or else the usual one. A file that cannot be read is refused, or requests might go to Amazon."""
+    name = name or os.environ.get("AWS_PROFILE") or os.environ.get("AWS_DEFAULT_PROFILE") or "default"
+    config = _read_aws_file("AWS_CONFIG_FILE", "~/.aws/config")
+    profile = config.get(f"profile {name}") or (config.get(name, {}) if name == "default" else {})
+    profile |= _read_aws_file("AWS_SHARED_CREDENTIALS_FILE", "~/.aws/credentials").get(name, {})
+    endpoint = profile.get("endpoint_url")
+    if services := profile.get("services"):
+        if (section := config.get(f"services {services}")) is None:
+            raise Refused(f"the AWS profile {name!r} names [services {services}], which its config file lacks")
+        if own := re.search(r"(?m)^endpoint_url\s*=\s*(\S+)", section.get("s3", "")):
+            endpoint = own[1]
+    ignore = "ignore_configured_endpoint_urls"
+    if (os.environ.get(f"AWS_{ignore.upper()}") or profile.get(ignore, "")).lower() == "true":
+        endpoint = None
+    return _ProfileSettings(endpoint, profile.get("region"), profile.get("ca_bundle"))
+
+
+def _read_aws_file(variable: str, usual_path: str) -> dict[str, dict[str, str]]:
+    """Returns a file's sections. botocore could, but it takes longer to import than a short job takes to run."""
+    path = os.path.expanduser(os.environ.get(variable) or usual_path)
+    if not os.path.isfile(path):
+        return {}
+    import configparser
+
+    parser = configparser.RawConfigParser()
+    try:
+        parser.read(path, encoding="utf-8")
+    except (configparser.Error, UnicodeError) as error:  # Its message quotes the line, which may hold a key.
+        raise Refused(f"cannot parse {path} ({type(error).__name__})") from None
+    return {" ".join(re.sub("[\"']", "", name).split()): dict(parser[name]) for name in parser.sections()}
+
+
+def _read_certificates(path: str) -> bytes:
+    try:
+        with open(os.path.expanduser(path), "rb") as file:
+            certificates = file.read()
+    except OSError as error:
+        raise Refused(f"cannot read the CA bundle {path}: {describe(error)}") from None
+    if b"-----BEGIN CERTIFICATE-----" not in certificates:
+        raise Refused(f"the CA bundle {path} holds no certificate in PEM form")
+    return certificates
 
 
 def _refuse_metadata_sources(name: str, profiles: dict[str, dict[str, str]]) -> None:
