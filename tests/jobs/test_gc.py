@@ -8,9 +8,11 @@ from tapes import Taping, record
 
 import jobtape
 from jobtape._base.settings import Location
-from jobtape._jobs import removal
+from jobtape._format import keys
+from jobtape._jobs import removal, task_counts
 from jobtape._jobs.catalog import Catalog
 from jobtape._jobs.gc import Collector
+from jobtape._jobs.refs import Selection, parse_ref
 from jobtape._store.backends.folder import FolderBackend
 
 DAY_S = 86400
@@ -161,6 +163,86 @@ def test_a_kill_or_a_rival_at_any_step_of_gc_strands_nothing(jt, monkeypatch, in
         left = [path.split("/")[0] for path in files(store) if not path.startswith(("removed", "jobtape.json"))]
         assert sorted(left) == (["jobs", "recent", "recent", "recent"] if kept else []), step
     assert step > 15
+
+
+def states(store):
+    """What each way of asking says of the job j."""
+    catalog = Catalog(Location(str(store)))
+    job = catalog.load(keys.key_of("j"))
+    listed = {one.state for one in catalog.skimmed_jobs()}
+    assert listed <= ({job.state} if job else set())
+    return job and (job.state, [(task.name, task.state, len(task.attempts)) for task in job.tasks])
+
+
+def make_retried_job(jt):
+    for task, state in [("a", "failed"), ("b", "succeeded"), ("c", "failed"), ("c", "succeeded")]:
+        record("j", task, state=state)
+
+
+def make_partly_packed_job(jt):
+    make_retried_job(jt)
+    collect(jt.store)
+    record("j", "b", state="failed")
+    record("j", "d")
+
+
+def make_halted_batch(jt):
+    jt("map", "--job", "j", "-j", 1, "--max-fails", 1, "--array", "1-4", "--", "test", "{}", "!=", 2, status=1)
+
+
+@pytest.mark.parametrize(
+    ("make", "ref"),
+    [
+        (make_retried_job, "j"),
+        (make_retried_job, "j/[ac]"),
+        (make_partly_packed_job, "j"),
+        (make_partly_packed_job, "j/b"),
+        (make_halted_batch, "j"),
+        (make_halted_batch, "j/*"),
+        (make_halted_batch, "j/[23]"),
+    ],
+)
+def test_rm_killed_at_any_step_leaves_the_job_as_it_was_or_as_it_is_to_be(jt, monkeypatch, make, ref):
+    monkeypatch.setattr(os, "fsync", lambda _: None)
+    monkeypatch.setattr(task_counts, "_FEWEST_TASKS", 1)
+    make(jt)
+
+    def remove(store):
+        selection = Selection(catalog := Catalog(Location(str(store))), parse_ref(ref))
+        removal.remove(catalog, selection.job, selection.is_whole_job)
+
+    def kill():
+        killed.append(True)
+        raise Killed
+
+    remove(finished := shutil.copytree(jt.store, jt.folder / "finished"))
+    before, after = states(jt.store), states(finished)
+    assert before[0] == "failed" and after != before
+    for step in itertools.count():
+        store, killed = shutil.copytree(jt.store, jt.folder / f"store-{step}"), []
+        with interrupted_at(monkeypatch, step, kill):
+            remove(store)
+        if not killed:
+            break
+        assert states(store) == (after if step else before), step
+        collect(store)
+        assert states(store) == (after if step else before), step
+        assert not list(store.rglob("*.removal")) and (after or not step or not (store / "jobs").exists()), step
+    assert step > 4
+
+
+@pytest.mark.slow
+def test_a_name_can_be_used_again_after_a_killed_rm(jt, monkeypatch):
+    make_halted_batch(jt)
+
+    def kill():
+        raise Killed
+
+    with interrupted_at(monkeypatch, 1, kill):
+        jobtape.Store().delete("j")
+    jt("map", "--job", "j", "--", "true", ":::", "a")
+    jt("gc")
+    assert states(jt.store) == ("succeeded", [("1", "succeeded", 1)])
 
 
 def test_a_full_store_can_be_emptied(jt, small_disk, monkeypatch):

@@ -85,6 +85,19 @@ class Halt(Record, frozen=True):
     """`rm` took their tapes, so one that has none left is not lost."""
 
 
+class Removal(Record, frozen=True):
+    """What `rm` is deleting from a job. Readers take all of it for gone, so no kill can leave a part of it in sight.
+
+    `batch` is the id of a batch that goes too. If the batch stays, `halt` is what its ledger is to say of these tasks.
+    """
+
+    time_us: Time
+    attempts: frozenset[str]
+    is_whole_job: bool = False
+    batch: str | None = None
+    halt: Halt | None = None
+
+
 class HostEviction(Record, frozen=True):
     """Workers on `host` hand back their tasks, if their submission's number is `submission` or less."""
 

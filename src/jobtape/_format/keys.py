@@ -122,6 +122,10 @@ def owner(job_name: str) -> str:
     return f"{job(key_of(job_name))}claims/owner"
 
 
+def element_claim(job_name: str, array_index: int, restarts: int) -> str:
+    return f"{job(key_of(job_name))}claims/elements/{array_index}.{restarts}"
+
+
 def verdicts(job_key: str) -> str:
     return f"{job(job_key)}verdicts/"
 
@@ -145,6 +149,15 @@ def parse_pack(key: str) -> tuple[str, str] | None:
         first, last, _ = parts[3].split("_")
         return first, last
     return None
+
+
+def removal(job_key: str, removal_id: str) -> str:
+    """Returns the key of an unfinished removal. It lies among the packs, since every reader lists those anyway."""
+    return f"{packs(job_key)}{removal_id}.removal"
+
+
+def is_removal(key: str) -> bool:
+    return key.endswith(".removal")
 
 
 def batch(job_key: str) -> str:

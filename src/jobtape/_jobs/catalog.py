@@ -180,11 +180,16 @@ class Catalog:
         self, job_key: str, task_key: str | None, known: Iterable[StoredTape], ledger: "Ledger | None" = None
     ) -> StoredJob | None:
         tapes = {tape.prefix: tape for tape in known}
-        listings = self.lister.tapes(job_key, task_key)
+        listings, removals = self.lister.tapes_and_removals(job_key, task_key)
         new = self.tapes({prefix: listing for prefix, listing in listings.items() if prefix not in tapes})
         found = [*(tape for prefix, tape in tapes.items() if prefix in listings), *new]
         may_be_batch = any(tape.start.launch for tape in found) if found else task_key is None
         ledger = ledger or (self.ledger(job_key) if may_be_batch else None)
+        for removal in removals:
+            if ledger and ledger.batch and removal.batch == ledger.batch.id:
+                ledger = None
+            elif ledger and removal.halt:
+                ledger.schedule.apply(removal.halt)
         if not found and not (ledger and ledger.batch):
             return None
         return assemble(job_key, found, ledger, Verdicts(self.backend, job_key), is_whole=task_key is None)
@@ -192,7 +197,7 @@ class Catalog:
     def _skim(self, job_key: str) -> StoredJob | None:
         """Loads a batch, and only counts most of the tasks that succeeded if it is large."""
         ledger = self.ledger(job_key)
-        if skimmed := skim(self.lister, ledger):
+        if (skimmed := skim(self.lister, ledger)) and not self.lister.removals(job_key):
             job = assemble(job_key, self.tapes(skimmed.listings), ledger, None, True, skimmed.counted)
             if not any(task.has_vanished for task in job.tasks):
                 return job

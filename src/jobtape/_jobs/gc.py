@@ -78,6 +78,8 @@ class Collector:
             if job and self._user and removal.owners(job) - {self._user}:
                 return None
             if not self._is_dry_run:
+                if removal.finish_interrupted(self._catalog, job_key):
+                    job = self._catalog.load_recorded(job_key)
                 self._clear_debris(job_key, job)
             footprint = _footprint_of(job) if job else None
             if job and footprint and not footprint.is_over and job.state == LOST:
@@ -93,7 +95,7 @@ class Collector:
             self.packed_tapes += sum(listing.pack is None for listing in tapes.values())
 
     def _clear_debris(self, job_key: str, job: StoredJob | None) -> None:
-        """Finishes a removal or a packing that was cut short. Any other stray object may be evidence, and stays."""
+        """Deletes what a killed packing or a write to a removed job left. Other strays may be evidence, and stay."""
         tapes = {tape.prefix: tape.listing for tape in job.tapes} if job else {}
         removed_us = functools.cache(functools.partial(shipping.removed_us, self._backend))
         entries = list(self._backend.walk(keys.job(job_key)))
@@ -109,7 +111,7 @@ class Collector:
                         removed_us(job_key), removed_us(attempt_id)
                     )
             else:
-                is_orphan = not job and not started and not keys.parse_pack(entry.key)
+                is_orphan = not job and not started and not entry.key.startswith(keys.packs(job_key))
                 is_debris = is_orphan and removed_us(job_key) > 0
             debris += [entry] * is_debris
         packing.delete_loose(self._backend, debris)

@@ -1,17 +1,24 @@
-"""Removes tapes, in an order that is safe to interrupt."""
+"""Removes tapes. One write takes them all out of sight, so a kill leaves the job as it was or as it is to be.
+
+That write is a record of the removal. It is deleted last, and until then anyone may finish the work from it.
+"""
 
 import contextlib
+import os
+
+from msgspec.structs import replace
 
 from jobtape._base.errors import Refused, StoreUnavailable
 from jobtape._base.units import now_us
 from jobtape._format import keys, ranges, records
-from jobtape._format.batches import DriverRecord, Halt
-from jobtape._format.records import Tombstone
+from jobtape._format.batches import DriverRecord, Halt, Removal
+from jobtape._format.records import SUCCEEDED, Tombstone
 from jobtape._jobs.catalog import Catalog
 from jobtape._jobs.job import StoredJob
 from jobtape._store import packing, recent
 from jobtape._store.backends.interface import Entry
 from jobtape._store.recent import JobStart
+from jobtape._store.shipping import removed_us
 
 
 def check_removable(job: StoredJob, user: str | None) -> None:
@@ -29,62 +36,116 @@ def owners(job: StoredJob) -> set[str]:
 
 
 def remove(catalog: Catalog, job: StoredJob, is_whole_job: bool = True) -> None:
-    """Deletes the tapes in `job`. Any other, such as one that has begun since it was read, is left whole.
-
-    Tombstones go first, so that a late `ship` brings nothing back, and so that `gc` can tell what a
-    kill left behind from what must be kept.
-    """
+    """Deletes the tapes in `job`. Any other, such as one that has begun since it was read, is left whole."""
     backend, starts = catalog.backend, [tape.start for tape in job.tapes]
-    to_delete = {tape.prefix for tape in job.tapes}
-    removed_us = max([now_us(), *(start.time_us for start in starts)])
-    loose = [
-        entry for entry in backend.walk(keys.tasks(job.key)) if (keys.split_tape(entry.key) or "-")[0] in to_delete
-    ]
-    for name in [job.key] if is_whole_job else [start.id for start in starts]:
-        tombstone = [records.encode(Tombstone(removed_us))]
-        try:
-            backend.put(keys.tombstone(name), tombstone)
-        except StoreUnavailable:  # The store may be full, which is the very reason to remove something.
-            packing.delete_loose(backend, loose)
-            backend.delete(
-                [pack.key for pack in catalog.lister.packs(job.key) if _holds_only(catalog, pack, to_delete)]
-            )
-            backend.put(keys.tombstone(name), tombstone)
-    if is_whole_job:
-        backend.delete([keys.batch(job.key)])
-    elif job.ledger:
-        places = ranges.gather(
-            [*(task.place for task in job.tasks if task.ledger), *(one.launch.task for one in starts if one.launch)]
-        )
-        job.ledger.halt(Halt(job.ledger.schedule.last_round, "its tapes were removed", places, is_removal=True))
-    packing.delete_loose(backend, loose)
-    while not _rewrite_packs_without(catalog, job.key, to_delete):
-        pass
+    key, removal = keys.removal(job.key, os.urandom(8).hex()), _plan(catalog, job, is_whole_job)
+    try:
+        backend.put(key, [records.encode(removal)])
+    except StoreUnavailable:  # The store may be full, which is the very reason to remove something.
+        _write_to_full_store(catalog, job.key, key, removal)
     recent.remove(backend, (JobStart(one.user, one.id, one.kind, job.name) for one in starts if not one.launch))
-    left = [entry.key for entry in backend.walk(keys.job(job.key))]
-    if not catalog.lister.tapes(job.key):
-        drivers = (
-            records.decode(backend.get(key), DriverRecord) for key in left if key.startswith(keys.drivers(job.key))
-        )
-        recent.remove(backend, (JobStart(driver.user, driver.id, "map", job.name) for driver in drivers if driver))
-        backend.delete([key for key in left if is_whole_job or not keys.parse_pack(key)])
-        backend.tidy(keys.job(job.key), removed_us)
+    _finish(catalog, job.key, removal)
+    backend.delete([key])
+    finish_interrupted(catalog, job.key)
+    backend.tidy(keys.job(job.key), removal.time_us)
 
 
-def _holds_only(catalog: Catalog, pack: Entry, to_delete: set[str]) -> bool:
-    return bool(tapes := catalog.lister.in_pack(pack)) and to_delete.issuperset(tapes or ())
+def finish_interrupted(catalog: Catalog, job_key: str) -> bool:
+    """Finishes the removals from a job that were killed, and says if there were any. It is safe beside a live one."""
+    removals = catalog.lister.removals(job_key)
+    for key, removal in removals.items():
+        _finish(catalog, job_key, removal)
+        catalog.backend.delete([key])
+    return bool(removals)
 
 
-def _rewrite_packs_without(catalog: Catalog, job_key: str, to_delete: set[str]) -> bool:
+def _plan(catalog: Catalog, job: StoredJob, is_whole_job: bool) -> Removal:
+    prefixes, starts = {tape.prefix for tape in job.tapes}, [tape.start for tape in job.tapes]
+    time_us = max([now_us(), *(start.time_us for start in starts)])
+    removal = Removal(time_us, frozenset(map(keys.id_in, prefixes)), is_whole_job)
+    if is_whole_job or (job.ledger and catalog.lister.tapes(job.key).keys() <= prefixes):
+        batch = catalog.ledger(job.key).batch
+        return replace(removal, batch=batch and batch.id)
+    if not job.ledger:
+        return removal
+    places = [*(task.place for task in job.tasks if task.ledger), *(one.launch.task for one in starts if one.launch)]
+    halt = Halt(job.ledger.schedule.last_round, "its tapes were removed", ranges.gather(places), is_removal=True)
+    return replace(removal, halt=halt)
+
+
+def _write_to_full_store(catalog: Catalog, job_key: str, key: str, removal: Removal) -> None:
+    """Makes room for the record. Output goes first, since no state depends on it, and failures go last."""
+    backend, lister = catalog.backend, catalog.lister
+    loose = _loose_objects(catalog, job_key, removal)
+    backend.delete([entry.key for entry in loose if entry.key.endswith(".zst")])
+    with contextlib.suppress(StoreUnavailable):
+        backend.put(key, [records.encode(removal)])
+        return
+    listings = {one: found for one, found in lister.tapes(job_key).items() if keys.id_in(one) in removal.attempts}
+    for tape in sorted(catalog.tapes(listings), key=lambda tape: tape.state != SUCCEEDED):
+        if (pack := tape.listing.pack) is None:
+            packing.delete_loose(backend, list(tape.listing.objects.values()))
+        elif (lister.in_pack(pack) or {}).keys() <= listings.keys():
+            backend.delete([pack.key])
+        with contextlib.suppress(StoreUnavailable):
+            backend.put(key, [records.encode(removal)])
+            return
+    backend.put(key, [records.encode(removal)])
+
+
+def _finish(catalog: Catalog, job_key: str, removal: Removal) -> None:
+    """Writes a removal's tombstones and deletes what it names. It is safe to repeat."""
+    try:
+        _write_tombstones(catalog, job_key, removal)
+    except StoreUnavailable:  # A full store has room for them only afterwards.
+        _delete(catalog, job_key, removal)
+        _write_tombstones(catalog, job_key, removal)
+    else:
+        _delete(catalog, job_key, removal)
+
+
+def _write_tombstones(catalog: Catalog, job_key: str, removal: Removal) -> None:
+    """Tombstones keep a late `ship` from bringing anything back, and tell a `gc` that is packing to give up."""
+    for name in [job_key] if removal.is_whole_job else sorted(removal.attempts):
+        if not removal.is_whole_job or removed_us(catalog.backend, name) < removal.time_us:
+            catalog.backend.put(keys.tombstone(name), [records.encode(Tombstone(removal.time_us))])
+
+
+def _delete(catalog: Catalog, job_key: str, removal: Removal) -> None:
+    """Deletes a removal's tapes, and the job's other records too if no tape is left."""
+    backend, ledger = catalog.backend, catalog.ledger(job_key)
+    packing.delete_loose(backend, _loose_objects(catalog, job_key, removal))
+    while not _rewrite_packs_without(catalog, job_key, removal.attempts):
+        pass
+    if removal.halt:
+        ledger.halt(removal.halt)
+    if (batch := ledger.batch) and batch.id != removal.batch:
+        return
+    if batch:
+        backend.delete([keys.batch(job_key)])
+    left = [entry.key for entry in backend.walk(keys.job(job_key)) if not keys.is_removal(entry.key)]
+    if not catalog.lister.tapes(job_key):
+        if batch:
+            found = (backend.get(key) for key in left if key.startswith(keys.drivers(job_key)))
+            drivers = filter(None, (records.decode(data, DriverRecord) for data in found))
+            recent.remove(backend, [JobStart(one.user, one.id, "map", batch.job) for one in drivers])
+        backend.delete([key for key in left if removal.is_whole_job or not keys.parse_pack(key)])
+
+
+def _loose_objects(catalog: Catalog, job_key: str, removal: Removal) -> list[Entry]:
+    entries = catalog.backend.walk(keys.tasks(job_key))
+    return [one for one in entries if keys.split_tape(one.key) and keys.id_in(one.key) in removal.attempts]
+
+
+def _rewrite_packs_without(catalog: Catalog, job_key: str, attempts: frozenset[str]) -> bool:
     """Replaces each pack that holds one of these tapes. Returns False if the packs changed meanwhile."""
     for pack in catalog.lister.packs(job_key):
         if (tapes := catalog.lister.in_pack(pack)) is None:
             return False
-        if to_delete & tapes.keys():
+        kept = {prefix: one for prefix, one in tapes.items() if keys.id_in(prefix) not in attempts}
+        if len(kept) < len(tapes):
             with contextlib.suppress(packing.SourceGone):
-                packing.write_packs(
-                    catalog.backend, job_key, {key: one for key, one in tapes.items() if key not in to_delete}
-                )
+                packing.write_packs(catalog.backend, job_key, kept)
                 catalog.backend.delete([pack.key])
                 continue
             return False

@@ -6,9 +6,11 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from jobtape._base.units import KIB
 from jobtape._format import keys, records
+from jobtape._format.names import is_id
 from jobtape._store.backends.interface import Backend, Entry, Readable
 
 if TYPE_CHECKING:
+    from jobtape._format.batches import Removal
     from jobtape._format.packs import TapeSummary
 
 _TRIES_WHILE_PACKING = 5
@@ -38,7 +40,32 @@ class TapeLister:
 
     def tapes(self, job_key: str, task_key: str | None = None) -> dict[str, Listing]:
         """Returns listings by their prefixes. A packed tape is whole, and so wins over what is left loose of it."""
-        return self.loose_tapes(job_key, task_key) | self._packed(job_key, task_key)
+        return self.tapes_and_removals(job_key, task_key)[0]
+
+    def tapes_and_removals(
+        self, job_key: str, task_key: str | None = None
+    ) -> "tuple[dict[str, Listing], list[Removal]]":
+        """Returns the tapes that no unfinished removal names, and those removals."""
+        loose = self.loose_tapes(job_key, task_key)
+        packed, listed = self._packed(job_key, task_key)
+        tapes, removals = loose | packed, list(self._read_removals(listed).values())
+        for removal in removals:
+            tapes = {prefix: one for prefix, one in tapes.items() if keys.id_in(prefix) not in removal.attempts}
+        return tapes, removals
+
+    def removals(self, job_key: str) -> "dict[str, Removal]":
+        """Returns a job's unfinished removals, by their keys."""
+        return self._read_removals(self._backend.walk(keys.packs(job_key)))
+
+    def attempt_ids(self, job_key: str, task_key: str) -> set[str]:
+        """Returns the ids of a task's attempts, without listing or reading any tape."""
+        ids = set(filter(is_id, self._backend.folders(keys.task(job_key, task_key))))
+        for pack in self.packs(job_key):
+            if _spans(pack, task_key):
+                ids.update(
+                    one.id for one in self.summaries_in(pack) or () if one.task_key == task_key and is_id(one.id)
+                )
+        return ids
 
     def loose_tapes(self, job_key: str, task_key: str | None = None) -> dict[str, Listing]:
         return self._group(self._backend.walk(keys.task(job_key, task_key) if task_key else keys.tasks(job_key)))
@@ -50,14 +77,11 @@ class TapeLister:
         """Returns one tape's listing, which has no objects if there is no such tape."""
         if (loose := self.loose_tape(prefix)).objects:
             return loose
-        return self._packed(keys.job_key_in(prefix), keys.task_key_in(prefix)).get(prefix, loose)
+        return self._packed(keys.job_key_in(prefix), keys.task_key_in(prefix))[0].get(prefix, loose)
 
     def packs(self, job_key: str) -> list[Entry]:
         """Lists a job's packs, and forgets what was read of any other, so that memory holds one job's at most."""
-        packs = [entry for entry in self._backend.walk(keys.packs(job_key)) if keys.parse_pack(entry.key)]
-        known = self._read_packs
-        self._read_packs = {pack: known[pack] for pack in packs if pack in known}
-        return packs
+        return self._packs_among(self._backend.walk(keys.packs(job_key)))
 
     def in_pack(self, pack: Entry) -> dict[str, Listing] | None:
         """Returns a pack's tapes. That is None if the pack is gone, and empty if it is damaged."""
@@ -71,19 +95,32 @@ class TapeLister:
 
         return records.decode(fetch_index(self._backend, pack.key), list[TapeSummary])
 
-    def _packed(self, job_key: str, task_key: str | None) -> dict[str, Listing]:
+    def _packs_among(self, listed: Iterable[Entry]) -> list[Entry]:
+        packs, known = [entry for entry in listed if keys.parse_pack(entry.key)], self._read_packs
+        self._read_packs = {pack: known[pack] for pack in packs if pack in known}
+        return packs
+
+    def _read_removals(self, listed: Iterable[Entry]) -> "dict[str, Removal]":
+        if not (found := [entry.key for entry in listed if keys.is_removal(entry.key)]):
+            return {}
+        from jobtape._format.batches import Removal
+
+        return {key: removal for key in found if (removal := records.decode(self._backend.get(key), Removal))}
+
+    def _packed(self, job_key: str, task_key: str | None) -> tuple[dict[str, Listing], list[Entry]]:
+        """Returns the packed tapes, and all that was listed beside their packs."""
         found: dict[str, Listing] = {}
         for _ in range(_TRIES_WHILE_PACKING):
-            contents = [self.in_pack(pack) for pack in self.packs(job_key) if self._may_hold(pack, task_key)]
+            listed = list(self._backend.walk(keys.packs(job_key)))
+            contents = [self.in_pack(pack) for pack in self._packs_among(listed) if self._may_hold(pack, task_key)]
             for listings in filter(None, contents):
                 found |= listings
             if None not in contents:
                 break
-        return {prefix: listing for prefix, listing in found.items() if task_key in (None, keys.task_key_in(prefix))}
+        return {prefix: one for prefix, one in found.items() if task_key in (None, keys.task_key_in(prefix))}, listed
 
     def _may_hold(self, pack: Entry, task_key: str | None) -> bool:
-        first, last = keys.parse_pack(pack.key) or ("", "")
-        if task_key is None or not first <= task_key <= last:
+        if task_key is None or not _spans(pack, task_key):
             return task_key is None
         summaries = None if pack in self._read_packs else self.summaries_in(pack)
         return summaries is None or any(summary.task_key == task_key for summary in summaries)
@@ -102,6 +139,11 @@ class TapeLister:
 
     def _group(self, entries: Iterable[Entry]) -> dict[str, Listing]:
         return _group(entries, Listing(self._backend, {}, None, self._is_export))
+
+
+def _spans(pack: Entry, task_key: str) -> bool:
+    first, last = keys.parse_pack(pack.key) or ("", "")
+    return first <= task_key <= last
 
 
 def _group(entries: Iterable[Entry], empty: Listing) -> dict[str, Listing]:

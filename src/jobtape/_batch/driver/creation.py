@@ -26,6 +26,7 @@ from jobtape._batch.private.manifest import BatchOptions, Manifest
 from jobtape._format import keys, names, records
 from jobtape._format.batches import Batch, TaskTable
 from jobtape._jobs.catalog import Catalog, open_catalog
+from jobtape._jobs.removal import finish_interrupted
 from jobtape._runner.plan import as_pairs
 from jobtape._runner.spawning import check_room_for_one
 from jobtape._schedulers import engine_named, runs_locally
@@ -55,6 +56,7 @@ def create(
     backend, key_file = backend_for_writing(catalog.location), KeyFile()
     if create_if_absent(backend, url):
         notify(f"created a store at {url}")
+    finish_interrupted(catalog, job_key)
     try:
         if catalog.ledger(job_key).batch or any(backend.walk(keys.tasks(job_key))) or catalog.lister.packs(job_key):
             raise HasDriver
