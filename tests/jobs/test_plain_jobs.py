@@ -297,6 +297,12 @@ def test_the_lsf_example_has_a_failure_of_each_sort(jt, lsf):
 SLURM = {"SLURM_JOB_ID": "7", "SLURM_CLUSTER_NAME": "a"}
 
 
+def element(index, began, size=4, restarts=0):
+    numbers = {"ID": index, "MIN": 1, "MAX": size, "COUNT": size, "STEP": 1}
+    run = {"SLURM_JOB_START_TIME": str(began), "SLURM_RESTART_COUNT": str(restarts)}
+    return run | {f"SLURM_ARRAY_TASK_{name}": str(number) for name, number in numbers.items()}
+
+
 @pytest.mark.parametrize(
     ("usual", "runs"),
     [
@@ -311,6 +317,16 @@ SLURM = {"SLURM_JOB_ID": "7", "SLURM_CLUSTER_NAME": "a"}
             ],
         ),
         (SLURM, [({"SLURM_ARRAY_TASK_ID": n, "SLURM_JOB_START_TIME": n}, "slurm-7") for n in "12"]),
+        (
+            SLURM,
+            [
+                *((one, "slurm-7") for one in (element(1, 10), element(1, 10), element(2, 11), element(2, 12, 4, 1))),
+                *((one, "slurm-7.2") for one in (element(2, 20), element(3, 21), element(1, 22), element(2, 23, 4, 1))),
+                (element(9, 30, size=9), "slurm-7.3"),
+                ({"SLURM_JOB_START_TIME": "40"}, "slurm-7.4"),
+                (element(1, 50), "slurm-7.5"),
+            ],
+        ),
         (
             {"LSB_JOBID": "7"},
             [

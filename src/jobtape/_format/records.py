@@ -95,6 +95,12 @@ class Start(Record, frozen=True):
     awaits_ready: bool = False
     is_overall: bool = False
     doubt: str | None = None
+    order_us: Count | None = None
+
+    @property
+    def order(self) -> str:
+        """What attempts are sorted by. It is the id, unless this host's clock was behind an earlier attempt's."""
+        return self.id if self.order_us is None else f"{self.order_us:014x}-{self.id}"
 
     @property
     def ref(self) -> str:

@@ -208,7 +208,7 @@ def is_over(attempt: AttemptFacts) -> bool:
 
 
 def positions(attempts: Sequence[tuple[str, PlaceInBatch | None, Placement | None]]) -> list[AttemptOrder]:
-    """Numbers a task's attempts, each given by its id, its launch and its placement, and answers in the same order.
+    """Numbers a task's attempts, each given by its order, launch and placement, and answers for each in turn.
 
     A driver's count and a scheduler's count of restarts come before the time, since two nodes' clocks may differ.
     """

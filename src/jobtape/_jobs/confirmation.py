@@ -120,7 +120,7 @@ class _Confirmation:
         # A follower that is itself in the scheduler's job goes by the tapes, or it would wait for its own end.
         here = find_placement(os.environ) if self._is_followed else None
         found = collections.defaultdict(list)
-        for tape in sorted(job.tapes, key=lambda tape: tape.start.id):
+        for tape in sorted(job.tapes, key=lambda tape: tape.start.order):
             if (element := element_of(tape.start)) and re.fullmatch(JOB_ID, element[1]):
                 found[element[:2]].append(tape)
         return [_Submitted(*key, found[key]) for key in found if not here or key != (here.scheduler, here.job_id)]

@@ -199,7 +199,7 @@ def _place_of(start: Start) -> tuple[str | None, int | None, int | None]:
 def _task_of(
     key: str, suffix: str, attempts: list[StoredTape], ledger: "Ledger | None", verdicts: Verdicts | None
 ) -> StoredTask:
-    positions = states.positions([(tape.start.id, tape.start.launch, tape.start.placement) for tape in attempts])
+    positions = states.positions([(tape.start.order, tape.start.launch, tape.start.placement) for tape in attempts])
     for tape, position in zip(attempts, positions, strict=True):
         tape.join_task(position, ledger if tape.start.launch else verdicts if tape.start.placement else None, suffix)
     attempts.sort(key=lambda tape: tape.number)

@@ -90,6 +90,7 @@ class Plan(msgspec.Struct, frozen=True):
     time_limit_s: float | None = None
     inputs: list[Input] = []
     cache: CacheSpec | None = None
+    is_new_job: bool = False
 
     def with_start(self, **fields: object) -> "Plan":
         """Returns the plan with these fields of its start record changed."""
@@ -144,6 +145,7 @@ def make_plan(
     to_mask = None if options.get("mask") is False else detection.values_to_mask(command, os.environ)
     return Plan(
         RecordingConfig(start, settings.location(), limits, ready_pattern=ready, watch=watch, secrets=to_mask),
+        is_new_job=job is None and placement is None,
         allocation=_allocation(placement) if placement and task is None else None,
         echo_bytes=_echo_bytes(bool(options.get("quiet")), echo),
         merge=None if merge is None else bool(merge),

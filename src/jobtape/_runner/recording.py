@@ -378,7 +378,8 @@ def admit(plan: Plan) -> tuple[RecordingConfig, str | None]:
         try:
             notice = f"created a store at {url}" if create_if_absent(backend, url) else None
             job = _claim_job(backend, start)
-            named = replace(start, job=job, task=_claim_task(backend, plan, job))
+            task = _claim_task(backend, plan, job)
+            named = replace(start, job=job, task=task, order_us=_order_us(backend, plan, job, task))
             return replace(config, start=named, store_was_seen=True), notice
         except Error as error:
             return error
@@ -401,16 +402,29 @@ def _claim_job(backend: Backend, start: Start) -> str:
     for number in itertools.count(1):
         name = start.job + f".{number}" * (number > 1)
         if (data := backend.get(keys.owner(name))) is None:
-            if newest or backend.create(keys.owner(name), records.encode(ours)):
+            if newest and _claim_element(backend, newest, start.placement):
+                return newest
+            newest = None
+            if backend.create(keys.owner(name), records.encode(ours)):
+                _claim_element(backend, name, start.placement)
                 break
             data = backend.get(keys.owner(name))
         theirs = records.decode(data, _JobIdentity) or _JobIdentity()
-        if _may_be_equal(ours.cluster, theirs.cluster):
-            if ours.began is None:
-                newest = name
-            elif _may_be_equal(ours.began, theirs.began):
-                break
-    return newest or name
+        if _may_be_equal(ours.cluster, theirs.cluster) and _may_be_equal(ours.began, theirs.began):
+            newest = name
+    return name
+
+
+def _claim_element(backend: Backend, job: str, placement: Placement) -> bool:
+    """Returns False if the job has had this run of this element at another time, which proves it an older array."""
+    scheduler = scheduler_named(placement.scheduler)
+    _, began = scheduler.run_stamp(placement, os.environ)
+    if placement.array_index is None or not scheduler.counts_restarts or not began:
+        return True
+    key, ours = keys.element_claim(job, placement.array_index, placement.restarts), os.fsencode(began)
+    if (theirs := backend.get(key)) is None and not backend.create(key, ours):
+        theirs = backend.get(key)
+    return not theirs or theirs == ours
 
 
 def _identity_of(placement: Placement) -> _JobIdentity:
@@ -432,3 +446,16 @@ def _claim_task(backend: Backend, plan: Plan, job: str) -> str:
     while not backend.create(f"{claims}{number}", b""):
         number += 1
     return start.task if number == 1 else f"{start.task}.{number}"
+
+
+def _order_us(backend: Backend, plan: Plan, job: str, task: str) -> int | None:
+    """Returns a time that sorts after all of a task's attempts, if this host's clock would not give one."""
+    start = plan.config.start
+    is_counted = plan.allocation and start.placement and scheduler_named(start.placement.scheduler).counts_restarts
+    if plan.is_new_job or (is_counted and start.job == names.default_job("", start.placement)):
+        return None
+    from jobtape._store.listing import TapeLister
+
+    ids = TapeLister(backend, False, lambda _: None).attempt_ids(keys.key_of(job), keys.key_of(task))
+    after_us = names.time_of_id(max(ids)) + len(ids) if ids else 0  # The count orders attempts from slow hosts.
+    return after_us if after_us > start.time_us else None

@@ -70,8 +70,11 @@ class Slurm(Scheduler):
 
     def job_stamp(self, placement: Placement, environment: Environment) -> str | None:
         # Slurm does not tell a job when it was submitted, and each element and each run has a start of its own.
-        has_one_start = placement.array_index is None and not placement.restarts
-        return environment.get("SLURM_JOB_START_TIME") if has_one_start else None
+        # So all that an array's elements agree on is its shape.
+        if placement.array_index is None:
+            return None if placement.restarts else environment.get("SLURM_JOB_START_TIME")
+        shape = [environment.get(name, "") for name in _SHAPE_VARIABLES]
+        return f"array {' '.join(shape)}" if all(shape) else None
 
     def run_stamp(self, placement: Placement, environment: Environment) -> tuple[str | None, str | None]:
         return placement.cluster, environment.get("SLURM_JOB_START_TIME")
