@@ -173,6 +173,16 @@ def wait_until_announced(job="j"):
     wait_for(lambda: shipped_size(job) is not None and job in [one.name for one in jobtape.Store().jobs()])
 
 
+@contextlib.contextmanager
+def store_away(jt):
+    """Makes the folder store unreachable for a while. A file takes its place, or it would be made again."""
+    jt.store.rename("away")
+    jt.store.touch()
+    yield
+    jt.store.unlink()
+    os.rename("away", jt.store)
+
+
 def set_variables(monkeypatch, **variables):
     for name, value in variables.items():
         monkeypatch.setenv(name, str(value))

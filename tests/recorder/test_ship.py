@@ -10,7 +10,7 @@ import subprocess
 import time
 
 import pytest
-from stores import Cat, check_exact, kill_all, shipped_size, wait_until_announced
+from stores import Cat, check_exact, kill_all, shipped_size, store_away, wait_until_announced
 from support import needs_linux, needs_root, numbered_lines, python, sh, wait_for
 from tapes import Taping
 
@@ -174,11 +174,9 @@ def test_a_tape_stays_with_a_store_that_answered_only_after_the_job_began(jt):
     assert not os.path.exists("other")
 
 
-def test_an_empty_format_record_is_named_and_mended(jt):
+def test_an_empty_format_record_is_mended(jt):
     killed_job(jt)
     (jt.store / "jobtape.json").write_bytes(b"")
-    assert "jobtape.json is gone or empty" in jt.error("ship")
-    jt("doctor")
     jt("ship")
     check_salvaged(jt)
 
@@ -259,11 +257,10 @@ class TestADamagedSpool:
         job = Cat(jt, *SELDOM, exit_code=3)
         job.say(TEXT)
         wait_until_announced()
-        jt.store.rename("away")
-        jt.spool.rename("trash")
-        shutil.rmtree("trash")
-        assert job.end() == 3
-        os.rename("away", jt.store)
+        with store_away(jt):
+            jt.spool.rename("trash")
+            shutil.rmtree("trash")
+            assert job.end() == 3
         jt("ship")
         assert (jobtape.Store().tape("j").exit_code, gaps_of("j", TEXT)) == (3, [(0, len(TEXT), "spool-damaged")])
 

@@ -1,6 +1,7 @@
 """Secrets in output reach neither the store nor any reader, and the pass-through stays exact."""
 
 import base64
+import contextlib
 import io
 import os
 import random
@@ -15,6 +16,7 @@ from pathlib import Path
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from stores import store_away
 from support import JOBTAPE, needs_linux, python, sh, wait_for
 
 import jobtape
@@ -158,16 +160,14 @@ def test_half_a_secret_waits_for_the_rest(jt, ending):
     assert jt("logs", "j").stdout == b"a "
     if ending == "recorder-killed":
         jt.recorder(run.pid).kill()
-    if ending == "all-killed":
-        os.rename(jt.store, "away")
-    Path("go").touch()
-    assert run.stdout.readline().decode() == f"a {SECRET} b\n"
-    if ending == "all-killed":
-        for number in (signal.SIGSTOP, signal.SIGKILL):
-            for process in jt.processes(lambda process: process.name() != "sleep"):
-                process.send_signal(number)
-        run.wait()
-        os.rename("away", jt.store)
+    with store_away(jt) if ending == "all-killed" else contextlib.nullcontext():
+        Path("go").touch()
+        assert run.stdout.readline().decode() == f"a {SECRET} b\n"
+        if ending == "all-killed":
+            for number in (signal.SIGSTOP, signal.SIGKILL):
+                for process in jt.processes(lambda process: process.name() != "sleep"):
+                    process.send_signal(number)
+            run.wait()
     assert jt("logs", "j").stdout.decode() == f"a {STARS} b\n"
     Path("end").touch()
     run.wait()

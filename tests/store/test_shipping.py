@@ -149,14 +149,26 @@ class TestAStoreInTrouble:
         small_disk.remount("rw,size=8M")
         self.check_shipped_later(jt, job)
 
-    def test_a_folder_that_vanished_is_not_made_again(self, jt):
-        job = Cat(jt, *OFTEN, exit_code=3)
-        job.say_and_await_shipping(b"before\n")
-        jt.store.rename("unmounted")
+    @pytest.mark.parametrize("is_made_by_another", [False, True])
+    def test_a_folder_that_was_deleted_is_made_again(self, jt, is_made_by_another):
+        job = Cat(jt, "--ship-every", "1h", exit_code=3)
+        job.say(b"before\n")
+        wait_until_announced()
+        shutil.rmtree(jt.store)
+        if is_made_by_another:
+            jt("run", "--", "true")
         job.say(b"after\n")
-        self.check_kept(jt, job, "no such folder")
-        os.rename("unmounted", jt.store)
-        self.check_shipped_later(jt, job)
+        assert job.end() == 3 and os.listdir(jt.spool) == []
+        assert (jt("logs", "j").stdout, jt.attempt("j")["state"]) == (job.written, "failed")
+
+    def test_what_had_been_shipped_to_a_deleted_folder_is_a_gap(self, jt):
+        job = Cat(jt, *OFTEN)
+        job.say_and_await_shipping(b"before\n")
+        jt.store.rename("trash")
+        job.say_and_await_shipping(b"after\n")
+        assert job.end() == 0
+        gaps, size = check_exact(jobtape.Store().tape("j"), job.written)
+        assert ([(gap.start, gap.end, gap.reason) for gap in gaps], size) == ([(0, 7, "damaged")], 13)
 
     def test_a_folder_that_could_not_be_made_at_first_is_made_while_the_job_runs(self, jt, monkeypatch):
         (jt.folder / "mount").touch()
@@ -311,7 +323,8 @@ def test_an_idle_attempt_writes_only_a_heartbeat_and_no_more_than_one_in_30_s(be
     for _ in range(120):
         clock[0] += 5
         far.shipper.ship()
-    assert set(far.backend.calls) == {"put"} and 10 <= len(far.backend.calls) <= 20
+    heartbeats = far.backend.calls.count("put")  # Each first looks whether the folder still has the tape.
+    assert far.backend.calls == ["get", "put"] * heartbeats and 10 <= heartbeats <= 20
     assert far.read().state == "running"
 
 

@@ -20,6 +20,7 @@ from jobtape._inputs.spec import CacheSpec
 from jobtape._spool.folder import Spool
 from jobtape._store.backends.connect import backend_for_writing, create_if_absent
 from jobtape._store.backends.folder import store_mode
+from jobtape._system.mounts import mount_of
 
 OK, WARNING, FAILED = "ok", "warning", "FAILED"
 
@@ -72,7 +73,7 @@ def _try_store(location: Location) -> Iterator[Check]:
             WARNING, f"its clock and this host's differ by {format_duration(skew_s)}; marks need clocks that agree"
         )
     if not location.is_remote:
-        if (kind := _file_system_of(url)) in _IN_MEMORY:
+        if (kind := mount_of(url).kind) in _IN_MEMORY:
             yield Check(WARNING, f"it is on {kind}, so other hosts cannot see it and a reboot erases it")
         if store_mode(url) & stat.S_IROTH:
             yield Check(WARNING, f"every user may read what is recorded there; if that is not meant: chmod o-rwx {url}")
@@ -94,7 +95,7 @@ def _try_spool(spool: Spool, limits: Limits) -> Iterator[Check]:
             WARNING,
             f"that is less than --spool-size, {format_size(limits.spool_bytes)}, so an outage drops output sooner",
         )
-    if (kind := _file_system_of(spool.path)) in _IN_MEMORY:
+    if (kind := mount_of(spool.path).kind) in _IN_MEMORY:
         yield Check(WARNING, f"it is on {kind}, so it counts against a job's memory and a reboot erases it")
     elif kind in _SHARED:
         yield Check(WARNING, f"it is on {kind}, so a job waits whenever that does; a local disk is better")
@@ -121,13 +122,3 @@ def within_deadline(checks: Callable[[], Iterator[Check]], place: str, advice: s
         yield from iter(lambda: found.get(timeout=_DEADLINE_S), None)
         return
     yield Check(FAILED, f"{place} has not answered in {format_duration(_DEADLINE_S)}; {advice}")
-
-
-def _file_system_of(path: str) -> str:
-    import psutil
-
-    folder = os.path.realpath(path) + "/"
-    mounts = [
-        mount for mount in psutil.disk_partitions(all=True) if folder.startswith(mount.mountpoint.rstrip("/") + "/")
-    ]
-    return max(reversed(mounts), key=lambda mount: len(mount.mountpoint)).fstype if mounts else ""

@@ -142,7 +142,7 @@ def _ship_journal(config: RecordingConfig, folder: TapeFolder) -> Closed:
     job_key = keys.key_of(config.start.job)
     try:
         backend = backend_for(config.location)
-        check_still_there(backend, config.location.url)
+        check_still_there(backend, config.location.url, is_batch=True)
         if not (was_removed := config.start.time_us <= removed_us(backend, job_key)):
             Packer(backend, job_key).add(tapes_in_journal(read_journal(folder), folder.modified_us()), is_last=True)
     except Error as error:

@@ -120,6 +120,7 @@ class ShippingThread:
                     self._exited_at, self._has_reported_exit = None, True
                     self._report(ExitShipped(self._start.id, None))
             except Error as error:
+                shipper.forget_store()
                 now = time.monotonic()
                 failing_since = failing_since or now
                 if self._finished_at and now > max(self._finished_at, self._advanced_at) + _GIVE_UP_IF_FAILING_S:

@@ -74,7 +74,7 @@ class Shipper:
             create_if_absent(self._backend, config.location.url)
             self._tape.settle_store()
         else:
-            check_still_there(self._backend, config.location.url)
+            check_still_there(self._backend, config.location.url, is_batch=start.launch is not None)
         listed = {entry.key.removeprefix(self._prefix): entry for entry in self._backend.walk(self._prefix)}
         self._is_complete = keys.END in listed
         if keys.START not in listed:
@@ -91,11 +91,25 @@ class Shipper:
     def ship(self, with_heartbeat: bool = False) -> bool:
         """Sends all that was recorded before the call, and returns whether the tape is now complete."""
         try:
+            if self._has_lost_start():
+                self.forget_store()
             self.announce()
             return self._ship_round(with_heartbeat)
         except BaseException:
-            self._knows_store = False
+            self.forget_store()
             raise
+
+    def forget_store(self) -> None:
+        """Makes the next round begin by asking what the store has, as it must after any failure."""
+        self._knows_store = False
+
+    def _has_lost_start(self) -> bool:
+        """Tells whether a folder was deleted and made again between two rounds, so that no write of ours failed."""
+        is_due = self._tape.outcome is not None or time.monotonic() >= self._published_at + HEARTBEAT_S
+        is_shipping = self._knows_store and not (self._is_complete or self.was_removed or self.has_shipped_exit)
+        if not is_due or not is_shipping or self._tape.config.location.is_remote:
+            return False
+        return self._backend.get(self._prefix + keys.START, 0, 0) is None
 
     def _ship_round(self, with_heartbeat: bool) -> bool:
         tape = self._tape
@@ -210,6 +224,7 @@ class Shipper:
         self._unmergeable.clear()
         if listed:
             self._backend.tidy(self._prefix, now_us())
+        if listed or self._published.time_us:
             self._published_revision = -1
         if keys.STATUS in listed:
             self._tape.adopt(records.decode(self._backend.get(listed[keys.STATUS].key), Heartbeat) or Heartbeat())

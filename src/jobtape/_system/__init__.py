@@ -4,6 +4,7 @@ host            tells of our user, this host's processes, and how much of it we 
 process_tree    finds, measures and ends the processes of a job
 own_processes   starts and ends jobtape's own processes
 descriptors     looks at file descriptors, and keeps them out of the wrong places
+mounts          tells which file system holds a path
 loop            is a small event loop, and waits for files to change
 linux           has the Linux-only calls that Python lacks
 """

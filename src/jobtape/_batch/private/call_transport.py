@@ -71,10 +71,7 @@ class Transport:
 
     def reply(self, task: int) -> bytes | None:
         """Returns a task's reply, if it has one that is not yet in a bundle."""
-        if (data := self._private.get(f"replies/{task}")) is None:
-            self._backend.folders(self._private.key_of("replies/"))  # Listing refreshes what NFS has cached.
-            return self._private.get(f"replies/{task}")
-        return data
+        return self._private.get(f"replies/{task}")
 
     def put_reply(self, task: int, reply: bytes) -> None:
         self._private.put(f"replies/{task}", reply)

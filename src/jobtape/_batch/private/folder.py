@@ -41,7 +41,7 @@ class PrivateFolder:
         return next((data for data in found if data is not None), None)
 
     def names(self, prefix: str) -> list[str]:
-        """Lists the objects under a prefix that ends in a slash. Listing also refreshes NFS's cache."""
+        """Lists the objects under a prefix that ends in a slash."""
         return [entry.key.removeprefix(self.key_of("")) for entry in self.backend.walk(self.key_of(prefix))]
 
     def delete(self, names: Iterable[str]) -> None:

@@ -331,6 +331,5 @@ def _await_assignment(private: PrivateFolder, number: int) -> Assignment:
     while (assignment := private.assignment(number)) is None:
         if not backend.folders(keys.JOBS) or time.monotonic() > deadline:
             raise NotFound("the store there does not hold the job; is it on a file system that the nodes share?")
-        backend.folders(private.key_of(""))  # Listing a folder refreshes what NFS has cached of it.
         time.sleep(1)
     return assignment

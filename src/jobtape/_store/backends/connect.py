@@ -47,10 +47,16 @@ def check_format(backend: Backend, url: str) -> bool:
     return True
 
 
-def check_still_there(backend: Backend, url: str) -> None:
-    """Raises StoreUnavailable if a known store has vanished. It may be a lost mount, so it is not made again."""
-    if not check_format(backend, url):
-        problem = f"its {keys.FORMAT} is gone or empty (if no mount is missing, `jobtape doctor` restores it)"
+def check_still_there(backend: Backend, url: str, is_batch: bool) -> None:
+    """Raises StoreUnavailable if a known store has vanished, but makes a folder again if its file system is there.
+
+    A bucket is never made again, since it may be another server's bucket of the same name. Nor does a batch make
+    its store again, since it cannot go on without the records that it had there.
+    """
+    if isinstance(backend, FolderBackend) and not is_batch:
+        create_if_absent(backend, url)
+    elif not check_format(backend, url):
+        problem = f"its {keys.FORMAT} is gone or empty (`jobtape doctor` restores it)"
         raise StoreUnavailable(f"cannot write the store {url}: {problem}")
 
 

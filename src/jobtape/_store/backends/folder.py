@@ -1,4 +1,8 @@
-"""A store in a folder: local, NFS or Lustre. Every durable write to one goes through here."""
+"""A store in a folder: local, NFS or Lustre. Every durable write to one goes through here.
+
+An NFS client remembers for up to a minute which file a name leads to, or that it leads to none. But it asks the server
+about a folder whenever that is opened. So on NFS we open the nearest folder above a name before we trust it.
+"""
 
 import contextlib
 import errno
@@ -12,13 +16,18 @@ from typing import BinaryIO, TypeVar
 from jobtape._base.errors import Refused, StoreUnavailable, describe
 from jobtape._format.keys import FORMAT, is_private
 from jobtape._store.backends.interface import Entry, StoreMissing
+from jobtape._store.backends.known_mounts import check_mounted, remember_mount
 from jobtape._system.host import umask
+from jobtape._system.mounts import is_nfs
 
 T = TypeVar("T")
 
 _TEMPORARY = ".writing-"
+_HIDDEN = (_TEMPORARY, ".nfs")  # NFS gives such a name to a file that is deleted while it is open.
+_TRIES_IN_A_RACE = 100
 _NO_HARD_LINKS = (errno.EPERM, errno.ENOSYS, errno.EOPNOTSUPP)
 _GONE = (errno.ENOENT, errno.ESTALE)
+_NO_OBJECT = (*_GONE, errno.ENOTDIR, errno.EISDIR)
 
 
 class FolderBackend:
@@ -26,56 +35,56 @@ class FolderBackend:
 
     def __init__(self, root: str) -> None:
         self._root = root
+        self._device: int | None = None
 
     def make_root(self) -> None:
+        """Makes the folder. Call it only after StoreMissing, which is never raised for a mount that is away."""
         with self._errors("create"):
             os.makedirs(self._root, 0o700, exist_ok=True)
             sync_folder(os.path.dirname(self._root))
+        for stale in ("_mode", "_group"):
+            vars(self).pop(stale, None)
 
     def put(self, key: str, parts: Sequence[bytes]) -> None:
         self._publish(key, parts, os.replace)
 
     def create(self, key: str, data: bytes) -> bool:
-        return self._publish(key, [data], link_if_absent)
+        was_created = self._publish(key, [data], link_if_absent)
+        if key == FORMAT:
+            with self._errors("write"):
+                remember_mount(self._root, self._check_root())
+        return was_created
 
     def get(self, key: str, start: int = 0, end: int | None = None) -> bytes | None:
-        with self._errors("read"), self._absence_allowed(), open(self._path(key), "rb") as file:
-            return read_range(file, start, end)
-        return None
+        def read(path: str) -> bytes:
+            with open(path, "rb") as file:
+                return read_range(file, start, end)
+
+        return self._read(key, read)
 
     def get_own(self, key: str) -> bytes | None:
         """Reads like `get`, but refuses an object that anyone but this user may have written."""
-        path = self._path(key)
-        with self._errors("read"), self._absence_allowed():
-            before = os.lstat(path)
-            if stat.S_ISREG(before.st_mode) and before.st_uid == os.geteuid() and not before.st_mode & 0o022:
-                with open(path, "rb") as file:
-                    if os.path.samestat(before, os.fstat(file.fileno())):
-                        return file.read()
-            advice = "if you trust it, make it a file of your own with mode 600"
-            raise Refused(f"{path} is not used, since someone else may have written it; {advice}")
-        return None
+        return self._read(key, _read_own)
 
     def walk(self, prefix: str) -> Iterator[Entry]:
         for name, entry in self._list(prefix):
             if name.endswith("/"):
                 yield from self.walk(prefix + name)
-            elif not name.startswith(_TEMPORARY) and (found := self._stat(entry)):
+            elif not name.startswith(_HIDDEN) and (found := self._stat(entry)):
                 yield Entry(prefix + name, found.st_size, found.st_mtime_ns // 1000)
 
     def folders(self, prefix: str) -> list[str]:
         return sorted(name[:-1] for name, _ in self._list(prefix) if name.endswith("/"))
 
     def delete(self, keys: Sequence[str]) -> None:
+        for key in keys:
+            self._if_present("write", key, os.unlink)
         with self._errors("write"):
-            for key in keys:
-                with self._absence_allowed():
-                    os.unlink(self._path(key))
             folders = sorted({os.path.dirname(key) for key in keys}, reverse=True)
             for folder in folders:
                 self._prune(folder)
             for folder in folders:  # Unsynced, a power cut could undo this delete but keep a later one.
-                sync_folder(self._path(folder))
+                self._sync(folder)
 
     def tidy(self, prefix: str, before_us: int) -> None:
         for name, entry in self._list(prefix):
@@ -100,6 +109,7 @@ class FolderBackend:
         """Writes and syncs a temporary file, gives it its key by calling `name`, and syncs the folder."""
         folder = os.path.dirname(key)
         temporary = os.path.join(self._path(folder), _TEMPORARY + os.urandom(8).hex())
+        is_renamed = False
         with self._errors("write"):
             try:
                 with open(self._open_new(temporary, folder, is_private(key)), "wb") as file:
@@ -107,25 +117,36 @@ class FolderBackend:
                     file.flush()
                     os.fsync(file.fileno())
                 result = name(temporary, self._path(key))
+                is_renamed = name == os.replace
             finally:
-                with contextlib.suppress(OSError):
-                    os.unlink(temporary)
-            sync_folder(self._path(folder))
+                if not is_renamed:
+                    with contextlib.suppress(OSError):
+                        os.unlink(temporary)
+            self._sync(folder)
             return result
 
+    def _sync(self, folder: str) -> None:
+        """Syncs a folder, except on NFS, whose server makes each change of names durable before it answers."""
+        if not self._is_on_nfs():
+            sync_folder(self._path(folder))
+
     def _open_new(self, path: str, folder: str, is_for_owner: bool) -> int:
-        while True:  # A delete may prune the folder again before we are in it.
+        for _ in range(_TRIES_IN_A_RACE):  # A delete may prune the folder again before we are in it.
             try:
                 fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
-            except FileNotFoundError:
+            except OSError as error:
+                if error.errno not in _GONE:
+                    raise
+                if is_nfs(self._check_root()):
+                    _refresh_above(path)
                 self._make_folder(folder)
             else:
                 self._inherit(fd, self._mode & (0o600 if is_for_owner else 0o666))
                 return fd
+        raise OSError(errno.ESTALE, os.strerror(errno.ESTALE))
 
     def _make_folder(self, folder: str) -> None:
         if not folder:
-            os.stat(self._root)
             return
         parent = os.path.dirname(folder)
         if not os.path.isdir(self._path(parent)):
@@ -135,19 +156,21 @@ class FolderBackend:
         except FileExistsError:
             if os.path.islink(self._path(folder)):
                 os.stat(self._path(folder))
-        except FileNotFoundError:
-            pass
+        except OSError as error:
+            if error.errno not in _GONE:
+                raise
         else:
             # The sticky bit is left out, since it would stop a group's members replacing each other's objects.
             self._inherit(self._path(folder), self._mode & (0o777 | stat.S_ISGID))
-            sync_folder(self._path(parent))
+            self._sync(parent)
 
     def _inherit(self, target: int | str, mode: int) -> None:
         if self._group != os.getegid():
             with contextlib.suppress(OSError):
                 os.chown(target, -1, self._group)
         with contextlib.suppress(OSError):
-            os.chmod(target, mode)
+            if stat.S_IMODE(os.stat(target).st_mode) != mode:  # NFS answers this from its cache, unlike a chmod.
+                os.chmod(target, mode)
 
     def _prune(self, folder: str) -> None:
         with contextlib.suppress(OSError):
@@ -156,9 +179,7 @@ class FolderBackend:
                 folder = os.path.dirname(folder)
 
     def _list(self, prefix: str) -> list[tuple[str, os.DirEntry[str]]]:
-        with self._errors("read"), self._absence_allowed(), os.scandir(self._path(prefix)) as entries:
-            return sorted((entry.name + "/" * entry.is_dir(follow_symlinks=False), entry) for entry in entries)
-        return []
+        return self._if_present("read", prefix, _list_folder) or []
 
     def _stat(self, entry: os.DirEntry[str]) -> os.stat_result | None:
         try:
@@ -168,15 +189,50 @@ class FolderBackend:
                 return None
             raise self._unavailable("read", error) from error
 
+    def _read(self, key: str, read: Callable[[str], bytes]) -> bytes | None:
+        with self._errors("read"), self._absence_allowed():
+            return _read_from_nfs(self._path(key), read) if self._is_on_nfs() else read(self._path(key))
+        return None
+
+    def _if_present(self, verb: str, key: str, use: Callable[[str], T]) -> T | None:
+        """Calls `use` with a key's path, or returns None if nothing is there. NFS is asked again about a miss."""
+        path = self._path(key)
+        with self._errors(verb):
+            with self._absence_allowed():
+                return use(path)
+            if self._is_on_nfs():
+                _refresh_above(path)
+                with self._absence_allowed():
+                    return use(path)
+        return None
+
     @contextlib.contextmanager
     def _absence_allowed(self) -> Iterator[None]:
         """Swallows the error for a missing object, unless the whole store is missing."""
         try:
             yield
         except OSError as error:
-            if error.errno not in (*_GONE, errno.ENOTDIR, errno.EISDIR):
+            if error.errno not in _NO_OBJECT:
                 raise
-            os.stat(self._root + "/")
+            self._check_root()
+
+    def _is_on_nfs(self) -> bool:
+        return is_nfs(self._device or self._check_root())
+
+    def _check_root(self) -> int:
+        """Returns the root's device. Raises if the root is missing, or is only the place where a mount should be."""
+        try:
+            device = os.stat(self._root + "/").st_dev
+        except OSError:
+            _refresh_above(self._root)
+            device = os.stat(self._root + "/").st_dev
+        if device != self._device:
+            if os.path.exists(self._path(FORMAT)):
+                remember_mount(self._root, device)
+            else:
+                check_mounted(self._root)
+            self._device = device
+        return device
 
     @contextlib.contextmanager
     def _errors(self, verb: str) -> Iterator[None]:
@@ -186,9 +242,56 @@ class FolderBackend:
             raise self._unavailable(verb, error) from error
 
     def _unavailable(self, verb: str, error: OSError) -> StoreUnavailable:
-        if isinstance(error, FileNotFoundError) and verb != "create" and not os.path.exists(self._root):
+        if error.errno in _GONE and verb != "create" and _is_missing(self._root):
+            check_mounted(self._root)
             return StoreMissing(f"cannot {verb} the store {self._root}: there is no such folder")
         return StoreUnavailable(f"cannot {verb} the store {self._root}: {describe(error)}")
+
+
+def _refresh_above(path: str) -> None:
+    """Opens the nearest folder above a path, so that NFS forgets the names in it if another host has changed it."""
+    path = path.rstrip("/")
+    while path := path.rpartition("/")[0]:
+        with contextlib.suppress(OSError):
+            os.close(os.open(path, os.O_RDONLY | os.O_DIRECTORY))
+            return
+
+
+def _read_from_nfs(path: str, read: Callable[[str], bytes]) -> bytes:
+    """Reads the file that a name leads to now. It tries again if another host replaces the file meanwhile."""
+    for _ in range(_TRIES_IN_A_RACE):
+        _refresh_above(path)
+        os.lstat(path)  # NFS 4 may open the file that it last knew by this name, unless the name is looked up first.
+        try:
+            return read(path)
+        except OSError as error:
+            if error.errno not in _GONE:
+                raise
+    raise OSError(errno.EBUSY, os.strerror(errno.EBUSY))
+
+
+def _is_missing(path: str) -> bool:
+    """Tells whether a path is known not to exist. A mount whose server has lost its files gives another error."""
+    try:
+        os.stat(path)
+    except OSError as error:
+        return error.errno == errno.ENOENT
+    return False
+
+
+def _list_folder(path: str) -> list[tuple[str, os.DirEntry[str]]]:
+    with os.scandir(path) as entries:
+        return sorted((entry.name + "/" * entry.is_dir(follow_symlinks=False), entry) for entry in entries)
+
+
+def _read_own(path: str) -> bytes:
+    before = os.lstat(path)
+    if stat.S_ISREG(before.st_mode) and before.st_uid == os.geteuid() and not before.st_mode & 0o022:
+        with open(path, "rb") as file:
+            if os.path.samestat(before, os.fstat(file.fileno())):
+                return file.read()
+    advice = "if you trust it, make it a file of your own with mode 600"
+    raise Refused(f"{path} is not used, since someone else may have written it; {advice}")
 
 
 def store_mode(root: str) -> int:

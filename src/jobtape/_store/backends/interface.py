@@ -6,11 +6,11 @@ from typing import NamedTuple, Protocol
 from jobtape._base.errors import StoreUnavailable
 
 NEW_FILE_LAG_S = 65.0
-"""How long to wait for what another host has just written. NFS may deny a new file for a minute."""
+"""How long to wait for what another host has just written. Some mounts deny a new file for a minute."""
 
 
 class StoreMissing(StoreUnavailable):
-    """The folder, bucket or file itself is not there."""
+    """The folder, bucket or file itself is not there, and no missing mount explains that."""
 
 
 class Entry(NamedTuple):
@@ -30,7 +30,7 @@ class Backend(Readable, Protocol):
     """Objects under keys like `a/b/c`. A prefix is empty or ends in `/`.
 
     Any call may raise StoreUnavailable, and a write that raised may still have happened. No call
-    retries, and none creates the store itself: a folder that has vanished may be a lost mount.
+    retries, and none creates the store itself. What another host has written is seen at once.
     """
 
     def put(self, key: str, parts: Sequence[bytes]) -> None:
