@@ -78,6 +78,18 @@ def test_a_job_that_dies_in_its_setup_is_a_failed_task_with_its_log(jt, request,
     assert jt("nodes", "--bad").stdout == b"n2\n"
 
 
+@pytest.mark.slow
+def test_a_call_that_the_scheduler_refuses_fails_with_the_refusal(jt, slurm, r):
+    jt.folder.joinpath("t.tmpl").write_bytes(jt("template", "batchtools-slurm").stdout)
+    r(
+        "-e",
+        'p <- BiocParallel::BatchtoolsParam(1, "slurm", template = "t.tmpl", resources = list(partition = "absent")); '
+        "BiocParallel::bplapply(1:2, sqrt, BPPARAM = p)",
+    )
+    (found,) = jt.json("why", "last")["findings"]
+    assert "invalid partition" in found["summary"].lower()
+
+
 @pytest.mark.parametrize(("last_words", "state"), [(b"end\tsucceeded\n", "succeeded"), (b"", "failed")])
 def test_a_call_runs_until_r_says_how_it_ended(jt, last_words, state):
     call = jt.start("bplapply", "slurm", "j")

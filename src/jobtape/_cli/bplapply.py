@@ -5,7 +5,7 @@ R writes lines of tab-separated fields to our standard input, in this order:
     setup  LINE             a line of the jobs' set-up, which may hold secrets
     begin                   the first job is about to be submitted
     dead   TASK  ID  LOG    a scheduler's job returned no result, and this log is about to be deleted
-    error  LINE             a line of an error that the user's function raised
+    error  LINE             a line of an error that the user's function, or the call itself, raised
     end    STATE            the call has succeeded or failed
 """
 

@@ -42,7 +42,7 @@ command = paste("Rscript -e 'batchtools::doJobCollection(commandArgs(TRUE))'", s
 task = paste0(jobs$job.id[1L], if (array.jobs) sprintf(".a$%s", array.var))
 
 # This runs as bplapply ends, before its registry and logs are deleted. It tells jobtape how the call went.
-report = function(link, call) {
+report = function(link, call, earlier_error) {
   is_ok = if (!is.null(call$res)) BiocParallel::bpok(call$res)
   errors = unlist(lapply(utils::head(which(!as.logical(is_ok)), 100), function(at) {
     said = sprintf("Error in element %d: %s", at, conditionMessage(call$res[[at]]))
@@ -53,6 +53,8 @@ report = function(link, call) {
   log = ifelse(is.na(jobs$log.file), paste0(jobs$job.hash, ".log"), jobs$log.file)
   dead = sprintf("dead\t%s\t%s\t%s", task, jobs$batch.id, file.path(path.expand(call$registry$file.dir), "logs", log))
   dead = unique(dead[!is.na(jobs$batch.id) & (is.na(jobs$done) | !is.na(jobs$error))])
+  # Nothing else explains a call that the scheduler refused.
+  if (!length(c(is_ok, dead)) && geterrmessage() != earlier_error) errors = strsplit(geterrmessage(), "\n")[[1]]
   state = if (length(is_ok) && all(is_ok)) "succeeded" else "failed"
   writeLines(c(dead, sprintf("error\t%s", errors), paste0("end\t", state)), link, useBytes = TRUE)
 }
@@ -66,7 +68,7 @@ call = Find(is_bplapply, sys.frames(), right = TRUE)
 if (!is.null(call) && is.null(call$jobtape.link)) {
   call$jobtape.link = pipe(paste("exec", shQuote(jobtape), "bplapply", scheduler, "--", shQuote(job)), "w")
   at_exit = bquote({
-    try(.(report)(jobtape.link, .(call)))
+    try(.(report)(jobtape.link, .(call), .(geterrmessage())))
     try(close(jobtape.link))
   })
   do.call(on.exit, list(at_exit, add = TRUE, after = FALSE), envir = call)
