@@ -1,13 +1,14 @@
 """The one way from records to states."""
 
 import itertools
+from signal import SIGKILL, SIGTERM
 
 import pytest
 
 from jobtape._format import launches
 from jobtape._format.batches import Halt, LaunchEnd, Round, Submission
 from jobtape._format.launches import Report, Resources
-from jobtape._format.records import PlaceInBatch, Placement
+from jobtape._format.records import Outcome, PlaceInBatch, Placement
 from jobtape._format.schedule import Schedule
 from jobtape._format.states import (
     LISTING_LAG_US,
@@ -19,6 +20,7 @@ from jobtape._format.states import (
     attempt_state,
     job_status,
     positions,
+    was_cancelled,
 )
 
 FIRST = PlaceInBatch(0, 1, 0, 0)
@@ -93,6 +95,15 @@ def test_a_job_has_succeeded_only_if_every_task_has():
         status = job_status([TaskFacts([AttemptFacts(None, end)]) for end in some], None)
         assert (status.state == "succeeded") == (set(some) == {"succeeded"})
         assert (status.state == "running") == (None in some) == (not status.is_settled)
+
+
+@pytest.mark.parametrize(
+    ("early_s", "received", "expected"),
+    [(30, (), True), (240, (), False), (240, (SIGTERM,), True), (600, (SIGTERM,), False)],
+)
+def test_a_cancel_is_told_from_an_earlier_kill_even_on_a_node_whose_clock_is_slow(early_s, received, expected):
+    end = SchedulerEnd(early_s * 10**6, Report(launches.ENDED, verdict=launches.CANCELLED))
+    assert was_cancelled(Outcome("failed", 0, signal=SIGKILL), received, end, None) == expected
 
 
 def test_restarts_order_attempts_whatever_the_nodes_clocks_say():

@@ -42,6 +42,7 @@ LISTING_LAG_US = 90 * SECOND_US
 """A shared file system may hide what another host has written for this long."""
 
 _CANCEL_TAKES_US = 60 * SECOND_US
+_CLOCK_MAY_LAG_US = 300 * SECOND_US
 _PRECEDENCE = (RUNNING, PENDING, FAILED, LOST, CANCELLED, SUCCEEDED)
 
 
@@ -192,9 +193,12 @@ def was_cancelled(
     """
     if cancel_signal is not None and cancel_signal in signals:
         return True
-    if end is None or end.report.verdict != launches.CANCELLED or outcome.time_us < end.time_us - _CANCEL_TAKES_US:
+    if end is None or end.report.verdict != launches.CANCELLED:
         return False
-    return any(number in signals or number == outcome.signal for number in (SIGINT, SIGTERM, SIGKILL))
+    early_us, cancels = end.time_us - _CANCEL_TAKES_US - outcome.time_us, (SIGINT, SIGTERM, SIGKILL)
+    if any(number in signals for number in cancels):  # It came from outside, so a slow clock is the likelier cause.
+        return early_us <= _CLOCK_MAY_LAG_US
+    return outcome.signal in cancels and early_us <= 0
 
 
 def is_over(attempt: AttemptFacts) -> bool:
