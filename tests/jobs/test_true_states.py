@@ -109,7 +109,7 @@ def test_a_suspended_job_is_running_however_long_it_is_silent(jt, slurm, monkeyp
     until_up(jt)
     slurm.run("scontrol", "suspend", job)
     for module in (states, tape):
-        monkeypatch.setattr(module, "STALE_AFTER_US", 0)
+        monkeypatch.setattr(module, "LOST_AFTER_SILENCE_US", 0)
     assert [task.state for task in jobtape.Store().job(f"slurm-{job}").tasks()] == ["running"]
     assert jobtape.Store().tape(f"slurm-{job}/sh").state == "running"
     assert jt.json("ls", f"slurm-{job}")[0]["reason"] == "suspended"

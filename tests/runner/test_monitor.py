@@ -10,7 +10,7 @@ import pytest
 from support import needs_linux, needs_root, python, sh, wait_for
 
 from jobtape._format.records import Sample
-from jobtape._runner.monitor import MAX_SAMPLES, MemoryCgroup, thin_samples
+from jobtape._runner.monitor import MAX_SAMPLES, MemoryCgroup, Monitor, thin_samples
 
 RUN = ("run", "--job", "j")
 MIB = 1 << 20
@@ -174,6 +174,17 @@ def small_cgroup():
 
 @needs_linux
 @needs_root
+def test_an_oom_kill_from_before_a_late_monitor_counts(tmp_path):
+    (tmp_path / "cgroup").write_text("0::/\n")
+    (tmp_path / "mountinfo").write_text(f"1 1 0:1 / {tmp_path} rw - cgroup2 none rw\n")
+    (tmp_path / "memory.events").write_text("oom_kill 2\n")
+    workers = MemoryCgroup(str(tmp_path))
+    (tmp_path / "memory.events").write_text("oom_kill 3\n")
+    monitor = Monitor(None, lambda: None)
+    monitor.count_oom_kills_as(workers)
+    assert workers.new_oom_kills() == 1 and monitor.vitals().oom_kills == 1
+
+
 def test_real_oom_kill_is_on_the_tape(jt, small_cgroup):
     def enter():
         (small_cgroup / "cgroup.procs").write_text("0")

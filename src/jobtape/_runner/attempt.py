@@ -153,6 +153,7 @@ class Attempt:
             )
             if short_tape:  # Any time beyond a short task's was spent suspended.
                 self._limit_time(used_s=min(time.monotonic() - self.began_at, SHORT_TASK_S))
+                self.recording.monitor.count_oom_kills_as(short_tape.cgroup)
             if self._has_spawned:
                 self._sample_command()
         return self.recording

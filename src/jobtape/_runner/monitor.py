@@ -1,5 +1,6 @@
 """Sampling a job's CPU, memory and signals, in a record that stays small however long the job runs."""
 
+import copy
 import os
 import resource
 import sys
@@ -42,6 +43,10 @@ class Monitor:
         self.tree, self._cpu_before_s = tree, cpu_before_s
         self._loop.call_later(self._pause_s, self._sample)
         self._on_change()
+
+    def count_oom_kills_as(self, cgroup: "MemoryCgroup") -> None:
+        """Counts from where `cgroup` does, for a job that began before this monitor and may have been killed since."""
+        self._cgroup = copy.copy(cgroup)
 
     def note_signal(self, number: int) -> None:
         if len(self._signals) == _MAX_SIGNALS:

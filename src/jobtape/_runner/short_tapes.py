@@ -153,7 +153,7 @@ class ShortTape:
         cgroup: MemoryCgroup,
     ) -> None:
         self.on_filling: Callback | None = None
-        self._start, self._config, self._writes, self._packing, self._cgroup = start, config, writes, packing, cgroup
+        self._start, self._config, self._writes, self._packing, self.cgroup = start, config, writes, packing, cgroup
         pipes = {stream: os.pipe2(os.O_CLOEXEC) for stream in start.streams}
         self.entrances = entrances_of({stream: ends[1] for stream, ends in pipes.items()}, merges)
         self._sources = {stream: ends[0] for stream, ends in pipes.items()}
@@ -184,7 +184,7 @@ class ShortTape:
         vitals = ResourceUsage(cpu_s=cpu_seconds(usage) if usage else None)
         if outcome.exit_code != 0:
             vitals = replace(
-                vitals, memory_limit_bytes=self._cgroup.limit_bytes(), oom_kills=self._cgroup.new_oom_kills()
+                vitals, memory_limit_bytes=self.cgroup.limit_bytes(), oom_kills=self.cgroup.new_oom_kills()
             )
         self._packing.add(
             make_short_tape(self._start, self._config.mask_outcome(outcome), output, self._config.masker, vitals)
