@@ -90,8 +90,8 @@ class AttemptIndex:
         return [self._summarize(self._catalog.tape(*one)) for one in (lister.in_pack(pack) or {}).items()]
 
     def _summarize(self, tape: StoredTape, state: str | None = None) -> TapeSummary:
-        summary = packs.summarize(tape.prefix, tape.start, None if state else tape.outcome)
-        return TapeSummary(summary.task_key, summary.id, state, summary.host, summary.launch) if state else summary
+        row = packs.summarize(tape.prefix, tape.start, None if state else tape.outcome)
+        return TapeSummary(row.task_key, row.id, state or row.state, row.host, row.launch, row.end_us)
 
     def _add(self, summary: TapeSummary) -> None:
         if summary.launch and summary not in (known := self._summaries[summary.launch.task]):

@@ -1,25 +1,32 @@
-"""Packs: zip files whose first member is a JSON list, so that their first bytes tell a reader what they hold.
+"""Packs: zip files whose first bytes tell a reader what they hold: in a digest, if they have one, and then in an index.
 
 They are written here because zipfile takes 60 to 200 µs for a tape instead of 17, which slows a batch of short tasks.
 """
 
+import collections
 import functools
 import struct
 import time
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
+
+import msgspec
 
 from jobtape._base.units import MIB, SECOND_US, now_us
 from jobtape._format import keys
-from jobtape._format.records import LOST, Outcome, PlaceInBatch, Record, Start, Time
+from jobtape._format.names import is_id, time_of_id
+from jobtape._format.ranges import Ranges, gather
+from jobtape._format.records import CANCELLED, FAILED, LOST, SUCCEEDED, Outcome, PlaceInBatch, Record, Start, Time
 
 if TYPE_CHECKING:
     import zipfile
 
 MAX_PACK_BYTES = 8 * MIB  # This keeps a pack's members fewer than a zip file without extensions can hold.
+DIGEST, INDEX = "digest.json", "index.json"
+END_BYTES = 22  # The record that ends a zip file takes this much.
 
-_INDEX = "index.json"
+_ENDED = frozenset((SUCCEEDED, FAILED, CANCELLED, LOST))
 _EARLIEST_ZIP_TIME_S = 315532800
 _LOCAL_MAGIC, _CENTRAL_MAGIC, _END_MAGIC = b"PK\x03\x04", b"PK\x01\x02\x14\x03", b"PK\x05\x06"
 _SHARED_FIELDS = struct.Struct("<HHHIIIIHH")  # Both of a member's headers have these.
@@ -28,11 +35,11 @@ _END_FIELDS = struct.Struct("<4xHHII2x")
 _ZIP_VERSION, _UTF8_NAME_FLAG = 20, 1 << 11
 _FILE_MODE = 0o100644 << 16
 _HEADER_BYTES = 76  # A member's two headers take this much, besides its name.
-_INDEX_HEADER = struct.Struct(f"<4s10xI4xI4x{len(_INDEX)}s")  # These are its signature, checksum, size and name.
+_LOCAL_HEADER = struct.Struct("<4s10xI4xIH2x")  # These are its signature, checksum, size and the length of its name.
 
 
 class TapeSummary(Record, frozen=True, array_like=True, gc=False):
-    """A tape's entry in a pack's index, which tells a driver or `ls` the state of its task."""
+    """A tape's first items in a pack's index, which tell a driver the state of its task."""
 
     task_key: str
     id: str
@@ -40,6 +47,44 @@ class TapeSummary(Record, frozen=True, array_like=True, gc=False):
     host: str = ""
     launch: PlaceInBatch | None = None
     end_us: Time = 0
+
+
+class TapeRow(TapeSummary, frozen=True):
+    """A tape's whole entry in a pack's index, which has all that a table of tasks shows.
+
+    `task` is empty if the tape's records are damaged, or if its pack is of format 1.
+    """
+
+    task: str = ""
+    values: dict[str, str] = msgspec.field(default_factory=dict)
+    exit_code: int | None = None
+    signal: int | None = None
+    reason: str | None = None
+
+    @property
+    def is_countable(self) -> bool:
+        """Whether it is a batch's, and says all that its task's state depends on."""
+        return self.launch is not None and (self.state == SUCCEEDED or (self.state in _ENDED and self.task != ""))
+
+
+class Tally(Record, frozen=True, array_like=True, gc=False):
+    """The tasks of one launch whose attempts ended alike."""
+
+    launch: tuple[int, int]
+    host: str
+    state: str
+    reason: str | None
+    tasks: Ranges
+
+
+class Digest(Record, frozen=True):
+    """A pack's index in brief. No task is in it twice, and `others` counts the tapes that are in no tally."""
+
+    tallies: list[Tally]
+    began_us: Time
+    ended_us: Time
+    others: int = 0
+    members: int = 0
 
 
 class Member(NamedTuple):
@@ -54,10 +99,26 @@ class Member(NamedTuple):
         return len(self.data) + 2 * len(self.key) + _HEADER_BYTES
 
 
-def summarize(prefix: str, start: Start | None, outcome: Outcome | None) -> TapeSummary:
+def summarize(prefix: str, start: Start | None, outcome: Outcome | None) -> TapeRow:
     state, end_us = (outcome.state, outcome.time_us) if outcome else (LOST, 0)
     host, launch = (start.host, start.launch) if start else ("", None)
-    return TapeSummary(keys.task_key_in(prefix), keys.id_in(prefix), state, host, launch, end_us)
+    summary = keys.task_key_in(prefix), keys.id_in(prefix), state, host, launch, end_us
+    if not (start and outcome):
+        return TapeRow(*summary)
+    return TapeRow(*summary, start.task, start.values, outcome.exit_code, outcome.signal, outcome.reason)
+
+
+def digest_of(rows: Sequence[TapeRow]) -> Digest:
+    counted = {row.launch.task: (row.launch, row) for row in rows if row.launch and row.is_countable}
+    alike = collections.defaultdict(list)
+    for task, (launch, row) in counted.items():
+        alike[launch.id, row.host, row.state, row.reason].append(task)
+    first_id = min((row.id for _, row in counted.values()), default="")
+    if not is_id(first_id):
+        return Digest([], 0, 0, len(rows))
+    tallies = [Tally(*kind, gather(tasks)) for kind, tasks in alike.items()]
+    ended_us = max(row.end_us for _, row in counted.values())
+    return Digest(tallies, time_of_id(first_id), ended_us, len(rows) - len(counted))
 
 
 def add_member(archive: "zipfile.ZipFile", key: str, data: bytes, modified_us: int) -> None:
@@ -69,10 +130,17 @@ def add_member(archive: "zipfile.ZipFile", key: str, data: bytes, modified_us: i
     archive.writestr(info, data)
 
 
-def write(index: bytes, members: Iterable[Member]) -> list[bytes]:
-    """Returns the parts of a pack. Of two members with one key, as a repeated write leaves them, the later is kept."""
+def write(index: Sequence[object], members: Iterable[Member]) -> list[bytes]:
+    """Returns the parts of a pack. Of two members with one key, as a repeated write leaves them, the later is kept.
+
+    It gets a digest if its index has rows of a batch's tapes.
+    """
+    kept = [Member(INDEX, msgspec.json.encode(index), now_us()), *{one.key: one for one in members}.values()]
+    if (digest := digest_of([row for row in index if isinstance(row, TapeRow)])).tallies:
+        digest = msgspec.structs.replace(digest, members=len(kept) + 1)
+        kept.insert(0, Member(DIGEST, msgspec.json.encode(digest), now_us()))
     body, directory, offset = [], [], 0
-    for key, data, modified_us in (Member(_INDEX, index, now_us()), *{one.key: one for one in members}.values()):
+    for key, data, modified_us in kept:
         name, size, when = key.encode(), len(data), _dos_time(modified_us // SECOND_US)
         shared = _SHARED_FIELDS.pack(_ZIP_VERSION, _UTF8_NAME_FLAG, 0, when, zlib.crc32(data), size, size, len(name), 0)
         body.append(b"".join((_LOCAL_MAGIC, shared, name, data)))
@@ -82,22 +150,31 @@ def write(index: bytes, members: Iterable[Member]) -> list[bytes]:
     return [b"".join((*body, *directory, end))]
 
 
-def index_end(first_bytes: bytes) -> int:
-    """Returns how many of a file's first bytes `read_index` needs."""
-    return _INDEX_HEADER.size + _index_header(first_bytes)[1]
+def read_front(first_bytes: bytes, name: str) -> tuple[bytes | None, int]:
+    """Returns the DIGEST or the INDEX, and how many of a file's first bytes that needs.
+
+    It is None if it is missing, damaged or cut short. zipfile would need the end of the file for this.
+    """
+    end = 0
+    for expected in (DIGEST, INDEX):
+        at = end + _LOCAL_HEADER.size
+        signature, checksum, size, name_size = _LOCAL_HEADER.unpack(first_bytes[end:at].ljust(_LOCAL_HEADER.size))
+        if (signature, first_bytes[at : at + name_size]) == (_LOCAL_MAGIC, expected.encode()):
+            end = at + name_size + size
+            if expected == name:
+                data = first_bytes[end - size : end]
+                return data if zlib.crc32(data) == checksum else None, end
+        elif expected == name:
+            break
+    return None, at + len(DIGEST)
 
 
-def read_index(first_bytes: bytes) -> bytes | None:
-    """Returns the index, or None if it is missing or damaged. zipfile would need the end of the file for this."""
-    index = first_bytes[_INDEX_HEADER.size : index_end(first_bytes)]
-    return index if zlib.crc32(index) == _index_header(first_bytes)[0] else None
-
-
-def _index_header(first_bytes: bytes) -> tuple[int | None, int]:
-    """Returns the index's checksum and size."""
-    header = first_bytes[: _INDEX_HEADER.size].ljust(_INDEX_HEADER.size)
-    signature, checksum, size, name = _INDEX_HEADER.unpack(header)
-    return (checksum, size) if (signature, name) == (_LOCAL_MAGIC, _INDEX.encode()) else (None, 0)
+def count_members(last_bytes: bytes, size: int) -> int | None:
+    """Returns how many members a pack of `size` bytes has. That is None if it does not end as it was written."""
+    if len(last_bytes) != END_BYTES or not last_bytes.startswith(_END_MAGIC):
+        return None
+    _, members, directory_size, directory_at = _END_FIELDS.unpack_from(last_bytes, len(_END_MAGIC))
+    return members if directory_at + directory_size + END_BYTES == size else None
 
 
 def _zip_date(time_s: int) -> tuple[int, int, int, int, int, int]:

@@ -1,9 +1,13 @@
 """Sets of whole numbers, written as the runs that they fall into."""
 
+import bisect
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from typing import Generic, TypeVar
 
 from jobtape._format.records import Place
+
+T = TypeVar("T")
 
 Ranges = tuple[tuple[Place, Place], ...]
 """The ranges are sorted, and each includes its first number but not its second."""
@@ -25,6 +29,40 @@ def spread(ranges: Ranges) -> Iterator[int]:
     return itertools.chain.from_iterable(itertools.starmap(range, ranges))
 
 
+def cut(ranges: Iterable[tuple[int, int]], edges: list[int]) -> Iterator[tuple[int, int, int]]:
+    """Cuts ranges at sorted edges. Each part is how many edges lie at or before it, its first number, and its end."""
+    for first, end in ranges:
+        at = bisect.bisect_right(edges, first)
+        while at < len(edges) and edges[at] < end:
+            yield at, first, edges[at]
+            first, at = edges[at], at + 1
+        yield at, first, end
+
+
 def spell(ranges: Ranges) -> str:
     """Writes ranges as text, such as `3,7-9`."""
     return ",".join(f"{first}-{end - 1}" if end - first > 1 else str(first) for first, end in ranges)
+
+
+class RangeMap(Generic[T]):
+    """A value for every number from 0, which costs by the run and not by the number. Each run begins at an edge."""
+
+    def __init__(self, default: T) -> None:
+        self.edges = [0]
+        self._values = [default]
+
+    def __getitem__(self, number: int) -> T:
+        return self._values[bisect.bisect_right(self.edges, number) - 1]
+
+    def update(self, ranges: Ranges, change: Callable[[T], T]) -> None:
+        for first, end in ranges:
+            if first < end:
+                runs = slice(self._split(first), self._split(end))
+                self._values[runs] = map(change, self._values[runs])
+
+    def _split(self, number: int) -> int:
+        at = bisect.bisect_left(self.edges, number)
+        if self.edges[at : at + 1] != [number]:
+            self.edges.insert(at, number)
+            self._values.insert(at, self._values[at - 1])
+        return at

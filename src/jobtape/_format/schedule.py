@@ -1,9 +1,10 @@
 """Which round and which launch each task of a batch belongs to. The ledger's entries may be applied in any order."""
 
+import functools
 from collections.abc import Iterator
 
 from jobtape._format.batches import Halt, LaunchEnd, LaunchId, LedgerEntry, Round, Submission
-from jobtape._format.ranges import spread
+from jobtape._format.ranges import RangeMap, spread
 
 
 class Schedule:
@@ -11,14 +12,16 @@ class Schedule:
         self.submissions: dict[int, Submission] = {}
         self.ends: dict[LaunchId, LaunchEnd] = {}
         self.last_round = 0
-        self._rounds: list[int] = []
-        self._launches: dict[int, LaunchId] = {}
+        self.size = 0
+        self._rounds = RangeMap(0)
+        self._launches = RangeMap[LaunchId | None](None)
         self._halts_of_all: list[Halt] = []
-        self._halts: dict[int, Halt] = {}
+        self._halts = RangeMap[Halt | None](None)
 
     @property
-    def size(self) -> int:
-        return len(self._rounds)
+    def edges(self) -> set[int]:
+        """The tasks of which it may say something else than of the task before."""
+        return {*self._rounds.edges, *self._launches.edges, *self._halts.edges}
 
     def apply(self, entry: LedgerEntry | Halt) -> None:
         match entry:
@@ -31,15 +34,14 @@ class Schedule:
             case Halt(tasks=None):
                 self._halts_of_all.append(entry)
             case Halt():
-                for task in spread(entry.tasks or ()):
-                    self._halts[task] = max(self._halts.get(task, entry), entry, key=_strength)
+                self._halts.update(entry.tasks or (), lambda known: max(known or entry, entry, key=_strength))
 
     def round_of(self, task: int) -> int:
-        return self._rounds[task] if task < self.size else 0
+        return self._rounds[task]
 
     def launch_of(self, task: int) -> LaunchId | None:
         """Returns the launch that a task was last given to in its present round."""
-        launch = self._launches.get(task)
+        launch = self._launches[task]
         return launch if launch and self.submissions[launch[0]].round >= self.round_of(task) else None
 
     def tasks_of(self, launch: LaunchId) -> Iterator[int]:
@@ -57,29 +59,30 @@ class Schedule:
         return any(halt.round >= round_number for halt in self._halts_of_all)
 
     def halt_of(self, task: int, in_round: int | None = None) -> Halt | None:
-        if not self._halts_of_all and task not in self._halts:
+        if not self._halts_of_all and self._halts[task] is None:
             return None
         least_round = self.round_of(task) if in_round is None else in_round
-        halts = (halt for halt in (*self._halts_of_all, self._halts.get(task)) if halt and halt.round >= least_round)
+        halts = (halt for halt in (*self._halts_of_all, self._halts[task]) if halt and halt.round >= least_round)
         return max(halts, key=_strength, default=None)
 
     def was_removed(self, task: int) -> bool:
-        halt = self._halts.get(task)
+        halt = self._halts[task]
         return bool(halt and halt.is_removal and halt.round >= self.round_of(task))
 
     def _want(self, wanted: Round) -> None:
         self.last_round = max(self.last_round, wanted.number)
-        for first, end in wanted.tasks:
-            self._rounds += [0] * (end - self.size)
-            self._rounds[first:end] = [max(number, wanted.number) for number in self._rounds[first:end]]
+        self.size = max([self.size, *(end for _, end in wanted.tasks)])
+        self._rounds.update(wanted.tasks, functools.partial(max, wanted.number))
 
     def _assign(self, submission: Submission) -> None:
         if (known := self.submissions.get(submission.number)) is None:
             for index, tasks in enumerate(submission.launches):
-                launch = (submission.number, index)
-                for task in spread(tasks):
-                    self._launches[task] = max(self._launches.get(task, launch), launch)
+                self._launches.update(tasks, functools.partial(_later, (submission.number, index)))
         self.submissions[submission.number] = known if known and known.id else submission
+
+
+def _later(launch: LaunchId, known: LaunchId | None) -> LaunchId:
+    return max(launch, known or launch)
 
 
 def _strength(halt: Halt) -> tuple[int, bool, bool]:

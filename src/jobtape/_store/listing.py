@@ -155,11 +155,14 @@ def _group(entries: Iterable[Entry], empty: Listing) -> dict[str, Listing]:
     return {prefix: empty._replace(objects=found) for prefix, found in objects.items() if keys.START in found}
 
 
-def fetch_index(backend: Backend, key: str) -> bytes | None:
-    """Reads a zip file's index. Returns None if the file is gone, and no bytes if its index is damaged."""
+def fetch_index(backend: Backend, key: str, is_digest: bool = False) -> bytes | None:
+    """Reads a zip file's index, or its digest. Returns None if the file is gone, and no bytes if that is damaged."""
     from jobtape._format import packs
 
-    data = backend.get(key, 0, _FIRST_READ_BYTES)
-    if data is not None and (end := packs.index_end(data)) > len(data):
-        data = backend.get(key, 0, end)
-    return None if data is None else packs.read_index(data) or b""
+    wanted = _FIRST_READ_BYTES
+    while (data := backend.get(key, 0, wanted)) is not None:
+        found, needed = packs.read_front(data, packs.DIGEST if is_digest else packs.INDEX)
+        if needed <= wanted or len(data) < wanted:
+            return found or b""
+        wanted = needed
+    return None

@@ -10,8 +10,6 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Generic, NamedTuple, TypeVar
 
-import msgspec
-
 from jobtape._base.units import KIB
 from jobtape._format import gaps, keys, packs, pieces, records
 from jobtape._format.packs import MAX_PACK_BYTES, Member, TapeSummary
@@ -62,9 +60,9 @@ class ZipAppender(Generic[T]):
             replaced.append(older.key)
             joined = _File("", older.items + joined.items, older.members + joined.members, older.size + joined.size)
         if items or len(replaced) > 1:
-            index, key = msgspec.json.encode(joined.items), self._name(joined.items)
-            self._backend.put(key, packs.write(index, joined.members))
-            joined = joined._replace(key=key, size=len(index) + sum(member.size for member in joined.members))
+            parts, key = packs.write(joined.items, joined.members), self._name(joined.items)
+            self._backend.put(key, parts)
+            joined = joined._replace(key=key, size=sum(map(len, parts)))
             self._files = [*files, joined] if joined.size < MAX_PACK_BYTES // 2 else []
             self._replaced += replaced
         self._backend.delete(self._replaced)
@@ -140,7 +138,7 @@ def write_packs(backend: Backend, job_key: str, tapes: dict[str, Listing]) -> li
     written = []
     for summaries, members in _split_into_packs(_read(prefix, tapes[prefix]) for prefix in sorted(tapes)):
         written.append(_new_key(job_key, summaries))
-        backend.put(written[-1], packs.write(msgspec.json.encode(summaries), members))
+        backend.put(written[-1], packs.write(summaries, members))
     return written
 
 
