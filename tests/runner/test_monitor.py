@@ -172,8 +172,6 @@ def small_cgroup():
         folder.rmdir()
 
 
-@needs_linux
-@needs_root
 def test_an_oom_kill_from_before_a_late_monitor_counts(tmp_path):
     (tmp_path / "cgroup").write_text("0::/\n")
     (tmp_path / "mountinfo").write_text(f"1 1 0:1 / {tmp_path} rw - cgroup2 none rw\n")
@@ -185,6 +183,8 @@ def test_an_oom_kill_from_before_a_late_monitor_counts(tmp_path):
     assert workers.new_oom_kills() == 1 and monitor.vitals().oom_kills == 1
 
 
+@needs_linux
+@needs_root
 def test_real_oom_kill_is_on_the_tape(jt, small_cgroup):
     def enter():
         (small_cgroup / "cgroup.procs").write_text("0")
