@@ -15,6 +15,7 @@ from typing import NamedTuple
 import msgspec
 
 from jobtape._base.errors import Error
+from jobtape._base.units import format_duration, format_size
 from jobtape._format.launches import Report, Resources
 from jobtape._format.records import Placement
 
@@ -155,6 +156,44 @@ class Unanswered(Error):
     """The scheduler is down, slow or garbled. What was asked of it may still have been done."""
 
 
+class QueueFull(Unanswered):
+    """The user may queue no more jobs for now. The request was not taken, and a smaller or later one may be."""
+
+
+class Limit(NamedTuple):
+    """The most that a site allows. `source` names its rule, as in "the MaxTime of partition short".
+
+    A limit `is_certain` unless the site may route a larger request elsewhere, or make an exception for it.
+    """
+
+    amount: int
+    source: str
+    is_certain: bool = True
+
+
+class Limits(NamedTuple):
+    """The limits on what one launch asks for, and on how many jobs a user has `queued`. None means none is known."""
+
+    time_s: Limit | None = None
+    memory_bytes: Limit | None = None
+    cpus: Limit | None = None
+    gpus: Limit | None = None
+    queued: Limit | None = None
+
+    def objection_to(self, task: Resources) -> str | None:
+        """Says why a task with this request could never start, and what to change, if that is certain."""
+        for flag, wanted, limit, show in (
+            ("--time", task.time_s, self.time_s, format_duration),
+            ("--mem", task.memory_bytes, self.memory_bytes, format_size),
+            ("--cpus", task.cpus, self.cpus, str),
+            ("--gpus", task.gpus, self.gpus, str),
+        ):
+            if wanted and limit and limit.is_certain and wanted > limit.amount:
+                excess = f"{flag} is {show(wanted)}, and {limit.source} is {show(limit.amount)}"
+                return f"{excess}; lower {flag}, or choose another --queue"
+        return None
+
+
 class Request(NamedTuple):
     """A request for `size` launches of one POSIX sh script. Each gets its index, from 0, in INDEX_VARIABLE.
 
@@ -203,6 +242,11 @@ class Engine(abc.ABC):
     is_history_down = False
     """Whether `inquire` could not reach its history, so that a job which it left out may not be forgotten."""
 
+    @property
+    def questions_asked(self) -> int:
+        """How often it has asked a scheduler that others share, submissions aside. A driver rations these."""
+        return 0
+
     @abc.abstractmethod
     def max_size(self) -> int:
         """Returns the most launches that one request may have."""
@@ -237,6 +281,14 @@ class Engine(abc.ABC):
 
     def hosts(self, resources: Resources) -> list[str] | None:
         """Returns the hosts that are up and could meet such a request, its `exclude` aside. None means unknown."""
+        return None
+
+    def limits(self, resources: Resources) -> Limits:
+        """Returns the site's limits for this queue and account, as far as users may see them. It keeps its answers."""
+        return Limits()
+
+    def advice_on(self, reason: str) -> str | None:
+        """Returns what to do about a launch that waits for this reason, if waiting alone will not start it."""
         return None
 
     def arguments_for_host(self, host: str) -> tuple[str, ...]:

@@ -38,6 +38,7 @@ _VOLCLAVA = _Dialect(True, "jobid stat exec_host job_name")
 class Client:
     def __init__(self, deadline_s: float) -> None:
         self._deadline_s = deadline_s
+        self.questions_asked = 0
 
     @property
     def gives_kill_reasons(self) -> bool:
@@ -45,6 +46,7 @@ class Client:
         return "exit_reason" in self._dialect.fields
 
     def run(self, *command: str, stdin: str = "", variables: Mapping[str, str] = {}) -> CommandResult:
+        self.questions_asked += command[0] != "bsub"
         return commands.run(command, {**options.environment(), **variables}, self._deadline_s, stdin)
 
     @functools.cached_property

@@ -37,6 +37,10 @@ class LsfEngine(Engine):
         self._client = Client(deadline_s)
         self._endings: dict[Ticket, dict[int, Report]] = {}
 
+    @property
+    def questions_asked(self) -> int:
+        return self._client.questions_asked
+
     def max_size(self) -> int:
         size = self._client.parameters.get("MAX_JOB_ARRAY_SIZE", "")
         return max(int(size), 1) if size.isdecimal() and len(size) < 12 else _USUAL_MAX_SIZE

@@ -32,8 +32,10 @@ class Resource(NamedTuple):
 class Client:
     def __init__(self, deadline_s: float) -> None:
         self.deadline_s = deadline_s
+        self.questions_asked = 0
 
     def run(self, *command: str) -> CommandResult:
+        self.questions_asked += command[0] not in ("qsub", "qacct")  # qacct reads a file.
         environment = {name: value for name, value in os.environ.items() if _NEEDED_VARIABLES.fullmatch(name)}
         return commands.run(command, environment | ({} if command[0] == "qsub" else _PLAIN_REPLIES), self.deadline_s)
 

@@ -46,6 +46,10 @@ class SgeEngine(Engine):
         self._unexplained_since: dict[Ticket, dict[int, float]] = {}
         self._qacct_rests_until = 0.0
 
+    @property
+    def questions_asked(self) -> int:
+        return self._client.questions_asked
+
     def max_size(self) -> int:
         limit = re.fullmatch(r"[1-9]\d{0,9}", self._client.configuration["max_aj_tasks"].strip(), re.ASCII)
         return min(int(limit[0]), _MAX_SIZE) if limit else _MAX_SIZE

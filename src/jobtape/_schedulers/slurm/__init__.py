@@ -1,6 +1,7 @@
 """Slurm.
 
 engine    submits job arrays, and asks squeue and sacct about them
+limits    what a site allows, and which waits never end
 options   what to say to sbatch
 replies   what Slurm's answers mean
 """

@@ -5,6 +5,7 @@ only a verdict is lost, since a job that squeue does not list is not running.
 """
 
 import contextlib
+import functools
 import re
 import time
 from collections.abc import Collection, Sequence
@@ -12,22 +13,48 @@ from collections.abc import Collection, Sequence
 from msgspec.structs import replace
 
 from jobtape._base.errors import InvalidArgument, Refused
+from jobtape._base.units import MIB
 from jobtape._format.launches import ENDED, EXITED, NODE_FAILURE, Report, Resources, cancelled_unstarted
 from jobtape._schedulers import commands, launch_output
 from jobtape._schedulers.commands import CommandResult
 from jobtape._schedulers.hostlists import expand_hosts
-from jobtape._schedulers.interface import DEADLINE_S, Engine, JobInfo, Rejected, Request, Ticket, Unanswered
+from jobtape._schedulers.interface import (
+    DEADLINE_S,
+    Engine,
+    JobInfo,
+    Limit,
+    Limits,
+    QueueFull,
+    Rejected,
+    Request,
+    Ticket,
+    Unanswered,
+)
 from jobtape._schedulers.slurm import options, replies
+from jobtape._schedulers.slurm.limits import (
+    Fields,
+    Policy,
+    advice_on,
+    default_qos,
+    forbids_jobs,
+    limits_in,
+    most_lenient,
+    parse_records,
+)
 from jobtape._schedulers.slurm.replies import SACCT_FIELDS, SACCT_PATH_FIELDS, SEPARATOR, SQUEUE_FIELDS, Row
+from jobtape._system.host import user_name
 
 _TEMPORARY = re.compile(
     r"unable to contact|timed out|zero bytes were|temporarily|try again|standby mode|rate limit|queue full|"
-    r"maxjobcount|maxsubmit|grpsubmit|nodes are busy|connection (failure|refused|reset)|message (send|receive) failure|"
+    r"maxjobcount|nodes are busy|connection (failure|refused|reset)|message (send|receive) failure|"
     r"communication|authentication|munge|unexpected m|unable to connect|i/o error writing|presently disabled",
     re.IGNORECASE,
 )
+_QUEUE_FULL = re.compile(r"\w*(?:MaxSubmit|GrpSubmit)\w*", re.IGNORECASE)
+_NOT_FOR_USERS = re.compile(r"permission denied|access denied", re.IGNORECASE)
 _ALREADY_OVER = re.compile(r"already (completing|finished)|invalid job id", re.IGNORECASE)
 _SACCT_RETRY_AFTER_S = 60.0
+_RULES_FRESH_S = 1800.0
 
 
 def connect(deadline_s: float) -> Engine:
@@ -43,29 +70,48 @@ class SlurmEngine(Engine):
         self._endings: dict[Ticket, dict[int, Report]] = {}
         self._sacct_retry_at = 0.0
         self._sacct_version: tuple[int, ...] = ()
+        self._questions = 0
+        self._rules: dict[tuple[str, ...], tuple[float, str]] = {}
+        self._nodes: list[list[str]] | None = None
+        self._is_sinfo_refused = False
+
+    @property
+    def questions_asked(self) -> int:
+        return self._questions
 
     def max_size(self) -> int:
-        reply = self._run("scontrol", "show", "config")
-        if "configuration source" in reply.err or "configuration file" in reply.err:
-            raise Refused(f"no Slurm cluster is set up here; use a login node, or set SLURM_CONF ({reply.complaint})")
-        if not (size := re.search(r"(?m)^MaxArraySize\s*= (\d{1,9})$", _checked(reply))):
-            raise commands.garbled("scontrol", reply.out)
-        tasks = re.findall(r"(?i)\bmax_array_tasks=(\d{1,9})", reply.out)
-        return max(min(map(int, [size[1], *tasks])), 1)
+        tasks = re.findall(r"(?i)\bmax_array_tasks=(\d{1,9})", self._config.get("SchedulerParameters", ""))
+        return max(min(map(int, [self._config["MaxArraySize"], *tasks])), 1)
+
+    def limits(self, resources: Resources) -> Limits:
+        partitions = self._partitions(resources)
+        is_named = options.chosen(resources, "partition", resources.queue, "-p") is not None
+        may_be_routed = not is_named and self._config.get("JobSubmitPlugins", "(null)") != "(null)"
+        found = most_lenient([self._limits_in(partition, resources, may_be_routed) for partition in partitions])
+        names = {partition["PartitionName"] for partition in partitions}
+        sizes = [int(row[4]) * MIB for row in self._nodes or () if row[1].rstrip("*") in names]
+        if sizes and not (found.memory_bytes and found.memory_bytes.amount <= max(sizes)):
+            found = found._replace(memory_bytes=Limit(max(sizes), "the memory of the largest node", is_certain=False))
+        return Limits(**{**found._asdict(), **dict.fromkeys(options.overridden(resources))})
+
+    def advice_on(self, reason: str) -> str | None:
+        return advice_on(reason)
 
     def arguments_for_host(self, host: str) -> tuple[str, ...]:
         return "--nodelist", host
 
     def hosts(self, resources: Resources) -> list[str] | None:
-        return options.suitable_hosts(self._sinfo(), resources)
+        return options.suitable_hosts(nodes, resources) if (nodes := self._sinfo()) else None
 
     def submit(self, request: Request) -> str:
-        known_hosts = {row[0] for row in self._sinfo()} if request.resources.exclude else set()
+        known_hosts = self._known_hosts(request.resources) if request.resources.exclude else set()
         command = options.sbatch_command(request, known_hosts)
         environment = {**options.environment(), **request.variables}
         reply = commands.run(command, environment, self._deadline_s, options.script(request))
         if reply.status == 0 and (ids := re.findall(r"(?m)^(?:Submitted batch job )?(\d+)(?:;\S+)?$", reply.out)):
             return str(ids[-1])
+        if reply.status > 0 and (rule := _QUEUE_FULL.search(reply.err)):
+            raise self._submit_limit_error(rule[0], request.resources)
         if reply.status > 0 and re.search(r"(?i)sbatch:|error", reply.err) and not _TEMPORARY.search(reply.err):
             raise Rejected(reply.complaint)
         raise Unanswered(reply.complaint)
@@ -105,8 +151,7 @@ class SlurmEngine(Engine):
         launch_output.delete(_output_path(ticket, index) for index in range(ticket.size))
 
     def cluster_name(self) -> str | None:
-        found = re.search(r"(?m)^ClusterName\s*= (\S+)$", _checked(self._run("scontrol", "show", "config")))
-        return found[1] if found else None
+        return self._config.get("ClusterName")
 
     def inquire(self, ids: Sequence[str]) -> list[JobInfo]:
         for typed in ids:
@@ -166,17 +211,89 @@ class SlurmEngine(Engine):
                 missing = [index for index in range(ticket.size) if index not in reports]
                 reports |= {index: never_started for index in missing if self.output(ticket, index, 0) is None}
 
+    @functools.cached_property
+    def _config(self) -> dict[str, str]:
+        reply = self._run("scontrol", "show", "config")
+        if "configuration source" in reply.err or "configuration file" in reply.err:
+            raise Refused(f"no Slurm cluster is set up here; use a login node, or set SLURM_CONF ({reply.complaint})")
+        config = dict(re.findall(r"(?m)^(\w+) *= (.*)", _checked(reply)))
+        if not re.fullmatch(r"[0-9]{1,9}", config.get("MaxArraySize", "")):
+            raise commands.garbled("scontrol", reply.out)
+        return config
+
+    def _site_rules(self, *command: str) -> str:
+        """Returns a reply that seldom changes. If there is none, a batch goes on without knowing those rules."""
+        asked_at, text = self._rules.get(command, (float("-inf"), ""))
+        if time.monotonic() > asked_at + _RULES_FRESH_S:
+            with contextlib.suppress(Unanswered):
+                text = _checked(self._run(*command))
+            self._rules[command] = time.monotonic(), text
+        return text
+
+    def _all_partitions(self) -> list[Fields]:
+        records = parse_records(self._site_rules("scontrol", "--all", "--oneliner", "show", "partition"))
+        return [record for record in records if "PartitionName" in record]
+
+    def _partitions(self, resources: Resources) -> list[Fields]:
+        """Returns the partitions that a request would go to."""
+        queue, partitions = options.chosen(resources, "partition", resources.queue, "-p"), self._all_partitions()
+        if queue:
+            return [one for one in partitions if one["PartitionName"] in queue.split(",")]
+        return [one for one in partitions if one.get("Default") == "YES"]
+
+    def _policy(self) -> Policy:
+        if "limits" not in self._config.get("AccountingStorageEnforce", ""):
+            return Policy()
+        question = ("show", "assoc_mgr", f"users={user_name()}", "flags=users,assoc,qos")
+        return Policy.parse(self._site_rules("scontrol", "--oneliner", *question), user_name())
+
+    def _association(self, partition: Fields, resources: Resources) -> Fields:
+        account = options.chosen(resources, "account", resources.account, "-A")
+        return self._policy().association(account, partition["PartitionName"])
+
+    def _limits_in(self, partition: Fields, resources: Resources, may_be_routed: bool) -> Limits:
+        policy, association = self._policy(), self._association(partition, resources)
+        qos = options.chosen(resources, "qos", None, "-q")
+        if not qos and len(policy.qos_by_name) > 1:  # scontrol does not show which is the default.
+            question = ("show", "assoc", f"user={user_name()}", f"cluster={self.cluster_name()}")
+            reply = self._site_rules("sacctmgr", "-nP", *question, "format=account,partition,defaultqos,qos")
+            qos = default_qos(reply, association)
+        return limits_in(partition, policy, qos or "normal", association, may_be_routed)
+
+    def _submit_limit_error(self, rule: str, resources: Resources) -> QueueFull | Rejected:
+        """Tells a queue that is full for now from an account that may never submit. sbatch words them alike."""
+        associations = [self._association(partition, resources) for partition in self._partitions(resources)]
+        if not (rule.startswith("Assoc") and associations and all(map(forbids_jobs, associations))):
+            return QueueFull(rule)
+        accounts = ", ".join(self._policy().open_accounts())
+        advice = f"give --account, with one of: {accounts}" if accounts else "ask your administrator for an account"
+        return Rejected(f"account {associations[0]['Account']} may submit no jobs ({rule}); {advice}")
+
+    def _known_hosts(self, resources: Resources) -> set[str]:
+        """Returns the hosts that sbatch will accept in --exclude. If sinfo is refused, the partitions list them."""
+        if nodes := self._nodes or self._sinfo():
+            return {row[0] for row in nodes}
+        listed = {host for partition in self._all_partitions() for host in expand_hosts(partition.get("Nodes", ""))}
+        return listed or set(expand_hosts(",".join(resources.exclude)))
+
     def _run(self, *command: str) -> CommandResult:
+        self._questions += 1
         # Times as plain seconds, and lists of indices that are never cut short.
         formats = {"SLURM_TIME_FORMAT": "%s", "SLURM_BITSTR_LEN": "0"}
         return commands.run(command, options.environment() | formats, self._deadline_s)
 
     def _sinfo(self) -> list[list[str]]:
-        text = _checked(self._run("sinfo", "--all", "--noheader", "--Node", f"--format={options.SINFO_FORMAT}"))
+        """Returns a row for each node in each partition, or none if the site hides its nodes from users."""
+        if self._is_sinfo_refused:
+            return []
+        reply = self._run("sinfo", "--all", "--noheader", "--Node", f"--format={options.SINFO_FORMAT}")
+        self._is_sinfo_refused = bool(_NOT_FOR_USERS.search(reply.err))
+        text = "" if self._is_sinfo_refused else _checked(reply)
         lines = [line for line in text.splitlines() if line and not line.startswith("CLUSTER: ")]
         if not all(re.fullmatch(r"([^|]*\|){3}(\d{1,12}\|){2}[^|]*", line) for line in lines):
             raise commands.garbled("sinfo", text)
-        return [line.split("|") for line in lines]
+        self._nodes = [line.split("|") for line in lines]
+        return self._nodes
 
     def _squeue(self, *filters: str) -> list[Row]:
         fields = ",".join(f"{field}:0{SEPARATOR}" for field in SQUEUE_FIELDS)
@@ -192,8 +309,10 @@ class SlurmEngine(Engine):
                 version = re.search(r"(\d\d)\.(\d\d)\.", self._run("sacct", "--version").out)
                 self._sacct_version = tuple(map(int, version.groups())) if version else ()
             fields = SACCT_FIELDS + (SACCT_PATH_FIELDS if self._sacct_version >= (24, 5) else ())
-            options = ("--allocations", "--duplicates", "--noheader", "--parsable", f"--delimiter={SEPARATOR}")
-            reply = self._run("sacct", *options, f"--format={','.join(fields)}", f"--jobs={','.join(ids)}")
+            flags = ["--allocations", "--duplicates", "--noheader", "--parsable", f"--delimiter={SEPARATOR}"]
+            if clusters := options.environment().get("SLURM_CLUSTERS"):  # Unlike the others, sacct ignores it.
+                flags.append(f"--clusters={clusters}")
+            reply = self._run("sacct", *flags, f"--format={','.join(fields)}", f"--jobs={','.join(ids)}")
             return replies.parse_sacct(_checked(reply), len(fields))
         except Unanswered as error:
             is_absent = "storage is disabled" in str(error) or str(error).startswith("cannot run")

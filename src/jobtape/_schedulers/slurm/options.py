@@ -26,6 +26,12 @@ _FORBIDDEN = {
     "--wrap": "jobtape writes the script",
 }
 _SHORT = {"-M": "--clusters", "-W": "--wait"}
+_OVERRIDES = {
+    "time_s": ("--time", "-t", "--time-min"),
+    "memory_bytes": ("--mem",),
+    "cpus": ("--cpus-per-task", "-c"),
+    "gpus": ("--gres",),
+}
 _UP = re.compile(r"(idle|mixed|allocated|completing|planned)[-+~#%]*")
 
 
@@ -86,6 +92,17 @@ def sbatch_command(request: Request, known_hosts: Collection[str]) -> list[str]:
     ]
 
 
+def chosen(wanted: Resources, name: str, own_value: str | None, *short: str) -> str | None:
+    """Returns the value that sbatch will use for an option: the user's argument, or ours, or else SBATCH_NAME."""
+    arguments = commands.take_option(wanted.arguments, f"--{name}", *short)[0]
+    return next(filter(None, reversed([os.environ.get(f"SBATCH_{name.upper()}"), own_value, *arguments])), None)
+
+
+def overridden(wanted: Resources) -> list[str]:
+    """Returns the fields of a request that the user's own arguments replace."""
+    return [field for field, spellings in _OVERRIDES.items() if commands.take_option(wanted.arguments, *spellings)[0]]
+
+
 def suitable_hosts(sinfo_rows: list[list[str]], wanted: Resources) -> list[str] | None:
     def given(*spellings: str) -> list[str]:
         return commands.take_option(wanted.arguments, *spellings)[0]
@@ -93,8 +110,7 @@ def suitable_hosts(sinfo_rows: list[list[str]], wanted: Resources) -> list[str] 
     narrowing = ("SBATCH_CONSTRAINT", "SBATCH_RESERVATION", "SBATCH_GRES")
     if given("--constraint", "-C", "--reservation", "--gres", "--gpus", "-G") or any(map(os.environ.get, narrowing)):
         return None
-    queues = [os.environ.get("SBATCH_PARTITION"), wanted.queue, *given("--partition", "-p")]
-    queue = next(filter(None, reversed(queues)), None)
+    queue = chosen(wanted, "partition", wanted.queue, "-p")
     listed, excluded = (set(expand_hosts(",".join(given(*one)))) for one in (("--nodelist", "-w"), ("--exclude", "-x")))
     hosts = {
         host: None
