@@ -14,6 +14,7 @@ from jobtape._format import ranges
 from jobtape._format.batches import Halt, Round, Submission
 from jobtape._format.launches import Resources
 from jobtape._format.schedule import Schedule
+from jobtape._schedulers.interface import Limit, Limits
 
 HOSTS = ("n1", "n2", "n3", "n4")
 FIRST = RetryRequest(100, 60.0)
@@ -48,6 +49,14 @@ def never_started(host):
 )
 def test_retry_by_cause(failures, retries, expected):
     assert next_request(failures, FIRST, retries, HOSTS) == expected
+
+
+def test_what_doubles_stops_at_the_sites_limit():
+    limits = Limits(time_s=Limit(200, "MaxTime"), memory_bytes=Limit(150, "MaxMem"))
+    failures = [Failure("n1", "time-limit"), Failure("n1", "out-of-memory")] * 2
+    assert next_request(failures, FIRST, 4, HOSTS, limits) == RetryRequest(150, 200)
+    had_it_all = Failure("n1", "time-limit", was_cut_off=True, elapsed_s=195)
+    assert next_request([had_it_all], RetryRequest(None, 200), 0, HOSTS, limits) is None
 
 
 def test_a_free_move_needs_another_host():

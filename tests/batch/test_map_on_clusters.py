@@ -131,6 +131,12 @@ class TestABadNode:
         first, second = tasks(jt)
         assert len(first["attempts"]) == 1 and len({one["host"] for one in second["attempts"]}) == 2
         assert requests(jt)[1]["resources"]["memory_bytes"] == 200 << 20
+        jt("redo", "j/1", "j/2", "--cpus", "2")
+        asked = {one["launches"][0][0][0]: one["resources"] for one in requests(jt)[2:]}
+        assert [(asked[task]["cpus"], asked[task].get("memory_bytes")) for task in (0, 1)] == [
+            (2, None),
+            (2, 200 << 20),
+        ]
 
 
 class TestAttemptsThatNeverStart:
@@ -261,6 +267,8 @@ class TestKills:
         ]
         assert jt("logs", "j/1@1").stdout == b"began\n"
         assert (finding(jt)["cause"], finding(jt)["hosts"]) == ("node-failure", [attempt["host"]])
+        assert list(jt.store.glob("nodes/*/*"))  # Later batches avoid it too.
+        assert jt("nodes", "--bad").stdout.decode() == attempt["host"] + "\n"
 
     @pytest.mark.parametrize("tracking", ["slurm", "full_slurm"])
     def test_out_of_memory_gets_twice_the_request(self, jt, request, tracking):
@@ -322,7 +330,7 @@ class TestSubmitting:
         too_many = f'case "$*" in *array=0-[2-9]*) echo {refusal} >&2; exit 1;; esac'
         fake_command("sbatch", f'{too_many}; exec {slurm.folder}/bin/sbatch "$@"')
         jt("map", "--job", "j", "--on", "slurm", "--array", "1-4", "--", "true")
-        assert [len(one["launches"]) for one in requests(jt)] == [4, 2] and len(attempts(jt)) == 4
+        assert [len(one["launches"]) for one in requests(jt)] == [4, 2, 2] and len(attempts(jt)) == 4
 
     def test_garbled_replies_do_not_end_the_driver(self, jt, lsf):
         driver = jt.start("map", "--job", "j", "--on", "lsf", "--", *sh(UNTIL_GO), ":::", "a")

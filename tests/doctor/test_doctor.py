@@ -98,5 +98,5 @@ class TestOnSlurm:
         assert "does not outlive a job" in said(report(jt, "--on=slurm"), "slurm", "warning")
 
     def test_a_job_that_never_starts_is_cancelled(self, jt, slurm):
-        lines = report(jt, "--on=slurm", "--engine-arg=--hold", "--timeout=1s", status=1)
-        assert "JobHeldUser" in said(lines, "slurm", "FAILED") and not slurm.run("squeue", "-h")
+        lines = report(jt, "--on=slurm", "--engine-arg=--begin=now+600", "--timeout=1s", status=1)
+        assert "had not ended" in said(lines, "slurm", "FAILED") and not slurm.run("squeue", "-h")

@@ -62,14 +62,20 @@ class SlurmTestbed(Cluster):
             start_new_session=True,
         )
         self._testbed("up")
-        network = f"/proc/{(self.folder / 'hosts/ctl/init').read_text().split()[0]}/ns/net"
-        for command in ("sbatch", "squeue", "scancel", "scontrol", "sinfo", "sacct", "srun"):
+        self._network = network = f"/proc/{(self.folder / 'hosts/ctl/init').read_text().split()[0]}/ns/net"
+        for command in ("sbatch", "squeue", "scancel", "scontrol", "sinfo", "sacct", "sacctmgr", "srun"):
             real = shutil.which(command, path=SYSTEM_PATH)
             script = f"""export SLURM_CONF={self.folder}/etc/slurm.conf
 [ -d {self.folder}/local/bin ] && exec {real} "$@"
 exec {shutil.which("nsenter", path=SYSTEM_PATH)} --net={network} {real} "$@"
 """
             _write_program(self.folder / "bin" / command, script)
+
+    def as_plain_user(self, command):
+        """Returns a script that runs one of Slurm's commands as a user with no rights, since root sees everything."""
+        self.folder.chmod(0o755)
+        become = f"nsenter --net={self._network} --setuid=65534 --setgid=65534"
+        return f'PATH={SYSTEM_PATH} SLURM_CONF={self.folder}/etc/slurm.conf exec {become} {command} "$@"'
 
     def kill_node(self, node):
         """A power cut. Slurm notices after about 30 s, or at once after `declare_down`."""

@@ -64,10 +64,10 @@ class Puppet:
         self._write("accounts", job_id, job_id, state, status, "0:0", "None", "n1", 0, 0, 0, name, "me", "/")
         (self._folder / f"queue/{job_id}").unlink(missing_ok=True)
 
-    def wait_until_heard(self, polls=3):
+    def wait_until_heard(self):
         """Until the driver has asked, and has had a step in which to act on the answer."""
         (tally := self._folder / "polls").write_text("")
-        wait_for(lambda: tally.stat().st_size >= polls)
+        wait_for(lambda: tally.stat().st_size >= 2)
 
     def start(self, job_id, node, index=None, restarts=0, output=None):
         path = re.sub("%[Aj]", str(job_id), output or self.option(job_id, "output")).replace("%a", str(index))
@@ -127,7 +127,7 @@ def test_a_batch_waits_for_the_reason_of_a_kill_and_retries_by_it(jt, puppet):
     wait_for(lambda: states() == ["running"])
     kill_all(with_variable(jt, "SLURMD_NODENAME", "n1"))
     puppet.account(1, "FAILED", "0:9", puppet.option(1, "job-name"))
-    puppet.wait_until_heard(polls=2)
+    puppet.wait_until_heard()
     puppet.account(1, "OUT_OF_MEMORY", "0:125", puppet.option(1, "job-name"))
     assert puppet.option(2, "mem") == "200M" and jobtape.why("j")[0].cause == "out-of-memory"
 

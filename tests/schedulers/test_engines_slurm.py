@@ -5,7 +5,7 @@ from launching import Launcher
 from support import wait_for
 
 from jobtape._format.launches import Resources
-from jobtape._schedulers.interface import Rejected, Ticket, Unanswered
+from jobtape._schedulers.interface import QueueFull, Rejected, Ticket, Unanswered
 from jobtape._schedulers.slurm.engine import SlurmEngine
 
 
@@ -97,7 +97,6 @@ def test_the_largest_array(fake_command, config, size):
     [
         ("Unable to contact slurm controller (connect failure)", Unanswered),
         ("Slurm backup controller in standby mode", Unanswered),
-        ("QOSMaxSubmitJobPerUserLimit", Unanswered),
         ("Invalid account or account/partition combination specified", Rejected),
         ("Requested time limit is invalid (missing or exceeds some limit)", Rejected),
     ],
@@ -107,6 +106,24 @@ def test_passing_and_permanent_errors(launcher, fake_command, message, kind):
     with pytest.raises(kind) as caught:
         launcher.submit("true")
     assert str(caught.value) == f"sbatch: error: {message}"
+
+
+@pytest.mark.parametrize("rule", ["QOSMaxSubmitJobPerUserLimit", "AssocMaxSubmitJobLimit"])
+def test_a_full_queue_hints_at_an_account_if_the_site_hides_its_rules(launcher, fake_command, rule):
+    fake_command("scontrol", "exit 1")
+    fake_command("sbatch", f"echo 'sbatch: error: {rule}' >&2; exit 1")
+    with pytest.raises(QueueFull, match=rule) as caught:
+        launcher.submit("true")
+    assert ("--account" in str(caught.value)) == rule.startswith("Assoc")
+
+
+def test_sacct_asks_the_cluster_that_the_other_commands_ask(fake_command, monkeypatch):
+    fake_command("squeue", "true")
+    fake_command("sacct", 'echo "$@" > arguments')
+    monkeypatch.setenv("SLURM_CLUSTERS", "other")
+    SlurmEngine().inquire(["7"])
+    with open("arguments") as file:
+        assert "--clusters=other" in file.read().split()
 
 
 @pytest.mark.parametrize("argument", ["-Mother", "--clusters=other", "--wait", "--test-only"])

@@ -72,12 +72,15 @@ class AttemptIndex:
         attempts, facts = self.of(task), []
         for one in attempts:
             if one.state == RUNNING and launched(one).id not in self._ledger.schedule.ends:
-                facts.append(AttemptFacts(one.launch, was_requeued=self._position(one).was_requeued))
+                facts.append(AttemptFacts(one.launch, was_requeued=self.was_requeued(one)))
             elif one.state == RUNNING or (one is attempts[-1] and one.state in (FAILED, LOST)):
                 facts.append(replace(self.tape(one).facts, silent_us=0))
             else:
                 facts.append(AttemptFacts(one.launch, one.state))
         return facts
+
+    def was_requeued(self, summary: TapeSummary) -> bool:
+        return self._position(summary).was_requeued
 
     def _position(self, summary: TapeSummary) -> AttemptOrder:
         attempts = self.of(launched(summary).task)

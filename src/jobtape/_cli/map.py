@@ -179,7 +179,7 @@ def redo(refs: tuple[str, ...], detach: bool, store: str | None, credentials: st
     """Run again what has not succeeded, or the tasks named.
 
     It is for the jobs of `map`, `run --on` and the Executor. Tasks keep away from the hosts that they failed on.
-    Engine options stay as they were, unless given.
+    Each task's engine options stay as they were, unless given.
     """
     catalog = open_catalog(store, credentials)
     named: dict[str, set[int]] = collections.defaultdict(set)
@@ -198,8 +198,7 @@ def redo(refs: tuple[str, ...], detach: bool, store: str | None, credentials: st
     for job, tasks in named.items():
         driver = take_over(catalog, job, say)
         try:
-            batch_options = make_options(driver.options(driver.ledger.schedule.last_round), **options)
-            if not driver.redo(tasks, job in whole, batch_options) and driver.is_done:
+            if not driver.redo(tasks, job in whole, lambda before: make_options(before, **options)) and driver.is_done:
                 say(f"every task of {job} has succeeded; to run one again, name it")
         except BaseException:
             driver.leave()

@@ -19,9 +19,9 @@ from jobtape._base.units import KIB, format_duration
 from jobtape._doctor.node_checks import LINE_START, ProbeRequest
 from jobtape._doctor.storage_checks import FAILED, OK, WARNING, Check
 from jobtape._format import keys, records
-from jobtape._format.launches import COMPLETED, ENDED, LAUNCH_FAILURE, Report, Resources
+from jobtape._format.launches import COMPLETED, ENDED, LAUNCH_FAILURE, QUEUED, Report, Resources
 from jobtape._schedulers import commands, engine_named
-from jobtape._schedulers.interface import Engine, Request, Ticket, Unanswered
+from jobtape._schedulers.interface import Engine, QueueFull, Rejected, Request, Ticket, Unanswered
 from jobtape._store.backends.connect import backend_for_writing
 from jobtape._store.backends.interface import NEW_FILE_LAG_S
 from jobtape._system.own_processes import python_command
@@ -29,7 +29,7 @@ from jobtape._system.own_processes import python_command
 _JOB_TIME_S = 120
 _OUTPUT_BYTES = 64 * KIB
 _TELL_AFTER_S = 5.0
-_SLOWEST_POLL_S = 5.0
+_SLOWEST_POLL_S = 30.0
 
 
 class _ProbeResult(NamedTuple):
@@ -59,15 +59,36 @@ class EngineDoctor:
             with contextlib.ExitStack() as stack:
                 engine, backend = engine_named(self._name), backend_for_writing(location)
                 engine.max_size()  # This raises if no cluster is set up.
+                yield from self._check_site(engine)
                 os.makedirs(self._folder, 0o700)
                 stack.callback(shutil.rmtree, self._folder, ignore_errors=True)
                 backend.put(probe.key, [])
                 stack.callback(backend.delete, [probe.key])
                 yield from self._probe(engine, probe)
+        except QueueFull as error:
+            yield Check(FAILED, f"the queue has no room for the probe job, so a batch would wait too ({error})")
         except Error as error:
             yield Check(FAILED, str(error))
         except OSError as error:
             yield Check(FAILED, f"cannot make {self._folder}: {describe(error)}; choose another with XDG_STATE_HOME")
+
+    def _check_site(self, engine: Engine) -> Iterator[Check]:
+        """Asks what a batch's driver would ask, and fits the probe jobs to the answers."""
+        try:
+            hosts = engine.hosts(self._resources)
+        except Unanswered as error:
+            yield Check(
+                WARNING, f"its nodes cannot be listed, so a retry may wait for a node that is not there: {error}"
+            )
+        else:
+            if hosts is None:
+                yield Check(OK, "it does not say which nodes could run a task, and a batch does without that")
+            elif not hosts:
+                yield Check(WARNING, "no node that could run a task is up; check --queue")
+        limits = engine.limits(self._resources)
+        yield from (Check(OK, f"it allows {text}") for text in limits.descriptions())
+        if limits.time_s:
+            self._resources = replace(self._resources, time_s=min(_JOB_TIME_S, limits.time_s.amount))
 
     def _probe(self, engine: Engine, probe: ProbeRequest) -> Iterator[Check]:
         first = self._run(engine, probe, self._resources)
@@ -121,9 +142,12 @@ class EngineDoctor:
                 said = report.text if report else said
             except Unanswered as error:
                 said = str(error)
+            else:
+                if report and report.phase == QUEUED and (advice := engine.advice_on(report.reason or "")):
+                    raise Rejected(f"job {ticket.id} would not start ({report.reason}), and was cancelled: {advice}")
             if waited_s > _TELL_AFTER_S and said != told:
                 self._notify(f"waiting for job {ticket.id}: {(told := said)}")
-            time.sleep(max(engine.least_poll_s, min(waited_s / 10, _SLOWEST_POLL_S)))
+            time.sleep(max(engine.least_poll_s, min(waited_s / 2, _SLOWEST_POLL_S, self._timeout_s - waited_s)))
         waited = format_duration(self._timeout_s)
         raise Unanswered(
             f"job {ticket.id} had not ended in {waited} ({said}), and was cancelled; try --queue or --timeout"

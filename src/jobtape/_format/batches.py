@@ -59,9 +59,13 @@ class Submission(Record, frozen=True, tag="submission"):
 
 
 class WorkerReceipt(Record, frozen=True):
-    """A worker's last record, which lists the tasks that it left a tape of."""
+    """A worker's last record, which lists the tasks that it left a tape of.
+
+    `finished_on` is its host, if it ended by itself and nothing was killed. Then its scheduler has nothing to add.
+    """
 
     tasks: Ranges
+    finished_on: str | None = None
 
 
 class LaunchEnd(Record, frozen=True, tag="end"):

@@ -171,6 +171,14 @@ class Limit(NamedTuple):
     is_certain: bool = True
 
 
+_REQUESTS: dict[str, tuple[str, Callable[[int], str]]] = {
+    "time_s": ("--time", format_duration),
+    "memory_bytes": ("--mem", format_size),
+    "cpus": ("--cpus", str),
+    "gpus": ("--gpus", str),
+}
+
+
 class Limits(NamedTuple):
     """The limits on what one launch asks for, and on how many jobs a user has `queued`. None means none is known."""
 
@@ -180,18 +188,28 @@ class Limits(NamedTuple):
     gpus: Limit | None = None
     queued: Limit | None = None
 
+    def on(self, task: Resources) -> "Limits":
+        """Leaves out the limits that a task's own request is over. Fitting it to those would change the job."""
+        return Limits(**self._asdict() | dict.fromkeys(self._exceeded_by(task)))
+
     def objection_to(self, task: Resources) -> str | None:
         """Says why a task with this request could never start, and what to change, if that is certain."""
-        for flag, wanted, limit, show in (
-            ("--time", task.time_s, self.time_s, format_duration),
-            ("--mem", task.memory_bytes, self.memory_bytes, format_size),
-            ("--cpus", task.cpus, self.cpus, str),
-            ("--gpus", task.gpus, self.gpus, str),
-        ):
-            if wanted and limit and limit.is_certain and wanted > limit.amount:
-                excess = f"{flag} is {show(wanted)}, and {limit.source} is {show(limit.amount)}"
+        for kind, limit in self._exceeded_by(task).items():
+            if limit.is_certain:
+                flag, show = _REQUESTS[kind]
+                excess = f"{flag} is {show(getattr(task, kind))}, and {limit.source} is {show(limit.amount)}"
                 return f"{excess}; lower {flag}, or choose another --queue"
         return None
+
+    def descriptions(self) -> list[str]:
+        """Describes each limit, as in "--time up to 30m00s, which is the MaxTime of partition short"."""
+        kinds = _REQUESTS | {"queued": ("queued jobs", str)}
+        known = ((*kinds[kind], limit) for kind, limit in self._asdict().items() if limit)
+        return [f"{what} up to {show(limit.amount)}, which is {limit.source}" for what, show, limit in known]
+
+    def _exceeded_by(self, task: Resources) -> dict[str, Limit]:
+        known = {kind: limit for kind in _REQUESTS if (limit := getattr(self, kind))}
+        return {kind: limit for kind, limit in known.items() if (getattr(task, kind) or 0) > limit.amount}
 
 
 class Request(NamedTuple):
@@ -274,6 +292,13 @@ class Engine(abc.ABC):
     @abc.abstractmethod
     def discard(self, ticket: Ticket) -> None:
         """Deletes what the engine keeps in the ticket's folder."""
+
+    def completion_of(self, ticket: Ticket, index: int) -> Report | None:
+        """Returns the report on a launch whose script has done its work, without asking the scheduler.
+
+        None means that only a poll can tell, or that the scheduler has yet to write in the ticket's folder.
+        """
+        return None
 
     def capacity(self, resources: Resources) -> int | None:
         """Returns how many such tasks to run at once unless the user says. None leaves that to the driver."""

@@ -8,6 +8,7 @@ bad_hosts      decides which hosts are at fault, and keeps later work away from 
 policy         decides whether a task runs again, and cuts the tasks that are due into launches
 task_states    keeps each task's state, and which tasks are due
 submitter      makes submissions of those launches
+pacing         decides when an engine is next asked
 launcher       sends, polls and cancels them
 launch_closer  records the end of each launch
 """

@@ -18,7 +18,8 @@ from jobtape._base.settings import Location
 from jobtape._base.units import now_us
 from jobtape._batch.commands.values import Values
 from jobtape._batch.driver.driver import Driver
-from jobtape._batch.driver.open_batch import HasDriver, Lease, has_driver
+from jobtape._batch.driver.open_batch import HasDriver, Lease, has_driver, refuse_if_hopeless
+from jobtape._batch.driver.pacing import Pacer
 from jobtape._batch.private.adoption import open_private_folder
 from jobtape._batch.private.encryption import KeyFile
 from jobtape._batch.private.folder import ROWS_PER_PART, PrivateFolder
@@ -52,7 +53,8 @@ def create(
     """Stores a new batch, whose `values` must have their names. Nothing is submitted until the driver takes a step."""
     job, job_key, url = manifest.job, keys.key_of(manifest.job), catalog.location.url
     check_room_for_one()
-    engine_named(options.engine)  # One that cannot be used is refused before the name is taken.
+    pacer = Pacer(engine_named(options.engine))
+    refuse_if_hopeless(pacer.engine, options)  # This comes before the job's name is taken.
     backend, key_file = backend_for_writing(catalog.location), KeyFile()
     if create_if_absent(backend, url):
         notify(f"created a store at {url}")
@@ -82,7 +84,9 @@ def create(
     key_file.note_job(url, job_key)
     backend.put(keys.batch(job_key), [records.encode(batch)])
     lease.announce()
-    return Driver(catalog, private, lease, notify)
+    driver = Driver(catalog, private, lease, notify)
+    driver.pacers[options.engine] = pacer
+    return driver
 
 
 def take_over(
@@ -130,18 +134,24 @@ def detach_driver(driver: Driver, location: Location) -> None:
     """Hands the batch to a background process, and returns once that has the job or has failed to take it."""
     driver.leave()
     if not driver.is_done:
-        command = python_command(__name__, location.url, location.credentials, driver.batch.job)
+        asked = (f"{name}={pacer.engine.questions_asked}" for name, pacer in driver.pacers.items() if pacer.is_rationed)
+        command = python_command(__name__, location.url, location.credentials, driver.batch.job, *asked)
         null = subprocess.DEVNULL
         subprocess.run(command, stdin=null, stdout=subprocess.PIPE, stderr=null, start_new_session=True, check=False)
 
 
 def main() -> NoReturn:
-    """Drives a batch in the background. Its arguments are the store, its credentials and the job."""
-    url, credentials, job = sys.argv[1:]
+    """Drives a batch in the background.
+
+    Its arguments are the store, its credentials, the job, and ENGINE=N for each engine that has had N questions.
+    """
+    url, credentials, job, *asked = sys.argv[1:]
     if os.fork() == 0:
         prepare_own_process("jobtape")
         with contextlib.suppress(Error):
             driver = take_over(open_catalog(url, credentials), job, lambda _: None)
+            for name, _, questions in (word.partition("=") for word in asked):
+                driver.pacer(name).spend(int(questions))
             descriptors.point_at_null(1)
             driver.run()
     os._exit(0)

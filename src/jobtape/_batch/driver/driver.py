@@ -1,6 +1,7 @@
 """The driver of a batch. All that it knows comes from the store, so another can take over at any point."""
 
 import collections
+import functools
 import threading
 import time
 from collections.abc import Callable, Collection, Iterable
@@ -9,7 +10,7 @@ from jobtape._base.errors import Outage
 from jobtape._batch.driver.bad_hosts import HostWatch
 from jobtape._batch.driver.launch_closer import LaunchCloser
 from jobtape._batch.driver.launcher import Canceller, Launcher
-from jobtape._batch.driver.open_batch import Lease, OpenBatch
+from jobtape._batch.driver.open_batch import Lease, OpenBatch, refuse_if_hopeless
 from jobtape._batch.driver.submitter import Submitter
 from jobtape._batch.driver.task_states import TaskStates
 from jobtape._batch.private.folder import PrivateFolder
@@ -64,7 +65,7 @@ class Driver(OpenBatch):
         """Asks for tasks to be run. With options they begin a new round, and without they join the last."""
         wanted = Round(self.schedule.last_round + (options is not None), ranges.gather(tasks))
         if options is not None:
-            self.engine(options.engine)
+            refuse_if_hopeless(self.engine(options.engine), options)
             self.private.put_options(wanted.number, options)
         self._launcher.record([wanted])
         if options is not None:
@@ -72,9 +73,16 @@ class Driver(OpenBatch):
         self.task_states.reconsider(ranges.spread(wanted.tasks))
         self._look_at = 0
 
-    def redo(self, named: Collection[int], all_unsuccessful: bool, options: BatchOptions) -> list[int]:
-        """Begins a new round, and returns its tasks. A task that a live launch still has is left to that launch."""
-        self._launcher.poll()  # Launches may have died with the last driver.
+    def redo(
+        self, named: Collection[int], all_unsuccessful: bool, change: Callable[[BatchOptions], BatchOptions]
+    ) -> list[int]:
+        """Runs tasks again, and returns them. A task that a live launch still has is left to that launch.
+
+        `change` gives a task's new options from those that it last had. Each set of options begins a round.
+        """
+        change = functools.cache(change)
+        change(self.options(self.schedule.last_round))  # Bad options are refused even if there is nothing to run.
+        self._launcher.poll(is_urgent=True)  # Launches may have died with the last driver.
         if self._launcher.is_in_doubt:
             self.notify("the engine no longer lists a launch; waiting up to 90 s to be sure that it has ended")
         while self._launcher.is_in_doubt:
@@ -88,8 +96,15 @@ class Driver(OpenBatch):
             return states[task] == RUNNING or (states[task] == PENDING and self.schedule.launch_of(task) in live)
 
         unsuccessful = (task for task, state in states.items() if all_unsuccessful and state != SUCCEEDED)
-        if tasks := [task for task in {*named, *unsuccessful} if not is_in_hand(task)]:
-            self.want(tasks, options)
+        tasks = [task for task in {*named, *unsuccessful} if not is_in_hand(task)]
+        by_options = collections.defaultdict(list)
+        for task in tasks:
+            by_options[change(self.options(self.schedule.round_of(task)))].append(task)
+        for options in by_options:
+            refuse_if_hopeless(self.engine(options.engine), options)
+        for options, own in by_options.items():
+            self.want(own, options)
+        self.rounds_begun = max(len(by_options), 1)
         return tasks
 
     def reopen(self) -> None:
@@ -132,8 +147,8 @@ class Driver(OpenBatch):
         self.lease.leave(self.is_done)
 
     def step(self) -> None:
-        if time.monotonic() >= self._launcher.poll_at:
-            self._launcher.poll()
+        self.renew_hosts()
+        self._launcher.poll()
         if self._interruption is None and not self._closer.has_new_end and time.monotonic() < self._look_at:
             return
         cpu_s = time.thread_time()
@@ -156,7 +171,9 @@ class Driver(OpenBatch):
     def look(self) -> None:
         """Learns what has happened. The engine was asked first, so the store has all that an ended launch wrote."""
         self._take_halts()
-        news = self.attempt_index.look() | self._closer.step()
+        news = self.attempt_index.look()
+        self._launcher.read_receipts(news)
+        news |= self._closer.step()
         self._take_halts()
         self.task_states.reconsider(news)
         self.task_states.update()

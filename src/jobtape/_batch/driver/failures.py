@@ -36,7 +36,12 @@ def finished_attempt_of(tape: StoredTape, rulebook: Rulebook) -> FinishedAttempt
         return attempt
     cause = "cancelled" if tape.state == CANCELLED else diagnosis.explanation.cause
     end = tape.scheduler_end
-    is_bystander = cause == NODE_FAILURE and end is not None and end.report.host not in (None, start.host)
+    # A launch has one node. If it was requeued, its end names the node that it moved to.
+    is_bystander = (
+        cause == NODE_FAILURE and not start.launch and end is not None and end.report.host not in (None, start.host)
+    )
+    if cause == NODE_FAILURE:  # What succeeded there while it still ran does not speak for the node.
+        attempt = attempt._replace(time_us=max(start.time_us, tape.modified_us))
     if outcome and outcome.reason != KILLED:
         was_interrupted = outcome.reason == CUT_OFF
     else:  # Its worker had no warning, so only the end of its launch can tell.
@@ -57,14 +62,14 @@ def finished_attempt_of(tape: StoredTape, rulebook: Rulebook) -> FinishedAttempt
 
 
 def findings_of(batch: OpenBatch, states: Mapping[int, str], store_flag: str) -> list[Finding]:
-    """Returns the findings of the last round. `store_flag` goes into the commands that show more."""
+    """Returns the findings of the newest rounds. `store_flag` goes into the commands that show more."""
     index, schedule, attempts = batch.attempt_index, batch.schedule, []
     for summary in sorted(index, key=lambda summary: launched(summary).task):
         task = launched(summary).task
         if summary.state == SUCCEEDED:
             name, logs = batch.ledger.name_of(task), functools.partial(_logs_of, index, summary)
             attempts.append(AttemptEvidence(summary.id, name, False, logs, job=batch.batch.job, host=summary.host))
-        elif schedule.submissions[launched(summary).submission].round == schedule.last_round:
+        elif schedule.submissions[launched(summary).submission].round in batch.newest_rounds:
             attempts.append(tapes.attempt_of(index.tape(summary), store_flag, states.get(task) == SUCCEEDED))
     return explain(batch.rulebook, attempts, _BYTES_PER_LOG_FOR_REPORT)
 

@@ -114,8 +114,11 @@ class LaunchCloser:
         if time.monotonic() > self._first_seen_at[ended.launch] + LISTING_LAG_US / SECOND_US:
             return True
         if ended.receipt is None and ended.report.is_unexplained_kill:
-            self._launcher.expect_news()
-            return self._launcher.polled_at > self._first_seen_at[ended.launch] + _WAIT_FOR_REASON_S
+            pacer = self._batch.pacer(ended.submission.engine)
+            known_at = self._first_seen_at[ended.launch] + _WAIT_FOR_REASON_S
+            if pacer.polled_at < known_at < time.monotonic():
+                pacer.expect_news()
+            return pacer.polled_at > known_at
         if ended.receipt is None:
             return ended.report.verdict != launches.COMPLETED or ended.progress.problem is not None
         summaries = (index.of_launch(task, ended.launch) for task in ranges.spread(ended.receipt.tasks))

@@ -24,22 +24,24 @@ from jobtape._batch.worker.script import launch_script, launch_variables
 from jobtape._format import keys, packs, ranges
 from jobtape._format.batches import LaunchEnd, LaunchId, LedgerEntry, Submission, Waiting
 from jobtape._format.launches import CANCELLED, ENDED, LAUNCH_FAILURE, QUEUED, WITHDRAWN, Report
+from jobtape._format.records import RUNNING
 from jobtape._format.schedule import Schedule
 from jobtape._format.states import LISTING_LAG_US
 from jobtape._schedulers import runs_locally
-from jobtape._schedulers.interface import Rejected, Request, Ticket, Unanswered
+from jobtape._schedulers.interface import QueueFull, Rejected, Request, Ticket, Unanswered
 from jobtape._store.packing import ZipAppender
 
 _MAX_OUTPUT_BYTES = 16 * KIB
 _LONGEST_PAUSE_S = 30.0
 _TRIES_AT_ONE_SIZE = 2
+_LEAVES_QUEUE_S = 1.0
 _FORGOTTEN = Report(ENDED, "the engine no longer knows of it")
 
 
 class Launcher:
     """Keeps, in `reports`, the latest report on each launch whose end is not in the ledger.
 
-    `most_launches` is the largest submission to make, which shrinks if the engine turns large ones away.
+    `most_launches` is the largest submission to make. A full queue halves it, and room doubles it.
     """
 
     def __init__(self, batch: OpenBatch) -> None:
@@ -55,14 +57,20 @@ class Launcher:
         self._accepted: dict[int, str] = {}
         self._missing_since: dict[LaunchId, float] = {}
         self._cancelled: set[LaunchId] = set()
-        self.polled_at = self._submitted_at = float("-inf")
-        self._pause_s = self._send_at = self._send_pause_s = 0.0
+        self._idle: set[LaunchId] = set()
+        self._send_at = self._send_pause_s = 0.0
+        self._was_refused = False
         for submission in self._schedule.submissions.values():
             self._track(submission)
 
     @property
     def poll_at(self) -> float:
-        return self.polled_at + self._pause_s if self.reports else float("inf")
+        return min((self._batch.pacer(one.engine).poll_at for one in self._live() if one.id), default=float("inf"))
+
+    @property
+    def has_unsent(self) -> bool:
+        """Whether a submission is still waiting for its engine to take it."""
+        return any(not one.id and not self._has_ended(one) for one in self._live())
 
     @property
     def is_in_doubt(self) -> bool:
@@ -89,31 +97,60 @@ class Launcher:
                 try:
                     self._send(submission)
                     self._send_pause_s = 0
+                except QueueFull as error:
+                    self._make_way(submission, str(error))
                 except Unanswered as error:
                     self.outage.note(error)
-                    self._send_pause_s = min(2 * self._send_pause_s or 2, _LONGEST_PAUSE_S)
-                    self._send_at = time.monotonic() + self._send_pause_s
+                    self._put_off_sending()
+                    self._send_at = max(self._send_at, self._batch.pacer(submission.engine).allowed_at)
 
-    def poll(self) -> None:
-        """Asks each engine once for all its launches. It backs off while nothing changes, and as the batch ages."""
+    def poll(self, is_urgent: bool = False) -> None:
+        """Asks each engine whose turn it is, once for all its launches. An urgent poll does not wait for its turn."""
         live = [submission for submission in self._live() if submission.id]
-        before, least_s = dict(self.reports), _LONGEST_PAUSE_S if live else 0.1
         for name in {submission.engine for submission in live}:
-            own = [submission for submission in live if submission.engine == name]
-            least_s = min(least_s, self._batch.engine(name).least_poll_s)
+            pacer = self._batch.pacer(name)
+            if not is_urgent and time.monotonic() < pacer.poll_at:
+                continue
+            own, before = [submission for submission in live if submission.engine == name], dict(self.reports)
             try:
-                self._update_reports(own, self._batch.engine(name).poll([_ticket(submission) for submission in own]))
+                self._update_reports(own, pacer.engine.poll([_ticket(submission) for submission in own]))
             except Unanswered as error:
                 self.outage.note(error)
-        self.polled_at = time.monotonic()
-        age_s = self.polled_at - self._submitted_at
-        floor_s = max(least_s, min(age_s / 50, 10 * least_s))
-        self._pause_s = floor_s if before != self.reports else max(floor_s, min(1.3 * self._pause_s, age_s / 10))
-        self._pause_s = min(self._pause_s, 30 * least_s, _LONGEST_PAUSE_S)
+            cancelled = self._cancelled.intersection(self.reports)
+            pacer.note_poll(before != self.reports, any(self.reports[one].phase != ENDED for one in cancelled))
+            self._report_endless_waits()
+
+    def read_receipts(self, news: Iterable[int]) -> None:
+        """Learns from the store which launches have ended, so that a rationed engine need not be asked.
+
+        `news` has the tasks whose attempts have changed. Only a launch that is between tasks is looked at.
+        """
+        index = self._batch.attempt_index
+        for launch in {self._schedule.launch_of(task) for task in news}:
+            if launch and launch in self.reports:
+                summaries = (index.of_launch(task, launch) for task in self._schedule.tasks_of(launch))
+                is_busy = any(summary and summary.state == RUNNING for summary in summaries)
+                self._idle.discard(launch) if is_busy else self._idle.add(launch)
+        self._idle.intersection_update(self.reports)
+        for launch in list(self._idle):
+            submission = self._schedule.submissions[launch[0]]
+            pacer = self._batch.pacer(submission.engine)
+            is_open = pacer.is_rationed and submission.id and self.reports[launch].phase != ENDED
+            if not (is_open and (receipt := self._batch.private.receipt(launch))):
+                continue
+            if not receipt.finished_on:
+                if self.reports[launch].reason is None:  # Otherwise it has been requeued, and waits.
+                    pacer.expect_news()
+                continue
+            with contextlib.suppress(Unanswered):
+                if report := pacer.engine.completion_of(_ticket(submission), launch[1]):
+                    self.reports[launch] = replace(report, host=receipt.finished_on)
 
     def expect_news(self) -> None:
-        engines = {submission.engine for submission in self._live()}
-        self._pause_s = min([self._pause_s, *(self._batch.engine(name).least_poll_s for name in engines)])
+        """Has the engines that cost nothing to ask polled soon."""
+        for pacer in self._batch.pacers.values():
+            if not pacer.is_rationed:
+                pacer.expect_news()
 
     def cancel(self, launches: Iterable[LaunchId]) -> None:
         """Cancels launches. This is safe to repeat, and should be repeated until they have ended."""
@@ -127,7 +164,7 @@ class Launcher:
                 if submission.id:
                     self._batch.engine(submission.engine).cancel(_ticket(submission), own)
                     self._cancelled.update((number, index) for index in own)
-                    self.expect_news()
+                    self._batch.pacer(submission.engine).note_cancel()
                 else:  # If it was accepted after all, its workers will find no assignment.
                     self.reports |= {(number, index): Report(ENDED, "cancelled", verdict=CANCELLED) for index in own}
 
@@ -145,6 +182,8 @@ class Launcher:
         self.record(ends, outputs)
         for end in ends:
             del self.reports[end.launch]
+        if any(end.report.verdict != WITHDRAWN for end in ends) and self._was_refused:
+            self._send_at = min(self._send_at, time.monotonic() + _LEAVES_QUEUE_S)
         spent = {end.launch[0] for end in ends} - {number for number, _ in self.reports}
         for submission in (self._schedule.submissions[number] for number in spent):
             with contextlib.suppress(Unanswered, OSError):
@@ -161,12 +200,45 @@ class Launcher:
         for (number, index), report in self.reports.items():
             if report.phase != ENDED and report.reason:
                 indices[number, report.reason].append(index)
-        return tuple(Waiting(number, ranges.gather(own), reason) for (number, reason), own in indices.items())
+        return tuple(
+            Waiting(number, ranges.gather(own), "; ".join(filter(None, (reason, self._advice(number, reason)))))
+            for (number, reason), own in indices.items()
+        )
+
+    def _advice(self, number: int, reason: str) -> str | None:
+        return self._batch.engine(self._schedule.submissions[number].engine).advice_on(reason)
+
+    def _report_endless_waits(self) -> None:
+        waits = {(number, report.reason) for (number, _), report in self.reports.items() if report.phase == QUEUED}
+        for number, reason in waits:
+            if reason and (advice := self._advice(number, reason)):
+                job_id = self._schedule.submissions[number].id
+                self._batch.notify_once(f"job {job_id} will not start as it is ({reason}): {advice}")
+
+    def _put_off_sending(self) -> None:
+        self._send_pause_s = min(2 * self._send_pause_s or 2, _LONGEST_PAUSE_S)
+        self._send_at = time.monotonic() + self._send_pause_s
+
+    def _make_way(self, submission: Submission, reason: str) -> None:
+        """Answers a full queue. A submission of several launches is withdrawn, and a single launch waits for room."""
+        self._batch.notify_once(f"the queue has no room for more of your jobs ({reason}); submitting as it makes room")
+        self._was_refused, self.most_launches = True, max(len(submission.launches) // 2, 1)
+        if len(submission.launches) > 1:
+            self._set_all(submission, Report(ENDED, "it was too large to be taken", verdict=WITHDRAWN))
+        else:
+            self._set_all(submission, Report(QUEUED, reason=storable(reason)))
+            self._put_off_sending()
+
+    def _widen(self, taken: int) -> None:
+        """Doubles the largest submission, if two in a row have been taken."""
+        if taken >= self.most_launches and not self._was_refused:
+            self._batch.notify_once("the queue has room again; submitting more at a time")
+            self.most_launches *= 2
+        self._was_refused = False
 
     def _track(self, submission: Submission) -> None:
         launches = ((submission.number, index) for index in range(len(submission.launches)))
         self.reports |= {launch: Report(QUEUED) for launch in launches if launch not in self._schedule.ends}
-        self._submitted_at, self._pause_s = time.monotonic(), 0
 
     def _live(self) -> list[Submission]:
         return [self._schedule.submissions[number] for number in sorted({number for number, _ in self.reports})]
@@ -179,28 +251,34 @@ class Launcher:
         if number not in self._never_sent and (found := engine.find(submission.name, submission.folder)):
             self._accepted[number] = found
         if number not in self._accepted and self._tries[number] >= _TRIES_AT_ONE_SIZE and len(submission.launches) > 1:
-            # The engine answers, and yet will not take it: a site may limit how many jobs a user has queued.
-            self.most_launches = len(submission.launches) // 2
-            self._end_all(submission, Report(ENDED, "it was too large to be taken", verdict=WITHDRAWN))
-            return
+            raise QueueFull("it answers, and yet does not take them")
         if number not in self._accepted:
             assignment = self._batch.private.assignment(number)
             taped = (launched(summary).submission for summary in self._batch.attempt_index)
             if assignment is None or (number not in self._never_sent and number in taped):
-                self._end_all(submission, _FORGOTTEN)
+                self._set_all(submission, _FORGOTTEN)
                 return
             if number not in self._never_sent and not self._tries[number]:
-                self._end_all(submission, Report(ENDED, "its driver went before it was taken", verdict=WITHDRAWN))
+                self._set_all(submission, Report(ENDED, "its driver went before it was taken", verdict=WITHDRAWN))
                 return
             self._batch.lease.check()
+            is_first_try = number in self._never_sent
             self._never_sent.discard(number)
             self._tries[number] += 1
             try:
                 self._accepted[number] = self._submit_to_engine(assignment)
+            except QueueFull:
+                if is_first_try:  # It was certainly not taken, so there is no need to look it up.
+                    self._never_sent.add(number)
+                    del self._tries[number]
+                raise
             except Rejected as error:
-                self._end_all(submission, Report(ENDED, storable(str(error)), verdict=LAUNCH_FAILURE))
+                self._set_all(submission, Report(ENDED, storable(str(error)), verdict=LAUNCH_FAILURE))
                 return
         self.record([replace(submission, id=self._accepted[number])])
+        self._set_all(submission, Report(QUEUED))
+        self._widen(len(submission.launches))
+        self._batch.pacer(submission.engine).note_submission(is_alone=len(self._live()) == 1)
 
     def _submit_to_engine(self, assignment: Assignment) -> str:
         submission, users_own = assignment.submission, assignment.options.resources.exclude
@@ -221,7 +299,7 @@ class Launcher:
         # Only the hosts that we avoid may be able to run it.
         return engine.submit(request._replace(resources=replace(request.resources, exclude=users_own)))
 
-    def _end_all(self, submission: Submission, report: Report) -> None:
+    def _set_all(self, submission: Submission, report: Report) -> None:
         self.reports |= {launch: report for launch in self.reports if launch[0] == submission.number}
 
     def _update_reports(self, asked: Collection[Submission], heard: dict[tuple[str, int], Report]) -> None:
@@ -273,7 +351,7 @@ class Canceller:
                 cancel_at = now + grace_s + _CANCEL_AFTER_GRACE_S
                 self._cancel_at[launch] = min(self._cancel_at.get(launch, cancel_at), cancel_at)
         if self._has_new_halts and self._cancel_at:
-            self._launcher.poll()  # One that has just begun must not be taken for one that is queued.
+            self._launcher.poll(is_urgent=True)  # One that has just begun must not be taken for one that is queued.
         self._has_new_halts = False
         self._cancel_at = {launch: at for launch, at in self._cancel_at.items() if launch in reports}
         self._launcher.cancel([one for one, at in self._cancel_at.items() if now >= at or reports[one].phase == QUEUED])

@@ -1,5 +1,6 @@
 """What all the parts of a driver share: the batch's records, its engines, and the lease on its job."""
 
+import contextlib
 import functools
 import os
 import sys
@@ -13,9 +14,10 @@ from jobtape._base.errors import Refused
 from jobtape._base.text import storable
 from jobtape._base.units import now_us
 from jobtape._batch.attempt_index import AttemptIndex
+from jobtape._batch.driver.pacing import Pacer
 from jobtape._batch.private.encryption import KeyFile
 from jobtape._batch.private.folder import PrivateFolder
-from jobtape._batch.private.manifest import Caller
+from jobtape._batch.private.manifest import BatchOptions, Caller
 from jobtape._batch.worker import script
 from jobtape._batch.worker.start_records import KIND, StartRecords
 from jobtape._format import keys, names, records
@@ -25,7 +27,7 @@ from jobtape._format.records import Start
 from jobtape._jobs.catalog import Catalog
 from jobtape._jobs.ledger import Ledger
 from jobtape._schedulers import engine_named
-from jobtape._schedulers.interface import Unanswered
+from jobtape._schedulers.interface import Engine, Limits, Unanswered
 from jobtape._schedulers.placement import host_name
 from jobtape._store import recent
 from jobtape._system import host
@@ -45,6 +47,13 @@ class HasDriver(Refused):
 def has_driver(ledger: Ledger, job: str) -> HasDriver:
     where = f", on {ledger.claim.driver.host}" if ledger.claim.is_alive and ledger.claim.driver else ""
     return HasDriver(f"{job} already has a driver{where}; wait for it, or stop it")
+
+
+def refuse_if_hopeless(engine: Engine, options: BatchOptions) -> None:
+    """Raises Refused if the site's limits are certain to keep such a task from ever starting."""
+    with contextlib.suppress(Unanswered):
+        if objection := engine.limits(options.resources).objection_to(options.resources):
+            raise Refused(f"no task could ever start: {objection}")
 
 
 class Lease:
@@ -96,13 +105,17 @@ class OpenBatch:
         self.private, self.lease, self.on_notice = private, lease, on_notice
         self.manifest = private.manifest()
         self.options = functools.cache(private.options)
-        self.engine = functools.cache(engine_named)
+        self.rounds_begun = 1
+        self.pacers: dict[str, Pacer] = {}
+        self.notify_once = functools.cache(self.notify)
         self.attempt_index = AttemptIndex(catalog, ledger)
         folder, streams = storable(os.fsdecode(self.manifest.folder)), [names.STDOUT, names.STDERR]
         model = Start(self.batch.id, self.batch.job, "", KIND, self.batch.user, "", 0, [], folder, streams)
         self.start_records = StartRecords(model, ledger, self.manifest)
         self.caller: Caller | None = None  # Launches send their output to this process.
         self._hosts: dict[int, tuple[float, list[str] | None]] = {}
+        self._rounds_with_old_hosts: set[int] = set()
+        self._limits: dict[int, Limits] = {}
 
     @functools.cached_property
     def rulebook(self) -> "Rulebook":
@@ -110,21 +123,58 @@ class OpenBatch:
 
         return load_usable_rules()
 
+    @property
+    def newest_rounds(self) -> range:
+        """The last round, or all those that this driver's `redo` began."""
+        return range(self.schedule.last_round - self.rounds_begun + 1, self.schedule.last_round + 1)
+
     def notify(self, text: str) -> None:
         self.on_notice(text)
 
+    def pacer(self, name: str) -> Pacer:
+        """Returns an engine's pacer. Raises Refused if this host cannot use that engine."""
+        if name not in self.pacers:
+            self.pacers[name] = Pacer(engine_named(name))
+        return self.pacers[name]
+
+    def engine(self, name: str) -> Engine:
+        return self.pacer(name).engine
+
     def hosts(self, round_number: int) -> list[str] | None:
-        """Returns the hosts that a round's tasks could run on, or None if the engine cannot tell."""
-        seen_at, hosts = self._hosts.get(round_number, (float("-inf"), None))
-        if time.monotonic() > seen_at + _HOSTS_FRESH_S:
+        """Returns the hosts that a round's tasks could run on, or None if the engine cannot tell.
+
+        An old answer serves until the engine may be asked again.
+        """
+        if round_number not in self._hosts:
+            self._ask_for_hosts(round_number)
+        elif time.monotonic() > self._hosts[round_number][0] + _HOSTS_FRESH_S:
+            self._rounds_with_old_hosts.add(round_number)
+            self.renew_hosts()
+        return self._hosts[round_number][1]
+
+    def renew_hosts(self) -> None:
+        """Renews the old lists of hosts that have been used, as far as their engines may be asked."""
+        for number in list(self._rounds_with_old_hosts):
+            pacer = self.pacers.get(self.options(number).engine)
+            if pacer is None or time.monotonic() >= pacer.allowed_at:
+                self._ask_for_hosts(number)
+
+    def _ask_for_hosts(self, round_number: int) -> None:
+        options, (_, hosts) = self.options(round_number), self._hosts.get(round_number, (0, None))
+        with contextlib.suppress(Unanswered, Refused):  # An earlier round's engine may be out of reach.
+            found = self.engine(options.engine).hosts(options.resources)
+            hosts = [name for name in found or () if name not in options.resources.exclude] or None
+        self._hosts[round_number] = time.monotonic(), hosts
+        self._rounds_with_old_hosts.discard(round_number)
+
+    def limits(self, round_number: int) -> Limits:
+        """Returns the site's limits on a round's launches, or raises Unanswered."""
+        if round_number not in self._limits:
             options = self.options(round_number)
-            try:
-                hosts = self.engine(options.engine).hosts(options.resources)
-            except (Unanswered, Refused):  # An earlier round's engine may be out of reach.
-                return hosts
-            hosts = [name for name in hosts or () if name not in options.resources.exclude] or None
-            self._hosts[round_number] = time.monotonic(), hosts
-        return hosts
+            self.engine(options.engine).max_size()  # If the scheduler is down, this raises before more is asked.
+            self.hosts(round_number)  # The size of the nodes is a limit too.
+            self._limits[round_number] = self.engine(options.engine).limits(options.resources).on(options.resources)
+        return self._limits[round_number]
 
     def needs(self, round_number: int) -> dict[str, str]:
         """Returns what each stage of a round's launches needs of its host."""

@@ -12,12 +12,15 @@ from jobtape._format.launches import CANCELLED, OUT_OF_MEMORY, TIME_LIMIT, Resou
 from jobtape._format.ranges import Ranges, gather
 from jobtape._format.records import NOT_LAUNCHED
 from jobtape._schedulers import runs_locally
+from jobtape._schedulers.interface import Limit, Limits
 
 _FREE_MOVES = 2
+_NO_LIMITS = Limits()
 
 _LAUNCH_S = 3600.0
 _LAUNCH_MARGIN_S = 60.0
 _TASK_MARGIN_S = 6.0  # A task that reaches its limit has a grace, and must be recorded to its end.
+_NEARLY_ALL = 0.9
 _MOST_KINDS_OF_AVOIDANCE = 8
 
 
@@ -49,11 +52,15 @@ class RetryRequest(NamedTuple):
 
 
 def next_request(
-    failures: Sequence[Failure], first: RetryRequest, retries: int, hosts: Collection[str] | None
+    failures: Sequence[Failure],
+    first: RetryRequest,
+    retries: int,
+    hosts: Collection[str] | None,
+    limits: Limits = _NO_LIMITS,
 ) -> RetryRequest | None:
     """Returns what the next attempt asks for, or None to give up.
 
-    `failures` are the task's in this round, and `hosts` are those that it could run on.
+    `failures` are the task's in this round, and `hosts` are those that it could run on. What doubles stops at `limits`.
     """
     request, moves = first, _FREE_MOVES
     for failure in failures:
@@ -63,30 +70,36 @@ def next_request(
             continue
         if failure.cause == CANCELLED and failure.was_cut_off:
             return None
-        if moves and _moves_for_free(failure, request, hosts):
+        if moves and _moves_for_free(failure, request, hosts, limits):
             moves -= 1
         elif retries:
-            retries, request = retries - 1, _after(failure, request)
+            retries, request = retries - 1, _after(failure, request, limits)
         else:
             return None
     return request
 
 
-def _moves_for_free(failure: Failure, request: RetryRequest, hosts: Collection[str] | None) -> bool:
+def _moves_for_free(failure: Failure, request: RetryRequest, hosts: Collection[str] | None, limits: Limits) -> bool:
     if failure.cause == TIME_LIMIT:
-        return failure.was_cut_off or failure.reason == NOT_LAUNCHED
+        had_all_there_is = limits.time_s and failure.elapsed_s >= _NEARLY_ALL * limits.time_s.amount
+        return (failure.was_cut_off and not had_all_there_is) or failure.reason == NOT_LAUNCHED
     if failure.started:
         return False
     return bool(failure.host) and (hosts is None or not request.avoid.issuperset(hosts))
 
 
-def _after(failure: Failure, request: RetryRequest) -> RetryRequest:
+def _after(failure: Failure, request: RetryRequest, limits: Limits) -> RetryRequest:
     if not failure.is_a_limit:
         return request
     if failure.cause == TIME_LIMIT:
         limit_s = request.time_s or (failure.elapsed_s if failure.was_cut_off else 0)
-        return request._replace(time_s=2 * limit_s or None)
-    return request._replace(memory_bytes=2 * (request.memory_bytes or failure.limit_bytes or 0) or None)
+        return request._replace(time_s=_within(2 * limit_s, limits.time_s) or None)
+    doubled = 2 * (request.memory_bytes or failure.limit_bytes or 0)
+    return request._replace(memory_bytes=int(_within(doubled, limits.memory_bytes)) or None)
+
+
+def _within(amount: float, limit: Limit | None) -> float:
+    return min(amount, limit.amount) if limit else amount
 
 
 class SubmissionDraft(NamedTuple):
@@ -97,6 +110,7 @@ class SubmissionDraft(NamedTuple):
     at_once: int
     resources: Resources
     time_s: float | None
+    was_shortened: bool = False
 
 
 def fair_share(due: Mapping[int, RetryRequest], queued: int, free: int, most: int) -> dict[int, RetryRequest]:
@@ -114,6 +128,7 @@ def drafts(
     max_size: int,
     hosts: Collection[str] | None,
     excluded: Collection[str],
+    limits: Limits = _NO_LIMITS,
 ) -> Iterator[SubmissionDraft]:
     """Yields as many submissions as `free` slots allow. Any task that is left out stays due."""
     groups = _by_request(due, can_avoid=hosts is None or len(hosts) > 1)
@@ -128,21 +143,34 @@ def drafts(
         if runs_locally(options.engine):  # One worker, so that a slot which comes free takes whichever task is next.
             yield SubmissionDraft([gather(tasks)], share, 1, resources, request.time_s)
         else:
-            yield from _arrays(sorted(tasks), options.chunk, share, max_size, resources, request.time_s)
+            yield from _arrays(sorted(tasks), options.chunk, share, max_size, resources, request.time_s, limits.time_s)
 
 
 def _arrays(
-    tasks: list[int], chunk: int | None, share: int, max_size: int, resources: Resources, time_s: float | None
+    tasks: list[int],
+    chunk: int | None,
+    share: int,
+    max_size: int,
+    resources: Resources,
+    time_s: float | None,
+    limit: Limit | None,
 ) -> Iterator[SubmissionDraft]:
     chunk = min(len(tasks), chunk or default_chunk(len(tasks), share, time_s))
+    wanted_s = time_s and launch_time_s(chunk, time_s)
+    if time_s and limit:
+        chunk = max(1, min(chunk, int((limit.amount - _LAUNCH_MARGIN_S) // (time_s + _TASK_MARGIN_S))))
     launches = [gather(tasks[at : at + chunk]) for at in range(0, len(tasks), chunk)]
     arrays = [launches[at : at + max_size] for at in range(0, len(launches), max_size)][:share]
-    resources = replace(resources, time_s=time_s and chunk * (time_s + _TASK_MARGIN_S) + _LAUNCH_MARGIN_S)
+    resources = replace(resources, time_s=time_s and _within(launch_time_s(chunk, time_s), limit))
     for left, array in zip(range(len(arrays), 0, -1), arrays, strict=True):
         in_all = sum(map(len, arrays[-left:]))
         at_once = max(1, min(len(array), share * len(array) // in_all, share - left + 1))
         share -= at_once
-        yield SubmissionDraft(array, 1, at_once, resources, time_s)
+        yield SubmissionDraft(array, 1, at_once, resources, time_s, was_shortened=resources.time_s != wanted_s)
+
+
+def launch_time_s(chunk: int, time_s: float) -> float:
+    return chunk * (time_s + _TASK_MARGIN_S) + _LAUNCH_MARGIN_S
 
 
 def default_chunk(tasks: int, at_once: int, time_s: float | None) -> int:

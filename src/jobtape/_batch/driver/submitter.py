@@ -1,14 +1,14 @@
 """Makes submissions of the tasks that are due, as far as there is room for them."""
 
 import collections
-import functools
 import os
+import sys
 import time
 
 from msgspec.structs import replace
 
 from jobtape._base.settings import launch_folder
-from jobtape._base.units import now_us
+from jobtape._base.units import count_of, format_duration, format_size, now_us
 from jobtape._batch.driver import policy
 from jobtape._batch.driver.bad_hosts import HostWatch
 from jobtape._batch.driver.launcher import Launcher
@@ -18,10 +18,11 @@ from jobtape._batch.private.manifest import Assignment
 from jobtape._batch.worker.caller import fds_to_lend
 from jobtape._format import keys, ranges
 from jobtape._format.batches import Submission
+from jobtape._format.launches import Resources
 from jobtape._format.records import RUNNING
 from jobtape._runner.spawning import most_open_tapes
 from jobtape._schedulers import runs_locally
-from jobtape._schedulers.interface import Unanswered
+from jobtape._schedulers.interface import Limits, Unanswered
 from jobtape._schedulers.placement import host_name
 from jobtape._system import descriptors
 
@@ -33,7 +34,6 @@ class Submitter:
     def __init__(self, batch: OpenBatch, launcher: Launcher, task_states: TaskStates, host_watch: HostWatch) -> None:
         self._batch, self._schedule, self._launcher = batch, batch.schedule, launcher
         self._task_states, self._host_watch = task_states, host_watch
-        self._notify_once = functools.cache(batch.notify)
         self._submit_at = 0.0
         self._lent_fds: dict[int, int] = {}
 
@@ -44,28 +44,51 @@ class Submitter:
     def step(self) -> None:
         for round_number, due in self._task_states.due().items() if time.monotonic() >= self._submit_at else ():
             options = self._batch.options(round_number)
+            pacer, is_local = self._batch.pacer(options.engine), runs_locally(options.engine)
+            if self._launcher.has_unsent and self._launcher.most_launches < sys.maxsize:
+                return
             try:
-                engine = self._batch.engine(options.engine)
-                most = options.at_once or engine.capacity(options.resources) or _AT_ONCE_ON_A_CLUSTER
-                most = self._within_own_limits(most, len(due)) if runs_locally(options.engine) else most
-                most, (busy, unfinished) = min(most, self._launcher.most_launches), self._load()
-                if (free := most - busy) <= 0:
-                    continue
-                max_size = min(engine.max_size(), self._launcher.most_launches)
+                limits = self._batch.limits(round_number)
+                most = options.at_once or pacer.engine.capacity(options.resources) or _AT_ONCE_ON_A_CLUSTER
+                max_size = pacer.engine.max_size()
             except Unanswered as error:
                 self._launcher.outage.note(error)
+                self._submit_at = pacer.allowed_at
                 continue
-            due = policy.fair_share(due, unfinished - busy, free, most)
-            is_local, hosts = runs_locally(options.engine), self._batch.hosts(round_number)
+            most = self._within_own_limits(most, len(due)) if is_local else self._within(limits, most, len(due))
+            room = limits.queued.amount - len(self._launcher.reports) if limits.queued else sys.maxsize
+            room, (busy, unfinished) = min(room, self._launcher.most_launches), self._load()
+            if (free := most - busy) <= 0 or room <= 0:
+                continue
+            # A full queue does not make launches longer, or the batch could not widen again when there is room.
+            due, hosts = policy.fair_share(due, unfinished - busy, free, most), self._batch.hosts(round_number)
             excluded = [] if is_local else self._host_watch.excluded(round_number)
-            for draft in policy.drafts(due, options, free, max_size, hosts, excluded):
-                self._submit(draft, round_number, has_choice_of_host=hosts is None or len(hosts) > 1)
+            for draft in policy.drafts(due, options, free, max_size, hosts, excluded, limits):
+                if launches := draft.launches[:room]:
+                    room -= len(launches)
+                    self._tell_of_fitting(draft, options.resources, limits)
+                    fitted = draft._replace(launches=launches, at_once=min(draft.at_once, len(launches)))
+                    self._submit(fitted, round_number, has_choice_of_host=hosts is None or len(hosts) > 1)
             self._submit_at = 0 if is_local else time.monotonic() + _SETTLE_BEFORE_RETRY_S
+
+    def _within(self, limits: Limits, wanted: int, due: int) -> int:
+        if (limit := limits.queued) and min(wanted, due) > limit.amount:
+            self._batch.notify_once(f"queuing {count_of(limit.amount, 'job')} at a time, which is {limit.source}")
+        return min(wanted, limit.amount) if limit else wanted
+
+    def _tell_of_fitting(self, draft: policy.SubmissionDraft, asked: Resources, limits: Limits) -> None:
+        notify, time_limit, memory_limit = self._batch.notify_once, limits.time_s, limits.memory_bytes
+        if time_limit and draft.was_shortened:
+            notify(f"fitting each launch into {format_duration(time_limit.amount)}, which is {time_limit.source}")
+        if time_limit and asked.time_s != draft.time_s == time_limit.amount:
+            notify(f"a retry gets {format_duration(time_limit.amount)} at most, which is {time_limit.source}")
+        if memory_limit and asked.memory_bytes != draft.resources.memory_bytes == memory_limit.amount:
+            notify(f"a retry gets {format_size(memory_limit.amount)} at most, which is {memory_limit.source}")
 
     def _within_own_limits(self, wanted: int, due: int) -> int:
         most, limit = most_open_tapes()
         if min(wanted, due) > most:
-            self._notify_once(f"running {most} at once and not {wanted}, since {limit}")
+            self._batch.notify_once(f"running {most} at once and not {wanted}, since {limit}")
         return min(wanted, most)
 
     def _submit(self, draft: policy.SubmissionDraft, round_number: int, has_choice_of_host: bool) -> None:

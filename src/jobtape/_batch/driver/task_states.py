@@ -4,8 +4,10 @@ The only difference is that a failed task counts as pending here if it may yet r
 """
 
 import collections
+import contextlib
 from collections.abc import Iterable, Iterator
 
+from jobtape._base.errors import Refused
 from jobtape._base.units import count_of
 from jobtape._batch.attempt_index import launched
 from jobtape._batch.driver.bad_hosts import FinishedAttempt
@@ -28,6 +30,7 @@ from jobtape._format.records import (
 )
 from jobtape._format.states import AttemptFacts, BatchFacts, TaskFacts, task_state
 from jobtape._schedulers import runs_locally
+from jobtape._schedulers.interface import Limits, Unanswered
 
 
 class TaskStates:
@@ -85,14 +88,14 @@ class TaskStates:
 
     def halt_if_hopeless(self) -> Halt | None:
         """Returns a halt for the last round if too many tasks have failed, or if nothing starts anywhere."""
-        last = self._schedule.last_round
-        failures = [failure for task, failure in self._given_up.items() if self._schedule.round_of(task) == last]
+        last, newest = self._schedule.last_round, self._batch.newest_rounds
+        failures = [failure for task, failure in self._given_up.items() if self._schedule.round_of(task) in newest]
         if not failures or not self.counts[PENDING] or self._schedule.is_halted(last):
             return None
         if (most := self._batch.options(last).max_fails) and len(failures) >= most:
             return Halt(last, f"{count_of(len(failures), 'task')} failed, and --max-fails is {most}")
         general = next((failure for failure in failures if self._would_stop_any.get(failure.reason or "")), None)
-        in_last_round = (summary for summary in self._attempt_index if self._round_of(summary) == last)
+        in_last_round = (summary for summary in self._attempt_index if self._round_of(summary) in newest)
         if general and not any(map(self._has_started, in_last_round)):
             return Halt(last, f"nothing starts anywhere: {general.summary}")
         return None
@@ -101,6 +104,9 @@ class TaskStates:
         """Returns the task's state, and notes whether it is due for a launch or given up."""
         schedule, facts = self._schedule, TaskFacts(self._attempt_index.facts(task), self._batch_facts, task)
         state, launch = task_state(facts), schedule.launch_of(task)
+        for summary in self._attempt_index.of(task)[:-1]:
+            if summary.state in (RUNNING, LOST) and self._attempt_index.was_requeued(summary):
+                self._failure_of(summary)  # It vanished, which may count against its host.
         if state in (RUNNING, SUCCEEDED, CANCELLED):
             return state
         is_halted = schedule.halt_of(task) is not None
@@ -109,7 +115,11 @@ class TaskStates:
         round_number = schedule.round_of(task)
         failures, options = list(self._failures_of(task, round_number)), self._batch.options(round_number)
         hosts = self._batch.hosts(round_number) if failures else None
-        request = None if is_halted else next_request(failures, self._first_request(task), options.retries, hosts)
+        limits = Limits()
+        with contextlib.suppress(Unanswered, Refused):
+            limits = self._batch.limits(round_number) if any(one.is_a_limit for one in failures) else limits
+        first = self._first_request(task)
+        request = None if is_halted else next_request(failures, first, options.retries, hosts, limits)
         if request:
             self._due[task] = request
             return PENDING

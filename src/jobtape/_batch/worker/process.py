@@ -81,12 +81,13 @@ class Worker:
         self._command = assignment.manifest.command()
         self._host = plan.config.start.host
         self._is_handing_back = False
-        self._failures, self._has_succeeded = 0, False
+        self._failures, self._has_succeeded, self._has_seen_kill = 0, False, False
+        receipt = private.receipt(self._launch.id) if self._launch.run else None
         self._taped = self._done_before_requeue(location) if self._launch.run else []
         placement = plan.config.start.placement
         is_requeued = self._launch.run or (placement and placement.restarts and not self._is_local)
-        # If the driver heard that the launch had ended, it has given the tasks to another.
-        is_replaced = is_requeued and self._launch.id in ledger.schedule.ends
+        # If the driver has heard that the launch ended, or can read that, it may have given the tasks to another.
+        is_replaced = (receipt and receipt.finished_on) or (is_requeued and self._launch.id in ledger.schedule.ends)
         tasks = ranges.spread(() if is_replaced else self._submission.launches[index])
         self._queue = collections.deque(sorted(set(tasks).difference(self._taped)))
         self._rows = self._read_rows() if assignment.manifest.columns is not None else {}
@@ -125,7 +126,8 @@ class Worker:
                 self._supervisor.mute()
         if self._queue and self._is_handing_back:
             say(f"{len(self._queue):,} more tasks are handed back")
-        self._hand_in(WorkerReceipt(ranges.gather(self._taped)))
+        is_plain_end = not (self._supervisor.is_cut_off or self._has_seen_kill)
+        self._hand_in(WorkerReceipt(ranges.gather(self._taped), self._host if is_plain_end else None))
         self._supervisor.close()
 
     def _await_children(self) -> None:
@@ -200,6 +202,7 @@ class Worker:
         if outcome.state != FAILED:
             return
         self._failures += 1
+        self._has_seen_kill |= outcome.signal == signal.SIGKILL or outcome.exit_code == 128 + signal.SIGKILL
         lacks_program = outcome.reason == NOT_STARTED and self._command.has_one_program
         looks_bad = not self._has_succeeded and (lacks_program or self._failures >= _FAILURES_THAT_LOOK_LIKE_THE_HOST)
         has_failed_enough = self._failures >= (options.max_fails or sys.maxsize)  # Their retries must come first.

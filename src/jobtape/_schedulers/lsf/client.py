@@ -46,7 +46,7 @@ class Client:
         return "exit_reason" in self._dialect.fields
 
     def run(self, *command: str, stdin: str = "", variables: Mapping[str, str] = {}) -> CommandResult:
-        self.questions_asked += command[0] != "bsub"
+        self.questions_asked += command[0] != "bsub" and "-V" not in command
         return commands.run(command, {**options.environment(), **variables}, self._deadline_s, stdin)
 
     @functools.cached_property

@@ -12,9 +12,9 @@ from msgspec.structs import replace
 
 from jobtape._base.errors import InvalidArgument
 from jobtape._base.units import KIB
-from jobtape._format.launches import ENDED, LAUNCH_FAILURE, Report, Resources
+from jobtape._format.launches import COMPLETED, ENDED, LAUNCH_FAILURE, Report, Resources
 from jobtape._schedulers import commands, launch_output
-from jobtape._schedulers.interface import DEADLINE_S, Engine, JobInfo, Rejected, Request, Ticket, Unanswered
+from jobtape._schedulers.interface import DEADLINE_S, Engine, JobInfo, QueueFull, Rejected, Request, Ticket, Unanswered
 from jobtape._schedulers.lsf import options, replies
 from jobtape._schedulers.lsf.client import TEMPORARY, Client
 from jobtape._schedulers.lsf.replies import Row
@@ -62,6 +62,8 @@ class LsfEngine(Engine):
         said = f"{reply.out}\n{reply.err}"
         if accepted := re.search(r"Job <(\d+)> is submitted", said):
             return accepted[1]
+        if "threshold reached" in said.strip().rpartition("\n")[2]:
+            raise QueueFull(reply.complaint)
         # Notes of a wait that is over may come before a refusal, so its own line decides.
         if any(_REFUSAL.search(line) and not TEMPORARY.search(line) for line in said.splitlines()):
             raise Rejected(reply._replace(err=said.partition("Usage:")[0]).complaint)
@@ -103,6 +105,11 @@ class LsfEngine(Engine):
     def discard(self, ticket: Ticket) -> None:
         self._endings.pop(ticket, None)
         launch_output.delete(_path(ticket, index, kind) for index in range(ticket.size) for kind in ("out", "report"))
+
+    def completion_of(self, ticket: Ticket, index: int) -> Report | None:
+        row = _read_job_report(_path(ticket, index, "report"), *_key(ticket, index)[:2])
+        report = replies.report_of(row, self._client.gives_kill_reasons) if row else None
+        return report if report and report.verdict == COMPLETED else None
 
     def inquire(self, ids: Sequence[str]) -> list[JobInfo]:
         found: dict[tuple[str, int], JobInfo] = {}

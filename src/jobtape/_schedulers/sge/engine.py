@@ -17,14 +17,14 @@ from jobtape._base.units import KIB
 from jobtape._format import launches, records
 from jobtape._format.launches import ENDED, Report, Resources, cancelled_unstarted
 from jobtape._schedulers import commands, launch_output
-from jobtape._schedulers.interface import DEADLINE_S, Engine, JobInfo, Rejected, Request, Ticket, Unanswered
+from jobtape._schedulers.interface import DEADLINE_S, Engine, JobInfo, QueueFull, Rejected, Request, Ticket, Unanswered
 from jobtape._schedulers.sge import GridEngine, history, options, replies, script
 from jobtape._schedulers.sge.client import Client
 from jobtape._schedulers.sge.replies import Entry, Run
 from jobtape._system import host
 
 _REFUSAL = re.compile(r"Unable to run job|^qsub: |Unknown option|ERROR!|rejected", re.MULTILINE)
-_PASSING = re.compile(r"qmaster|commlib|gdi|timed? ?out|jobs are allowed per|try again|please wait", re.IGNORECASE)
+_PASSING = re.compile(r"qmaster|commlib|gdi|timed? ?out|try again|please wait", re.IGNORECASE)
 _HARMLESS = re.compile(r".*(does not exist|for deletion|has deleted|already in deletion).*|\s*")
 _OUT_OF_SERVICE = "cdouE"  # These are the states of a queue instance that do not pass by themselves.
 _MAX_SIZE = 10_000  # Each launch lists the launch folder as it ends.
@@ -73,6 +73,9 @@ class SgeEngine(Engine):
             return accepted[1]
         said = f"{reply.err}\n{reply.out}".replace("\nExiting.", "")
         complaint = reply._replace(err=said).complaint
+        if reply.status > 0 and "jobs are allowed per" in said:
+            launch_output.delete([_script_path(request)])
+            raise QueueFull(complaint)
         if reply.status > 0 and _REFUSAL.search(said) and not _PASSING.search(re.sub(r'"[^"]*"', "", said)):
             launch_output.delete([_script_path(request)])
             raise Rejected(complaint)
@@ -116,6 +119,10 @@ class SgeEngine(Engine):
         paths = (_output_path, _status_path, _verdict_path)
         launch_output.delete([_script_path(ticket), *(path(ticket, i) for i in range(ticket.size) for path in paths)])
 
+    def completion_of(self, ticket: Ticket, index: int) -> Report | None:
+        status = _read_status(ticket, index)
+        return status if status and status.verdict == launches.COMPLETED else None
+
     def inquire(self, ids: Sequence[str]) -> list[JobInfo]:
         return history.inquire(self._client, ids)
 
@@ -127,7 +134,7 @@ class SgeEngine(Engine):
             if index in listed:
                 unexplained += [index] * listed[index].is_in_error
             elif index not in endings:
-                status = script.parse_status(launch_output.read_end(_status_path(ticket, index), _NOTE_BYTES) or b"")
+                status = _read_status(ticket, index)
                 if ending := status if status and not status.signal else _read_verdict(ticket, index):
                     endings[index] = ending
                 else:
@@ -218,6 +225,10 @@ def _task_ranges(indices: Collection[int]) -> list[str]:
     tasks = {index + 1 for index in indices}
     firsts, lasts = (sorted(task for task in tasks if task + step not in tasks) for step in (-1, 1))
     return [f"{first}-{last}" for first, last in zip(firsts, lasts, strict=True)][::-1]
+
+
+def _read_status(ticket: Ticket, index: int) -> Report | None:
+    return script.parse_status(launch_output.read_end(_status_path(ticket, index), _NOTE_BYTES) or b"")
 
 
 def _read_verdict(ticket: Ticket, index: int) -> Report | None:

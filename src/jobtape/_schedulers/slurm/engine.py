@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from jobtape._base.errors import InvalidArgument, Refused
 from jobtape._base.units import MIB
-from jobtape._format.launches import ENDED, EXITED, NODE_FAILURE, Report, Resources, cancelled_unstarted
+from jobtape._format.launches import COMPLETED, ENDED, EXITED, NODE_FAILURE, Report, Resources, cancelled_unstarted
 from jobtape._schedulers import commands, launch_output
 from jobtape._schedulers.commands import CommandResult
 from jobtape._schedulers.hostlists import expand_hosts
@@ -54,7 +54,6 @@ _QUEUE_FULL = re.compile(r"\w*(?:MaxSubmit|GrpSubmit)\w*", re.IGNORECASE)
 _NOT_FOR_USERS = re.compile(r"permission denied|access denied", re.IGNORECASE)
 _ALREADY_OVER = re.compile(r"already (completing|finished)|invalid job id", re.IGNORECASE)
 _SACCT_RETRY_AFTER_S = 60.0
-_RULES_FRESH_S = 1800.0
 
 
 def connect(deadline_s: float) -> Engine:
@@ -71,7 +70,7 @@ class SlurmEngine(Engine):
         self._sacct_retry_at = 0.0
         self._sacct_version: tuple[int, ...] = ()
         self._questions = 0
-        self._rules: dict[tuple[str, ...], tuple[float, str]] = {}
+        self._rules: dict[tuple[str, ...], str] = {}
         self._nodes: list[list[str]] | None = None
         self._is_sinfo_refused = False
 
@@ -84,9 +83,9 @@ class SlurmEngine(Engine):
         return max(min(map(int, [self._config["MaxArraySize"], *tasks])), 1)
 
     def limits(self, resources: Resources) -> Limits:
-        partitions = self._partitions(resources)
         is_named = options.chosen(resources, "partition", resources.queue, "-p") is not None
-        may_be_routed = not is_named and self._config.get("JobSubmitPlugins", "(null)") != "(null)"
+        may_be_routed = self._config.get("JobSubmitPlugins", "(null)") != "(null)" and not is_named
+        partitions = self._partitions(resources)
         found = most_lenient([self._limits_in(partition, resources, may_be_routed) for partition in partitions])
         names = {partition["PartitionName"] for partition in partitions}
         sizes = [int(row[4]) * MIB for row in self._nodes or () if row[1].rstrip("*") in names]
@@ -149,6 +148,9 @@ class SlurmEngine(Engine):
     def discard(self, ticket: Ticket) -> None:
         self._endings.pop(ticket, None)
         launch_output.delete(_output_path(ticket, index) for index in range(ticket.size))
+
+    def completion_of(self, ticket: Ticket, index: int) -> Report | None:
+        return Report(ENDED, "its script did its work", verdict=COMPLETED)
 
     def cluster_name(self) -> str | None:
         return self._config.get("ClusterName")
@@ -223,12 +225,11 @@ class SlurmEngine(Engine):
 
     def _site_rules(self, *command: str) -> str:
         """Returns a reply that seldom changes. If there is none, a batch goes on without knowing those rules."""
-        asked_at, text = self._rules.get(command, (float("-inf"), ""))
-        if time.monotonic() > asked_at + _RULES_FRESH_S:
+        if command not in self._rules:
+            self._rules[command] = ""
             with contextlib.suppress(Unanswered):
-                text = _checked(self._run(*command))
-            self._rules[command] = time.monotonic(), text
-        return text
+                self._rules[command] = _checked(self._run(*command))
+        return self._rules[command]
 
     def _all_partitions(self) -> list[Fields]:
         records = parse_records(self._site_rules("scontrol", "--all", "--oneliner", "show", "partition"))
@@ -263,7 +264,9 @@ class SlurmEngine(Engine):
     def _submit_limit_error(self, rule: str, resources: Resources) -> QueueFull | Rejected:
         """Tells a queue that is full for now from an account that may never submit. sbatch words them alike."""
         associations = [self._association(partition, resources) for partition in self._partitions(resources)]
-        if not (rule.startswith("Assoc") and associations and all(map(forbids_jobs, associations))):
+        if rule.startswith("Assoc") and not any(associations):
+            return QueueFull(f"{rule}; if you have no jobs queued, the site wants an --account")
+        if not (rule.startswith("Assoc") and all(map(forbids_jobs, associations))):
             return QueueFull(rule)
         accounts = ", ".join(self._policy().open_accounts())
         advice = f"give --account, with one of: {accounts}" if accounts else "ask your administrator for an account"
@@ -277,7 +280,7 @@ class SlurmEngine(Engine):
         return listed or set(expand_hosts(",".join(resources.exclude)))
 
     def _run(self, *command: str) -> CommandResult:
-        self._questions += 1
+        self._questions += "--version" not in command
         # Times as plain seconds, and lists of indices that are never cut short.
         formats = {"SLURM_TIME_FORMAT": "%s", "SLURM_BITSTR_LEN": "0"}
         return commands.run(command, options.environment() | formats, self._deadline_s)

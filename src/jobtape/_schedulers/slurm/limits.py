@@ -27,7 +27,7 @@ _ADVICE = {
         "the allocation has too little left; lower --time, or choose another --account"
     ),
     r"DependencyNeverSatisfied": "a job that it depends on has failed; drop the dependency from --engine-arg",
-    r"JobHeldUser|JobHoldMaxRequeue|.*requeued.held.*": "it is held; release it with `scontrol release ID`",
+    r"JobHeldUser|JobHoldMaxRequeue|.*requeued.held.*": "it is held; release it with `scontrol release`",
     r"JobHeldAdmin": "it is held; ask your administrator to release it",
 }
 _TRES_NAMES = {"mem": "memory_bytes", "cpu": "cpus", "gres/gpu": "gpus"}
