@@ -131,6 +131,36 @@ def test_a_job_whose_record_may_still_come_gets_no_verdict(site, accounting):
     assert found.report.verdict is None and "qacct has no record" in found.report.text
 
 
+@pytest.mark.parametrize(
+    ("name", "later_s", "expected"),
+    [("rt", 0, ("ended", 0)), ("rt", 60, ("active", 1)), ("again", 0, ("active", 1))],
+    ids=["the same run", "a run that began after its end", "a rescheduled run"],
+)
+def test_a_run_that_both_qstat_and_qacct_have_is_one_run(site, fake_command, name, later_s, expected):
+    engine, (run,) = site(accounting=record(name)), replies.parse_accounting(record(name))
+    ended = replies.report_of_run(run, 0)
+    began = datetime.fromtimestamp(ended.start_us / 1e6 + later_s, UTC).strftime("%Y-%m-%dT%H:%M:%S")
+    fields = {
+        "JB_job_number": 7,
+        "JB_name": name,
+        "state": "r",
+        "JAT_start_time": began,
+        "queue_name": f"q@{ended.host}",
+    }
+    job = "".join(f"<{tag}>{value}</{tag}>" for tag, value in fields.items())
+    fake_command("qstat", f"echo '<job_info>'; [ $5 = z ] || echo '<job_list>{job}</job_list>'; echo '</job_info>'")
+    (found,) = engine.inquire(["7"])
+    assert (found.report.phase, found.report.restarts) == expected
+
+
+def test_wait_says_that_a_job_in_the_error_state_cannot_start(jt, site, fake_command):
+    jt("run", "--", "true")
+    site()
+    job = "<job_list><JB_job_number>7</JB_job_number><JB_name>eqw</JB_name><state>Eqw</state></job_list>"
+    fake_command("qstat", f"echo '<job_info>'; [ $5 = z ] || echo '{job}'; echo '</job_info>'")
+    assert b"sge-7 cannot start (Eqw" in jt("wait", "sge-7", status=1).stderr
+
+
 def test_a_record_that_comes_late_is_waited_for(site, fake_command):
     engine = site(["2026-12-29T21:13:02"], record("env"), flush="00:00:05")
     late = "[ -e asked ] && exec cat accounting; touch asked; echo error: job id 7 not found >&2; exit 1"

@@ -38,12 +38,13 @@ class Job:
     """A job, as it was when it was read."""
 
     def __init__(self, stored: StoredJob) -> None:
+        status = stored.status
         self.name = stored.name
         self.user = stored.origin.user
-        self.state = stored.state
-        self.confirmed = stored.doubt is None
+        self.state = status.state
+        self.confirmed = status.is_confirmed
         self.start_time: datetime = to_datetime(stored.origin.time_us)
-        self.counts = stored.status.counts
+        self.counts = status.counts
         self._stored = stored
 
     def __repr__(self) -> str:

@@ -103,7 +103,7 @@ def wait(
         say(f"and {len(failures) - _TASKS_NAMED} more")
     for error in never_coming():
         say(str(error))
-    doubtful = [selection.job for selection in waiter.selections if selection.job.doubt and not ready]
+    doubtful = [one.job for one in waiter.selections if not (ready or one.job.status.is_confirmed)]
     for job in doubtful:
         say(job.scheduler_note or "")
     return 1 if failures or never_coming() else _EXIT_NOT_CONFIRMED if doubtful else 0

@@ -8,10 +8,12 @@ import click
 
 from jobtape._base.errors import InvalidArgument
 from jobtape._base.text import printable, say
+from jobtape._base.units import count_of
 from jobtape._cli.lookup import complete_ref, select
 from jobtape._cli.options import json_option, state_option, store_options, whole_number
 from jobtape._cli.printing import echo, elapsed, format_values, local_time, print_json, print_table
 from jobtape._format import ranges
+from jobtape._format.records import FAILED, LOST
 from jobtape._jobs import summaries
 from jobtape._jobs.catalog import open_catalog
 from jobtape._jobs.job import StoredJob, StoredTask
@@ -47,6 +49,8 @@ def ls(
         if found.status.lacks_driver:
             say(f"{found.name} has no driver; to carry on: jobtape wait {shlex.quote(found.name)}")
         tasks = [task for task in found.tasks if not states or task.state in states][:limit]
+        if FAILED in states and LOST not in states and (lost := found.status.counts.get(LOST)):
+            say(f"this leaves out {count_of(lost, 'lost task')}, as after a kill; add --state lost")
         if indices:
             echo(ranges.spell(ranges.gather(sorted(set(map(_index_of, tasks))))))
         else:
@@ -74,7 +78,7 @@ def _list_jobs(jobs: list[StoredJob], as_json: bool) -> None:
 def _job_row(job: StoredJob) -> list[str]:
     origin, status = job.origin, job.status
     counts = ", ".join(f"{n} {state}" for state, n in status.counts.items())
-    counts += "; no driver" * status.lacks_driver + "; not confirmed" * bool(job.doubt)
+    counts += "; no driver" * status.lacks_driver + "; not confirmed" * (not status.is_confirmed)
     return [job.name, status.state, local_time(origin.time_us), elapsed(job.newest, job.counted), origin.user, counts]
 
 

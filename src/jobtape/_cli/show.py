@@ -39,7 +39,7 @@ def show(ref: str, as_json: bool, store: str | None, credentials: str | None) ->
         return
     tasks = count_of(sum(status.counts.values()), "task")
     echo(f"{printable(job.name)}: {coloured(status.state)}, {tasks}, by {printable(whole.origin.user)}")
-    if whole.open_reason or whole.doubt:
+    if whole.open_reason or not status.is_confirmed:
         echo(f"  {'note':<9}{printable(whole.open_reason or f'not confirmed, since {whole.doubt}')}")
     for mark in marks:
         echo(f"  {'mark':<9}{printable(mark.name)} at {local_time(mark.time_us)}")

@@ -5,12 +5,11 @@ from signal import Signals
 
 from jobtape._base.units import count_of, format_size
 from jobtape._diagnosis.evidence import UNKNOWN, EndEvidence, Explanation
+from jobtape._format import states
 from jobtape._schedulers import scheduler_named
 
 _NEAR_THE_LIMIT = 0.95
 _LAST_SAMPLES = 3
-_SIGNAL_BASES = (128, 256)  # Shells add the one to a signal's number, and PBS the other.
-_FROM_OUTSIDE = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 
 _BY_SIGNAL = {
     signal.SIGSEGV: Explanation("crash", "segmentation fault"),
@@ -32,16 +31,11 @@ _BY_EXIT_CODE = {
 
 
 def fatal_signal(ending: EndEvidence) -> Signals | None:
-    """Returns the signal that killed it, or that killed a command whose status a shell passed on."""
-    numbers = [ending.signal] if ending.exit_code is None else [-ending.exit_code]
-    numbers += [ending.exit_code - base for base in _SIGNAL_BASES if ending.exit_code]
-    if ending.exit_code and ending.exit_code % 256 == 0:  # A raw wait status, as squeue shows.
-        numbers.append(ending.exit_code // 256 - _SIGNAL_BASES[0])
-    return next((one for one in Signals if one in numbers and one < 32), None)
+    return states.fatal_signal(ending.exit_code, ending.signal)
 
 
 def was_killed(ending: EndEvidence) -> bool:
-    return fatal_signal(ending) in _FROM_OUTSIDE
+    return states.was_killed(ending.exit_code, ending.signal)
 
 
 def certain(ending: EndEvidence) -> Explanation | None:

@@ -3,9 +3,10 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
+from jobtape._format import states
 from jobtape._format.keys import Span
 from jobtape._format.records import ResourceUsage
-from jobtape._schedulers import scheduler_named, schedulers_with_history
+from jobtape._schedulers import scheduler_named
 
 EXCEPTION, UNKNOWN = "exception", "unknown"
 
@@ -27,9 +28,14 @@ ADVICE = {
     "filesystem": "Run it again. If it recurs, give the cluster's administrators the host, path and time.",
     "crash": "Run it under a debugger or a sanitizer, and check that it was built for this host and its libraries.",
     EXCEPTION: "The program reported this itself: fix its code or its input.",
-    UNKNOWN: "Make the program say more, as with its verbose option or `set -x`.",
+    UNKNOWN: (
+        "If the program writes a log of its own, give that file to `jobtape why`, or record it with --watch. "
+        "Or make it say more, as with its verbose option or `set -x`."
+    ),
 }
 
+_GIVE_OUTPUT = "None of its output was found here. Give it to `jobtape why FILE-OR-FOLDER`."
+_GIVE_ID = "If a scheduler ran it, `jobtape why SCHEDULER:ID` asks how it ended."
 _LOOK_AT_HOST = "See whether its host was restarted or ran out of memory. `jobtape ship` there sends what is left."
 
 
@@ -75,6 +81,9 @@ class EndEvidence(NamedTuple):
     remark: str | None = None
     was_output_closed: bool = False
     is_lost: bool = False
+    has_verdict: bool = False
+    """Whether its scheduler has already said how it ended."""
+    lacks_output: bool = False
 
 
 class AttemptEvidence(NamedTuple):
@@ -96,12 +105,16 @@ class AttemptEvidence(NamedTuple):
 
 
 def advice_for(cause: str, ending: EndEvidence, is_recorded: bool) -> str:
-    """Returns what to try next. Only a recorded attempt shows which scheduler, if any, ran it."""
+    """Returns what to try next. A scheduler is worth asking only if it may have ended the attempt, and has not said."""
     if cause != UNKNOWN:
         return ADVICE[cause]
-    if not is_recorded:
-        commands = ", ".join(scheduler.history_command for scheduler in schedulers_with_history())
-        return f"If a scheduler ran it, ask how it ended ({commands}). Or make the program say more."
-    if (scheduler := scheduler_named(ending.scheduler)).has_history:
+    if ending.lacks_output:
+        return _GIVE_OUTPUT
+    was_signalled = ending.vitals.signals or states.was_killed(ending.exit_code, ending.signal)
+    if ending.exit_code is not None and not was_signalled:
+        return ADVICE[cause]
+    if not ending.has_verdict and (scheduler := scheduler_named(ending.scheduler)).has_history:
         return f"Ask {scheduler.title} how it ended ({scheduler.history_command}), or make the program say more."
+    if not ending.has_verdict and not is_recorded:
+        return f"{_GIVE_ID} {ADVICE[cause]}"
     return _LOOK_AT_HOST if ending.is_lost else ADVICE[cause]

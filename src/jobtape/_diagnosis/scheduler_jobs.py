@@ -19,6 +19,7 @@ from jobtape._format.launches import COMPLETED, ENDED, Report
 from jobtape._format.records import SUCCEEDED
 from jobtape._jobs import placeholder_tapes
 from jobtape._jobs.catalog import Catalog
+from jobtape._jobs.confirmation import is_script
 from jobtape._jobs.job import StoredJob
 from jobtape._jobs.scheduler_verdicts import is_same_job, verdict_of
 from jobtape._jobs.verdict_pages import element_of, label_of
@@ -58,11 +59,15 @@ class SchedulerJob:
         if trouble:
             notify(f"cannot ask {name}, so this is from the store alone: {trouble}")
 
-    def unrecorded(self, rulebook: Rulebook, stack: contextlib.ExitStack) -> Iterator[AttemptEvidence]:
-        """Yields the runs that have ended, and whose end no tape accounts for."""
+    def unrecorded(self, rulebook: Rulebook, stack: contextlib.ExitStack, store_flag: str) -> Iterator[AttemptEvidence]:
+        """Yields the runs whose end no tape accounts for, and the scripts that exited 0 after a command had failed."""
         own = [tape for _, found in self.jobs for tape in found]
         taped = {element_of(tape.start) for tape in own}
         failed = {element_of(tape.start) for tape in own if tape.state != SUCCEEDED}
+        scripts = {element_of(tape.start): tape for tape in own if is_script(tape)}
+        for tape in (tape for element, tape in scripts.items() if element not in failed):
+            if trouble := self._trouble_in(tapes.attempt_of(tape, store_flag), rulebook, len(taped)):
+                yield trouble
         going = [one for one in self._inquiries if one.report.phase != ENDED]
         for text in dict.fromkeys(one.report.text for one in going):
             alike = [one for one in going if one.report.text == text]
@@ -74,12 +79,15 @@ class SchedulerJob:
             if element not in taped:
                 for earlier in inquiry.earlier_runs:
                     yield self._attempt(inquiry, earlier, [])._replace(is_recovered=is_completed)
-            if report.phase != ENDED or element in (taped if is_completed else failed):
+            if report.phase != ENDED or element in failed or (is_completed and element in scripts):
                 continue
             paths = [path for path in inquiry.output_paths if os.path.isfile(path) and os.access(path, os.R_OK)]
             logs = [log for one in stack.enter_context(attempts_in(paths, None)) for log in one.logs()]
             attempt = self._attempt(inquiry, report, logs)
-            yield self._recheck_by_text(attempt, rulebook) if is_completed else attempt
+            if is_completed and (trouble := self._trouble_in(attempt, rulebook, len(self._inquiries))):
+                yield trouble
+            elif not (is_completed and element in taped):
+                yield attempt
 
     def _attempt(self, inquiry: JobInfo, report: Report, logs: list[Log]) -> AttemptEvidence:
         label = label_of((self._scheduler, inquiry.id, inquiry.array_index))
@@ -92,18 +100,26 @@ class SchedulerJob:
             task=label,
             has_failed=report.verdict != COMPLETED,
             logs=functools.partial(list, logs),
-            ending=EndEvidence(report.exit_code, report.signal, explanation, scheduler=self._scheduler, remark=remark),
+            ending=EndEvidence(
+                report.exit_code,
+                report.signal,
+                explanation,
+                scheduler=self._scheduler,
+                remark=remark,
+                has_verdict=True,
+                lacks_output=not logs,
+            ),
             host=report.host,
             start_us=report.start_us or 0,
             end_us=report.end_us or 0,
         )
 
-    def _recheck_by_text(self, attempt: AttemptEvidence, rulebook: Rulebook) -> AttemptEvidence:
+    def _trouble_in(self, attempt: AttemptEvidence, rulebook: Rulebook, elements: int) -> AttemptEvidence | None:
         """Looks for a failure in a successful job's output, since a script may exit 0 after a command has failed."""
         by_text = attempt._replace(has_failed=None, ending=EndEvidence())
         if (diagnosis := diagnose(rulebook, by_text, 0)) is None or diagnosis.rank is not CauseRank.ROOT:
-            return attempt
-        if len(self._inquiries) == 1:
+            return None
+        if elements == 1:
             self._notify(f"{attempt.source} exited 0, but its output ends in trouble")
         return by_text
 

@@ -2,10 +2,7 @@
 
 import functools
 import shlex
-import signal
 
-from jobtape._base.units import SECOND_US
-from jobtape._diagnosis import endings
 from jobtape._diagnosis.evidence import UNKNOWN, AttemptEvidence, EndEvidence, Explanation, Log
 from jobtape._format import gaps
 from jobtape._format.keys import Span
@@ -25,7 +22,6 @@ from jobtape._format.pieces import Frame
 from jobtape._format.records import (
     CUT_OFF,
     FAILED,
-    KILLED,
     LOST,
     NOT_LAUNCHED,
     NOT_STAGED,
@@ -37,9 +33,9 @@ from jobtape._format.records import (
     SUCCEEDED,
     TASKS_FAILED,
 )
-from jobtape._format.states import LOST_AFTER_SILENCE_US, SchedulerEnd
+from jobtape._format.states import SchedulerEnd
 from jobtape._jobs.job import StoredJob
-from jobtape._schedulers import scheduler_named
+from jobtape._jobs.summaries import fatal_scheduler_end
 from jobtape._store.stream import StreamReader
 from jobtape._store.tape import StoredTape
 
@@ -146,7 +142,7 @@ def _logs_of(tape: StoredTape, store_flag: str) -> list[Log]:
     logs: list[Log] = [StreamLog(tape, name, store_flag) for name in tape.stream_names()]
     has_it_already = outcome and (not outcome.started or outcome.reason == UNRECORDED)
     # The scheduler's lines name the dead node, which would pass for a bystander's own.
-    end = None if has_it_already or tape.state == SUCCEEDED or is_bystander(tape) else _fatal_scheduler_end(tape)
+    end = None if has_it_already or tape.state == SUCCEEDED or is_bystander(tape) else fatal_scheduler_end(tape)
     is_unexplained = not (tape.start.launch or tape.scheduler_end) and (not outcome or tape.status.vitals.signals)
     if (end or is_unexplained) and (records := tape.scheduler_records) and (output := records.output_of(tape.start)):
         time_us = end.time_us if end else tape.modified_us
@@ -154,39 +150,12 @@ def _logs_of(tape: StoredTape, store_flag: str) -> list[Log]:
     return logs
 
 
-def _fatal_scheduler_end(tape: StoredTape) -> SchedulerEnd | None:
-    """Returns how its launch or job ended, if that is what ended the attempt too."""
-    if not tape.start.launch:
-        return end if (end := tape.scheduler_end) and _ended_with_its_job(tape, end) else None
-    outcome = tape.outcome
-    shares_its_end = not outcome or outcome.state == LOST or outcome.reason in (CUT_OFF, NOT_LAUNCHED, KILLED)
-    return tape.scheduler_end if not tape.was_requeued and shares_its_end else None
-
-
-def _ended_with_its_job(tape: StoredTape, end: SchedulerEnd) -> bool:
-    """Whether a step ended with its job. The job's verdict does not explain one that failed by itself."""
-    outcome, report, vitals = tape.outcome, end.report, tape.status.vitals
-    if outcome and outcome.reason == UNRECORDED:
-        return True
-    if outcome is None or outcome.state == LOST:
-        return report.verdict == NODE_FAILURE or (tape.status.time_us or tape.start.time_us) > (
-            (report.end_us or 0) - LOST_AFTER_SILENCE_US
-        )
-    ending = EndEvidence(outcome.exit_code, outcome.signal)
-    if not (endings.was_killed(ending) or vitals.signals):
-        return False
-    if report.verdict == OUT_OF_MEMORY and (vitals.oom_kills or endings.fatal_signal(ending) is signal.SIGKILL):
-        return True  # The script may have gone on for long after.
-    scheduler = scheduler_named(tape.start.placement.scheduler if tape.start.placement else None)
-    return outcome.time_us >= (report.end_us or 0) - scheduler.kill_lead_s * SECOND_US
-
-
 def is_bystander(tape: StoredTape) -> bool:
     """Tells whether it went down with a job of several nodes, and its own is not known to be the one that failed."""
     start, end = tape.start, tape.scheduler_end
     if start.launch or not start.placement or tape.state == SUCCEEDED:
         return False
-    if end and end.report.verdict in (NODE_FAILURE, REQUEUED) and _ended_with_its_job(tape, end):
+    if end and end.report.verdict in (NODE_FAILURE, REQUEUED) and fatal_scheduler_end(tape):
         dead = end.report.host
     elif tape.was_requeued and tape.state == LOST and not end:
         dead = None
@@ -201,11 +170,16 @@ def explanation_in(report: Report) -> Explanation | None:
 
 
 def _ending_of(tape: StoredTape) -> EndEvidence:
-    outcome, placement, end = tape.outcome, tape.start.placement, _fatal_scheduler_end(tape)
+    outcome, placement, end = tape.outcome, tape.start.placement, fatal_scheduler_end(tape)
     was_closed = any(gap.reason == gaps.CLOSED for extent in tape.status.streams.values() for gap in extent.gaps)
     scheduler = placement.scheduler if placement else None
     known = EndEvidence(
-        vitals=tape.status.vitals, scheduler=scheduler, was_output_closed=was_closed, is_lost=tape.state == LOST
+        vitals=tape.status.vitals,
+        scheduler=scheduler,
+        was_output_closed=was_closed,
+        is_lost=tape.state == LOST,
+        has_verdict=bool(end and end.report.verdict),
+        lacks_output=bool(outcome and outcome.reason == UNRECORDED and not tape.extent(STDERR).size),
     )
     whose = "its launch" if tape.start.launch else "its job"
     said = f"; {whose}: {end.report.text}" if end and end.report.text and end.report.verdict != LAUNCH_FAILURE else ""

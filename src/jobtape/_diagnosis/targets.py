@@ -7,20 +7,23 @@ import re
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-from jobtape._base.errors import Error, InvalidArgument, NotFound
+from jobtape._base.errors import Error, InvalidArgument, NotFound, StoreUnavailable
 from jobtape._base.settings import store_flag
 from jobtape._base.units import GIB
 from jobtape._diagnosis import tapes
 from jobtape._diagnosis.evidence import AttemptEvidence
 from jobtape._diagnosis.findings import Finding, explain
 from jobtape._diagnosis.rules import load_rules
+from jobtape._format import keys
 from jobtape._format.names import LAST
 from jobtape._format.records import RUNNING
 from jobtape._jobs.catalog import Catalog, open_catalog
 from jobtape._jobs.job import StoredJob
 from jobtape._jobs.refs import Selection, parse_ref
 from jobtape._jobs.scheduler_answers import Patience
+from jobtape._jobs.verdict_pages import element_named, label_of
 from jobtape._schedulers import schedulers_with_history
+from jobtape._store.backends.interface import StoreMissing
 from jobtape._store.tape import StoredTape
 
 if TYPE_CHECKING:
@@ -33,7 +36,6 @@ MAX_BYTES_PER_LOG = 16 * GIB
 _PATIENCE = Patience(60, 10, is_shared=False)  # The scheduler may be the only witness, and accounting can be slow.
 _SCHEDULER_NAMES = "|".join(scheduler.name for scheduler in schedulers_with_history())
 _SCHEDULER_ID = re.compile(rf"({_SCHEDULER_NAMES}):(\d[^/@]*)")
-_DEFAULT_NAME = re.compile(rf"({_SCHEDULER_NAMES})-(\d+)")
 _LOOKS_LIKE_A_PATH = re.compile(r"^[./~]|\.(?:out|err|log|txt|gz|zst|[oe]\d+)$")
 
 
@@ -63,7 +65,9 @@ def explain_targets(
     if exit_code is not None and not paths:
         raise InvalidArgument("--exit-code is for log files; a tape has its own")
     with contextlib.ExitStack() as stack:
-        attempts = jobs.attempts() + [one for job in jobs.scheduler_jobs for one in job.unrecorded(rulebook, stack)]
+        attempts = jobs.attempts()
+        for job in jobs.scheduler_jobs:
+            attempts += job.unrecorded(rulebook, stack, store_flag(store))
         if paths:
             from jobtape._diagnosis.log_files import attempts_in
 
@@ -100,11 +104,8 @@ class _JobTargets:
         """
         if not isinstance(target, str) or target == "-" or (os.path.exists(target) and not os.path.isdir(target)):
             return False
-        if found := _SCHEDULER_ID.fullmatch(target):
-            from jobtape._diagnosis.scheduler_jobs import SchedulerJob
-
-            self.scheduler_jobs.append(SchedulerJob(found[1], found[2], self._catalog, self._notify))
-            self._parts += [_part_of(job, own) for job, own in self.scheduler_jobs[-1].jobs]
+        if (found := _SCHEDULER_ID.fullmatch(target)) and not self._has_job(target):
+            self._add_scheduler_job(found[1], found[2])
             return True
         try:
             ref = parse_ref(target)
@@ -114,10 +115,9 @@ class _JobTargets:
                 return False
             if _LOOKS_LIKE_A_PATH.search(target):
                 raise NotFound(f"no such file or job: {target!r}") from error
-            if type(error) is NotFound and (found := _DEFAULT_NAME.fullmatch(target)):
-                raise NotFound(
-                    f"no such job: {target!r}; to ask the scheduler: jobtape why {found[1]}:{found[2]}"
-                ) from None
+            if isinstance(error, NotFound | StoreMissing) and (element := element_named(target)):
+                self._add_scheduler_job(*label_of(element).split(":"))
+                return True
             raise
         if ref.job == LAST:
             self._notify(f"last is {selection.job.name}")
@@ -146,6 +146,17 @@ class _JobTargets:
 
     def running(self) -> int:
         return len({tape.prefix for part in self._parts for tape in part.tapes if tape.state == RUNNING})
+
+    def _has_job(self, name: str) -> bool:
+        with contextlib.suppress(StoreUnavailable):
+            return self._catalog.load_recorded(keys.key_of(name)) is not None
+        return False
+
+    def _add_scheduler_job(self, scheduler: str, typed: str) -> None:
+        from jobtape._diagnosis.scheduler_jobs import SchedulerJob
+
+        self.scheduler_jobs.append(SchedulerJob(scheduler, typed, self._catalog, self._notify))
+        self._parts += [_part_of(job, own) for job, own in self.scheduler_jobs[-1].jobs]
 
     def _part(self, selection: Selection) -> _NamedTapes:
         job, ref = selection.job, selection.ref

@@ -4,13 +4,14 @@ Every command, the viewer, the Python API and a batch's driver get their states 
 whoever submitted the job. Their only task is to gather the facts.
 
 - An attempt has succeeded only if its own record says so. With no record of an end, it is running or lost.
+- A scheduler's verdict does not make a lost attempt a failed one, since `lost` also warns that output may be missing.
 - A task has the state of its newest attempt, unless one still runs, or its batch owes it another.
 - A job has the first state in `_PRECEDENCE` that any task has. It runs for as long as more may come of it.
 """
 
 import collections
 from collections.abc import Container, Iterable, Sequence
-from signal import SIGINT, SIGKILL, SIGTERM
+from signal import SIGHUP, SIGINT, SIGKILL, SIGTERM, SIGUSR1, SIGUSR2, Signals
 from typing import TYPE_CHECKING, NamedTuple
 
 import msgspec
@@ -28,6 +29,7 @@ from jobtape._format.records import (
     RUNNING,
     STATES,
     SUCCEEDED,
+    Heartbeat,
     Outcome,
     PlaceInBatch,
     Placement,
@@ -44,6 +46,14 @@ LISTING_LAG_US = 90 * SECOND_US
 _CANCEL_TAKES_US = 60 * SECOND_US
 _CLOCK_MAY_LAG_US = 300 * SECOND_US
 _PRECEDENCE = (RUNNING, PENDING, FAILED, LOST, CANCELLED, SUCCEEDED)
+_STATE_OF_VERDICT = {
+    launches.COMPLETED: SUCCEEDED,
+    launches.CANCELLED: CANCELLED,
+    launches.NODE_FAILURE: LOST,
+    None: LOST,
+}
+_SIGNAL_BASES = (128, 256)  # Shells add the one to a signal's number, and PBS the other.
+_FROM_OUTSIDE = (SIGKILL, SIGTERM, SIGINT, SIGHUP, SIGUSR1, SIGUSR2)
 
 
 class SchedulerEnd(NamedTuple):
@@ -94,12 +104,16 @@ class TaskFacts(msgspec.Struct, frozen=True, gc=False):
 
 
 class JobStatus(NamedTuple):
-    """A job `is_settled` if no more will come of it. It `lacks_driver` if it has work left and nobody to retry it."""
+    """A job `is_settled` if no more will come of it. It `lacks_driver` if it has work left and nobody to retry it.
+
+    It `is_confirmed` unless its tapes may not show all of it, and no scheduler can say.
+    """
 
     state: str
     counts: dict[str, int]
     is_settled: bool
     lacks_driver: bool
+    is_confirmed: bool
 
 
 class AttemptOrder(NamedTuple):
@@ -110,7 +124,11 @@ class AttemptOrder(NamedTuple):
 
 
 def job_status(
-    tasks: Iterable[TaskFacts], batch: BatchFacts | None, other_successes: int = 0, is_open: bool = False
+    tasks: Iterable[TaskFacts],
+    batch: BatchFacts | None,
+    other_successes: int = 0,
+    is_open: bool = False,
+    is_in_doubt: bool = False,
 ) -> JobStatus:
     """Returns the state of a whole job.
 
@@ -127,7 +145,8 @@ def job_status(
     if (state == PENDING and len(counts) > 1) or (state != PENDING and not is_settled):
         state = RUNNING
     is_abandoned = batch is not None and not batch.is_finished and not batch.has_driver
-    return JobStatus(state, counts, is_settled, is_abandoned and not counts.keys() <= {SUCCEEDED, CANCELLED})
+    lacks_driver = is_abandoned and not counts.keys() <= {SUCCEEDED, CANCELLED}
+    return JobStatus(state, counts, is_settled, lacks_driver, not is_in_doubt)
 
 
 def task_state(task: TaskFacts) -> str:
@@ -182,6 +201,42 @@ def attempt_state(attempt: AttemptFacts) -> str:
         return CANCELLED if attempt.was_cancelled else attempt.ended_as
     is_stale = attempt.is_alive is None and not attempt.is_suspended and attempt.silent_us >= LOST_AFTER_SILENCE_US
     return LOST if is_stale or is_over(attempt) else RUNNING
+
+
+def unrecorded_state(report: Report) -> str:
+    """Returns the state of a run that left no tape, and of which there is only its scheduler's report."""
+    return _STATE_OF_VERDICT.get(report.verdict, FAILED)
+
+
+def fatal_signal(exit_code: int | None, signal: int | None) -> Signals | None:
+    """Returns the signal that killed a process, or that killed a command whose status a shell passed on."""
+    numbers = [signal] if exit_code is None else [-exit_code]
+    numbers += [exit_code - base for base in _SIGNAL_BASES if exit_code]
+    if exit_code and exit_code % 256 == 0:  # A raw wait status, as squeue shows.
+        numbers.append(exit_code // 256 - _SIGNAL_BASES[0])
+    return next((one for one in Signals if one in numbers and one < 32), None)
+
+
+def was_killed(exit_code: int | None, signal: int | None) -> bool:
+    return fatal_signal(exit_code, signal) in _FROM_OUTSIDE
+
+
+def ended_with_its_job(
+    outcome: Outcome | None, status: Heartbeat, start_us: int, report: Report, kill_lead_s: float
+) -> bool:
+    """Tells whether a step ended with its scheduler's job. The verdict does not explain one that failed by itself."""
+    vitals, end_us = status.vitals, report.end_us or 0
+    if outcome and outcome.reason == launches.UNRECORDED:
+        return True
+    if outcome is None or outcome.state == LOST:
+        was_alive_lately = (status.time_us or start_us) > end_us - LOST_AFTER_SILENCE_US
+        return was_alive_lately or report.verdict == launches.NODE_FAILURE
+    signal = fatal_signal(outcome.exit_code, outcome.signal)
+    if not (signal in _FROM_OUTSIDE or vitals.signals):
+        return False
+    if report.verdict == launches.OUT_OF_MEMORY and (vitals.oom_kills or signal is SIGKILL):
+        return True  # The script may have gone on for long after.
+    return outcome.time_us >= end_us - kill_lead_s * SECOND_US
 
 
 def was_cancelled(

@@ -4,7 +4,6 @@ import contextlib
 import functools
 import itertools
 import os
-import re
 import time
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
@@ -14,14 +13,14 @@ from jobtape._base.settings import Location, Settings, default_store
 from jobtape._base.text import say
 from jobtape._base.units import now_us
 from jobtape._format import keys, records
-from jobtape._format.launches import ENDED
+from jobtape._format.launches import ENDED, LAUNCH_FAILURE
 from jobtape._format.names import LAST, time_of_id
 from jobtape._format.records import Start
 from jobtape._jobs.job import StoredJob, assemble
-from jobtape._jobs.scheduler_answers import FOLLOWERS_DEADLINE_S, JOB_ID, LONGEST_PAUSE_S, Patience, SchedulerAnswers
+from jobtape._jobs.scheduler_answers import FOLLOWERS_DEADLINE_S, LONGEST_PAUSE_S, Patience, SchedulerAnswers
 from jobtape._jobs.task_counts import skim
-from jobtape._jobs.verdict_pages import Verdicts, plain_placement
-from jobtape._schedulers import scheduler_named
+from jobtape._jobs.verdict_pages import Verdicts, default_name_of, element_named, label_of, plain_placement
+from jobtape._schedulers import scheduler_named, schedulers_with_history
 from jobtape._spool.folder import TapeFolder
 from jobtape._store.backends.connect import backend_for, check_format
 from jobtape._store.backends.interface import StoreMissing
@@ -115,23 +114,29 @@ class Catalog:
             return job
         if keys.is_key(name) and (job := self.load(name)) and job.name == name:  # Its true name is damaged.
             return job
-        self._ask_about_unrecorded(name, is_followed)
+        self.ask_about_unrecorded(name, is_followed)
         hint = did_you_mean(name, self._names_like(name)) or f" in {self.location.url}"
         raise NotFound(f"no such job: {name!r}{hint}")
 
-    def _ask_about_unrecorded(self, name: str, is_followed: bool) -> None:
-        """Raises NotRecorded if a name that no tape has is the default name of a job that a scheduler knows."""
-        prefix, _, job_id = name.partition("-")
-        if not (scheduler := scheduler_named(prefix)).has_history or not re.fullmatch(JOB_ID, job_id):
+    def ask_about_unrecorded(self, name: str, is_followed: bool) -> None:
+        """Raises NotRecorded if a name that no tape has is that of a job or an element that a scheduler knows."""
+        if not (element := element_named(name)):
             return
+        (prefix, job_id, index), title = element, scheduler_named(element[0]).title
         patience = Patience(LONGEST_PAUSE_S, FOLLOWERS_DEADLINE_S) if is_followed else self.answers.usual_patience
-        answer = self.answers.get(prefix, [job_id], patience).get(job_id)
-        if answer and (reports := [inquiry.report for inquiry in answer.inquiries]):
-            if going := [report for report in reports if report.phase != ENDED]:
-                raise NotRecorded(f"{name} has recorded nothing yet: {scheduler.title} says {going[0].text}", False)
-            if not self.load_recorded(keys.key_of(name)):  # Its tape may have come while we were asking.
-                advice = f"to see why: jobtape why {prefix}:{job_id}"
-                raise NotRecorded(f"{name} has ended ({reports[0].text}), and has no tape here; {advice}", True)
+        if not (answer := self.answers.get(prefix, [job_id], patience).get(job_id)) or not answer.inquiries:
+            return
+        reports = [inquiry.report for inquiry in answer.inquiries if index in (None, inquiry.array_index)]
+        if going := [report for report in reports if report.phase != ENDED]:
+            raise NotRecorded(f"{name} has recorded nothing yet: {title} says {going[0].text}", False)
+        job = self.load_recorded(keys.key_of(default_name_of(element)))
+        if job and (index is None or any(task.is_of(element) for task in job.tasks)):
+            return  # Its tape came while we were asking.
+        if not reports:
+            raise NotRecorded(f"{name} has no tape here, and {title} lists no such element of job {job_id}", True)
+        how = "cannot start" if reports[0].verdict == LAUNCH_FAILURE else "has ended"
+        advice = f"to see why: jobtape why {label_of(element)}"
+        raise NotRecorded(f"{name} {how} ({reports[0].text}), and has no tape here; {advice}", True)
 
     def job_with(self, attempt_id: str) -> StoredJob:
         before = (entry for entry in self.recent() if entry.time_us <= time_of_id(attempt_id))
@@ -286,6 +291,9 @@ class Catalog:
         """Returns names to suggest for a typo. It compares the slugs in keys first, since a name costs a read."""
         import difflib
 
+        for typed in (f"{scheduler.name}-{name}" for scheduler in schedulers_with_history()):
+            if (element := element_named(typed)) and self.load_recorded(keys.key_of(default_name_of(element))):
+                return [typed]
         slug = keys.slug_of(keys.key_of(name))
         entries = list(itertools.islice(_first_of_each_job(self.recent()), _JOBS_TO_SUGGEST_FROM))
         slugs = {entry: keys.slug_of(entry.job_key) for entry in entries}

@@ -228,18 +228,19 @@ def _awaits_elements(answers: SchedulerAnswers, one: _Submitted) -> bool:
 def _succeeded_whole(one: _Submitted) -> bool:
     """Tells whether the tapes alone show that all went well, as they do if each element's script was wrapped whole."""
     indices = scheduler_named(one.scheduler).array_indices(one.tapes[0].start.environment) or [None]
-    wrapped = {_index_of(tape): _is_successful_script(tape) for tape in one.tapes if _is_script(tape)}
+    wrapped = {_index_of(tape): _is_successful_script(tape) for tape in one.tapes if is_script(tape)}
     return len(wrapped) == len(indices) and all(map(wrapped.get, indices))
 
 
-def _is_script(tape: StoredTape) -> bool:
+def is_script(tape: StoredTape) -> bool:
+    """Tells whether a tape is of a job's whole script."""
     start = tape.start
     return bool(start.supervisor and start.placement and start.supervisor.pid == start.placement.script_pid)
 
 
 def _is_successful_script(tape: StoredTape) -> bool:
     # A script can exit 0 after it was told to end, or after a part of it ran out of memory.
-    if not _is_script(tape) or tape.start.kind != "run" or tape.state != SUCCEEDED:
+    if not is_script(tape) or tape.start.kind != "run" or tape.state != SUCCEEDED:
         return False
     return not (tape.status.vitals.signals or tape.status.vitals.oom_kills)
 

@@ -6,10 +6,10 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, NamedTuple
 
 from jobtape._format import keys, states
-from jobtape._format.launches import QUEUED, SUSPENDED, Verdict
+from jobtape._format.launches import QUEUED, SUSPENDED, Element, Verdict
 from jobtape._format.records import LOST, RUNNING, Start
 from jobtape._format.states import JobStatus, TaskFacts
-from jobtape._jobs.verdict_pages import Verdicts
+from jobtape._jobs.verdict_pages import Verdicts, element_of
 from jobtape._schedulers.placement import launcher_rank
 from jobtape._store.tape import StoredTape
 
@@ -47,6 +47,11 @@ class StoredTask(NamedTuple):
     def has_vanished(self) -> bool:
         """Whether its batch has finished and yet it has no tape, as when a pack is damaged."""
         return not self.attempts and self.state == LOST
+
+    def is_of(self, element: Element) -> bool:
+        """Tells whether it ran, or waits to run, in one element of a scheduler's array."""
+        is_queued = self.queued is not None and self.queued.element == element
+        return is_queued or any(element_of(tape.start) == element for tape in self.attempts)
 
     @property
     def is_settled(self) -> bool:
@@ -98,6 +103,7 @@ class StoredJob(NamedTuple):
     counted: CountedTasks | None = None
     open_reason: str | None = None
     doubt: str | None = None
+    verdicts: Verdicts | None = None
 
     @property
     def tapes(self) -> list[StoredTape]:
@@ -126,7 +132,8 @@ class StoredJob(NamedTuple):
     def status(self) -> JobStatus:
         counted = len(self.counted.places) if self.counted else 0
         batch = self.ledger.facts if self.ledger else None
-        return states.job_status((task.facts for task in self.tasks), batch, counted, self.open_reason is not None)
+        tasks = (task.facts for task in self.tasks)
+        return states.job_status(tasks, batch, counted, self.open_reason is not None, self.doubt is not None)
 
     @property
     def state(self) -> str:
@@ -164,7 +171,8 @@ def assemble(
     name = _true_name(job_key, (tape.start.job for tape in tapes))
     if name == job_key and ledger and ledger.batch:
         name = ledger.batch.job
-    return StoredJob(job_key, name, tasks, ledger, counted, doubt=_doubt_in(tapes) if is_whole and not ledger else None)
+    doubt = _doubt_in(tapes) if is_whole and not ledger else None
+    return StoredJob(job_key, name, tasks, ledger, counted, doubt=doubt, verdicts=verdicts)
 
 
 def _doubt_in(tapes: list[StoredTape]) -> str | None:

@@ -11,9 +11,9 @@ from msgspec.structs import replace
 
 from jobtape._base.settings import Location
 from jobtape._base.units import KIB, SECOND_US, now_us
-from jobtape._format import keys, launches, names
+from jobtape._format import keys, launches, names, states
 from jobtape._format.launches import UNRECORDED, Element, Report, Verdict
-from jobtape._format.records import CANCELLED, FAILED, LOST, SUCCEEDED, Gap, Outcome, Placement, Start
+from jobtape._format.records import SUCCEEDED, Gap, Outcome, Placement, Start
 from jobtape._jobs.job import StoredJob
 from jobtape._jobs.scheduler_answers import SchedulerAnswers
 from jobtape._jobs.verdict_pages import Verdicts, element_of, is_about, label_of
@@ -33,7 +33,6 @@ _OUTPUT_BYTES = 64 * KIB
 _JOBS_SEARCHED = 50
 _LOOK_AGAIN_US = 10 * SECOND_US
 _NEARBY_US = 86400 * SECOND_US
-_STATES = {launches.COMPLETED: SUCCEEDED, launches.CANCELLED: CANCELLED, launches.NODE_FAILURE: LOST}
 
 
 class RecordedJobs(Protocol):
@@ -116,7 +115,7 @@ def outcome_of(report: Report, has_started: bool, has_output: bool) -> Outcome:
     lacks_folder = report.verdict == launches.LAUNCH_FAILURE and report.host and not has_output
     message = "the job's script ended outside what was recorded" if has_started else "it left no tape"
     return Outcome(
-        _STATES.get(report.verdict, FAILED) if report.verdict else LOST,
+        states.unrecorded_state(report),
         report.end_us or now_us(),
         report.exit_code,
         report.signal,

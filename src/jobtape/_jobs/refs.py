@@ -1,6 +1,7 @@
 """References to jobs: `JOB`, `JOB/TASK` with a glob if need be, and `JOB/TASK@N` or `JOB/TASK@ID` for one attempt.
 
-A bare `@ID` is looked for in the jobs that began most recently before it.
+A bare `@ID` is looked for in the jobs that began most recently before it. Unless a job has that very name,
+`slurm:5` is the job `slurm-5`, and `slurm:5_3` or `slurm-5_3` is the tasks of one element of its array.
 """
 
 import fnmatch
@@ -9,9 +10,11 @@ from typing import NamedTuple
 from jobtape._base.errors import InvalidArgument, NotFound, did_you_mean
 from jobtape._base.units import count_of
 from jobtape._format import keys
+from jobtape._format.launches import Element
 from jobtape._format.names import LAST, is_id
 from jobtape._jobs.catalog import Catalog
 from jobtape._jobs.job import StoredJob, StoredTask
+from jobtape._jobs.verdict_pages import default_name_of, element_named
 from jobtape._store.tape import StoredTape
 
 
@@ -49,12 +52,16 @@ class Selection:
         self._known: list[StoredTape] = []
         if ref.job == LAST:
             self.ref = ref._replace(job=catalog.last_name())
+        self._job_name, self._element = self.ref.job, None
+        named = element_named(ref.job)
+        if named and ref.job != default_name_of(named) and not catalog.load_recorded(keys.key_of(ref.job)):
+            self._job_name, self._element = default_name_of(named), None if named[2] is None else named
         if ref.job:
-            self.job = self._narrow(self._load(is_followed))
+            self.job = self._narrow(self._load(is_followed), is_followed)
         else:
             whole = catalog.job_with(str(ref.attempt))
-            self.ref = ref._replace(job=whole.name)
-            self.job = self._narrow(whole)
+            self.ref, self._job_name = ref._replace(job=whole.name), whole.name
+            self.job = self._narrow(whole, is_followed)
 
     @property
     def newest(self) -> list[StoredTape]:
@@ -62,7 +69,7 @@ class Selection:
 
     @property
     def is_whole_job(self) -> bool:
-        return self.ref.task is None and self.ref.attempt is None
+        return self.ref.task is None and self.ref.attempt is None and self._element is None
 
     def only_tape(self) -> StoredTape:
         """Returns the attempt that is named, or its task's newest. The reference must come down to one task."""
@@ -75,16 +82,26 @@ class Selection:
         return job.newest[0]
 
     def look_for_new_tapes(self) -> None:
-        self.job = self._narrow(self._load(is_followed=True))
+        self.job = self._narrow(self._load(is_followed=True), is_followed=True)
 
     def _load(self, is_followed: bool) -> StoredJob:
-        job_key, task = keys.key_of(self.ref.job), self.ref.task
+        job_key, task = keys.key_of(self._job_name), self.ref.task
         job = self.catalog.load(job_key, keys.key_of(task), self._known, is_followed) if task else None
         job = job or self.catalog.load(job_key, None, self._known, is_followed)
-        return job or self.catalog.job(self.ref.job, is_followed)
+        return job or self.catalog.job(self.ref.job if self._element else self._job_name, is_followed)
 
-    def _narrow(self, job: StoredJob) -> StoredJob:
+    def _only_element(self, job: StoredJob, element: Element, is_followed: bool) -> StoredJob:
+        """Keeps an element's tasks. Like a whole job, it is open or in doubt until its scheduler says how it ended."""
+        if not (tasks := [task for task in job.tasks if task.is_of(element)]):
+            self.catalog.ask_about_unrecorded(self.ref.job, is_followed)
+            raise NotFound(f"no such task: {str(self.ref)!r}; {job.name} has none from that element")
+        if job.verdicts and (last := job.verdicts.last_run(element)) and last.report.verdict:
+            job = job._replace(open_reason=None, doubt=None)
+        return job._replace(tasks=tasks)
+
+    def _narrow(self, job: StoredJob, is_followed: bool) -> StoredJob:
         self._known = job.tapes
+        job = self._only_element(job, self._element, is_followed) if self._element else job
         pattern, attempt, tasks = self.ref.task, self.ref.attempt, job.tasks
         if pattern is not None or attempt is not None:
             job = job._replace(open_reason=None, doubt=None)  # Single tasks go by their tapes.

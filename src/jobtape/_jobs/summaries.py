@@ -3,9 +3,23 @@
 import msgspec
 
 from jobtape._base.units import format_time, now_us, to_datetime
-from jobtape._format.launches import SUSPENDED
-from jobtape._format.records import RUNNING, Mark
+from jobtape._format import states
+from jobtape._format.launches import COMPLETED, EXITED, SUSPENDED
+from jobtape._format.records import (
+    CUT_OFF,
+    DIED,
+    KILLED,
+    LOST,
+    NOT_LAUNCHED,
+    OUT_OF_TIME,
+    RUNNING,
+    STOPPED,
+    SUCCEEDED,
+    Mark,
+)
+from jobtape._format.states import SchedulerEnd
 from jobtape._jobs.job import StoredJob, StoredTask
+from jobtape._schedulers import scheduler_named
 from jobtape._store.tape import StoredTape
 from jobtape._system.host import signal_name
 
@@ -19,7 +33,7 @@ def job_json(job: StoredJob) -> dict[str, object]:
         "start_time": rfc3339(job.origin.time_us),
         "counts": status.counts,
         "no_driver": status.lacks_driver,
-        "confirmed": job.doubt is None,
+        "confirmed": status.is_confirmed,
         "reason": job.open_reason or job.doubt,
     }
 
@@ -92,10 +106,30 @@ def last_seen_us(tape: StoredTape) -> int:
     return tape.outcome.time_us if tape.outcome else now_us() if tape.state == RUNNING else tape.modified_us
 
 
+def fatal_scheduler_end(tape: StoredTape) -> SchedulerEnd | None:
+    """Returns how an attempt's launch or job ended, if that is what ended the attempt too."""
+    start, outcome = tape.start, tape.outcome
+    if start.launch:
+        shares_its_end = not outcome or outcome.state == LOST or outcome.reason in (CUT_OFF, NOT_LAUNCHED, KILLED)
+        return tape.scheduler_end if not tape.was_requeued and shares_its_end else None
+    if not (start.placement and (end := tape.scheduler_end)):
+        return None
+    lead_s = scheduler_named(start.placement.scheduler).kill_lead_s
+    return end if states.ended_with_its_job(outcome, tape.status, start.time_us, end.report, lead_s) else None
+
+
 def ending(tape: StoredTape) -> str:
-    """Says how an attempt ended, in a word or two."""
-    outcome = tape.outcome
+    """Says how an attempt ended, in a word or two. The scheduler's reason comes first, if it ended the attempt."""
+    outcome, verdict = tape.outcome, _imposed_verdict(tape)
     if outcome is None:
-        return SUSPENDED if tape.is_suspended else ""
+        return verdict or (SUSPENDED if tape.is_suspended else "")
+    reason = None if verdict and outcome.reason in (CUT_OFF, KILLED, DIED) else outcome.reason
     code = "" if outcome.exit_code is None else f"exit {outcome.exit_code}"
-    return ", ".join(filter(None, (outcome.reason, signal_name(outcome.signal) if outcome.signal else code)))
+    return ", ".join(filter(None, (verdict, reason, signal_name(outcome.signal) if outcome.signal else code)))
+
+
+def _imposed_verdict(tape: StoredTape) -> str | None:
+    if tape.state in (RUNNING, SUCCEEDED) or (tape.outcome and tape.outcome.reason in (OUT_OF_TIME, STOPPED)):
+        return None
+    end = fatal_scheduler_end(tape)
+    return end.report.verdict if end and end.report.verdict not in (COMPLETED, EXITED) else None

@@ -15,6 +15,7 @@ from jobtape._format import keys, names, records
 from jobtape._format.launches import COMPLETED, ENDED, EXITED, REQUEUED, SUSPENDED, Element, Verdict
 from jobtape._format.records import Placement, Record, Start
 from jobtape._format.states import SchedulerEnd
+from jobtape._jobs.scheduler_answers import JOB_ID
 from jobtape._schedulers import launch_output, scheduler_named
 from jobtape._store.backends.interface import Backend
 
@@ -77,11 +78,17 @@ class Verdicts:
         def lasting() -> list[object]:
             return [one if one.report.phase == ENDED else one.element for one in self]
 
-        before = lasting()
+        before, last_runs = lasting(), dict[Element, int]()
         for verdict in verdicts:
             _add(self._runs, verdict)
+            last_runs[verdict.element] = max(verdict.report.restarts, last_runs.get(verdict.element, 0))
             if verdict.report.phase != ENDED:
                 self._going[verdict.element] = verdict
+        for element, last in last_runs.items():
+            if not scheduler_named(element[0]).counts_restarts:
+                # The count is our own, and may have taken a run that was just ending for a further one.
+                runs = self._runs[element].items()
+                self._runs[element] = {run: one for run, one in runs if run <= last or one.report.phase == ENDED}
         return lasting() != before
 
     def save(self) -> None:
@@ -128,6 +135,22 @@ def label_of(element: Element) -> str:
     """Returns the element's name as `why` takes it."""
     scheduler, job_id, index = element
     return f"{scheduler}:{job_id if index is None else scheduler_named(scheduler).element_id(job_id, index)}"
+
+
+def element_named(name: str) -> Element | None:
+    """Reads `slurm:5` or `slurm-5`, and an array's element such as `slurm:5_3`, `lsf:5[3]` or `sge:5.3`."""
+    if not (found := re.fullmatch(rf"([a-z]+)([:-])({JOB_ID})(?:[_.[]([0-9]{{1,9}})]?)?", name)):
+        return None
+    element = scheduler, job_id, index = found[1], found[3], int(found[4]) if found[4] else None
+    if not scheduler_named(scheduler).has_history or (found[2] == "-" and "." in name):
+        return None  # `sge-5.2` is the default name of the second job that had the id 5.
+    spellings = label_of(element), f"{scheduler}:{job_id}_{index}"
+    return element if name.replace("-", ":") in spellings else None
+
+
+def default_name_of(element: Element) -> str:
+    """Returns the default name of the job that holds an element's tapes."""
+    return names.default_job("", Placement(*element[:2]))
 
 
 def is_about(verdict: Verdict, start: Start) -> bool:

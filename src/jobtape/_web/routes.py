@@ -21,6 +21,7 @@ from jobtape._format.records import RUNNING
 from jobtape._jobs import summaries
 from jobtape._jobs.job import StoredJob, StoredTask
 from jobtape._jobs.refs import parse_ref
+from jobtape._jobs.verdict_pages import element_named
 from jobtape._reading.marks import marks_of
 from jobtape._web import limits
 from jobtape._web.guards import Query
@@ -114,7 +115,8 @@ class JsonRoutes:
         if ref.attempt:
             # This refuses one that is not there, and finds a bare id's job. Whether it was recovered needs the others.
             ref = self._store.select(ref).ref
-        job = (self._store.select(ref._replace(attempt=None)) if ref.task else self._store.snapshot(ref.job)).job
+        is_part = ref.task or element_named(ref.job)
+        job = (self._store.select(ref._replace(attempt=None)) if is_part else self._store.snapshot(ref.job)).job
         # Only another ending can change the findings.
         ended = (tape for tape in job.tapes if tape.state != RUNNING)
         endings = hash(tuple((tape.prefix, tape.state, tape.is_complete) for tape in ended))

@@ -91,7 +91,8 @@ class _Job:
     def _inquiry(self, task: int | None, folders: dict[str, set[str]]) -> JobInfo:
         runs = self._runs.get(task, [])
         reports = [replies.report_of_run(run, number) for number, run in enumerate(runs)]
-        if entry := self._live.get(task):
+        entry = self._live.get(task)
+        if entry and not (runs and _is_last_run(entry, runs[-1], reports[-1])):
             report = self._report_of_entry(entry, task, reports)
         elif task in self._ended and self._lacks_record(task):
             report = cancelled_unstarted(GridEngine.title) if self._has_all_records else _UNRECORDED
@@ -123,6 +124,12 @@ class _Job:
             path = os.path.join(details.work_dir or home, filled)
             paths.append(os.path.join(path, usual_name) if not filled or os.path.isdir(path) else path)
         return tuple(dict.fromkeys(paths))
+
+
+def _is_last_run(entry: Entry, run: Run, report: Report) -> bool:
+    """Tells whether qstat still lists a run whose end for good qacct already has."""
+    began_before_its_end = entry.start_us is not None and entry.start_us <= (run.end_us or 0)
+    return began_before_its_end and entry.host == report.host and not (run.may_run_again or entry.is_in_error)
 
 
 def _likely_folders() -> dict[str, set[str]]:

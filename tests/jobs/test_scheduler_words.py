@@ -1,0 +1,145 @@
+"""A scheduler's ids work as references, and its verdicts reach `ls`, `wait` and `why`. A stand-in answers for it."""
+
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+from click.testing import CliRunner
+from support import JOBTAPE, wait_for
+
+import jobtape
+from jobtape._base.errors import NotFound
+from jobtape._base.units import now_us
+from jobtape._cli.listing import ls
+from jobtape._format.launches import ACTIVE, ENDED, QUEUED, Report
+from jobtape._jobs.catalog import NotRecorded, open_catalog
+from jobtape._jobs.refs import Selection, parse_ref
+from jobtape._jobs.scheduler_answers import Answer, SchedulerAnswers
+from jobtape._jobs.verdict_pages import element_named
+from jobtape._schedulers.interface import ArrayShape, JobInfo
+from jobtape._schedulers.slurm import Slurm
+
+COMPLETED = Report(ENDED, "COMPLETED", verdict="completed", exit_code=0)
+EXITED = Report(ENDED, "FAILED, exit 3", verdict="exited", exit_code=3)
+IN_JOB = {"SLURM_JOB_ID": "5"}
+
+
+@pytest.fixture
+def said(isolated, monkeypatch):
+    """The list of what every scheduler says to this process."""
+    inquiries = []
+
+    def ask(self, scheduler, ids, deadline_s):
+        own = {typed: [one for one in inquiries if typed in (one.id, f"{one.id}_{one.array_index}")] for typed in ids}
+        return {typed: Answer(now_us(), own[typed]) for typed in ids}
+
+    monkeypatch.setattr(SchedulerAnswers, "_ask", ask)
+    monkeypatch.setattr("jobtape._jobs.scheduler_answers._load", lambda scheduler: {})
+    return inquiries
+
+
+def selected(text):
+    return Selection(open_catalog(None, None), parse_ref(text)).job
+
+
+def record_elements(jt, *indices):
+    for index in indices:
+        array = Slurm().array_variables(ArrayShape.of([1, 2, 3]), str(index))
+        jt("run", "--", "true", env=os.environ | IN_JOB | array)
+
+
+@pytest.mark.parametrize(
+    ("name", "element"),
+    [
+        *[(name, ("slurm", "5", None)) for name in ("slurm:5", "slurm-5")],
+        *[(name, ("slurm", "5", 0)) for name in ("slurm:5_0", "slurm-5_0")],
+        *[(name, ("lsf", "5", 3)) for name in ("lsf:5[3]", "lsf-5_3")],
+        ("sge:5.3", ("sge", "5", 3)),
+        *[(name, None) for name in ("sge-5.2", "slurm:5.3", "lsf:5[3", "fit-5", "ray:5", "5", "slurm:05")],
+    ],
+)
+def test_the_spellings_of_an_id(name, element):
+    assert element_named(name) == element
+
+
+def test_an_id_names_its_job_unless_a_job_has_that_name(jt, said):
+    jt("run", "--", "true", env=os.environ | IN_JOB)
+    assert selected("slurm:5").name == selected("slurm:5/true").name == "slurm-5"
+    with pytest.raises(NotFound, match=r"did you mean 'slurm-5'\?"):
+        selected("5")
+    jt("run", "--job", "slurm:5", "--", "false", status=1)
+    assert selected("slurm:5").name == "slurm:5" and jobtape.why("slurm:5")[0].tasks == ["main"]
+
+
+def test_an_element_is_over_when_its_scheduler_says_so(jt, said):
+    record_elements(jt, 1, 2)
+    reports = {1: COMPLETED, 2: Report(ACTIVE, "RUNNING"), 3: Report(QUEUED, "PENDING")}
+    said += [JobInfo("5", index, report, ()) for index, report in reports.items()]
+    found = [selected(ref) for ref in ("slurm:5_1", "slurm-5_2", "slurm:5_3")]
+    assert [[task.name for task in job.tasks] for job in found] == [["true.a1"], ["true.a2"], ["true.a3"]]
+    assert [job.state for job in found] == ["succeeded", "running", "pending"]
+    said[1] = JobInfo("5", 2, EXITED, ())
+    assert selected("slurm:5_2").state == "failed"
+    with pytest.raises(NotRecorded, match="no such element") as raised:
+        selected("slurm:5_9")
+    assert raised.value.has_ended
+
+
+def test_rm_of_an_element_keeps_the_others(jt):
+    record_elements(jt, 1, 2)
+    away = {"env": os.environ | {"PATH": "/nowhere"}}
+    jt("wait", "slurm:5_1", status=3, **away)
+    jt("rm", "slurm-5_1", **away)
+    assert [task["task"] for task in jt.json("ls", "slurm:5", **away)] == ["true.a2"]
+
+
+def test_why_asks_the_scheduler_about_a_default_name_that_has_no_tape(said):
+    said.append(JobInfo("22", None, EXITED, ("absent.out",)))
+    (finding,) = jobtape.why("slurm-22")
+    assert [finding] == jobtape.why("slurm:22") and "why FILE-OR-FOLDER" in finding.advice
+
+
+def test_advice_on_a_program_that_exits_in_silence_is_about_its_own_log(jt, said):
+    Path("quiet.out").write_text("starting\n")
+    said += [JobInfo(job, None, EXITED, ("quiet.out",)) for job in ("5", "22")]
+    jt("run", "--", "sh", "-c", "echo starting; exit 3", env=os.environ | IN_JOB, status=3)
+    for (finding,) in (jobtape.why("slurm-5"), jobtape.why("slurm:22"), jobtape.why("quiet.out", exit_code=3)):
+        assert "--watch" in finding.advice and "acct" not in finding.advice and "SCHEDULER" not in finding.advice
+    assert "why SCHEDULER:ID" in jobtape.why("quiet.out")[0].advice
+
+
+@pytest.mark.parametrize("is_whole", [True, False])
+@pytest.mark.parametrize(("command", "causes"), [("zcat nope.fq.gz", ["missing-input"]), ("echo fine", [])])
+def test_why_finds_trouble_in_a_recorded_script_that_exited_0(jt, said, is_whole, command, causes):
+    Path("slurm_script").write_text(f"{JOBTAPE} run -- true\n" * (not is_whole) + f"{command} | wc -l\n")
+    script = f"export SLURM_TASK_PID=$$; exec {f'{JOBTAPE} run -- ' * is_whole}bash slurm_script >slurm-5.out 2>&1"
+    subprocess.run(["sh", "-c", script], env=os.environ | IN_JOB, check=True)
+    said.append(JobInfo("5", None, COMPLETED, () if is_whole else ("slurm-5.out",)))
+    assert [finding.cause for finding in jobtape.why("slurm:5")] == causes
+
+
+@pytest.mark.parametrize(
+    ("command", "verdict", "state", "end"),
+    [
+        ("kill $$", "time-limit", "failed", "time-limit, SIGTERM"),
+        ("exit 3", "time-limit", "failed", "exit 3"),
+        ("kill -9 $PPID; sleep 60", "out-of-memory", "lost", "out-of-memory"),
+    ],
+)
+def test_ls_gives_the_reason_of_a_scheduler_that_ended_a_task(jt, said, command, verdict, state, end):
+    jt("run", "--", "sh", "-c", command, env=os.environ | IN_JOB, status=None)
+    said.append(JobInfo("5", None, Report(ENDED, verdict=verdict, end_us=now_us()), ()))
+    wait_for(lambda: selected("slurm-5").newest[0].is_complete)
+    row = CliRunner().invoke(ls, ["slurm-5"]).stdout.splitlines()[1]
+    assert row.split()[1] == state and row.endswith(f"  {end}")
+    assert (b"add --state lost" in jt("ls", "slurm-5", "--state=failed").stderr) == (state == "lost")
+
+
+def test_a_run_that_was_counted_twice_is_dropped_when_the_scheduler_says_so(jt, said):
+    jt("run", "--", "true", env=os.environ | {"JOB_ID": "18", "SGE_JOB_SPOOL_DIR": "/spool/18.1"})
+    said.append(JobInfo("18", None, Report(ACTIVE, "r", restarts=1), (), (COMPLETED,)))
+    assert selected("sge-18").state == "running"
+    said[0] = JobInfo("18", None, COMPLETED, ())
+    assert selected("sge-18").status.is_confirmed
+    assert b"active" not in next(jt.store.glob("jobs/*/verdicts/*")).read_bytes()
