@@ -292,7 +292,7 @@ def test_a_limit_and_the_higher_one_of_its_retry_are_one_finding():
 
 @pytest.mark.parametrize(("scheduler", "named"), [(None, []), ("slurm", ["sacct"]), ("lsf", ["bhist"])])
 def test_advice_names_only_the_scheduler_that_was_involved(scheduler, named):
-    attempt = AttemptEvidence("j/t@1", "t", True, list, EndEvidence(3, scheduler=scheduler), job="j")
+    attempt = AttemptEvidence("j/t@1", "t", True, list, EndEvidence(137, scheduler=scheduler), job="j")
     (finding,) = explain(rules.load_built_in(), [attempt], MIB)
     assert [command for command in ("sacct", "bhist") if command in finding.advice] == named
 

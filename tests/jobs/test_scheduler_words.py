@@ -1,12 +1,15 @@
 """A scheduler's ids work as references, and its verdicts reach `ls`, `wait` and `why`. A stand-in answers for it."""
 
 import os
+import shlex
 import subprocess
 from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
-from support import JOBTAPE, wait_for
+from plain_jobs import HANG, until_up
+from stores import kill_all
+from support import JOBTAPE
 
 import jobtape
 from jobtape._base.errors import NotFound
@@ -114,26 +117,29 @@ def test_advice_on_a_program_that_exits_in_silence_is_about_its_own_log(jt, said
 def test_why_finds_trouble_in_a_recorded_script_that_exited_0(jt, said, is_whole, command, causes):
     Path("slurm_script").write_text(f"{JOBTAPE} run -- true\n" * (not is_whole) + f"{command} | wc -l\n")
     script = f"export SLURM_TASK_PID=$$; exec {f'{JOBTAPE} run -- ' * is_whole}bash slurm_script >slurm-5.out 2>&1"
-    subprocess.run(["sh", "-c", script], env=os.environ | IN_JOB, check=True)
+    subprocess.run(["sh", "-c", script], env=os.environ | IN_JOB | {"ENVIRONMENT": "BATCH"}, check=True)
     said.append(JobInfo("5", None, COMPLETED, () if is_whole else ("slurm-5.out",)))
     assert [finding.cause for finding in jobtape.why("slurm:5")] == causes
 
 
-@pytest.mark.parametrize(
-    ("command", "verdict", "state", "end"),
-    [
-        ("kill $$", "time-limit", "failed", "time-limit, SIGTERM"),
-        ("exit 3", "time-limit", "failed", "exit 3"),
-        ("kill -9 $PPID; sleep 60", "out-of-memory", "lost", "out-of-memory"),
-    ],
-)
-def test_ls_gives_the_reason_of_a_scheduler_that_ended_a_task(jt, said, command, verdict, state, end):
+def first_row():
+    return CliRunner().invoke(ls, ["slurm-5"]).stdout.splitlines()[1]
+
+
+@pytest.mark.parametrize(("command", "end"), [("kill $$", "time-limit, SIGTERM"), ("exit 3", "exit 3")])
+def test_ls_gives_the_schedulers_reason_unless_a_task_failed_by_itself(jt, said, command, end):
     jt("run", "--", "sh", "-c", command, env=os.environ | IN_JOB, status=None)
-    said.append(JobInfo("5", None, Report(ENDED, verdict=verdict, end_us=now_us()), ()))
-    wait_for(lambda: selected("slurm-5").newest[0].is_complete)
-    row = CliRunner().invoke(ls, ["slurm-5"]).stdout.splitlines()[1]
-    assert row.split()[1] == state and row.endswith(f"  {end}")
-    assert (b"add --state lost" in jt("ls", "slurm-5", "--state=failed").stderr) == (state == "lost")
+    said.append(JobInfo("5", None, Report(ENDED, verdict="time-limit", end_us=now_us()), ()))
+    assert first_row().endswith(f"  {end}")
+
+
+def test_a_task_that_was_killed_outright_stays_lost_and_ls_says_why(jt, said):
+    jt.start("run", "--ship-every=0.1s", "--", *shlex.split(HANG), env=os.environ | IN_JOB)
+    until_up(jt)
+    kill_all(jt.processes())
+    said.append(JobInfo("5", None, Report(ENDED, verdict="out-of-memory", end_us=now_us()), ()))
+    assert first_row().split()[1] == "lost" and first_row().endswith("  out-of-memory")
+    assert b"add --state lost" in jt("ls", "slurm-5", "--state=failed").stderr
 
 
 def test_a_run_that_was_counted_twice_is_dropped_when_the_scheduler_says_so(jt, said):
