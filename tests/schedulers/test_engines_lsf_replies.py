@@ -8,7 +8,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from jobtape._schedulers.interface import Unanswered
-from jobtape._schedulers.lsf.replies import parse_delimited, parse_history, parse_job_report, parse_json, report_of
+from jobtape._schedulers.lsf.replies import (
+    longest_run_s,
+    parse_delimited,
+    parse_history,
+    parse_job_report,
+    parse_json,
+    report_of,
+)
 
 RULE = "-" * 60
 USUAL = {"JOBID": "88", "STAT": "EXIT", "EXEC_HOST": "4*c7:2*c8", "JOB_NAME": "fit", "JOBINDEX": "0", "EXIT_CODE": ""}
@@ -120,3 +127,23 @@ Job <88[2]>, Job Name <fi{wrap}t[2]>, User <ann>, Command <true>
 def test_a_garbled_field_raises_nothing_but_unanswered(fields):
     with contextlib.suppress(Unanswered):
         assert "\n" not in report_of(listed(**fields)).text
+
+
+@pytest.mark.parametrize(
+    ("limits", "minutes"),
+    [
+        ([" RUNLIMIT\n 30.0 min of hostA"], 30),
+        (
+            [
+                "DEFAULT LIMITS:\n RUNLIMIT\n 10.0 min\n\n"
+                "MAXIMUM LIMITS:\n CPULIMIT  RUNLIMIT\n 5.0 min of a  720.0 min of a"
+            ],
+            720,
+        ),
+        ([" RUNLIMIT\n 30.0 min", " RUNLIMIT\n 60.0 min"], 60),
+        ([" RUNLIMIT\n 30.0 min", " CPULIMIT\n 60.0 min"], None),
+    ],
+)
+def test_the_longest_run_that_any_queue_allows(limits, minutes):
+    described = "".join(f"\nQUEUE: q\n\n{text}\n\nUSERS: all\n" for text in limits)
+    assert longest_run_s(described) == (minutes and minutes * 60)

@@ -9,7 +9,7 @@ import pytest
 from jobtape._base.errors import Refused
 from jobtape._format.launches import Resources
 from jobtape._schedulers import engine_named
-from jobtape._schedulers.interface import Rejected, Request, Ticket, Unanswered
+from jobtape._schedulers.interface import QueueFull, Rejected, Request, Ticket, Unanswered
 from jobtape._schedulers.placement import find_placement
 from jobtape._schedulers.sge import replies
 from jobtape._schedulers.sge.engine import SgeEngine
@@ -179,7 +179,7 @@ def test_accounts_that_cannot_be_read_prove_no_deletion(site, fake_command):
     ("message", "kind"),
     [
         ('unable to send message to qmaster using port 6444 on host "ctl": got send error', Unanswered),
-        ("job rejected: only 5 jobs are allowed per user (current job count: 5)", Unanswered),
+        ("job rejected: only 5 jobs are allowed per user (current job count: 5)", QueueFull),
         ('Job was rejected because job requests unknown queue "timeout"', Rejected),
         ("error: no suitable queues", Rejected),
     ],

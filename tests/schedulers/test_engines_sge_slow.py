@@ -260,3 +260,22 @@ class TestBatches:
     def test_doctor_tells_of_a_launch_folder_that_the_nodes_lack(self, jt, sge, monkeypatch):
         monkeypatch.setenv("XDG_STATE_HOME", str(sge.folder / "local/state"))
         assert b"set XDG_STATE_HOME to a folder that all nodes share" in jt("doctor", "--on", "sge", status=1).stdout
+
+
+def test_a_batch_is_fitted_to_the_queues_time(jt, sge):
+    with sge.changed("-sq all.q", "-Mq", lambda text: re.sub(r"(?m)^h_rt .*", "h_rt 48:00:00", text)):
+        assert "lower --time" in jt.error("map", "--on", "sge", "--time", "49h", "--", "true", ":::", "a")
+        assert b"highest h_rt" in jt("map", "--on", "sge", "--time", "48h", "--", "true", ":::", "a").stderr
+
+
+def test_a_batch_says_that_no_node_fits_it(jt, sge):
+    driver = jt.start("map", "--job", "j", "--on", "sge", "--cpus", "5", "--", "true", ":::", "a")
+    assert b"check --cpus" in next(line for line in driver.stderr if b"may wait for ever" in line)
+    jt("stop", "j")
+
+
+def test_a_suspended_launch_is_said_to_be_so(sge, launcher):
+    ticket = launcher.submit("echo up; exec sleep 300")
+    wait_for(lambda: launcher.output(ticket))
+    sge.run("qmod", "-sj", ticket.id)
+    wait_for(lambda: launcher.engine.poll([ticket])[ticket.id, 0].reason == "suspended")

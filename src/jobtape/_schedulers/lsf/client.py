@@ -39,6 +39,7 @@ class Client:
     def __init__(self, deadline_s: float) -> None:
         self._deadline_s = deadline_s
         self.questions_asked = 0
+        self._described: dict[str, str] = {}
 
     @property
     def gives_kill_reasons(self) -> bool:
@@ -93,12 +94,17 @@ class Client:
         except Unanswered:
             return []
 
+    def described_queues(self, wanted: Resources) -> str:
+        """Returns what `bqueues -l` says of the queues that a request may go to."""
+        queues = wanted.queue or self.parameters.get("DEFAULT_QUEUE", "")
+        if queues.split() and queues not in self._described:
+            self._described[queues] = self.run("bqueues", "-l", *queues.split()).out
+        return self._described.get(queues, "")
+
     def hosts(self, wanted: Resources, even_if_down: bool = False) -> list[str] | None:
         if wanted.gpus or any(word.startswith(("-R", "-m", "-q", "-gpu", "-app", "-U")) for word in wanted.arguments):
             return None
-        queues = (wanted.queue or self.parameters.get("DEFAULT_QUEUE", "")).split()
-        described = self.run("bqueues", "-l", *queues).out if queues else ""
-        members = " ".join(re.findall(r"(?m)^HOSTS: *(.*)", described)).split()
+        members = " ".join(re.findall(r"(?m)^HOSTS: *(.*)", self.described_queues(wanted))).split()
         if not members or any(member.startswith("~") or "@" in member for member in members):
             return None
         names = [] if {"all", "others"} & set(members) else [re.sub(r"/?(\+\d*)?$", "", member) for member in members]

@@ -14,7 +14,18 @@ from jobtape._base.errors import InvalidArgument
 from jobtape._base.units import KIB
 from jobtape._format.launches import COMPLETED, ENDED, LAUNCH_FAILURE, Report, Resources
 from jobtape._schedulers import commands, launch_output
-from jobtape._schedulers.interface import DEADLINE_S, Engine, JobInfo, QueueFull, Rejected, Request, Ticket, Unanswered
+from jobtape._schedulers.interface import (
+    DEADLINE_S,
+    Engine,
+    JobInfo,
+    Limit,
+    Limits,
+    QueueFull,
+    Rejected,
+    Request,
+    Ticket,
+    Unanswered,
+)
 from jobtape._schedulers.lsf import options, replies
 from jobtape._schedulers.lsf.client import TEMPORARY, Client
 from jobtape._schedulers.lsf.replies import Row
@@ -50,6 +61,18 @@ class LsfEngine(Engine):
 
     def hosts(self, resources: Resources) -> list[str] | None:
         return self._client.hosts(resources)
+
+    def limits(self, resources: Resources) -> Limits:
+        """Returns the run limit. It is never called certain, since bsub itself refuses what is over it."""
+        if any(word.startswith(("-W", "-q", "-app")) for word in resources.arguments):
+            return Limits()
+        longest_s = replies.longest_run_s(self._client.described_queues(resources))
+        return Limits(time_s=Limit(longest_s, "the queue's RUNLIMIT", is_certain=False) if longest_s else None)
+
+    def advice_on(self, reason: str) -> str | None:
+        if re.search(r"suspended by .* while pending", reason):
+            return "release it with `bresume`"
+        return "drop the dependency from --engine-arg" if "never satisfied" in reason else None
 
     def submit(self, request: Request) -> str:
         if request.size > 1 and request.size > self.max_size():  # volclava would run one plain job instead.

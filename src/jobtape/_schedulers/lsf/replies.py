@@ -136,6 +136,16 @@ def parse_history(out: str) -> list[Row]:
     return rows
 
 
+def longest_run_s(described_queues: str) -> int | None:
+    """Returns the highest RUNLIMIT in `bqueues -l`, or None if a queue has none.
+
+    A queue's maximum limits come after its defaults, and on a line CPULIMIT comes before RUNLIMIT.
+    """
+    queues = described_queues.split("QUEUE: ")[1:]
+    found = [re.findall(r"\bRUNLIMIT\b.*\n.*(?<![\d.])(\d{1,9})(?:\.\d+)? min", queue) for queue in queues]
+    return max(int(limits[-1]) for limits in found) * 60 or None if found and all(found) else None
+
+
 def report_of(row: Row, gives_kill_reasons: bool = True) -> Report:
     state = commands.one_line(row.state)
     if row.state in _WAITING:

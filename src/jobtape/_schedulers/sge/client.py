@@ -11,6 +11,7 @@ from jobtape._schedulers.commands import CommandResult
 from jobtape._schedulers.interface import Unanswered
 from jobtape._schedulers.sge import replies, short_name
 from jobtape._schedulers.sge.replies import Details, Entry, Run
+from jobtape._system import host
 
 # A site's sge_request may add -V, which shows qsub's environment to every user. So the commands get only these.
 _NEEDED_VARIABLES = re.compile(
@@ -33,6 +34,7 @@ class Client:
     def __init__(self, deadline_s: float) -> None:
         self.deadline_s = deadline_s
         self.questions_asked = 0
+        self._longest_runs_s: dict[str | None, int | None] = {}
 
     def run(self, *command: str) -> CommandResult:
         self.questions_asked += command[0] not in ("qsub", "qacct")  # qacct reads a file.
@@ -63,7 +65,16 @@ class Client:
         reply = self.run("qselect", *filters)
         if reply.err.strip() and not reply.out.strip():
             raise Unanswered(reply.complaint)
-        return [(queue, short_name(host)) for queue, host in re.findall(r"(?m)^(\S+)@([\w.-]+)$", reply.out)]
+        return [(queue, short_name(name)) for queue, name in re.findall(r"(?m)^(\S+)@([\w.-]+)$", reply.out)]
+
+    def longest_run_s(self, queue: str | None) -> int | None:
+        """Returns the highest h_rt among the queues that the user may use, or None if one has no limit."""
+        if queue not in self._longest_runs_s:
+            filters = ("-U", host.user_name(), "-u", host.user_name(), *(("-q", queue) if queue else ()))
+            limits = re.findall(r"(?m)^\s+\w\w:h_rt=(\S+)", self.run("qstat", "-F", "h_rt", *filters).out)
+            seconds = [int(replies.seconds_in(limit)) for limit in limits]
+            self._longest_runs_s[queue] = max(seconds) if seconds and all(seconds) else None
+        return self._longest_runs_s[queue]
 
     @functools.cached_property
     def configuration(self) -> dict[str, str]:

@@ -17,7 +17,18 @@ from jobtape._base.units import KIB
 from jobtape._format import launches, records
 from jobtape._format.launches import ENDED, Report, Resources, cancelled_unstarted
 from jobtape._schedulers import commands, launch_output
-from jobtape._schedulers.interface import DEADLINE_S, Engine, JobInfo, QueueFull, Rejected, Request, Ticket, Unanswered
+from jobtape._schedulers.interface import (
+    DEADLINE_S,
+    Engine,
+    JobInfo,
+    Limit,
+    Limits,
+    QueueFull,
+    Rejected,
+    Request,
+    Ticket,
+    Unanswered,
+)
 from jobtape._schedulers.sge import GridEngine, history, options, replies, script
 from jobtape._schedulers.sge.client import Client
 from jobtape._schedulers.sge.replies import Entry, Run
@@ -62,6 +73,16 @@ class SgeEngine(Engine):
             return None
         down = set(self._client.queue_instances("-qs", _OUT_OF_SERVICE))
         return list({name: None for queue, name in self._client.queue_instances(*filters) if (queue, name) not in down})
+
+    def limits(self, resources: Resources) -> Limits:
+        if re.search(r"h_rt|-q\b|-@|-ar\b", " ".join(resources.arguments)):
+            return Limits()
+        longest_s = self._client.longest_run_s(resources.queue)
+        source = f"the h_rt of queue {resources.queue}" if resources.queue else "the highest h_rt of your queues"
+        return Limits(time_s=Limit(longest_s, source) if longest_s else None)
+
+    def advice_on(self, reason: str) -> str | None:
+        return "release it with `qrls`, unless it waits for another job" if reason == "held" else None
 
     def submit(self, request: Request) -> str:
         command, excluded = options.qsub_command(request, self._client), options.excluded_hosts(request.resources)

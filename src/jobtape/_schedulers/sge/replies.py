@@ -155,7 +155,8 @@ def report_of_entry(entry: Entry, error: str = "") -> Report:
     """Returns the report on a job that qstat lists. One in the error state counts as waiting."""
     state, restarts = commands.one_line(entry.state), int("R" in entry.state)
     if entry.host:
-        return Report(ACTIVE, state, entry.host, restarts=restarts, start_us=entry.start_us)
+        reason = launches.SUSPENDED if set(state) & set("sST") else None
+        return Report(ACTIVE, state, entry.host, reason, restarts=restarts, start_us=entry.start_us)
     reason = "held" if "h" in state else "waiting for a slot"
     reason = (error or "in the error state") if entry.is_in_error else reason
     return Report(QUEUED, f"{state} ({reason})", reason=reason, restarts=restarts, submit_us=entry.submit_us)
@@ -257,11 +258,13 @@ def _integer(text: str | None) -> int | None:
 
 
 def seconds_in(text: str) -> float:
-    """Reads `90`, `90.000s` or `0:01:30`. Anything else, such as INFINITY, is 0."""
-    parts = text.removesuffix("s").split(":")[-3:]
+    """Reads `90`, `90.000s`, `0:01:30` or, with days, `1:00:01:30`. Anything else, such as INFINITY, is 0."""
+    parts = text.removesuffix("s").split(":")[-4:]
     if not all(re.fullmatch(f"({_NUMBER})?", part) for part in parts):
         return 0
-    return float(sum(float(part or 0) * 60**place for place, part in enumerate(reversed(parts))))
+    return float(
+        sum(float(part or 0) * unit for part, unit in zip(reversed(parts), (1, 60, 3600, 86400), strict=False))
+    )
 
 
 def _bytes(text: str) -> float:
