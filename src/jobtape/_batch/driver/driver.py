@@ -173,7 +173,9 @@ class Driver(OpenBatch):
         self._take_halts()
         news = self.attempt_index.look()
         self._launcher.read_receipts(news)
-        news |= self._closer.step()
+        if later_news := self._closer.step():
+            self._launcher.read_receipts(later_news)
+        news |= later_news
         self._take_halts()
         self.task_states.reconsider(news)
         self.task_states.update()

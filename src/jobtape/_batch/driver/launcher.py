@@ -211,9 +211,12 @@ class Launcher:
     def _report_endless_waits(self) -> None:
         waits = {(number, report.reason) for (number, _), report in self.reports.items() if report.phase == QUEUED}
         for number, reason in waits:
+            submission = self._schedule.submissions[number]
             if reason and (advice := self._advice(number, reason)):
-                job_id = self._schedule.submissions[number].id
-                self._batch.notify_once(f"job {job_id} will not start as it is ({reason}): {advice}")
+                self._batch.notify_once(f"job {submission.id} will not start as it is ({reason}): {advice}")
+            elif reason and submission.round in self._batch.rounds_with_no_host:
+                advice = "check --cpus, --mem, --gpus, --time, --queue and --exclude"
+                self._batch.notify_once(f"no node that is up fits the request, so it may wait for ever; {advice}")
 
     def _put_off_sending(self) -> None:
         self._send_pause_s = min(2 * self._send_pause_s or 2, _LONGEST_PAUSE_S)

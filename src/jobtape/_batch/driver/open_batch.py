@@ -115,6 +115,7 @@ class OpenBatch:
         self.caller: Caller | None = None  # Launches send their output to this process.
         self._hosts: dict[int, tuple[float, list[str] | None]] = {}
         self._rounds_with_old_hosts: set[int] = set()
+        self.rounds_with_no_host: set[int] = set()
         self._limits: dict[int, Limits] = {}
 
     @functools.cached_property
@@ -164,6 +165,8 @@ class OpenBatch:
         with contextlib.suppress(Unanswered, Refused):  # An earlier round's engine may be out of reach.
             found = self.engine(options.engine).hosts(options.resources)
             hosts = [name for name in found or () if name not in options.resources.exclude] or None
+            if found is not None and hosts is None:
+                self.rounds_with_no_host.add(round_number)
         self._hosts[round_number] = time.monotonic(), hosts
         self._rounds_with_old_hosts.discard(round_number)
 
