@@ -15,6 +15,7 @@ from typing import NamedTuple
 import msgspec
 
 from jobtape._base.errors import Error
+from jobtape._base.units import format_duration, format_size
 from jobtape._format.launches import Report, Resources
 from jobtape._format.records import Placement
 
@@ -155,6 +156,62 @@ class Unanswered(Error):
     """The scheduler is down, slow or garbled. What was asked of it may still have been done."""
 
 
+class QueueFull(Unanswered):
+    """The user may queue no more jobs for now. The request was not taken, and a smaller or later one may be."""
+
+
+class Limit(NamedTuple):
+    """The most that a site allows. `source` names its rule, as in "the MaxTime of partition short".
+
+    A limit `is_certain` unless the site may route a larger request elsewhere, or make an exception for it.
+    """
+
+    amount: int
+    source: str
+    is_certain: bool = True
+
+
+_REQUESTS: dict[str, tuple[str, Callable[[int], str]]] = {
+    "time_s": ("--time", format_duration),
+    "memory_bytes": ("--mem", format_size),
+    "cpus": ("--cpus", str),
+    "gpus": ("--gpus", str),
+}
+
+
+class Limits(NamedTuple):
+    """The limits on what one launch asks for, and on how many jobs a user has `queued`. None means none is known."""
+
+    time_s: Limit | None = None
+    memory_bytes: Limit | None = None
+    cpus: Limit | None = None
+    gpus: Limit | None = None
+    queued: Limit | None = None
+
+    def on(self, task: Resources) -> "Limits":
+        """Leaves out the limits that a task's own request is over. Fitting it to those would change the job."""
+        return Limits(**self._asdict() | dict.fromkeys(self._exceeded_by(task)))
+
+    def objection_to(self, task: Resources) -> str | None:
+        """Says why a task with this request could never start, and what to change, if that is certain."""
+        for kind, limit in self._exceeded_by(task).items():
+            if limit.is_certain:
+                flag, show = _REQUESTS[kind]
+                excess = f"{flag} is {show(getattr(task, kind))}, and {limit.source} is {show(limit.amount)}"
+                return f"{excess}; lower {flag}, or choose another --queue"
+        return None
+
+    def descriptions(self) -> list[str]:
+        """Describes each limit, as in "--time up to 30m00s, which is the MaxTime of partition short"."""
+        kinds = _REQUESTS | {"queued": ("queued jobs", str)}
+        known = ((*kinds[kind], limit) for kind, limit in self._asdict().items() if limit)
+        return [f"{what} up to {show(limit.amount)}, which is {limit.source}" for what, show, limit in known]
+
+    def _exceeded_by(self, task: Resources) -> dict[str, Limit]:
+        known = {kind: limit for kind in _REQUESTS if (limit := getattr(self, kind))}
+        return {kind: limit for kind, limit in known.items() if (getattr(task, kind) or 0) > limit.amount}
+
+
 class Request(NamedTuple):
     """A request for `size` launches of one POSIX sh script. Each gets its index, from 0, in INDEX_VARIABLE.
 
@@ -203,6 +260,11 @@ class Engine(abc.ABC):
     is_history_down = False
     """Whether `inquire` could not reach its history, so that a job which it left out may not be forgotten."""
 
+    @property
+    def questions_asked(self) -> int:
+        """How often it has asked a scheduler that others share, submissions aside. A driver rations these."""
+        return 0
+
     @abc.abstractmethod
     def max_size(self) -> int:
         """Returns the most launches that one request may have."""
@@ -231,12 +293,27 @@ class Engine(abc.ABC):
     def discard(self, ticket: Ticket) -> None:
         """Deletes what the engine keeps in the ticket's folder."""
 
+    def completion_of(self, ticket: Ticket, index: int) -> Report | None:
+        """Returns the report on a launch whose script has done its work, without asking the scheduler.
+
+        None means that only a poll can tell, or that the scheduler has yet to write in the ticket's folder.
+        """
+        return None
+
     def capacity(self, resources: Resources) -> int | None:
         """Returns how many such tasks to run at once unless the user says. None leaves that to the driver."""
         return None
 
     def hosts(self, resources: Resources) -> list[str] | None:
         """Returns the hosts that are up and could meet such a request, its `exclude` aside. None means unknown."""
+        return None
+
+    def limits(self, resources: Resources) -> Limits:
+        """Returns the site's limits for this queue and account, as far as users may see them. It keeps its answers."""
+        return Limits()
+
+    def advice_on(self, reason: str) -> str | None:
+        """Returns what to do about a launch that waits for this reason, if waiting alone will not start it."""
         return None
 
     def arguments_for_host(self, host: str) -> tuple[str, ...]:

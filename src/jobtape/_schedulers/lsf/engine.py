@@ -12,9 +12,20 @@ from msgspec.structs import replace
 
 from jobtape._base.errors import InvalidArgument
 from jobtape._base.units import KIB
-from jobtape._format.launches import ENDED, LAUNCH_FAILURE, Report, Resources
+from jobtape._format.launches import COMPLETED, ENDED, LAUNCH_FAILURE, Report, Resources
 from jobtape._schedulers import commands, launch_output
-from jobtape._schedulers.interface import DEADLINE_S, Engine, JobInfo, Rejected, Request, Ticket, Unanswered
+from jobtape._schedulers.interface import (
+    DEADLINE_S,
+    Engine,
+    JobInfo,
+    Limit,
+    Limits,
+    QueueFull,
+    Rejected,
+    Request,
+    Ticket,
+    Unanswered,
+)
 from jobtape._schedulers.lsf import options, replies
 from jobtape._schedulers.lsf.client import TEMPORARY, Client
 from jobtape._schedulers.lsf.replies import Row
@@ -37,6 +48,10 @@ class LsfEngine(Engine):
         self._client = Client(deadline_s)
         self._endings: dict[Ticket, dict[int, Report]] = {}
 
+    @property
+    def questions_asked(self) -> int:
+        return self._client.questions_asked
+
     def max_size(self) -> int:
         size = self._client.parameters.get("MAX_JOB_ARRAY_SIZE", "")
         return max(int(size), 1) if size.isdecimal() and len(size) < 12 else _USUAL_MAX_SIZE
@@ -46,6 +61,18 @@ class LsfEngine(Engine):
 
     def hosts(self, resources: Resources) -> list[str] | None:
         return self._client.hosts(resources)
+
+    def limits(self, resources: Resources) -> Limits:
+        """Returns the run limit. It is never called certain, since bsub itself refuses what is over it."""
+        if any(word.startswith(("-W", "-q", "-app")) for word in resources.arguments):
+            return Limits()
+        longest_s = replies.longest_run_s(self._client.described_queues(resources))
+        return Limits(time_s=Limit(longest_s, "the queue's RUNLIMIT", is_certain=False) if longest_s else None)
+
+    def advice_on(self, reason: str) -> str | None:
+        if re.search(r"suspended by .* while pending", reason):
+            return "release it with `bresume`"
+        return "drop the dependency from --engine-arg" if "never satisfied" in reason else None
 
     def submit(self, request: Request) -> str:
         if request.size > 1 and request.size > self.max_size():  # volclava would run one plain job instead.
@@ -58,6 +85,8 @@ class LsfEngine(Engine):
         said = f"{reply.out}\n{reply.err}"
         if accepted := re.search(r"Job <(\d+)> is submitted", said):
             return accepted[1]
+        if "threshold reached" in said.strip().rpartition("\n")[2]:
+            raise QueueFull(reply.complaint)
         # Notes of a wait that is over may come before a refusal, so its own line decides.
         if any(_REFUSAL.search(line) and not TEMPORARY.search(line) for line in said.splitlines()):
             raise Rejected(reply._replace(err=said.partition("Usage:")[0]).complaint)
@@ -99,6 +128,11 @@ class LsfEngine(Engine):
     def discard(self, ticket: Ticket) -> None:
         self._endings.pop(ticket, None)
         launch_output.delete(_path(ticket, index, kind) for index in range(ticket.size) for kind in ("out", "report"))
+
+    def completion_of(self, ticket: Ticket, index: int) -> Report | None:
+        row = _read_job_report(_path(ticket, index, "report"), *_key(ticket, index)[:2])
+        report = replies.report_of(row, self._client.gives_kill_reasons) if row else None
+        return report if report and report.verdict == COMPLETED else None
 
     def inquire(self, ids: Sequence[str]) -> list[JobInfo]:
         found: dict[tuple[str, int], JobInfo] = {}
