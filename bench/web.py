@@ -38,7 +38,7 @@ _JUMPED = """async (share) => {
 
 
 @contextlib.contextmanager
-def _server():
+def running_server():
     server = serve()
     try:
         yield server
@@ -55,7 +55,7 @@ def viewer(bench):
     chance, jumps_s = random.Random(0), {"large": [], "small": []}
 
     def open_and_jump(job):
-        with _server() as server, browser.new_context() as context:
+        with running_server() as server, browser.new_context() as context:
             page = context.new_page()
             page.goto(f"{server.url}#tape={job}", wait_until="commit")
             opened_s = page.evaluate(_OPENED) / 1000
@@ -76,7 +76,7 @@ def download(bench):
     bench.time(f"jobtape run -q --job j -- cat {bench.text}")
     os.sync()
     pieces = sorted(map(str, bench.store.glob("jobs/*/tasks/*/*/stdout/*.zst")))
-    with _server() as server:
+    with running_server() as server:
         header, url = f"Authorization: Bearer {server.token}", f"{server.address}/api/v1/download?ref=j"
         curl = ["curl", "--silent", "--fail", "--noproxy", "*", "--header", header, url]
         ours, theirs = bench.medians(7, curl, ["zstdcat", *pieces])
@@ -98,7 +98,7 @@ def followers(bench):
     command = ["jobtape", "run", "-q", "--job", "j", "--", sys.executable, "-c", script]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stderr=subprocess.DEVNULL) as run:
         wait_for(lambda: any(bench.store.glob("jobs/*/tasks/*/*/start.json")))
-        with _server() as server, selectors.DefaultSelector() as selector:
+        with running_server() as server, selectors.DefaultSelector() as selector:
             request = f"GET /api/v1/events?ref=j HTTP/1.0\r\nHost: localhost\r\nAuthorization: Bearer {server.token}"
             arrivals = [[] for _ in range(count)]
             for own in arrivals:
@@ -139,7 +139,7 @@ def page_memory(bench):
     command = ["jobtape", "run", "-q", "--job", "j", "--", "cat"]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stderr=subprocess.DEVNULL, bufsize=0) as run:
         wait_for(lambda: any(bench.store.glob("jobs/*/tasks/*/*/start.json")))
-        with _server() as server, chromium() as browser, open(bench.text, "rb") as text:
+        with running_server() as server, chromium() as browser, open(bench.text, "rb") as text:
             page, samples = browser.new_page(), []
             page.goto(f"{server.url}#tape=j")
             for _ in range(rounds):

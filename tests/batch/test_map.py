@@ -17,6 +17,7 @@ import jobtape
 from jobtape._base.settings import Location
 from jobtape._cli.printing import elapsed
 from jobtape._jobs.catalog import Catalog
+from jobtape._jobs.summaries import spans_us
 
 UNTIL_GO = "until [ -e go ]; do sleep 0.02; done"
 AWKWARD = ["a b", "it's", '"q"', "$(touch made)", "`touch made`", "x\ny", "-n", "*", "\\", "", "{}", "é\udcff"]
@@ -351,7 +352,7 @@ def test_a_large_batch_is_listed_and_found_without_reading_the_tapes_that_succee
         catalog = Catalog(Location(str(jt.store)))
         (skimmed,), whole = catalog.skimmed_jobs(), catalog.job("j")
         assert skimmed.status == whole.status and whole.status.counts == counts
-        assert len(skimmed.tapes) < 10 and elapsed(skimmed.newest, skimmed.counted) == elapsed(whole.newest)
+        assert len(skimmed.tapes) < 10 and elapsed(spans_us(skimmed)) == elapsed(spans_us(whole))
 
     run_map(jt, "--array", "1-500", "--", "test", "{}", "-gt", "2", status=1)
     check({"succeeded": 498, "failed": 2})
@@ -360,7 +361,7 @@ def test_a_large_batch_is_listed_and_found_without_reading_the_tapes_that_succee
     jt("rm", "j/4")
     jt("redo", "j/2", status=1)
     check({"succeeded": 496, "failed": 3})
-    assert elapsed(Catalog(Location(str(jt.store))).job("j").newest) in jt("ls").stdout.decode().split()
+    assert elapsed(spans_us(Catalog(Location(str(jt.store))).job("j"))) in jt("ls").stdout.decode().split()
     assert jt.attempt("last/7") == jt.attempt("j/7")
 
 

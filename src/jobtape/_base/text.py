@@ -57,6 +57,8 @@ def storable(text: str) -> str:
 
 def printable(text: str) -> str:
     """Returns `text` on one line with its control characters spelled out, so that it cannot drive a terminal."""
+    if text.isprintable():
+        return text
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
 
 

@@ -51,12 +51,12 @@ def survey(catalog: Catalog, job: StoredJob | None) -> list[Node]:
     succeeded, failed = collections.Counter[str](), collections.Counter[str]()
     involved: set[str] = set()
     for one in [job] if job else _recent_jobs(catalog):
-        ended = [tape for tape in one.tapes if _counts_for_its_host(tape)]
         dead = list(_dead_nodes(one))
         held.consider(dead)
-        for tape in ended:
-            (succeeded if tape.state == SUCCEEDED else failed)[tape.start.host] += 1
-        if any(tape.state != SUCCEEDED for tape in ended) and len({tape.start.host for tape in ended}) > 1:
+        for (name, state), count in (attempts := _attempts_by_host(one)).items():
+            (succeeded if state == SUCCEEDED else failed)[name] += count
+        if any(state != SUCCEEDED for _, state in attempts) and len({name for name, _ in attempts}) > 1:
+            ended = filter(_counts_for_its_host, catalog.whole(one).tapes)
             held.consider(blame(finished_attempt_of(tape, rulebook) for tape in ended))
         involved |= {tape.start.host for tape in one.tapes if is_bystander(tape)} | {held.host for held in dead}
     hosts = succeeded.keys() | failed.keys() | involved
@@ -67,6 +67,14 @@ def survey(catalog: Catalog, job: StoredJob | None) -> list[Node]:
 
 def forgive(catalog: Catalog, name: str) -> None:
     HostExclusions(catalog.backend, host.user_name()).forgive(name)
+
+
+def _attempts_by_host(job: StoredJob) -> collections.Counter[tuple[str, str]]:
+    """Counts the attempts that tell something of their hosts, by host and state."""
+    attempts = collections.Counter((tape.start.host, tape.state) for tape in job.tapes if _counts_for_its_host(tape))
+    counted = job.counted.attempts.items() if job.counted else ()
+    attempts.update({(name, state): count for (name, state), count in counted if name and state != CANCELLED})
+    return attempts
 
 
 def _counts_for_its_host(tape: StoredTape) -> bool:
@@ -87,7 +95,7 @@ def _recent_jobs(catalog: Catalog) -> Iterator[StoredJob]:
     """Yields this user's jobs of the last week. No batch is kept in memory, and the rest are confirmed in one go."""
     entries = itertools.takewhile(lambda entry: entry.time_us > now_us() - _RECENT_US, catalog.recent(host.user_name()))
     scheduled = []
-    for job in catalog.recorded_jobs_of(entries):
+    for job in catalog.recorded_jobs_of(entries, is_skimmed=True):
         if job.ledger or not any(tape.start.placement for tape in job.tapes):
             yield job
         else:

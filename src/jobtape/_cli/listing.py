@@ -2,6 +2,7 @@
 
 import itertools
 import shlex
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 import click
@@ -11,17 +12,28 @@ from jobtape._base.text import printable, say
 from jobtape._base.units import count_of
 from jobtape._cli.lookup import complete_ref, select
 from jobtape._cli.options import json_option, state_option, store_options, whole_number
-from jobtape._cli.printing import echo, elapsed, format_values, local_time, print_json, print_table
+from jobtape._cli.printing import (
+    duration,
+    echo,
+    elapsed,
+    format_values,
+    local_time,
+    print_json,
+    print_json_pages,
+    print_table,
+)
 from jobtape._format import ranges
 from jobtape._format.records import FAILED, LOST
 from jobtape._jobs import summaries
 from jobtape._jobs.catalog import open_catalog
-from jobtape._jobs.job import StoredJob, StoredTask
+from jobtape._jobs.job import StoredJob
+from jobtape._jobs.summaries import TaskRow
 
 if TYPE_CHECKING:
     from jobtape._batch.host_survey import Node
 
 _JOBS_SHOWN = 20
+_TASKS_PER_PAGE = 2000
 
 
 @click.command()
@@ -43,12 +55,13 @@ def ls(
     """List the newest jobs, or a job's tasks."""
     catalog = open_catalog(store, credentials)
     if job is not None:
-        found = select(catalog, job).job
+        found = select(catalog, job, is_skimmed=True).job
         if found.scheduler_note:
             say(found.scheduler_note)
         if found.status.lacks_driver:
             say(f"{found.name} has no driver; to carry on: jobtape wait {shlex.quote(found.name)}")
-        tasks = [task for task in found.tasks if not states or task.state in states][:limit]
+        wanted = (task for task in summaries.task_rows(found) if not states or task.state in states)
+        tasks = itertools.islice(wanted, limit)
         if FAILED in states and LOST not in states and (lost := found.status.counts.get(LOST)):
             say(f"this leaves out {count_of(lost, 'lost task')}, as after a kill; add --state lost")
         if indices:
@@ -79,32 +92,34 @@ def _job_row(job: StoredJob) -> list[str]:
     origin, status = job.origin, job.status
     counts = ", ".join(f"{n} {state}" for state, n in status.counts.items())
     counts += "; no driver" * status.lacks_driver + "; not confirmed" * (not status.is_confirmed)
-    return [job.name, status.state, local_time(origin.time_us), elapsed(job.newest, job.counted), origin.user, counts]
+    return [job.name, status.state, local_time(origin.time_us), elapsed(summaries.spans_us(job)), origin.user, counts]
 
 
-def _list_tasks(tasks: list[StoredTask], as_json: bool) -> None:
+def _list_tasks(tasks: Iterator[TaskRow], as_json: bool) -> None:
+    pages = iter(lambda: list(itertools.islice(tasks, _TASKS_PER_PAGE)), [])
     if as_json:
-        print_json([summaries.task_json(task) for task in tasks])
-    else:
-        header = ("TASK", "STATE", "ATTEMPT", "HOST", "ELAPSED", "END", "VALUES")
-        shown = len(header) - (not any(task.values for task in tasks))
-        print_table(header[:shown], [_task_row(task)[:shown] for task in tasks])
+        print_json_pages(list(map(summaries.task_json, page)) for page in pages)
+        return
+    header, first = ("TASK", "STATE", "ATTEMPT", "HOST", "ELAPSED", "END", "VALUES"), next(pages, [])
+    shown = len(header) - (len(first) < _TASKS_PER_PAGE and not any(task.values for task in first))
+    print_table(
+        header[:shown], [_task_row(task)[:shown] for task in first], (list(map(_task_row, page)) for page in pages)
+    )
 
 
-def _task_row(task: StoredTask) -> list[str]:
-    tape = task.newest
-    attempt = [str(tape.number), tape.start.host, elapsed([tape])] if tape else ["", "", ""]
-    end = task.reason or (summaries.ending(tape) if tape else "")
-    return [task.name, task.state, *attempt, end, format_values(task.values)]
+def _task_row(task: TaskRow) -> tuple[str, ...]:
+    values = format_values(task.values)
+    if not task.attempts:
+        return task.name, task.state, "", "", "", task.reason or "", values
+    last = task.attempts[-1]
+    took = duration(last.start_us, last.end_us)
+    return task.name, task.state, str(last.number), last.host, took, task.reason or last.ending, values
 
 
-def _index_of(task: StoredTask) -> int:
+def _index_of(task: TaskRow) -> int:
     """Returns a task's index in its scheduler's array, or else the number that is its name."""
-    if task.queued and task.queued.array_index is not None:
-        return task.queued.array_index
-    placement = task.newest.start.placement if task.newest and not task.ledger else None
-    if placement and placement.array_index is not None:
-        return placement.array_index
+    if task.array_index is not None:
+        return task.array_index
     if not task.name.isdecimal():
         raise InvalidArgument(f"--indices: the task {task.name!r} is no element of an array, and its name is no number")
     return int(task.name)
@@ -133,7 +148,7 @@ def nodes(
         say(f"nothing that has happened on {name} is held against it now")
     if forgiven and not (as_json or bad):
         return
-    found = survey(catalog, None if job is None else select(catalog, job).job)
+    found = survey(catalog, None if job is None else select(catalog, job, is_skimmed=True).job)
     if bad:
         echo(printable(",".join(node.host for node in found if node.exclusion)))
     elif as_json:

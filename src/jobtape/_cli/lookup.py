@@ -15,10 +15,10 @@ from jobtape._store.tape import StoredTape
 _JOBS_COMPLETED = 100
 
 
-def select(catalog: Catalog, text: str) -> Selection:
+def select(catalog: Catalog, text: str, is_skimmed: bool = False) -> Selection:
     """Returns what a REF names. If the REF was `last`, it tells the user which job that is."""
     ref = parse_ref(text)
-    selection = Selection(catalog, ref)
+    selection = Selection(catalog, ref, is_skimmed=is_skimmed)
     if ref.job == LAST:
         say(f"last is {selection.job.name}")
     return selection

@@ -1,18 +1,16 @@
 """Prints tables, JSON, times and colours. Control characters in names and commands never reach the terminal."""
 
+import itertools
 import os
 import select
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import click
 import msgspec
 
 from jobtape._base.text import printable
 from jobtape._base.units import SECOND_US, format_duration, to_datetime
-from jobtape._jobs.job import CountedTasks
-from jobtape._jobs.summaries import last_seen_us
-from jobtape._store.tape import StoredTape
 
 _COLOURS = {"succeeded": "green", "failed": "red", "lost": "magenta", "cancelled": "yellow", "running": "cyan"}
 
@@ -21,14 +19,40 @@ def print_json(value: object) -> None:
     sys.stdout.buffer.write(msgspec.json.format(msgspec.json.encode(value)) + b"\n")
 
 
-def print_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
-    """Prints aligned columns. No cell is ever cut short, since a name is of use only if it is whole."""
-    lines = [[printable(cell) for cell in row] for row in (header, *rows)]
-    widths = [max(map(_width, column)) for column in zip(*lines, strict=True)]
-    for index, line in enumerate(lines):
-        cells = [coloured(cell) if index and name == "STATE" else cell for name, cell in zip(header, line, strict=True)]
-        pads = [" " * (width - _width(cell)) for width, cell in zip(widths, line, strict=True)]
-        echo("  ".join(cell + pad for cell, pad in zip(cells, pads, strict=True)).rstrip())
+def print_json_pages(pages: Iterable[Sequence[object]]) -> None:
+    """Prints one JSON array, a page of its items at a time."""
+    opening = b"["
+    for page in filter(None, pages):
+        sys.stdout.buffer.write(opening + msgspec.json.format(msgspec.json.encode(page))[1:-2])
+        opening = b","
+    sys.stdout.buffer.write(b"[]\n" if opening == b"[" else b"\n]\n")
+
+
+def print_table(
+    header: Sequence[str], rows: Sequence[Sequence[str]], more: Iterable[Sequence[Sequence[str]]] = ()
+) -> None:
+    """Prints aligned columns. No cell is ever cut short, since a name is of use only if it is whole.
+
+    `more` has further pages of rows. Each is printed as it comes, and may widen the columns from there on.
+    """
+    widths = [0] * len(header)
+    for page in itertools.chain([[header, *rows]], more):
+        columns = []
+        for at, cells in enumerate(zip(*page, strict=True)):
+            column, widths[at] = _padded(cells, widths[at], is_state=header[at] == "STATE")
+            columns.append(column)
+        echo("\n".join(map(str.rstrip, map("  ".join, zip(*columns, strict=True)))))
+
+
+def _padded(cells: Sequence[str], width: int, is_state: bool) -> tuple[Iterable[str], int]:
+    """Returns a column as it is shown, and how wide that is. It is at least `width` wide."""
+    if not is_state and (text := "".join(cells)).isascii() and text.isprintable():
+        width = max(width, *map(len, cells))
+        return [cell.ljust(width) for cell in cells], width
+    shown = {cell: printable(cell) for cell in set(cells)}
+    width = max(width, *map(_width, shown.values()))
+    padded = {cell: (coloured(one) if is_state else one) + " " * (width - _width(one)) for cell, one in shown.items()}
+    return map(padded.__getitem__, cells), width
 
 
 def echo(line: str) -> None:
@@ -46,7 +70,7 @@ def write_all(data: bytes | bytearray | memoryview) -> None:
 
 
 def coloured(state: str) -> str:
-    return click.style(printable(state), fg=_COLOURS.get(state))
+    return click.style(printable(state), fg=_COLOURS[state]) if state in _COLOURS else printable(state)
 
 
 def local_time(time_us: int) -> str:
@@ -54,18 +78,18 @@ def local_time(time_us: int) -> str:
 
 
 def format_values(values: dict[str, str]) -> str:
-    return " ".join(value if len(values) == 1 else f"{name}={value}" for name, value in values.items())
+    return " ".join(values.values() if len(values) == 1 else [f"{name}={value}" for name, value in values.items()])
 
 
-def elapsed(tapes: Sequence[StoredTape], counted: CountedTasks | None = None) -> str:
-    """Formats the time from the first start to the last end, or to the last sign of life."""
-    spans = [(tape.start.time_us, last_seen_us(tape)) for tape in tapes]
-    if counted:
-        spans.append((counted.began_us, counted.ended_us))
+def elapsed(spans: Sequence[tuple[int, int]]) -> str:
+    """Formats the time from the first of some starts to the last of their ends."""
     if not spans:
         return ""
-    span_us = max(end for _, end in spans) - min(start for start, _ in spans)
-    return format_duration(max(0, span_us) / SECOND_US)
+    return duration(min(start for start, _ in spans), max(end for _, end in spans))
+
+
+def duration(start_us: int, end_us: int) -> str:
+    return format_duration(max(0, end_us - start_us) / SECOND_US)
 
 
 def _width(text: str) -> int:

@@ -10,7 +10,7 @@ from jobtape._base.text import printable
 from jobtape._base.units import count_of, format_duration, format_size
 from jobtape._cli.lookup import complete_ref, select
 from jobtape._cli.options import json_option, store_options
-from jobtape._cli.printing import coloured, echo, elapsed, format_values, local_time, print_json, print_table
+from jobtape._cli.printing import coloured, duration, echo, format_values, local_time, print_json, print_table
 from jobtape._format import gaps
 from jobtape._format.records import PENDING, RUNNING, SUCCEEDED, Placement, ResourceUsage
 from jobtape._jobs import summaries
@@ -69,7 +69,7 @@ def _row(tape: StoredTape) -> list[str]:
         tape.state,
         tape.start.host,
         local_time(tape.start.time_us),
-        elapsed([tape]),
+        duration(*summaries.span_us(tape)),
         format_size(peak) if peak else "",
         format_size(sum(tape.extent(name).size for name in tape.stream_names())),
         summaries.ending(tape),
@@ -90,7 +90,7 @@ def _facts(tape: StoredTape) -> Iterator[tuple[str, str]]:
         yield start.placement.scheduler, _describe_placement(start.placement)
     if (end := tape.scheduler_end) and end.report.was_killed and tape.state != SUCCEEDED:
         yield "launch", end.report.text
-    yield "time", f"{local_time(start.time_us)}, for {elapsed([tape])}"
+    yield "time", f"{local_time(start.time_us)}, for {duration(*summaries.span_us(tape))}"
     if status.ready:
         yield "ready", local_time(status.ready.time_us)
     yield from _vital_facts(status.vitals)

@@ -60,7 +60,7 @@ def explain_targets(
     if not targets:
         raise InvalidArgument("name a job or a log file, as in: jobtape why last")
     rulebook = load_rules()
-    jobs = _JobTargets(store, credentials, notify)
+    jobs = _JobTargets(store, credentials, notify, is_alone=len(targets) == 1)
     paths = [os.fspath(target) for target in targets if not jobs.add(target)]
     if exit_code is not None and not paths:
         raise InvalidArgument("--exit-code is for log files; a tape has its own")
@@ -73,7 +73,7 @@ def explain_targets(
 
             attempts += stack.enter_context(attempts_in(paths, exit_code))
         findings = explain(rulebook, attempts, MAX_BYTES_PER_LOG, jobs.successes)
-        return WhyResult(findings, len(attempts), jobs.running(), jobs.vanished)
+        return WhyResult(findings, len(attempts) + jobs.unread_successes, jobs.running(), jobs.vanished)
 
 
 class _NamedTapes(NamedTuple):
@@ -88,11 +88,17 @@ class _NamedTapes(NamedTuple):
 
 
 class _JobTargets:
-    """It collects the targets that turn out to be REFs or a scheduler's ids."""
+    """It collects the targets that turn out to be REFs or a scheduler's ids.
 
-    def __init__(self, store: Target | None, credentials: str | None, notify: Callable[[str], None]) -> None:
+    If a job `is_alone` and nothing in it has failed, there is nothing to compare its successes with, so they go unread.
+    """
+
+    def __init__(
+        self, store: Target | None, credentials: str | None, notify: Callable[[str], None], is_alone: bool
+    ) -> None:
         self.scheduler_jobs: list[SchedulerJob] = []
-        self.vanished = 0
+        self.vanished = self.unread_successes = 0
+        self._is_alone = is_alone
         self._store, self._credentials, self._notify = store, credentials, notify
         self._parts: list[_NamedTapes] = []
         self._attempts_by_job: dict[str, list[AttemptEvidence]] = {}
@@ -109,7 +115,7 @@ class _JobTargets:
             return True
         try:
             ref = parse_ref(target)
-            selection = Selection(self._catalog, ref)
+            selection = Selection(self._catalog, ref, is_skimmed=self._is_alone)
         except Error as error:
             if os.path.isdir(target):
                 return False
@@ -123,6 +129,10 @@ class _JobTargets:
             self._notify(f"last is {selection.job.name}")
         if note := selection.job.scheduler_note:
             self._notify(note)
+        if selection.job.counted and not selection.job.has_only_successes:
+            selection.job = self._catalog.whole(selection.job)
+        if counted := selection.job.counted:
+            self.unread_successes, self.vanished = counted.attempts.total(), counted.vanished
         self._parts.append(self._part(selection))
         self.vanished += sum(task.has_vanished for task in selection.job.tasks)
         return True

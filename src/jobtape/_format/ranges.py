@@ -39,6 +39,28 @@ def cut(ranges: Iterable[tuple[int, int]], edges: list[int]) -> Iterator[tuple[i
         yield at, first, end
 
 
+def missing(ranges: Iterable[tuple[int, int]], size: int) -> Iterator[tuple[int, int]]:
+    """Yields the ranges below `size` that none of the given ones covers. Those may be in any order, and overlap."""
+    reached = 0
+    for first, end in sorted([*ranges, (size, size)]):
+        if reached < first <= size:
+            yield reached, first
+        reached = max(reached, end)
+
+
+def overlap(ranges: Iterable[tuple[int, int]]) -> Iterator[int]:
+    """Yields the numbers that lie in more than one of the ranges."""
+    reached = 0
+    for first, end in sorted(ranges):
+        yield from range(first, min(end, reached))
+        reached = max(reached, end)
+
+
+def has_any(ranges: Iterable[tuple[int, int]], numbers: list[int]) -> bool:
+    """Tells whether any of the sorted numbers lies in the ranges."""
+    return any(bisect.bisect_left(numbers, first) < bisect.bisect_left(numbers, end) for first, end in ranges)
+
+
 def spell(ranges: Ranges) -> str:
     """Writes ranges as text, such as `3,7-9`."""
     return ",".join(f"{first}-{end - 1}" if end - first > 1 else str(first) for first, end in ranges)

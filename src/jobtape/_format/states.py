@@ -10,6 +10,7 @@ whoever submitted the job. Their only task is to gather the facts.
 """
 
 import collections
+import itertools
 from collections.abc import Container, Iterable, Sequence
 from signal import SIGHUP, SIGINT, SIGKILL, SIGTERM, SIGUSR1, SIGUSR2, Signals
 from typing import TYPE_CHECKING, NamedTuple
@@ -126,19 +127,18 @@ class AttemptOrder(NamedTuple):
 def job_status(
     tasks: Iterable[TaskFacts],
     batch: BatchFacts | None,
-    other_successes: int = 0,
+    counted: Iterable[tuple[TaskFacts, int]] = (),
     is_open: bool = False,
     is_in_doubt: bool = False,
 ) -> JobStatus:
     """Returns the state of a whole job.
 
-    `other_successes` counts tasks that `task_state` has found to have succeeded, and that are not in `tasks`. A job
-    `is_open` if it is the whole of a scheduler's job, and that has not ended.
+    `counted` has more tasks: one of each set that is alike, and how many there are. A job `is_open` if it is the whole
+    of a scheduler's job, and that has not ended.
     """
     tally, is_settled = collections.Counter(dict.fromkeys(STATES, 0)), not is_open
-    tally[SUCCEEDED] = other_successes
-    for task in tasks:
-        tally[state := task_state(task)] += 1
+    for task, count in itertools.chain(zip(tasks, itertools.repeat(1)), counted):
+        tally[state := task_state(task)] += count
         is_settled = is_settled and task_is_settled(task, state)
     counts = dict(+tally)
     state = next((state for state in _PRECEDENCE if state in counts), next(iter(counts), SUCCEEDED))

@@ -4,13 +4,13 @@ catalog             finds jobs and their tapes
 job                 a job, its tasks and their attempts
 refs                what a user's reference, such as JOB/TASK@2, selects
 ledger              a batch's own records
-task_counts         counts a large batch without reading its tapes
+task_counts         counts and lists a large batch's tasks without reading its tapes
 confirmation        adds the scheduler's word to a job that jobtape did not submit
 scheduler_answers   asks the scheduler, and reuses what it said
 scheduler_verdicts  turns an answer into a verdict on each run
 verdict_pages       stores the verdicts
 placeholder_tapes   makes a tape for each part of such a job that failed and left none
-summaries           the JSON that describes jobs, tasks and attempts
+summaries           the rows and the JSON that describe jobs, tasks and attempts
 stopping            asks running attempts to stop
 removal, gc         remove jobs, by name or by age and size
 export              writes a job to a zip file

@@ -5,8 +5,8 @@ import functools
 import itertools
 import os
 import time
-from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterable, Iterator
+from typing import TYPE_CHECKING, TypeVar
 
 from jobtape._base.errors import NotFound, StoreUnavailable, did_you_mean
 from jobtape._base.settings import Location, Settings, default_store
@@ -18,7 +18,6 @@ from jobtape._format.names import LAST, time_of_id
 from jobtape._format.records import Start
 from jobtape._jobs.job import StoredJob, assemble
 from jobtape._jobs.scheduler_answers import FOLLOWERS_DEADLINE_S, LONGEST_PAUSE_S, Patience, SchedulerAnswers
-from jobtape._jobs.task_counts import skim
 from jobtape._jobs.verdict_pages import Verdicts, default_name_of, element_named, label_of, plain_placement
 from jobtape._schedulers import scheduler_named, schedulers_with_history
 from jobtape._spool.folder import TapeFolder
@@ -32,10 +31,14 @@ from jobtape._system import host
 if TYPE_CHECKING:
     from jobtape._jobs.ledger import Ledger
 
+T = TypeVar("T")
+U = TypeVar("U")
+
 _KINDS_THAT_ARE_LAST = ("run", "map", "watch")
 _JOBS_TO_SUGGEST_FROM = 2000
 _JOBS_SEARCHED_FOR_AN_ID = 100
 _PARALLEL_REQUESTS = 16
+_FEWEST_TASKS_SKIMMED = 500
 _RETRY_STORE_AFTER_S = 10.0  # Without a pause, each read of a spooled tape would wait for a frozen store.
 
 
@@ -82,8 +85,13 @@ class Catalog:
         """Yields the same jobs with the same status, but leaves most of a large batch's tapes unread."""
         return self.confirmed(self.recorded_jobs_of(self.recent(), is_skimmed=True), at_once)
 
-    def skimmed_job(self, job_key: str) -> StoredJob | None:
-        return next(self.confirmed(filter(None, map(self._skim, [job_key])), 1), None)
+    def skimmed_job(self, job_key: str, known: Iterable[StoredTape] = ()) -> StoredJob | None:
+        """Returns what `load` does, but only counts most of a large batch's tasks."""
+        return self._skim(job_key, known) or self.load(job_key, known=known)
+
+    def whole(self, job: StoredJob) -> StoredJob:
+        """Reads the rest of a job that was skimmed."""
+        return (job.counted and self.load(job.key, known=job.tapes)) or job
 
     def confirmed(self, recorded: Iterable[StoredJob], at_once: int) -> Iterator[StoredJob]:
         """Adds the schedulers' word to jobs, with one question for each `at_once` of them."""
@@ -199,14 +207,37 @@ class Catalog:
             return None
         return assemble(job_key, found, ledger, Verdicts(self.backend, job_key), is_whole=task_key is None)
 
-    def _skim(self, job_key: str) -> StoredJob | None:
-        """Loads a batch, and only counts most of the tasks that succeeded if it is large."""
-        ledger = self.ledger(job_key)
-        if (skimmed := skim(self.lister, ledger)) and not self.lister.removals(job_key):
-            job = assemble(job_key, self.tapes(skimmed.listings), ledger, None, True, skimmed.counted)
-            if not any(task.has_vanished for task in job.tasks):
-                return job
-        return self.load_recorded(job_key)
+    def _skim(self, job_key: str, known: Iterable[StoredTape] = ()) -> StoredJob | None:
+        """Loads a large batch, and only counts most of its tasks. Returns None for a job that must be read whole."""
+        if self.location.is_export or not self.check() or not (batch := (ledger := self.ledger(job_key)).batch):
+            return None
+        from jobtape._format.batches import EXECUTOR
+
+        if batch.size < _FEWEST_TASKS_SKIMMED and batch.kind != EXECUTOR:
+            return None
+        from jobtape._jobs.task_counts import PackFronts, count
+
+        tapes = {tape.prefix: tape for tape in known}
+
+        def read(listings: dict[str, Listing]) -> list[StoredTape]:
+            new = self.tapes({prefix: listing for prefix, listing in listings.items() if prefix not in tapes})
+            return [*(tapes[prefix] for prefix in listings if prefix in tapes), *new]
+
+        _ = ledger.claim  # If this says that it has finished, the listings that follow have every tape.
+        loose = read(self.lister.loose_tapes(job_key))
+        counted = count(PackFronts(self.lister, ledger, self._map), ledger, loose, read)
+        if counted is None or self.lister.removals(job_key):
+            return None
+        return assemble(job_key, counted.tapes, ledger, Verdicts(self.backend, job_key), True, counted)
+
+    def _map(self, function: Callable[[T], U], items: list[T]) -> list[U]:
+        """Calls a function that reads the store for each item, side by side if the store is remote."""
+        if not self.location.is_remote or len(items) < 2:
+            return list(map(function, items))
+        from concurrent.futures import ThreadPoolExecutor
+
+        with ThreadPoolExecutor(_PARALLEL_REQUESTS) as pool:
+            return list(pool.map(function, items))
 
     def tape(self, prefix: str, listing: Listing) -> StoredTape:
         return StoredTape(prefix, listing, functools.partial(self.lister.tape, prefix), self.store_time_us)
@@ -214,7 +245,7 @@ class Catalog:
     def tapes(self, listings: dict[str, Listing]) -> list[StoredTape]:
         tapes = [self.tape(prefix, listing) for prefix, listing in listings.items()]
         if self.location.is_remote and len(tapes) > 1:
-            _fetch_records(tapes)
+            self._map(lambda tape: (tape.start, tape.outcome), tapes)
         return tapes
 
     def ledger(self, job_key: str) -> "Ledger":
@@ -267,8 +298,8 @@ class Catalog:
         """Yields jobs from the store alone. Each is read only when it is reached."""
         for entry in _first_of_each_job(entries):
             with contextlib.suppress(NotFound):  # It is being removed.
-                load = self._skim if is_skimmed and entry.kind == "map" else self.load_recorded
-                if job := load(entry.job_key):
+                skimmed = self._skim(entry.job_key) if is_skimmed and entry.kind == "map" else None
+                if job := skimmed or self.load_recorded(entry.job_key):
                     yield job
 
     def _names_of(self, entries: Iterable[RecentEntry]) -> Iterator[str]:
@@ -308,10 +339,3 @@ def _first_of_each_job(entries: Iterable[RecentEntry]) -> Iterator[RecentEntry]:
         if entry.job_key not in seen:
             seen.add(entry.job_key)
             yield entry
-
-
-def _fetch_records(tapes: list[StoredTape]) -> None:
-    from concurrent.futures import ThreadPoolExecutor
-
-    with ThreadPoolExecutor(_PARALLEL_REQUESTS) as pool:
-        list(pool.map(lambda tape: (tape.start, tape.outcome), tapes))

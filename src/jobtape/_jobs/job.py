@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from jobtape._format import keys, states
 from jobtape._format.launches import QUEUED, SUSPENDED, Element, Verdict
-from jobtape._format.records import LOST, RUNNING, Start
+from jobtape._format.records import LOST, RUNNING, SUCCEEDED, Start
 from jobtape._format.states import JobStatus, TaskFacts
 from jobtape._jobs.verdict_pages import Verdicts, element_of
 from jobtape._schedulers.placement import launcher_rank
@@ -16,6 +16,7 @@ from jobtape._store.tape import StoredTape
 if TYPE_CHECKING:
     from jobtape._format.batches import Batch
     from jobtape._jobs.ledger import Ledger
+    from jobtape._jobs.task_counts import CountedTasks
 
 
 class StoredTask(NamedTuple):
@@ -67,26 +68,11 @@ class StoredTask(NamedTuple):
     @property
     def reason(self) -> str | None:
         """The reason why it is pending or stands still, or why it has no attempt."""
-        if self.has_vanished:
-            return "its tapes are missing from the store"
         if self.newest and self.newest.state == RUNNING:
             return SUSPENDED if self.newest.is_suspended else None
         if report := self.queued.report if self.queued else None:
             return (report.reason or "queued") if report.phase == QUEUED else "it has started, and recorded nothing yet"
-        if self.ledger is None or not states.is_owed_attempt(self.facts):
-            return None
-        if halt := self.ledger.schedule.halt_of(self.place):
-            return halt.message
-        launch = self.ledger.schedule.launch_of(self.place)
-        return self.ledger.waiting.get(launch) if launch else None
-
-
-class CountedTasks(NamedTuple):
-    """The tasks of a batch that are known to have succeeded, and were counted without reading their tapes."""
-
-    places: frozenset[int]
-    began_us: int
-    ended_us: int
+        return self.ledger.reason_for(self.facts) if self.ledger else None
 
 
 class StoredJob(NamedTuple):
@@ -100,7 +86,7 @@ class StoredJob(NamedTuple):
     name: str
     tasks: list[StoredTask]
     ledger: "Ledger | None" = None
-    counted: CountedTasks | None = None
+    counted: "CountedTasks | None" = None
     open_reason: str | None = None
     doubt: str | None = None
     verdicts: Verdicts | None = None
@@ -113,6 +99,12 @@ class StoredJob(NamedTuple):
     def newest(self) -> list[StoredTape]:
         """The newest attempt of each task that has had one."""
         return [task.attempts[-1] for task in self.tasks if task.attempts]
+
+    @property
+    def has_only_successes(self) -> bool:
+        """Whether every attempt that has ended succeeded."""
+        counted = (state for _, state in self.counted.attempts) if self.counted else ()
+        return {*counted, *(tape.state for tape in self.tapes)} <= {SUCCEEDED, RUNNING}
 
     @property
     def scheduler_note(self) -> str | None:
@@ -130,7 +122,7 @@ class StoredJob(NamedTuple):
 
     @property
     def status(self) -> JobStatus:
-        counted = len(self.counted.places) if self.counted else 0
+        counted = self.counted.facts if self.counted else ()
         batch = self.ledger.facts if self.ledger else None
         tasks = (task.facts for task in self.tasks)
         return states.job_status(tasks, batch, counted, self.open_reason is not None, self.doubt is not None)
@@ -142,6 +134,8 @@ class StoredJob(NamedTuple):
     @property
     def is_settled(self) -> bool:
         """Whether no more will come of it. Unlike `status`, this stops at the first task that is not."""
+        if self.counted:
+            return self.status.is_settled
         return self.open_reason is None and all(task.is_settled for task in self.tasks)
 
 
@@ -151,7 +145,7 @@ def assemble(
     ledger: "Ledger | None",
     verdicts: Verdicts | None,
     is_whole: bool,
-    counted: CountedTasks | None = None,
+    counted: "CountedTasks | None" = None,
 ) -> StoredJob:
     """Groups tapes into tasks, and numbers each task's attempts. A whole batch also gets the tasks that have none."""
     by_task = collections.defaultdict(list)
@@ -162,8 +156,8 @@ def assemble(
         for task_key, alike in by_task.items()
         for suffix, attempts in _by_element_and_rank(alike).items()
     ]
-    if ledger and is_whole:
-        tried = {tape.start.launch.task for tape in tapes if tape.start.launch} | (counted.places if counted else set())
+    if ledger and is_whole and not counted:
+        tried = {tape.start.launch.task for tape in tapes if tape.start.launch}
         untried = (place for place in range(ledger.schedule.size) if place not in tried)
         kept = (place for place in untried if not ledger.schedule.was_removed(place))
         tasks += [StoredTask(ledger.name_of(place), [], ledger, place) for place in kept]

@@ -10,13 +10,13 @@ from typing import NamedTuple
 import msgspec
 
 from jobtape._base.units import SECOND_US, now_us
-from jobtape._format import keys, records
+from jobtape._format import keys, records, states
 from jobtape._format.batches import Batch, DriverRecord, Halt, LaunchId, LedgerEntry, Round, TaskTable
 from jobtape._format.launches import SUSPENDED
 from jobtape._format.ranges import spread
-from jobtape._format.records import Start
+from jobtape._format.records import LOST, Start
 from jobtape._format.schedule import Schedule
-from jobtape._format.states import BatchFacts, SchedulerEnd
+from jobtape._format.states import BatchFacts, SchedulerEnd, TaskFacts
 from jobtape._store.backends.interface import Backend
 from jobtape._store.listing import fetch_index
 from jobtape._system import host
@@ -85,6 +85,17 @@ class Ledger:
         """The scheduler's reason for each launch that is queued, as the driver last heard it."""
         groups = self.claim.driver.waiting if self.claim.driver and self.claim.is_alive else ()
         return {(group.submission, index): group.reason for group in groups for index in spread(group.indices)}
+
+    def reason_for(self, task: TaskFacts) -> str | None:
+        """Says why a task that is not running waits for an attempt, or will get none."""
+        if not task.attempts and states.task_state(task) == LOST:
+            return "its tapes are missing from the store"
+        if not states.is_owed_attempt(task):
+            return None
+        if halt := self.schedule.halt_of(task.place):
+            return halt.message
+        launch = self.schedule.launch_of(task.place)
+        return self.waiting.get(launch) if launch else None
 
     def name_of(self, task: int) -> str:
         roster, row = self._row_of(task)

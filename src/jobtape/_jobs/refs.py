@@ -43,10 +43,10 @@ class Selection:
     """What a reference names: a job, with only the tasks and attempts that match.
 
     `last` is settled once, so that a follower stays with the job that it began on. A selection that `is_followed` asks
-    a scheduler less often, and waits longer for its answer.
+    a scheduler less often, and waits longer for its answer. One that `is_skimmed` may only count a whole job's tasks.
     """
 
-    def __init__(self, catalog: Catalog, ref: Ref, is_followed: bool = False) -> None:
+    def __init__(self, catalog: Catalog, ref: Ref, is_followed: bool = False, is_skimmed: bool = False) -> None:
         self.catalog = catalog
         self.ref = ref
         self._known: list[StoredTape] = []
@@ -56,7 +56,9 @@ class Selection:
         named = element_named(ref.job)
         if named and ref.job != default_name_of(named) and not catalog.load_recorded(keys.key_of(ref.job)):
             self._job_name, self._element = default_name_of(named), None if named[2] is None else named
-        if ref.job:
+        if is_skimmed and self.is_whole_job:
+            self.job = catalog.skimmed_job(keys.key_of(self._job_name)) or catalog.job(self._job_name)
+        elif ref.job:
             self.job = self._narrow(self._load(is_followed), is_followed)
         else:
             whole = catalog.job_with(str(ref.attempt))

@@ -36,10 +36,10 @@ def find(store: SharedStore, name: str) -> JobSnapshot:
     """Finds a job by its name or its Ray id. A Ray job that is not named `ray-ID` is looked for among the newest."""
     for candidate in (name, default_job("", Placement("ray", name))):
         with contextlib.suppress(NotFound):
-            return store.snapshot(candidate)
+            return store.whole(candidate)
     for summary in _newest(store):
         if summary["ray_submission_id"] == name:
-            return store.snapshot(summary["job"])
+            return store.whole(summary["job"])
     raise NotFound(f"Job {name} does not exist")
 
 

@@ -19,7 +19,7 @@ from jobtape._diagnosis.rules import load_rules
 from jobtape._diagnosis.targets import MAX_BYTES_PER_LOG
 from jobtape._format.records import RUNNING
 from jobtape._jobs import summaries
-from jobtape._jobs.job import StoredJob, StoredTask
+from jobtape._jobs.job import StoredJob
 from jobtape._jobs.refs import parse_ref
 from jobtape._jobs.verdict_pages import element_named
 from jobtape._reading.marks import marks_of
@@ -87,17 +87,14 @@ class JsonRoutes:
     def _tasks(self, query: Query) -> object:
         states, host, words = query.states(), query.text("host"), _words(query)
         first, count = query.number("after") or 0, query.limit(100, limits.TASKS_PER_PAGE)
-        snapshot = self._snapshot(query)
-        tasks = snapshot.job.tasks
         wanted = (
-            index
-            for index in range(first, len(tasks))
-            if (not states or snapshot.states[index] in states)
-            and (not host or any(tape.start.host == host for tape in tasks[index].attempts))
-            and (not words or _has_all(words, tasks[index].name, *tasks[index].values.values()))
+            (index, task)
+            for index, task in self._snapshot(query).tasks_from(first, states)
+            if (not host or any(attempt.host == host for attempt in task.attempts))
+            and (not words or _has_all(words, task.name, *task.values.values()))
         )
-        page = [_task_json(tasks[index]) for index in itertools.islice(wanted, count)]
-        return {"tasks": page, "next": next(map(str, wanted), None)}
+        page = [_task_json(task) for _, task in itertools.islice(wanted, count)]
+        return {"tasks": page, "next": next((str(index) for index, _ in wanted), None)}
 
     def _overview(self, query: Query) -> object:
         return self._snapshot(query).overview
@@ -116,7 +113,9 @@ class JsonRoutes:
             # This refuses one that is not there, and finds a bare id's job. Whether it was recovered needs the others.
             ref = self._store.select(ref).ref
         is_part = ref.task or element_named(ref.job)
-        job = (self._store.select(ref._replace(attempt=None)) if is_part else self._store.snapshot(ref.job)).job
+        if not is_part and self._store.snapshot(ref.job).job.has_only_successes:
+            return {"findings": [], "stale": False}
+        job = (self._store.select(ref._replace(attempt=None)) if is_part else self._store.whole(ref.job)).job
         # Only another ending can change the findings.
         ended = (tape for tape in job.tapes if tape.state != RUNNING)
         endings = hash(tuple((tape.prefix, tape.state, tape.is_complete) for tape in ended))
@@ -144,7 +143,7 @@ class JsonRoutes:
             "ending": summaries.ending(tape),
             "ready_cursors": ready and ready.cursors,
             "marks": list(map(summaries.mark_json, marks_of(selection.catalog, selection.job.name))),
-            "attempts": _task_json(task)["attempts"],
+            "attempts": _task_json(summaries.task_row(task))["attempts"],
         }
 
     def _read(self, query: Query) -> object:
@@ -181,18 +180,18 @@ class JsonRoutes:
         return self._store.snapshot(query.required("job"))
 
 
-def _task_json(task: StoredTask) -> dict[str, object]:
+def _task_json(task: summaries.TaskRow) -> dict[str, object]:
     attempts = [
         {
-            "attempt": tape.number,
-            "id": tape.start.id,
-            "state": tape.state,
-            "host": tape.start.host,
-            "start_time": summaries.rfc3339(tape.start.time_us),
-            "end_time": None if tape.state == RUNNING else summaries.rfc3339(summaries.last_seen_us(tape)),
-            "ending": summaries.ending(tape),
+            "attempt": one.number,
+            "id": one.id,
+            "state": one.state,
+            "host": one.host,
+            "start_time": summaries.rfc3339(one.start_us),
+            "end_time": None if one.state == RUNNING else summaries.rfc3339(one.end_us),
+            "ending": one.ending,
         }
-        for tape in task.attempts
+        for one in task.attempts
     ]
     return summaries.task_json(task) | {"attempts": attempts}
 

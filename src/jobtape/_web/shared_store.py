@@ -1,5 +1,6 @@
 """The store as the server's threads share it. Answers are cached, so that many requests cost what one does."""
 
+import collections
 import contextlib
 import copy
 import functools
@@ -7,7 +8,7 @@ import shlex
 import threading
 import time
 import zlib
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -18,6 +19,7 @@ from jobtape._base.text import say
 from jobtape._format import keys
 from jobtape._format.names import LAST
 from jobtape._format.records import PENDING, RUNNING, STATES, Start
+from jobtape._format.states import task_state
 from jobtape._jobs import summaries
 from jobtape._jobs.catalog import Catalog
 from jobtape._jobs.job import StoredJob, natural_order
@@ -114,50 +116,62 @@ class StaleCache(Generic[T]):
 
 
 class JobSnapshot:
-    """A whole job at one moment, and what is worked out from it."""
+    """A job at one moment, and what is worked out from it. A large batch's tasks are listed only as far as is asked."""
 
     def __init__(self, catalog: Catalog, job: StoredJob) -> None:
         self.catalog = catalog
         self.job = job
-        self.states = [task.state for task in job.tasks]
         self.summary: dict[str, Any] = summaries.job_json(job)
         has_ended = self.summary["state"] not in (PENDING, RUNNING)
-        end_us = max(map(summaries.last_seen_us, job.newest), default=job.origin.time_us) if has_ended else None
+        end_us = max((end for _, end in summaries.spans_us(job)), default=job.origin.time_us) if has_ended else None
         self.summary["end_time"] = end_us and summaries.rfc3339(end_us)
         self.summary["command"] = shlex.join(job.origin.command)
         placement = job.origin.placement if isinstance(job.origin, Start) else None
         self.summary["ray_submission_id"] = submission_id(placement)
 
+    @property
+    def weight(self) -> int:
+        """About how many tasks it holds in memory, once it has an overview."""
+        return len(self.job.tasks) + (sum(self.summary["counts"].values()) // 10 if self.job.counted else 0)
+
     @functools.cached_property
     def version(self) -> str:
         """The version changes when an attempt begins, or anything changes its state."""
-        states = [self.summary["state"], self.summary["reason"], self.states, [tape.state for tape in self.job.tapes]]
-        return f"{zlib.crc32(msgspec.json.encode(states)):08x}"
+        job, counted = self.job, self.job.counted.facts if self.job.counted else []
+        alike = collections.Counter[tuple[int, str, int]]()
+        for task, count in counted:
+            alike[task.place, task_state(task), len(task.attempts)] += count
+        states = [task.state for task in job.tasks], [tape.state for tape in job.tapes], sorted(alike.items())
+        return f"{zlib.crc32(msgspec.json.encode([self.summary['state'], self.summary['reason'], states])):08x}"
+
+    def tasks_from(self, first: int, states: Collection[str]) -> Iterator[tuple[int, summaries.TaskRow]]:
+        """Yields the tasks from an index on, each with its index. If there are `states`, only those in one of them."""
+        if states and not self.summary["counts"].keys() & states:
+            return iter(())
+        tasks = enumerate(summaries.task_rows(self.job, first), first)
+        return ((index, task) for index, task in tasks if not states or task.state in states)
 
     @functools.cached_property
     def overview(self) -> dict[str, object]:
         """Every task and attempt, in columns of numbers, since there may be a great many."""
-        tasks, tapes, origin_us = self.job.tasks, self.job.tapes, self.job.origin.time_us
-        hosts = {name: at for at, name in enumerate(sorted({tape.start.host for tape in tapes}, key=natural_order))}
+        tasks, origin_us = list(summaries.task_rows(self.job)), self.job.origin.time_us
+        attempts = [attempt for task in tasks for attempt in task.attempts]
+        hosts = {name: at for at, name in enumerate(sorted({one.host for one in attempts}, key=natural_order))}
         codes = {state: code for code, state in enumerate(STATES)}
-        states = [tape.state for tape in tapes]
         return {
             "version": self.version,
             "states": STATES,
             "hosts": list(hosts),
             "tasks": {
                 "name": [task.name for task in tasks],
-                "state": [codes.get(state, -1) for state in self.states],
+                "state": [codes.get(task.state, -1) for task in tasks],
                 "attempts": [len(task.attempts) for task in tasks],
             },
             "attempts": {
-                "state": [codes.get(state, -1) for state in states],
-                "host": [hosts[tape.start.host] for tape in tapes],
-                "start_ms": [(tape.start.time_us - origin_us) // 1000 for tape in tapes],
-                "end_ms": [
-                    None if state == RUNNING else (summaries.last_seen_us(tape) - origin_us) // 1000
-                    for tape, state in zip(tapes, states, strict=True)
-                ],
+                "state": [codes.get(one.state, -1) for one in attempts],
+                "host": [hosts[one.host] for one in attempts],
+                "start_ms": [(one.start_us - origin_us) // 1000 for one in attempts],
+                "end_ms": [None if one.state == RUNNING else (one.end_us - origin_us) // 1000 for one in attempts],
             },
         }
 
@@ -166,7 +180,7 @@ class SharedStore:
     def __init__(self, catalog: Catalog) -> None:
         self._catalog = catalog
         self._snapshots = StaleCache[JobSnapshot](
-            lambda _: _FRESH_S, _TAPES_HELD, lambda one: len(one.job.tasks) + _TAPES_HELD // _JOBS_HELD
+            lambda _: _FRESH_S, _TAPES_HELD, lambda one: one.weight + _TAPES_HELD // _JOBS_HELD
         )
         self._summaries = StaleCache[dict[str, Any]](lambda _: _FRESH_S, _SUMMARIES_HELD)
         self._tapes = StaleCache[StoredTape](lambda tape: _ENDED_TAPE_FRESH_S * tape.is_complete, _OPEN_TAPES_HELD)
@@ -183,6 +197,11 @@ class SharedStore:
     def snapshot(self, name: str) -> JobSnapshot:
         name = self.catalog().last_name() if name == LAST else name
         return self._snapshot(keys.key_of(name), lambda catalog: catalog.job(name))
+
+    def whole(self, name: str) -> JobSnapshot:
+        """Returns a snapshot that has every tape of a job."""
+        job = (snapshot := self.snapshot(name)).job
+        return self._snapshot(job.key, _removed, is_whole=True) if job.counted else snapshot
 
     def select(self, ref: Ref) -> Selection:
         return Selection(self.catalog(), ref)
@@ -206,7 +225,8 @@ class SharedStore:
             seen.add(entry.job_key)
 
     def forget(self, job_key: str) -> None:
-        self._snapshots.forget(job_key)
+        for is_whole in (False, True):
+            self._snapshots.forget((job_key, is_whole))
 
     def _summary(self, job_key: str) -> dict[str, Any]:
         return self._summaries.get(job_key, lambda _: self._snapshot(job_key, _removed).summary)
@@ -219,13 +239,14 @@ class SharedStore:
             return reading.result(_HURRIED_S)
         return None
 
-    def _snapshot(self, job_key: str, otherwise: Callable[[Catalog], StoredJob]) -> JobSnapshot:
+    def _snapshot(self, job_key: str, otherwise: Callable[[Catalog], StoredJob], is_whole: bool = False) -> JobSnapshot:
         def load(before: JobSnapshot | None) -> JobSnapshot:
             catalog = before.catalog if before else self.catalog()
             ended = [tape for tape in before.job.tapes if tape.is_complete] if before else []
-            return JobSnapshot(catalog, catalog.load(job_key, known=ended) or otherwise(catalog))
+            job = (catalog.load if is_whole else catalog.skimmed_job)(job_key, known=ended)
+            return JobSnapshot(catalog, job or otherwise(catalog))
 
-        return self._snapshots.get(job_key, load)
+        return self._snapshots.get((job_key, is_whole), load)
 
 
 def _renewed(known: StoredTape) -> StoredTape:

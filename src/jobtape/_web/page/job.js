@@ -35,7 +35,9 @@ export async function jobView(root, address, signal) {
     const hasChanged = version !== job.version;
     version = job.version;
     if (hasChanged) findings.refresh(Boolean(job.counts.failed || job.counts.lost));
-    await Promise.all([(hasChanged || !job.end_time) && tasks.refresh(job.counts), charts.refresh(job, hasChanged)]);
+    // The table comes first, since the charts need every task and would hold it up.
+    if (hasChanged || !job.end_time) await tasks.refresh(job.counts);
+    await charts.refresh(job, hasChanged);
     return job.end_time ? 5000 : 1000;
   }, signal);
 }
