@@ -65,11 +65,11 @@ def large_store(bench):
     lines = [f"ls --store {bench.work / store}" for store in ("without", "ended", "running")]
     for store in ("without", "ended", "running"):
         large_batch("small", 100, store=bench.work / store)
-    large_batch("large", 1_000_000, fails_every=1000, store=bench.work / "ended")
+    large_batch("large", 1_000_000, fails_every=1000, is_retried=True, store=bench.work / "ended")
     large_batch("large", 1_000_000, ended=0.5, fails_every=1000, store=bench.work / "running")
     without_s, *others_s = _cpu_medians(bench, *lines)
     without_mib, *others_mib = map(_peak_mib, lines)
-    for how, cpu_s, mib in zip(("has ended", "is half done"), others_s, others_mib, strict=True):
+    for how, cpu_s, mib in zip(("has ended after 1,000 retries", "is half done"), others_s, others_mib, strict=True):
         yield ratio_row(f"`ls`, with a million-task job that {how}", cpu_s, "without it", without_s, 1.2)
         yield row("The same: memory", f"{mib:.0f} MiB to {without_mib:.0f} MiB", "≤ 1.2x", mib <= 1.2 * without_mib)
 

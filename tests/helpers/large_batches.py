@@ -13,6 +13,7 @@ from jobtape._format.batches import Batch, LaunchEnd, Submission, TaskTable
 from jobtape._format.launches import COMPLETED, ENDED, Report, Resources
 from jobtape._format.names import new_id
 from jobtape._format.pieces import Frame
+from jobtape._format.ranges import gather
 from jobtape._format.records import Outcome, PlaceInBatch, Start
 from jobtape._jobs.ledger import Ledger
 from jobtape._store.backends.connect import backend_for_writing, create_if_absent
@@ -67,7 +68,7 @@ class MadeUpBatch:
         Packer(self.backend, self.key).add(tapes, is_last=True)
 
 
-def large_batch(job, size, ended=None, fails_every=None, store=None):
+def large_batch(job, size, ended=None, fails_every=None, is_retried=False, store=None):
     """A batch in 20 launches, each on its own host. If only the share `ended` of each has run, it is still running."""
     batch, chunk = MadeUpBatch(job, size, store), -(-size // 20)
     launches = [range(first, min(size, first + chunk)) for first in range(0, size, chunk)]
@@ -80,6 +81,11 @@ def large_batch(job, size, ended=None, fails_every=None, store=None):
             batch.tape(place, (1, index, 0), f"n{index}", (place - tasks.start) * 10_000, outcome)
             for place, outcome in zip(places, outcomes, strict=True)
         )
+    if is_retried:
+        again = range(0, size, fails_every)
+        batch.submit(2, [gather(again)])
+        batch.pack(batch.tape(place, (2, 0, 0), "n0", chunk * 10_000 + place, passed) for place in again)
+        batch.end((2, 0))
     if ended is None:
         batch.end(*((1, index) for index in range(len(launches))))
         batch.lease.leave(is_finished=True)

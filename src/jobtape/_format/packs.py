@@ -9,13 +9,13 @@ import struct
 import time
 import zlib
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Annotated, NamedTuple
 
 import msgspec
 
 from jobtape._base.units import MIB, SECOND_US, now_us
 from jobtape._format import keys
-from jobtape._format.names import is_id, time_of_id
+from jobtape._format.names import time_of_id
 from jobtape._format.ranges import Ranges, gather
 from jobtape._format.records import CANCELLED, FAILED, LOST, SUCCEEDED, Outcome, PlaceInBatch, Record, Start, Time
 
@@ -55,6 +55,7 @@ class TapeRow(TapeSummary, frozen=True):
     `task` is empty if the tape's records are damaged, or if its pack is of format 1.
     """
 
+    id: Annotated[str, msgspec.Meta(pattern="^[0-9a-f]{14}-")]
     task: str = ""
     values: dict[str, str] = msgspec.field(default_factory=dict)
     exit_code: int | None = None
@@ -109,16 +110,18 @@ def summarize(prefix: str, start: Start | None, outcome: Outcome | None) -> Tape
 
 
 def digest_of(rows: Sequence[TapeRow]) -> Digest:
-    counted = {row.launch.task: (row.launch, row) for row in rows if row.launch and row.is_countable}
+    countable = [row for row in rows if row.is_countable]
+    counted = {row.launch.task: (row.launch, row) for row in countable if row.launch}
     alike = collections.defaultdict(list)
     for task, (launch, row) in counted.items():
         alike[launch.id, row.host, row.state, row.reason].append(task)
-    first_id = min((row.id for _, row in counted.values()), default="")
-    if not is_id(first_id):
-        return Digest([], 0, 0, len(rows))
     tallies = [Tally(*kind, gather(tasks)) for kind, tasks in alike.items()]
-    ended_us = max(row.end_us for _, row in counted.values())
-    return Digest(tallies, time_of_id(first_id), ended_us, len(rows) - len(counted))
+    return Digest(tallies, *(span_of(countable) if countable else (0, 0)), len(rows) - len(counted))
+
+
+def span_of(rows: Sequence[TapeRow]) -> tuple[int, int]:
+    """Returns the first start and the last end of some tapes."""
+    return time_of_id(min(row.id for row in rows)), max(row.end_us for row in rows)
 
 
 def add_member(archive: "zipfile.ZipFile", key: str, data: bytes, modified_us: int) -> None:

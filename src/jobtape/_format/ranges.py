@@ -56,9 +56,10 @@ def overlap(ranges: Iterable[tuple[int, int]]) -> Iterator[int]:
         reached = max(reached, end)
 
 
-def has_any(ranges: Iterable[tuple[int, int]], numbers: list[int]) -> bool:
-    """Tells whether any of the sorted numbers lies in the ranges."""
-    return any(bisect.bisect_left(numbers, first) < bisect.bisect_left(numbers, end) for first, end in ranges)
+def among(ranges: Iterable[tuple[int, int]], numbers: list[int]) -> Iterator[int]:
+    """Yields those of the sorted numbers that lie in the ranges."""
+    for first, end in ranges if numbers else ():
+        yield from numbers[bisect.bisect_left(numbers, first) : bisect.bisect_left(numbers, end)]
 
 
 def spell(ranges: Ranges) -> str:

@@ -1,7 +1,7 @@
 """Counts a large batch's tasks from its packs' digests, and lists them from their indexes, without reading the tapes.
 
-Most tasks have had one attempt or none, and are counted a range at a time. A pack's index is read only if one of its
-tasks has another attempt too. A task's tapes are read only if one of them is loose, damaged or not the batch's own.
+Most tasks are counted a range at a time. A pack's index is read only if the digests do not tell in which order a task's
+attempts came. A task's tapes are read only if one of them is loose, damaged or not the batch's own.
 """
 
 import bisect
@@ -10,8 +10,7 @@ import heapq
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from jobtape._format import keys, packs, ranges, records, states
-from jobtape._format.names import time_of_id
-from jobtape._format.packs import Digest, TapeRow
+from jobtape._format.packs import Digest, Tally, TapeRow
 from jobtape._format.records import LOST, PlaceInBatch, Start, TapeEnd
 from jobtape._format.states import AttemptFacts, TaskFacts
 from jobtape._jobs.ledger import Ledger
@@ -92,8 +91,8 @@ class CountedTasks:
         self._fronts, self._ledger, self._digests = fronts, ledger, fronts.digests()
         given_up = ledger.claim.driver.given_up if ledger.claim.driver else ()
         self._edges = sorted(ledger.schedule.edges.union(*given_up))
-        read_keys, self._read_places = self._needing_tapes(loose)
-        packed = self._count_tried(read_keys, self._read_places)
+        read_keys, self._read_places, doubles = self._irregular(loose)
+        packed = self._count_tried(read_keys, self._read_places | doubles)
         self.tapes = [*(tape for tape in loose if tape.prefix not in packed), *read(packed)]
         self.is_sound = self._read_places == {tape.start.launch.task for tape in self.tapes if tape.start.launch}
         tried = [*_places_in(self._digests.values()), *ranges.gather(self._read_places)]
@@ -115,62 +114,87 @@ class CountedTasks:
                 continue
             kinds = [(row.launch and row.launch.id, row.state, row.reason) for row in rows]
             if (verdict := verdicts.get(kind := (bisect.bisect_right(self._edges, place), *kinds))) is None:
-                facts = self._facts_of(place, rows)
+                facts = TaskFacts(list(map(_facts_of, rows)), self._ledger.facts, place)
                 verdict = verdicts[kind] = states.task_state(facts), self._ledger.reason_for(facts)
             yield place, *verdict, rows
 
-    def _needing_tapes(self, loose: list[StoredTape]) -> tuple[set[str], set[int]]:
-        """Returns the keys and the places of the tasks that have a tape which no row can stand for."""
-        found = [(keys.task_key_in(tape.prefix), tape.start.launch) for tape in loose]
+    def _irregular(self, loose: list[StoredTape]) -> tuple[set[str], set[int], set[int]]:
+        """Returns the keys and the places of the tasks whose tapes must be read, and the places twice in one pack."""
+        found, doubles = [(keys.task_key_in(tape.prefix), tape.start.launch) for tape in loose], set[int]()
         for pack in (pack for pack, digest in self._digests.items() if digest.others):
-            found += [(row.task_key, row.launch) for row in self._fronts.rows(pack) or () if not row.is_countable]
+            rows = self._fronts.rows(pack) or []
+            found += [(row.task_key, row.launch) for row in rows if not row.is_countable]
+            doubles.update(ranges.overlap((row.launch.task, row.launch.task + 1) for row in rows if row.launch))
         task_keys = {task_key for task_key, _ in found}
         for pack in self._digests if not all(launch for _, launch in found) else ():  # Only its key tells its task.
             found += [(row.task_key, row.launch) for row in self._fronts.rows(pack) or () if row.task_key in task_keys]
-        return task_keys, {launch.task for _, launch in found if launch}
+        return task_keys, {launch.task for _, launch in found if launch}, doubles
 
-    def _count_tried(self, read_keys: set[str], read_places: set[int]) -> dict[str, Listing]:
-        """Counts the tasks that have had an attempt, except for those given. Returns the packed tapes of those."""
-        shared = read_places.union(ranges.overlap(_places_in(self._digests.values())))
-        in_order, listings = sorted(shared), dict[str, Listing]()
+    def _count_tried(self, read_keys: set[str], unclear: set[int]) -> dict[str, Listing]:
+        """Counts the tasks that have had an attempt, and returns the packed tapes of those that must be read instead.
+
+        The digests do not tell all the attempts of the `unclear` ones.
+        """
+        apart = sorted(unclear.union(ranges.overlap(_places_in(self._digests.values()))))
         retried: dict[int, list[TapeRow]] = collections.defaultdict(list)
+        for tally in (tally for digest in self._digests.values() for tally in digest.tallies):
+            places = list(ranges.among(tally.tasks, apart))
+            self._count(tally, places)
+            for place in places:
+                retried[place].append(_row_like(tally, place))
+        unclear.update(place for place, rows in retried.items() if len({row.id for row in rows}) < len(rows))
+        retried = collections.defaultdict(list, {place: retried[place] for place in retried.keys() - unclear})
+        in_order, listings = sorted(unclear), dict[str, Listing]()
         for pack, digest in self._digests.items():
-            if not digest.others and not ranges.has_any(_places_in([digest]), in_order):
-                self._count(digest)
-                continue
-            rows, single, wanted = self._fronts.rows(pack) or [], [], set()
-            tries = collections.Counter(row.launch.task for row in rows if row.launch)
-            for row in rows:
-                if not row.launch or row.task_key in read_keys or row.launch.task in read_places:
+            wanted = set()
+            for row in self._fronts.rows(pack) or () if digest.others or _has_any(digest, in_order) else ():
+                if not row.launch or row.task_key in read_keys or row.launch.task in self._read_places:
                     wanted.add(row.id)
-                elif row.launch.task in shared or tries[row.launch.task] > 1:
+                elif row.launch.task in unclear:
                     retried[row.launch.task].append(row)
-                else:
-                    single.append(row)
-            self._count(packs.digest_of(single))
             in_pack = (self._fronts.listings(pack) if wanted else None) or {}
             listings |= {prefix: one for prefix, one in in_pack.items() if keys.id_in(prefix) in wanted}
+        newest: dict[int, TapeRow | None] = dict.fromkeys(apart)
         for place, copies in retried.items():
-            attempts = _in_order(copies)
-            self.facts.append((self._facts_of(place, attempts), 1))
+            *_, newest[place] = attempts = _in_order(copies)
+            self.facts.append((TaskFacts(list(map(_facts_of, attempts)), self._ledger.facts, place), 1))
             self.attempts.update((row.host, row.state) for row in attempts)
-            self.spans_us.append((time_of_id(attempts[-1].id), attempts[-1].end_us))
+        self._find_spans(newest)
         return listings
 
-    def _count(self, digest: Digest) -> None:
-        for tally in digest.tallies:
-            counts = collections.Counter[int]()
-            for run, first, end in ranges.cut(tally.tasks, self._edges):
-                counts[self._edges[run - 1]] += end - first
-            for place, count in counts.items():  # The ledger says the same of every task from one edge to the next.
-                attempt = AttemptFacts(PlaceInBatch(place, *tally.launch, 0), tally.state, tally.reason)
-                self.facts.append((TaskFacts([attempt], self._ledger.facts, place), count))
-            self.attempts[tally.host, tally.state] += counts.total()
-        if digest.tallies:
-            self.spans_us.append((digest.began_us, digest.ended_us))
+    def _count(self, tally: Tally, but: list[int]) -> None:
+        counts = collections.Counter[int]()
+        for run, first, end in ranges.cut(tally.tasks, self._edges):
+            counts[run] += end - first
+        counts -= collections.Counter(bisect.bisect_right(self._edges, place) for place in but)
+        for run, count in counts.items():  # The ledger says the same of every task from one edge to the next.
+            place = self._edges[run - 1]
+            self.facts.append((TaskFacts([_facts_of(_row_like(tally, place))], self._ledger.facts, place), count))
+            self.attempts[tally.host, tally.state] += count
 
-    def _facts_of(self, place: int, rows: Sequence[TapeRow]) -> TaskFacts:
-        return TaskFacts([AttemptFacts(row.launch, row.state, row.reason) for row in rows], self._ledger.facts, place)
+    def _find_spans(self, newest: dict[int, TapeRow | None]) -> None:
+        """Finds the first start and the last end. Of the places in `newest`, only the attempt that it gives counts.
+
+        A digest that has such a place only bounds the times. So the index is read, but only if its bound is a record.
+        """
+
+        def counts(row: TapeRow) -> bool:
+            last = newest.get(row.launch.task, row) if row.launch else None
+            return last is not None and last.id in (row.id, _id_like(row.launch.submission if row.launch else 0))
+
+        places, bounds = list(newest), {}
+        for pack, digest in self._digests.items():
+            if _has_any(digest, places):
+                bounds[pack] = digest.began_us, digest.ended_us
+            elif digest.tallies:
+                self.spans_us.append((digest.began_us, digest.ended_us))
+        for side, sign in ((0, 1), (1, -1)):
+            for bound, pack in sorted((sign * span[side], pack) for pack, span in bounds.items()):
+                if any(sign * span[side] <= bound for span in self.spans_us):
+                    break
+                if rows := list(filter(counts, self._fronts.rows(pack) or ())):
+                    self.spans_us.append(packs.span_of(rows))
+                del bounds[pack]
 
     def _rows_by_place(self) -> Iterator[tuple[int, Sequence[TapeRow]]]:
         seen, unread = set(self._digests), sorted(_by_first_place(self._digests))
@@ -200,6 +224,25 @@ def count(
 
 def _places_in(digests: Iterable[Digest]) -> list[tuple[int, int]]:
     return [run for digest in digests for tally in digest.tallies for run in tally.tasks]
+
+
+def _has_any(digest: Digest, places: list[int]) -> bool:
+    return next(ranges.among(_places_in([digest]), places), None) is not None
+
+
+def _row_like(tally: Tally, place: int) -> TapeRow:
+    """Returns as much of a task's row as a tally tells."""
+    launch = PlaceInBatch(place, *tally.launch, 0)
+    return TapeRow("", _id_like(launch.submission), tally.state, tally.host, launch, reason=tally.reason)
+
+
+def _id_like(submission: int) -> str:
+    """Returns what stands for the id of a task's only attempt in a submission."""
+    return str(submission)
+
+
+def _facts_of(row: TapeRow) -> AttemptFacts:
+    return AttemptFacts(row.launch, row.state, row.reason)
 
 
 def _by_first_place(digests: dict[Entry, Digest]) -> Iterator[tuple[int, Entry]]:

@@ -92,11 +92,16 @@ function cells(spots, width, pitch, marksRetries) {
   const { canvas, pen } = canvasOf(columns * pitch, Math.ceil(spots.length / columns) * pitch, label, spotAt);
   const colour = palette();
   const side = pitch - (pitch >= 12 ? 3 : pitch >= 4 ? 1 : 0);
+  let drawn = 0;
   for (const [index, spot] of spots.entries()) {
+    // Cells that touch are drawn together, for as long as their state and their row stay the same.
+    if (side === pitch && (index + 1) % columns && spots[index + 1]?.state === spot.state) continue;
+    const before = (index - drawn) * pitch;
+    drawn = index + 1;
     const [x, y] = [(index % columns) * pitch, Math.floor(index / columns) * pitch];
     pen.fillStyle = colour(`cell-${spot.state}`);
     if (pitch < 8) {
-      pen.fillRect(x, y, side, side);
+      pen.fillRect(x - before, y, before + side, side);
       continue;
     }
     pen.beginPath();

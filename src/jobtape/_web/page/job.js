@@ -118,7 +118,6 @@ class Charts {
       h("section", "card grid", h("header", {}, h("h2", {}, "Tasks"), this.#choices), this.#grid),
       h("section", "card timeline", h("header", {}, h("h2", {}, "Timeline")), this.#timeline),
     );
-    redrawOnChange(this.element, () => this.#draw(true), signal);
   }
 
   /** Unless the reader has chosen, by host when that might show something. */
@@ -140,6 +139,7 @@ class Charts {
     const spots = before && !hasChanged ? before.spots : spotsOf(job.job, overview);
     this.#shown = { job, overview, spots };
     this.element.hidden = false;
+    if (!before) redrawOnChange(this.element, () => this.#draw(true), this.signal);
     if (hasChanged || !job.end_time || job.marks.length !== before?.job.marks.length) this.#draw(hasChanged);
     if (hasChanged && spots.hasFailures && overview.hosts.length > 1) {
       this.#verdicts = (await get("nodes", { job: job.job }, this.signal)).nodes;

@@ -27,10 +27,10 @@ export function spotsOf(job, { states, hosts, tasks: named, attempts: tried }) {
       const [state, host] = [states[tried.state[at]] ?? "lost", hosts[tried.host[at]]];
       attempts.push({ job, task, state, attempt, host, start: tried.start_ms[at], end: tried.end_ms[at] });
     }
-    const newest = named.attempts[index]
-      ? attempts[attempts.length - 1]
-      : { attempt: 0, host: "", start: 0, end: null };
-    return { ...newest, job, task, state: states[named.state[index]] ?? "lost" };
+    const state = states[named.state[index]] ?? "lost";
+    if (!named.attempts[index]) return { job, task, state, attempt: 0, host: "", start: 0, end: null };
+    const newest = attempts[attempts.length - 1];
+    return newest.state === state ? newest : { ...newest, state };
   });
   return { tasks, attempts, hasFailures: attempts.some(hasFailed) };
 }

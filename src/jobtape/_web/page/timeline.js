@@ -76,11 +76,15 @@ export function timeline(job, hosts, attempts, width) {
   // Failures go on top, since bars may be thinner than a pixel.
   for (const wantsFailures of [false, true]) {
     for (const { y, spots } of placed) {
+      let last = { x: Number.NEGATIVE_INFINITY, state: "" };
       for (const spot of spots.filter((one) => hasFailed(one) === wantsFailures)) {
-        const length = xOf(spot.end ?? now) - xOf(spot.start);
+        const [x, end] = [xOf(spot.start), xOf(spot.end ?? now)];
+        if (spot.state === last.state && end < last.x + 0.5) continue; // The bar before has all but covered it.
+        last = { x, state: spot.state };
+        const length = end - x;
         const height = laneHeight >= 5 ? laneHeight - 2 : Math.max(1, laneHeight);
         pen.fillStyle = colour(`cell-${spot.state}`);
-        pen.fillRect(xOf(spot.start), y, Math.max(wantsFailures ? 2 : 1, length > 5 ? length - 1 : length), height);
+        pen.fillRect(x, y, Math.max(wantsFailures ? 2 : 1, length > 5 ? length - 1 : length), height);
       }
     }
   }
