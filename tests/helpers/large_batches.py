@@ -9,7 +9,7 @@ from jobtape._base.units import SECOND_US, now_us
 from jobtape._batch.driver.open_batch import Lease
 from jobtape._batch.private.folder import ROWS_PER_PART
 from jobtape._format import keys, records
-from jobtape._format.batches import Batch, LaunchEnd, Submission, TaskTable
+from jobtape._format.batches import Batch, DriverRecord, LaunchEnd, Submission, TaskTable
 from jobtape._format.launches import COMPLETED, ENDED, Report, Resources
 from jobtape._format.names import new_id
 from jobtape._format.pieces import Frame
@@ -48,6 +48,12 @@ class MadeUpBatch:
 
     def end(self, *launches, verdict=COMPLETED):
         self.record(*(LaunchEnd(launch, self.began_us, Report(ENDED, verdict=verdict)) for launch in launches))
+
+    def give_up(self, tasks):
+        """A lease would hold this news back for a moment."""
+        key = keys.driver(self.key, 1)
+        driver = records.decode(self.backend.get(key), DriverRecord)
+        self.backend.put(key, [records.encode(replace(driver, given_up=tasks))])
 
     def tape(self, place, launch, where, after_us, outcome):
         """`launch` is a submission, an index and a run, or None. The outcome's time counts from the attempt's start."""

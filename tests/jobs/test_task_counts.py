@@ -88,7 +88,7 @@ def make_any_batch(chance):
         Ledger(batch.backend, batch.key).halt(halt)
     store_anyhow(chance, batch, tapes)
     if chance.random() < 0.4:
-        batch.lease.beat((), ranges.gather(some(0.3)))
+        batch.give_up(ranges.gather(some(0.3)))
     else:
         batch.lease.leave(is_finished=chance.random() < 0.7)
 
@@ -183,6 +183,14 @@ def test_no_pack_is_opened_for_tasks_that_have_ended_or_not_begun(jt, run_here, 
     assert " ".join(run_here("ls j")[0].splitlines()[1].split()) == "1 succeeded 2 n9 0.3s exit 0 data/1.fq"
     assert run_here("why good")[0] == "no failure found in 500 attempts\n"
     assert [node["succeeded"] for node in json.loads(run_here("nodes good --json")[0])] == [25] * 20
+
+
+def test_a_batch_runs_until_its_driver_has_judged_every_failure(jt):
+    batch = large_batch("j", 500, ended=1, fails_every=1)
+    batch.end(*((1, index) for index in range(20)))
+    for judged, state in ((499, "running"), (500, "failed")):
+        batch.give_up(((0, judged),))
+        assert opened().skimmed_job(batch.key).state == state
 
 
 def test_the_tasks_of_a_pack_that_the_store_has_lost_are_lost(jt, run_here):
