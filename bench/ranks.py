@@ -16,8 +16,8 @@ from jobtape._base.units import now_us
 from jobtape._format.records import Outcome
 from jobtape._recorder.messages import Closed
 from jobtape._recorder.shipping_thread import ShippingThread
+from jobtape._runner.admission import admit
 from jobtape._runner.plan import make_plan
-from jobtape._runner.recording import admit
 from jobtape._spool.folder import TapeFolder
 from jobtape._spool.tape import SpooledTape
 from jobtape._store.backends.folder import FolderBackend

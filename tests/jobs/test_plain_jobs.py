@@ -14,8 +14,8 @@ from stores import kill_all
 from support import JOBTAPE, wait_for
 
 import jobtape
+from jobtape._runner.admission import admit
 from jobtape._runner.plan import make_plan
-from jobtape._runner.recording import admit
 from jobtape._schedulers.slurm import Slurm
 
 EXAMPLES = Path(__file__).parents[2] / "examples"

@@ -6,7 +6,7 @@ from tapes import record
 import jobtape
 from jobtape._base.units import now_us
 from jobtape._runner import plan
-from jobtape._runner.recording import admit
+from jobtape._runner.admission import admit
 
 
 @pytest.mark.parametrize("is_packed", [False, True])

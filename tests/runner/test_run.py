@@ -15,8 +15,8 @@ import pytest
 from support import JOBTAPE, is_running, needs, needs_linux, numbered_lines, python, sh, wait_for
 
 import jobtape
+from jobtape._runner.admission import admit
 from jobtape._runner.plan import make_plan
-from jobtape._runner.recording import admit
 
 RUN = ("run", "--job", "j")
 RUN_LINE = shlex.join([JOBTAPE, *RUN])

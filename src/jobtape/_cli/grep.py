@@ -118,7 +118,8 @@ def _time_ranges(
     missing_mark, has_any = None, False
     tapes = [tape for job in named for tape in job.tapes] if named else None
     times = [find_time(text, tapes, say) for text in (since, until)]
-    for job in named or catalog.recorded_jobs_of(catalog.recent()):
+    since_us = times[0] if isinstance(times[0], int) else 0
+    for job in named or catalog.recorded_jobs_since(since_us):
         try:
             time_range = _TimeRange(*(find_moment(catalog, job.name, when) for when in times))
             if READY in time_range:

@@ -23,9 +23,9 @@ from jobtape._cli.printing import (
     print_table,
 )
 from jobtape._format import ranges
-from jobtape._format.records import FAILED, LOST
+from jobtape._format.records import FAILED, LOST, SUCCEEDED
 from jobtape._jobs import summaries
-from jobtape._jobs.catalog import open_catalog
+from jobtape._jobs.catalog import Catalog, open_catalog
 from jobtape._jobs.job import StoredJob
 from jobtape._jobs.summaries import TaskRow
 
@@ -72,13 +72,17 @@ def ls(
         raise InvalidArgument("--indices lists a job's tasks; name the job")
     else:
         most = _JOBS_SHOWN if limit is None else limit
-        newest = catalog.skimmed_jobs(at_once=max(most, _JOBS_SHOWN) if states else most)
-        matching = (job for job in newest if not states or job.state in states)
-        jobs = list(itertools.islice(matching, most))
+        jobs = _jobs_in(catalog, states, most) if states else list(itertools.islice(catalog.skimmed_jobs(most), most))
         if not jobs and not as_json and limit != 0:
             say(f"no {' or '.join(states) + ' ' if states else ''}jobs in {catalog.location.url}")
         else:
             _list_jobs(jobs, as_json)
+
+
+def _jobs_in(catalog: Catalog, states: tuple[str, ...], most: int) -> list[StoredJob]:
+    at_once = max(most, _JOBS_SHOWN)
+    newest = (catalog.skimmed_jobs if SUCCEEDED in states else catalog.jobs_not_all_well)(at_once)
+    return list(itertools.islice((job for job in newest if job.state in states), most))
 
 
 def _list_jobs(jobs: list[StoredJob], as_json: bool) -> None:

@@ -30,6 +30,14 @@ class Span(NamedTuple):
         return self.end - self.start
 
 
+class PackName(NamedTuple):
+    """The lowest and highest task keys in a pack, and its size in bytes. Format 1 left the size out, which gives 0."""
+
+    first_task_key: str
+    last_task_key: str
+    size: int
+
+
 @functools.lru_cache(maxsize=256)  # A worker asks for its job's with each task.
 def key_of(name: str) -> str:
     """Turns any name into a path component that is short, lower case, and never `..`."""
@@ -114,46 +122,50 @@ def mark(job_name: str, name: str) -> str:
     return f"{marks(key_of(job_name))}{key_of(name)}.json"
 
 
-def claims(job_name: str, allocation: str, task_name: str) -> str:
-    return f"{job(key_of(job_name))}claims/{key_of(f'{task_name} {allocation}')}/"
-
-
-def owner(job_name: str) -> str:
-    return f"{job(key_of(job_name))}claims/owner"
+def claim(job_name: str, claim_key: str, number: int) -> str:
+    return f"{job(key_of(job_name))}claims/{claim_key}.{number}"
 
 
 def element_claim(job_name: str, array_index: int, restarts: int) -> str:
-    return f"{job(key_of(job_name))}claims/elements/{array_index}.{restarts}"
+    return f"{job(key_of(job_name))}claims/element.{array_index}.{restarts}"
 
 
-def verdicts(job_key: str) -> str:
-    return f"{job(job_key)}verdicts/"
+def owner(job_name: str) -> str:
+    return f"{job(key_of(job_name))}owner"
+
+
+def format_1_owner(job_name: str) -> str:
+    return f"{job(key_of(job_name))}claims/owner"
 
 
 def verdict_page(job_key: str, page_id: str) -> str:
-    return f"{verdicts(job_key)}{page_id}.json"
+    return f"{job(job_key)}{page_id}.verdicts"
 
 
-def packs(job_key: str) -> str:
+def is_verdict_page(key: str) -> bool:
+    return key.endswith(".verdicts")
+
+
+def format_1_packs(job_key: str) -> str:
     return f"{job(job_key)}packs/"
 
 
-def pack(job_key: str, first_task_key: str, last_task_key: str, pack_id: str) -> str:
-    return f"{packs(job_key)}{first_task_key}_{last_task_key}_{pack_id}.zip"
+def pack(job_key: str, name: PackName, pack_id: str) -> str:
+    return f"{job(job_key)}{name.first_task_key}_{name.last_task_key}_{pack_id}_{name.size}.zip"
 
 
-def parse_pack(key: str) -> tuple[str, str] | None:
-    """Returns the first and last task keys of a pack, or None for any other object."""
-    parts = key.split("/")
-    if len(parts) == 4 and parts[2] == "packs" and key.endswith(".zip") and parts[3].count("_") == 2:
-        first, last, _ = parts[3].split("_")
-        return first, last
+def parse_pack(key: str) -> PackName | None:
+    """Returns what a pack's key says, or None for any other object."""
+    match key.removesuffix(".zip").split("/")[2:] if key.endswith(".zip") else []:
+        case [name] if len(parts := name.split("_")) == 4 and parts[3].isdecimal():
+            return PackName(parts[0], parts[1], int(parts[3]))
+        case ["packs", name] if len(parts := name.split("_")) == 3:
+            return PackName(parts[0], parts[1], 0)
     return None
 
 
 def removal(job_key: str, removal_id: str) -> str:
-    """Returns the key of an unfinished removal. It lies among the packs, since every reader lists those anyway."""
-    return f"{packs(job_key)}{removal_id}.removal"
+    return f"{job(job_key)}{removal_id}.removal"
 
 
 def is_removal(key: str) -> bool:
@@ -240,7 +252,8 @@ def is_pardon(key: str) -> bool:
 
 def is_exported_with_job(key: str) -> bool:
     """Tells whether a key describes the job itself, and not one of its tapes or how they were run."""
-    return key.split("/")[2] not in ("tasks", "packs", "stops", "claims", "private")
+    is_left_out = key.split("/")[2] in ("tasks", "packs", "stops", "claims", "owner", "private")
+    return not (is_left_out or parse_pack(key) or is_removal(key))
 
 
 def tombstone(job_key_or_id: str) -> str:

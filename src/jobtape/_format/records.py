@@ -11,7 +11,7 @@ from jobtape._system.host import Process
 
 T = TypeVar("T")
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MAX_TASKS = 1_000_000
 
 # A record with a number outside these is damaged. Readers count up to some of them, and turn others into floats.
@@ -29,6 +29,7 @@ STATES = (PENDING, RUNNING, SUCCEEDED, FAILED, CANCELLED, LOST)
 NOT_STARTED, NOT_LAUNCHED, NOT_STAGED = "not-started", "not-launched", "not-staged"
 STOPPED, OUT_OF_TIME, CUT_OFF, KILLED, DIED, RAISED = "stopped", "time-limit", "cut-off", "killed", "died", "exception"
 TASKS_FAILED = "tasks-failed"
+TAPE_MISSING = "tape-missing"
 
 # How an input was come by, and the `need` of an attempt that its node's cache failed.
 STAGING, FETCHED, CACHED, WAITED = "staging", "fetched", "cached", "waited"

@@ -2,6 +2,9 @@
 
 catalog             finds jobs and their tapes
 job                 a job, its tasks and their attempts
+survey              reads the whole index, so that most jobs need not be opened
+missing_tapes       notices a tape that the index knows and the store has lost
+upkeep              joins packs and folds the index, as recorders end
 refs                what a user's reference, such as JOB/TASK@2, selects
 ledger              a batch's own records
 task_counts         counts and lists a large batch's tasks without reading its tapes

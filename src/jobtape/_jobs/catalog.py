@@ -2,29 +2,32 @@
 
 import contextlib
 import functools
+import heapq
 import itertools
 import os
 import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, TypeVar
 
-from jobtape._base.errors import NotFound, StoreUnavailable, did_you_mean
+from jobtape._base.errors import NotFound, Refused, StoreUnavailable, did_you_mean
 from jobtape._base.settings import Location, Settings, default_store
 from jobtape._base.text import say
 from jobtape._base.units import now_us
 from jobtape._format import keys, records
 from jobtape._format.launches import ENDED, LAUNCH_FAILURE
 from jobtape._format.names import LAST, time_of_id
-from jobtape._format.records import Start
+from jobtape._format.records import FORMAT_VERSION, Start
 from jobtape._jobs.job import StoredJob, assemble
+from jobtape._jobs.missing_tapes import MissingTapes
 from jobtape._jobs.scheduler_answers import FOLLOWERS_DEADLINE_S, LONGEST_PAUSE_S, Patience, SchedulerAnswers
+from jobtape._jobs.survey import Survey, checksum
 from jobtape._jobs.verdict_pages import Verdicts, default_name_of, element_named, label_of, plain_placement
 from jobtape._schedulers import scheduler_named, schedulers_with_history
 from jobtape._spool.folder import TapeFolder
-from jobtape._store.backends.connect import backend_for, check_format
+from jobtape._store.backends.connect import backend_for, check_format, create_if_absent
 from jobtape._store.backends.interface import StoreMissing
 from jobtape._store.listing import Listing, TapeLister
-from jobtape._store.recent import RecentEntry, newest_first
+from jobtape._store.recent import ENTRIES_IN_A_PAGE, Index, RecentEntry, UnusablePage
 from jobtape._store.tape import StoredTape
 from jobtape._system import host
 
@@ -39,6 +42,8 @@ _JOBS_TO_SUGGEST_FROM = 2000
 _JOBS_SEARCHED_FOR_AN_ID = 100
 _PARALLEL_REQUESTS = 16
 _FEWEST_TASKS_SKIMMED = 500
+_USERS_IN_A_SMALL_INDEX = 8
+_TAPES_WORTH_INDEXING = 16
 _RETRY_STORE_AFTER_S = 10.0  # Without a pause, each read of a spooled tape would wait for a frozen store.
 
 
@@ -62,20 +67,66 @@ class Catalog:
         self.location = location
         self.backend = backend_for(location)
         self.lister = TapeLister(self.backend, location.is_export, say)
+        self.index = Index(self.backend)
+        self._missing_tapes = MissingTapes(self.backend, self.index)
         self.answers = SchedulerAnswers()
         self.shares_array: dict[tuple[str, str], tuple[int, bool]] = {}
-        self._is_checked = False
+        self._format = 0
 
     def check(self) -> bool:
         """Tells whether there is anything to read. The default store counts as empty until it is first written."""
-        if not self._is_checked:
+        if not self._format:
             try:
-                self._is_checked = check_format(self.backend, self.location.url)
+                self._format = check_format(self.backend, self.location.url)
             except StoreMissing:
                 if self.location.url != default_store():
                     raise
                 return False
         return True
+
+    def upgrade(self) -> None:
+        """Raises an older store's format. Call it before writing a pack, which an older release would overlook."""
+        if self.check() and 0 < self._format < FORMAT_VERSION:
+            create_if_absent(self.backend, self.location.url)
+            self._format = FORMAT_VERSION
+
+    def jobs_not_all_well(self, at_once: int) -> Iterator[StoredJob]:
+        """Yields what `skimmed_jobs` does, less the jobs that are known to have succeeded. Each costs one listing."""
+        if not self.check():
+            return
+        with self._survey() as survey:
+
+            def is_all_well(job_key: str) -> bool:
+                known = survey.footprint(job_key)
+                return bool(known and known.is_all_well and known.places == checksum(self.lister.places(job_key)))
+
+            others = (one for one in _first_of_each_job(survey.entries()) if not is_all_well(one.job_key))
+            for job in self.confirmed(self.recorded_jobs_of(others, is_skimmed=True), at_once):
+                survey.learn(job, is_confirmed=True)
+                yield job
+
+    def recorded_jobs_since(self, time_us: int) -> Iterator[StoredJob]:
+        """Yields jobs from the store alone, newest first, less those that are known to have ended before a time."""
+        if not self.check():
+            return
+        with self._survey() as survey:
+            footprints = ((entry, survey.footprint(entry.job_key)) for entry in survey.entries())
+            for job in self.recorded_jobs_of(
+                one for one, known in footprints if not known or known.ended_us >= time_us
+            ):
+                survey.learn(job)
+                yield job
+
+    @contextlib.contextmanager
+    def _survey(self) -> Iterator[Survey]:
+        """Reads the whole index, and afterwards stores what was learnt of this user's jobs, if that is much."""
+        survey = Survey(self)
+        try:
+            yield survey
+        finally:
+            if survey.tapes_learnt >= _TAPES_WORTH_INDEXING and self._format == FORMAT_VERSION:
+                with contextlib.suppress(StoreUnavailable, Refused):
+                    survey.save(keys.key_of(host.user_name()))
 
     def recent_jobs(self, at_once: int = 1) -> Iterator[StoredJob]:
         """Yields jobs by their newest attempt, newest first."""
@@ -203,6 +254,9 @@ class Catalog:
                 ledger = None
             elif ledger and removal.halt:
                 ledger.schedule.apply(removal.halt)
+        if not (ledger and ledger.batch) and not removals and not self.location.is_export:
+            found += self._missing_tapes.find(job_key, task_key, found, lambda: self.lister.tapes(job_key, task_key))
+            ledger = ledger if any(tape.start.launch for tape in found) else None
         if not found and not (ledger and ledger.batch):
             return None
         return assemble(job_key, found, ledger, Verdicts(self.backend, job_key), is_whole=task_key is None)
@@ -278,7 +332,23 @@ class Catalog:
         return tape
 
     def recent(self, user: str | None = None) -> Iterator[RecentEntry]:
-        return newest_first(self.backend, user) if self.check() else iter(())
+        """Yields one user's entries or everybody's, newest first. The first few are cheap, however many there are.
+
+        A small or damaged index is checked against the jobs. So is a large one, by whoever reads to its end.
+        """
+        if not self.check():
+            return
+        user_key, user_keys = user and keys.key_of(user), self.index.user_keys()
+        has_few_users = len(user_keys) <= _USERS_IN_A_SMALL_INDEX
+        users = [self.index.of(key) for key in user_keys if has_few_users or user_key in (None, key)]
+        seen = set()
+        if not has_few_users or sum(one.size for one in users) >= ENTRIES_IN_A_PAGE:
+            with contextlib.suppress(UnusablePage):
+                for entry in heapq.merge(*(one.newest_first() for one in users if user_key in (None, one.user_key))):
+                    seen.add(entry)
+                    yield entry
+            users = []
+        yield from (entry for entry in Survey(self, users).entries(user_key) if entry not in seen)
 
     def store_time_us(self) -> int:
         return now_us() + self._clock_offset_us
@@ -309,14 +379,19 @@ class Catalog:
                 batch = self.ledger(entry.job_key).batch
                 name = batch.job if batch else None
             else:
-                listed = (one.key for one in self.backend.walk(keys.tasks(entry.job_key)))
-                key = next((key for key in listed if key.endswith("/" + keys.START)), None)
-                start = records.decode(self.backend.get(key), Start) if key else None
-                name = start.job if start else None
+                name = self._name_in_any_tape(entry.job_key)
             if name and keys.key_of(name) == entry.job_key:
                 yield name
             else:
                 yield from (job.name for job in self.recorded_jobs_of([entry]))
+
+    def _name_in_any_tape(self, job_key: str) -> str | None:
+        packs = sorted(self.lister.packs(job_key), key=lambda pack: pack.size)
+        if packed := packs and self.lister.in_pack(packs[0]):
+            return self.tape(*next(iter(packed.items()))).start.job
+        key = next((one.key for one in self.backend.walk(keys.tasks(job_key)) if one.key.endswith(keys.START)), None)
+        start = records.decode(self.backend.get(key), Start) if key else None
+        return start.job if start else None
 
     def _names_like(self, name: str) -> list[str]:
         """Returns names to suggest for a typo. It compares the slugs in keys first, since a name costs a read."""

@@ -19,7 +19,7 @@ from jobtape._jobs.catalog import Catalog
 from jobtape._jobs.job import StoredJob
 from jobtape._store.backends.folder import new_private_file
 from jobtape._store.piece import piece_limit, seal
-from jobtape._store.recent import JobStart
+from jobtape._store.recent import RecentEntry, key_of_entry
 from jobtape._store.stream import StreamReader
 from jobtape._store.tape import StoredTape
 
@@ -49,7 +49,8 @@ def _members(catalog: Catalog, job: StoredJob) -> Iterator[_Member]:
             is_driver = entry.key.startswith(keys.drivers(job.key))
             yield entry.key, _as_finished(data) if is_driver else data, entry.modified_us
     origin = job.origin
-    yield JobStart(origin.user, origin.id, "map" if job.ledger else origin.kind, job.name).key, b"", origin.time_us
+    newest = RecentEntry.of_job(job.key, "map" if job.ledger else origin.kind, origin.id)
+    yield key_of_entry(origin.user, newest), b"", origin.time_us
     readme = [_README]
     for tape in job.tapes:
         yield from _records(tape)

@@ -1,6 +1,6 @@
 """`jobtape gc` removes jobs by age and size, packs small tapes, and clears up after killed processes.
 
-Each step can be killed and repeated. It holds one job in memory at a time.
+Each step can be killed and repeated. It holds one job in memory at a time, and opens none that the index calls tidy.
 """
 
 import contextlib
@@ -16,15 +16,16 @@ from jobtape._format.records import CANCELLED, LOST, SUCCEEDED
 from jobtape._jobs import removal
 from jobtape._jobs.catalog import Catalog
 from jobtape._jobs.job import StoredJob
-from jobtape._store import packing, recent, shipping
+from jobtape._jobs.survey import Survey
+from jobtape._store import packing, shipping
 
 _ABANDONED_AFTER_US = 3600 * SECOND_US
 _TOMBSTONES_LAST_US = 90 * 86400 * SECOND_US
 _REMOVAL_ORDER = {SUCCEEDED: 0, CANCELLED: 1}
 
 
-class JobFootprint(NamedTuple):
-    """What gc needs to know of a job. `is_over` is false unless every attempt is known to have ended."""
+class Candidate(NamedTuple):
+    """A job that gc might remove. `is_over` is false unless every attempt is known to have ended."""
 
     job_key: str
     state: str
@@ -35,7 +36,7 @@ class JobFootprint(NamedTuple):
 
 class Removed(NamedTuple):
     name: str
-    footprint: JobFootprint
+    candidate: Candidate
 
 
 class Collector:
@@ -54,25 +55,35 @@ class Collector:
         """Yields each job as it is removed."""
         if not self._catalog.check():
             return
-        job_keys = self._backend.folders(keys.JOBS)
-        footprints = {key: footprint for key in job_keys if (footprint := self._measure(key))}
+        if not self._is_dry_run:
+            self._catalog.upgrade()
+        survey, user_key = Survey(self._catalog), self._user and keys.key_of(self._user)
+        known = {key: survey.footprint(key) for key in survey.jobs_only_of(user_key)}
+        tidy = {key: one for key, one in known.items() if one and one.is_tidy}
+        candidates = {key: Candidate(key, one.state, True, one.ended_us, one.stored_bytes) for key, one in tidy.items()}
+        candidates |= {key: found for key in survey.job_keys if key not in tidy and (found := self._measure(key))}
         ended_before_us = None if older_than_s is None else now_us() - round(older_than_s * SECOND_US)
-        for footprint in to_remove(footprints.values(), ended_before_us, max_bytes):
-            job = self._catalog.load_recorded(footprint.job_key)
-            is_unchanged = job and _footprint_of(job) == footprint  # It may have been run again since we measured it.
-            if is_unchanged and (job := self._catalog.load(footprint.job_key)) and job.is_settled:
+        for candidate in to_remove(candidates.values(), ended_before_us, max_bytes):
+            job = self._catalog.load_recorded(candidate.job_key)
+            # It may have been run again since we measured it.
+            is_unchanged = job and (now := _candidate_of(job)).is_over and now.ended_us <= candidate.ended_us
+            if is_unchanged and (job := self._catalog.load(candidate.job_key)) and job.is_settled:
                 if not self._is_dry_run:
                     removal.remove(self._catalog, job)
-                del footprints[footprint.job_key]
-                yield Removed(job.name, footprint)
-        self.kept_bytes = sum(footprint.stored_bytes for footprint in footprints.values())
-        for job_key, footprint in footprints.items():
-            if footprint.is_over or self._catalog.ledger(job_key).batch is None:  # Workers do their own packing.
-                self._pack(job_key)
+                del candidates[candidate.job_key]
+                yield Removed(job.name, candidate)
+        self.kept_bytes = sum(candidate.stored_bytes for candidate in candidates.values())
+        for job_key, candidate in candidates.items():
+            # Workers do their own packing.
+            if job_key not in tidy and (candidate.is_over or self._catalog.ledger(job_key).batch is None):
+                with contextlib.suppress(packing.SourceGone, NotFound):
+                    self._pack(job_key)
+                    if candidate.is_over and (job := self._catalog.load_recorded(job_key)):
+                        survey.learn(job, is_tidy=True)
         if not self._is_dry_run:
-            self._clear_leftovers()
+            self._clear_leftovers(survey, user_key)
 
-    def _measure(self, job_key: str) -> JobFootprint | None:
+    def _measure(self, job_key: str) -> Candidate | None:
         with contextlib.suppress(NotFound):
             job = self._catalog.load_recorded(job_key)
             if job and self._user and removal.owners(job) - {self._user}:
@@ -81,18 +92,17 @@ class Collector:
                 if removal.finish_interrupted(self._catalog, job_key):
                     job = self._catalog.load_recorded(job_key)
                 self._clear_debris(job_key, job)
-            footprint = _footprint_of(job) if job else None
-            if job and footprint and not footprint.is_over and job.state == LOST:
+            candidate = _candidate_of(job) if job else None
+            if job and candidate and not candidate.is_over and job.state == LOST:
                 self.silent_jobs.append(job.name)
-            return footprint
+            return candidate
         return None
 
     def _pack(self, job_key: str) -> None:
-        tapes = packing.packable(self._catalog.lister.tapes(job_key))
-        with contextlib.suppress(packing.SourceGone):
-            if tapes and not self._is_dry_run:
-                packing.pack(self._backend, self._catalog.lister, job_key, tapes)
-            self.packed_tapes += sum(listing.pack is None for listing in tapes.values())
+        packs, loose = packing.packable(self._catalog.lister, job_key)
+        if (packs or loose) and not self._is_dry_run:
+            packing.repack(self._backend, self._catalog.lister, job_key, packs, loose)
+        self.packed_tapes += len(loose)
 
     def _clear_debris(self, job_key: str, job: StoredJob | None) -> None:
         """Deletes what a killed packing or a write to a removed job left. Other strays may be evidence, and stay."""
@@ -111,41 +121,38 @@ class Collector:
                         removed_us(job_key), removed_us(attempt_id)
                     )
             else:
-                is_orphan = not job and not started and not entry.key.startswith(keys.packs(job_key))
+                is_orphan = not job and not started and not (keys.parse_pack(entry.key) or keys.is_removal(entry.key))
                 is_debris = is_orphan and removed_us(job_key) > 0
             debris += [entry] * is_debris
         packing.delete_loose(self._backend, debris)
-        self._delete_spare_packs(job_key)
         self._backend.tidy(keys.job(job_key), now_us() - _ABANDONED_AFTER_US)
 
-    def _delete_spare_packs(self, job_key: str) -> None:
-        """Deletes a pack only if later packs hold all its tapes, so two collectors never delete both copies."""
-        covered: set[str] = set()
-        for pack in reversed(self._catalog.lister.packs(job_key)):
-            if tapes := self._catalog.lister.in_pack(pack):
-                if tapes.keys() <= covered:
-                    self._backend.delete([pack.key])
-                covered |= tapes.keys()
-
-    def _clear_leftovers(self) -> None:
+    def _clear_leftovers(self, survey: Survey, user_key: str | None) -> None:
         backend, now = self._backend, now_us()
-        recent.prune(backend, self._user, functools.partial(shipping.removed_us, backend), now - _ABANDONED_AFTER_US)
-        backend.delete([one.key for one in backend.walk(keys.REMOVED) if one.modified_us < now - _TOMBSTONES_LAST_US])
+        tombstones = {one.key: one.modified_us for one in backend.walk(keys.REMOVED)}
+
+        @functools.cache
+        def removed_us(name: str) -> int:
+            return shipping.removed_us(backend, name) if keys.tombstone(name) in tombstones else 0
+
+        survey.save(user_key, lambda one: one.time_us <= max(removed_us(one.job_key), removed_us(one.attempt_id)))
+        self._catalog.index.tidy(now - _ABANDONED_AFTER_US)
+        backend.delete([key for key, written_us in tombstones.items() if written_us < now - _TOMBSTONES_LAST_US])
         backend.delete([one.key for one in backend.walk(keys.PROBES) if one.modified_us < now - _ABANDONED_AFTER_US])
         for prefix in (keys.REMOVED, keys.PROBES):
             backend.tidy(prefix, now - _ABANDONED_AFTER_US)
 
 
-def _footprint_of(job: StoredJob) -> JobFootprint:
+def _candidate_of(job: StoredJob) -> Candidate:
     tapes = job.tapes
     ends = (tape.outcome.time_us if tape.outcome else tape.modified_us for tape in tapes)
     is_driven = job.ledger is not None and job.ledger.claim.is_alive
     is_over = all(states.is_over(tape.facts) for tape in tapes) and job.is_settled and not is_driven
-    size = sum(packing.stored_bytes(tape.listing) for tape in tapes)
-    return JobFootprint(job.key, job.state, is_over, max(ends, default=job.origin.time_us), size)
+    size = sum(tape.listing.stored_bytes for tape in tapes)
+    return Candidate(job.key, job.state, is_over, max(ends, default=job.origin.time_us), size)
 
 
-def to_remove(jobs: Collection[JobFootprint], ended_before_us: int | None, max_bytes: int | None) -> list[JobFootprint]:
+def to_remove(jobs: Collection[Candidate], ended_before_us: int | None, max_bytes: int | None) -> list[Candidate]:
     """Chooses every job that is too old, and then enough to fit. The oldest go first, but failures go last."""
     over = [job for job in jobs if job.is_over]
     over.sort(key=lambda job: (_REMOVAL_ORDER.get(job.state, 2), job.ended_us))

@@ -5,7 +5,7 @@ import itertools
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from msgspec.structs import replace
 
@@ -20,8 +20,7 @@ from jobtape._jobs.verdict_pages import Verdicts, element_of, is_about, label_of
 from jobtape._schedulers import launch_output
 from jobtape._secrets import detection
 from jobtape._secrets.masking import Masker
-from jobtape._store.backends.interface import Backend, Entry
-from jobtape._store.listing import Listing
+from jobtape._store.backends.interface import Backend
 from jobtape._store.recent import RecentEntry
 from jobtape._store.tape import StoredTape
 
@@ -42,6 +41,8 @@ class RecordedJobs(Protocol):
     backend: Backend
     answers: SchedulerAnswers
     shares_array: dict[tuple[str, str], tuple[int, bool]]
+
+    def upgrade(self) -> None: ...
 
     def recent(self, user: str | None = None) -> Iterator[RecentEntry]: ...
 
@@ -130,22 +131,15 @@ def store(catalog: RecordedJobs, job: StoredJob, in_memory: "list[InMemoryTape]"
     if in_memory:
         from jobtape._store.packing import Packer
 
+        catalog.upgrade()
         Packer(catalog.backend, job.key).add(in_memory, is_last=True)
 
 
 def readable(tape: "InMemoryTape") -> StoredTape:
     """Returns a placeholder that is read from memory, since the store may be one that we cannot write."""
     prefix = tape.members[0].key.removesuffix(keys.START)
-    objects = {key.removeprefix(prefix): Entry(key, len(data), time_us) for key, data, time_us in tape.members}
-    listing = Listing(_Objects({member.key: member.data for member in tape.members}), objects, None, True)
-    return StoredTape(prefix, listing, lambda: listing, now_us)
-
-
-class _Objects(NamedTuple):
-    by_key: dict[str, bytes]
-
-    def get(self, key: str, start: int = 0, end: int | None = None) -> bytes | None:
-        return self.by_key[key][start:end] if key in self.by_key else None
+    objects = {member.key.removeprefix(prefix): member.data for member in tape.members}
+    return StoredTape.in_memory(prefix, objects, tape.members[0].modified_us)
 
 
 def make_placeholder(

@@ -5,19 +5,20 @@ That write is a record of the removal. It is deleted last, and until then anyone
 
 import contextlib
 import os
+from collections.abc import Callable
 
 from msgspec.structs import replace
 
 from jobtape._base.errors import Refused, StoreUnavailable
 from jobtape._base.units import now_us
 from jobtape._format import keys, ranges, records
-from jobtape._format.batches import DriverRecord, Halt, Removal
+from jobtape._format.batches import Halt, Removal
 from jobtape._format.records import SUCCEEDED, Tombstone
 from jobtape._jobs.catalog import Catalog
 from jobtape._jobs.job import StoredJob
-from jobtape._store import packing, recent
+from jobtape._store import packing
 from jobtape._store.backends.interface import Entry
-from jobtape._store.recent import JobStart
+from jobtape._store.recent import RecentEntry
 from jobtape._store.shipping import removed_us
 
 
@@ -37,14 +38,17 @@ def owners(job: StoredJob) -> set[str]:
 
 def remove(catalog: Catalog, job: StoredJob, is_whole_job: bool = True) -> None:
     """Deletes the tapes in `job`. Any other, such as one that has begun since it was read, is left whole."""
-    backend, starts = catalog.backend, [tape.start for tape in job.tapes]
+    backend = catalog.backend
+    catalog.upgrade()
+    _edit_index(catalog, job, lambda _: False)  # Without its footprint, gc looks into the job if we are killed.
     key, removal = keys.removal(job.key, os.urandom(8).hex()), _plan(catalog, job, is_whole_job)
     try:
         backend.put(key, [records.encode(removal)])
     except StoreUnavailable:  # The store may be full, which is the very reason to remove something.
         _write_to_full_store(catalog, job.key, key, removal)
-    recent.remove(backend, (JobStart(one.user, one.id, one.kind, job.name) for one in starts if not one.launch))
     _finish(catalog, job.key, removal)
+    takes_drivers = removal.is_whole_job or removal.batch is not None
+    _edit_index(catalog, job, lambda one: one.attempt_id in removal.attempts if one.task_key else takes_drivers)
     backend.delete([key])
     finish_interrupted(catalog, job.key)
     backend.tidy(keys.job(job.key), removal.time_us)
@@ -57,6 +61,14 @@ def finish_interrupted(catalog: Catalog, job_key: str) -> bool:
         _finish(catalog, job_key, removal)
         catalog.backend.delete([key])
     return bool(removals)
+
+
+def _edit_index(catalog: Catalog, job: StoredJob, drops: Callable[[RecentEntry], bool]) -> None:
+    """Takes the job's footprint out of the index, and the entries that `drops` picks. gc mends what this misses."""
+    times_us = [job.origin.time_us, *(tape.start.time_us for tape in job.tapes)]
+    for user in owners(job):
+        with contextlib.suppress(StoreUnavailable):  # The store may be full.
+            catalog.index.of(keys.key_of(user)).edit_job(job.key, min(times_us), max(times_us), drops)
 
 
 def _plan(catalog: Catalog, job: StoredJob, is_whole_job: bool) -> Removal:
@@ -125,10 +137,6 @@ def _delete(catalog: Catalog, job_key: str, removal: Removal) -> None:
         backend.delete([keys.batch(job_key)])
     left = [entry.key for entry in backend.walk(keys.job(job_key)) if not keys.is_removal(entry.key)]
     if not catalog.lister.tapes(job_key):
-        if batch:
-            found = (backend.get(key) for key in left if key.startswith(keys.drivers(job_key)))
-            drivers = filter(None, (records.decode(data, DriverRecord) for data in found))
-            recent.remove(backend, [JobStart(one.user, one.id, "map", batch.job) for one in drivers])
         backend.delete([key for key in left if removal.is_whole_job or not keys.parse_pack(key)])
 
 

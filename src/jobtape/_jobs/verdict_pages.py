@@ -101,7 +101,9 @@ class Verdicts:
     def _runs(self) -> dict[Element, dict[int, Verdict]]:
         runs: dict[Element, dict[int, Verdict]] = {}
         for _ in range(_TRIES_WHILE_REPLACED):
-            pages = {one.key: self._backend.get(one.key) for one in self._backend.walk(keys.verdicts(self._job_key))}
+            folder = keys.job(self._job_key)
+            found = (folder + name for name in self._backend.names(folder) if keys.is_verdict_page(name))
+            pages = {key: self._backend.get(key) for key in found}
             for key, data in pages.items():
                 if page := records.decode(data, _Page):
                     self._pages_read.append(key)

@@ -8,7 +8,7 @@ from jobtape._base.text import printable
 from jobtape._base.units import KIB, format_time, to_datetime
 from jobtape._format import gaps
 from jobtape._format.names import STDERR, STDOUT
-from jobtape._format.records import LOST, Gap
+from jobtape._format.records import LOST, TAPE_MISSING, Gap
 from jobtape._jobs.refs import Selection
 from jobtape._reading.following import JobFollower
 from jobtape._reading.merged_reader import MergedReader, Passage, Window
@@ -122,6 +122,8 @@ def print_to_the_end(selection: Selection, window: Window, printer: Printer) -> 
 
 
 def loss_notice(tape: StoredTape) -> str:
+    if tape.outcome and tape.outcome.reason == TAPE_MISSING:
+        return f"{tape.ref} is missing from the store, with all its output"
     return f"{tape.ref} was lost on {tape.start.host}, so the end of its output may be missing"
 
 

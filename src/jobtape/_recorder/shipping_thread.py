@@ -1,5 +1,6 @@
 """The thread that ships one tape. Only it touches the store, so a store that hangs holds nothing else."""
 
+import contextlib
 import threading
 import time
 from collections.abc import Callable
@@ -24,6 +25,7 @@ _WARN_AFTER_S = 30.0
 _BACKLOG_BYTES = 4 * MIB
 _BURST_S = 1.0
 _GOLDEN_RATIO = 0.618034
+_TIDIES_ONE_IN = 16
 
 
 class ShippingThread:
@@ -49,6 +51,7 @@ class ShippingThread:
         self._marks: list[str] = []
         self._owes_heartbeat = False
         self._last_stop: Stop | None = None
+        self._closed: Closed | None = None  # It is set once the tape is safe, whatever the store does afterwards.
 
     @property
     def is_awaited(self) -> bool:
@@ -86,7 +89,15 @@ class ShippingThread:
             self._exited_at = None
             return ExitShipped(self._start.id, self._unanswered().problem)
         self._is_abandoned = True
-        return self._unanswered()
+        return self._closed or self._unanswered()
+
+    def _tidy_store(self) -> None:
+        """Takes this tape's share of the store's upkeep, unless a kill may be coming or a worker sees to it."""
+        is_chosen = int(self._start.id[-8:], 16) % _TIDIES_ONE_IN == 0
+        if is_chosen and not self._start.launch and time.monotonic() > self._hurried_until:
+            from jobtape._jobs.upkeep import tidy_after
+
+            tidy_after(self._tape.config.location, self._start)
 
     def _unanswered(self) -> Closed:
         return Closed(self._start.id, f"the store {self._tape.config.location.url} does not answer", is_unanswered=True)
@@ -104,6 +115,9 @@ class ShippingThread:
                 self._wake.clear()
         if closed.problem is None:
             self._tape.folder.remove()
+            self._closed = closed
+            with contextlib.suppress(Exception):  # Whatever it was, the tape is safe.
+                self._tidy_store()
         self._report(closed)
 
     def _ship_until_done(self, shipper: Shipper) -> Closed:

@@ -19,7 +19,8 @@ While it runs
   signals              passes signals on to it
   outcomes             has the reasons for which jobtape ends it
 Its tape
-  recording            keeps a recorder running, settles each tape's names with the store, and follows the tape
+  admission            settles its names with the store
+  recording            keeps a recorder running, and follows the tape
   taps                 holds the job's pipes and ptys, and copies its output to where it would have gone
   short_tapes          makes a short task's tape without the recorder
 """

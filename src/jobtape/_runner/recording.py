@@ -2,7 +2,6 @@
 
 import contextlib
 import errno
-import itertools
 import os
 import shlex
 import stat
@@ -11,23 +10,20 @@ from collections.abc import Callable, Mapping, Sequence
 
 from msgspec.structs import replace
 
-from jobtape._base.errors import Error, StoreUnavailable, describe
+from jobtape._base.errors import describe
 from jobtape._base.settings import default_spool, default_store
-from jobtape._base.text import message_line, storable
+from jobtape._base.text import message_line
 from jobtape._base.units import format_size
-from jobtape._format import keys, names, records
-from jobtape._format.records import Outcome, Placement, Start, Stop
+from jobtape._format.records import Outcome, Stop
 from jobtape._recorder import messages as m
 from jobtape._recorder.messages import Channel
+from jobtape._runner.admission import WAIT_FOR_STORE_S, admit
 from jobtape._runner.monitor import Monitor
 from jobtape._runner.plan import Destination, Plan, destination_of, fit_plan
 from jobtape._runner.taps import Passthrough, Taps
-from jobtape._schedulers import scheduler_named
-from jobtape._spool.folder import RecordingConfig, Spool
-from jobtape._store.backends.connect import backend_for_writing, create_if_absent
-from jobtape._store.backends.interface import Backend
+from jobtape._spool.folder import Spool
 from jobtape._system import descriptors, host, own_processes
-from jobtape._system.loop import Loop, call_within
+from jobtape._system.loop import Loop
 from jobtape._system.own_processes import python_command, spawn_helper
 
 _PING_EVERY_S = 2.5
@@ -40,8 +36,6 @@ _KILLED_WHILE_LOADING_S = 60.0
 WAIT_FOR_READER_S = 2.0
 
 _CHECK_PASSTHROUGH_EVERY_S = 0.01
-
-_WAIT_FOR_STORE_S = 2.0
 
 
 class RecorderLink:
@@ -208,7 +202,7 @@ class Recording:
         self.monitor = Monitor(loop, self._report_vitals)
         link.recordings[self.start.id] = self
         self.resend_state()
-        loop.call_later(_WAIT_FOR_STORE_S, lambda: self.handle(m.Announced(self.start.id)))
+        loop.call_later(WAIT_FOR_STORE_S, lambda: self.handle(m.Announced(self.start.id)))
         if link.failure:
             self.continue_unrecorded(link.failure)
 
@@ -357,105 +351,3 @@ def ship_leftovers(spool: Spool) -> None:
             os.set_inheritable(lock, True)
             spawn_helper(python_command("jobtape._recorder.salvage", spool.path, str(lock)), stdin=None)
         os.close(lock)
-
-
-class _JobIdentity(records.Record, frozen=True):
-    """These fields tell a scheduler's job from another of the same id. None means unknown."""
-
-    cluster: str | None = None
-    began: str | None = None
-
-
-def admit(plan: Plan) -> tuple[RecordingConfig, str | None]:
-    """Creates the store if need be, and settles the attempt's names with it. Raises if it must not be written.
-
-    Returns the config with those names, and anything that the user should be told. A silent store is no error.
-    """
-    config, start, url = plan.config, plan.config.start, plan.config.location.url
-    backend = backend_for_writing(config.location)
-
-    def ask() -> tuple[RecordingConfig, str | None] | Error:
-        try:
-            notice = f"created a store at {url}" if create_if_absent(backend, url) else None
-            job = _claim_job(backend, start)
-            task = _claim_task(backend, plan, job)
-            named = replace(start, job=job, task=task, order_us=_order_us(backend, plan, job, task))
-            return replace(config, start=named, store_was_seen=True), notice
-        except Error as error:
-            return error
-
-    answer = call_within(_WAIT_FOR_STORE_S, ask) or StoreUnavailable(f"the store {url} is slow to answer")
-    if not isinstance(answer, Error):
-        return answer
-    if not isinstance(answer, StoreUnavailable):
-        raise answer
-    # We cannot learn which names are taken, so we choose one that cannot be.
-    task = f"{start.task}.{start.id[-8:]}" if plan.allocation else start.task
-    return replace(config, start=replace(start, task=task)), f"{answer}; output will wait in the spool"
-
-
-def _claim_job(backend: Backend, start: Start) -> str:
-    """Returns the default name, or NAME.2, NAME.3, … if another job has had the same id, on any cluster."""
-    if not start.placement or start.job != names.default_job("", start.placement):
-        return start.job
-    ours, newest = _identity_of(start.placement), None
-    for number in itertools.count(1):
-        name = start.job + f".{number}" * (number > 1)
-        if (data := backend.get(keys.owner(name))) is None:
-            if newest and _claim_element(backend, newest, start.placement):
-                return newest
-            newest = None
-            if backend.create(keys.owner(name), records.encode(ours)):
-                _claim_element(backend, name, start.placement)
-                break
-            data = backend.get(keys.owner(name))
-        theirs = records.decode(data, _JobIdentity) or _JobIdentity()
-        if _may_be_equal(ours.cluster, theirs.cluster) and _may_be_equal(ours.began, theirs.began):
-            newest = name
-    return name
-
-
-def _claim_element(backend: Backend, job: str, placement: Placement) -> bool:
-    """Returns False if the job has had this run of this element at another time, which proves it an older array."""
-    scheduler = scheduler_named(placement.scheduler)
-    _, began = scheduler.run_stamp(placement, os.environ)
-    if placement.array_index is None or not scheduler.counts_restarts or not began:
-        return True
-    key, ours = keys.element_claim(job, placement.array_index, placement.restarts), os.fsencode(began)
-    if (theirs := backend.get(key)) is None and not backend.create(key, ours):
-        theirs = backend.get(key)
-    return not theirs or theirs == ours
-
-
-def _identity_of(placement: Placement) -> _JobIdentity:
-    began = scheduler_named(placement.scheduler).job_stamp(placement, os.environ)
-    return _JobIdentity(placement.cluster and storable(placement.cluster), storable(began) if began else None)
-
-
-def _may_be_equal(ours: str | None, theirs: str | None) -> bool:
-    return ours is None or theirs is None or ours == theirs
-
-
-def _claim_task(backend: Backend, plan: Plan, job: str) -> str:
-    """Returns the default name, or the first of NAME.2, NAME.3, … that this allocation has not used."""
-    start = plan.config.start
-    if plan.allocation is None:
-        return start.task
-    claims = keys.claims(job, plan.allocation, start.task)
-    number = sum(1 for _ in backend.walk(claims)) + 1
-    while not backend.create(f"{claims}{number}", b""):
-        number += 1
-    return start.task if number == 1 else f"{start.task}.{number}"
-
-
-def _order_us(backend: Backend, plan: Plan, job: str, task: str) -> int | None:
-    """Returns a time that sorts after all of a task's attempts, if this host's clock would not give one."""
-    start = plan.config.start
-    is_counted = plan.allocation and start.placement and scheduler_named(start.placement.scheduler).counts_restarts
-    if plan.is_new_job or (is_counted and start.job == names.default_job("", start.placement)):
-        return None
-    from jobtape._store.listing import TapeLister
-
-    ids = TapeLister(backend, False, lambda _: None).attempt_ids(keys.key_of(job), keys.key_of(task))
-    after_us = names.time_of_id(max(ids)) + len(ids) if ids else 0  # The count orders attempts from slow hosts.
-    return after_us if after_us > start.time_us else None

@@ -4,13 +4,14 @@ A pack is durable before any source that it covers is deleted, and readers prefe
 be killed or raced at any point, and the worst that it leaves is a second copy for the next `gc`.
 """
 
+import collections
 import contextlib
 import functools
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Generic, NamedTuple, TypeVar
 
-from jobtape._base.units import KIB
+from jobtape._base.units import KIB, now_us
 from jobtape._format import gaps, keys, packs, pieces, records
 from jobtape._format.packs import MAX_PACK_BYTES, Member, TapeSummary
 from jobtape._format.pieces import Frame, Piece
@@ -23,7 +24,7 @@ T = TypeVar("T")
 
 _ALWAYS_JOINED_BYTES = 16 * KIB
 
-_MAX_TAPE_BYTES = 256 * KIB
+MAX_TAPE_BYTES = 256 * KIB
 
 _NO_VITALS = ResourceUsage()
 
@@ -39,10 +40,10 @@ class ZipAppender(Generic[T]):
     """Appends to one writer's zip files, and joins them as it goes, so that they stay few.
 
     A file is durable before those that it replaces are deleted. `name` returns a new key for a file with the given
-    items.
+    items and size.
     """
 
-    def __init__(self, backend: Backend, name: Callable[[list[T]], str]) -> None:
+    def __init__(self, backend: Backend, name: Callable[[list[T], int], str]) -> None:
         self._backend = backend
         self._name = name
         self._files: list[_File[T]] = []
@@ -60,9 +61,9 @@ class ZipAppender(Generic[T]):
             replaced.append(older.key)
             joined = _File("", older.items + joined.items, older.members + joined.members, older.size + joined.size)
         if items or len(replaced) > 1:
-            parts, key = packs.write(joined.items, joined.members), self._name(joined.items)
-            self._backend.put(key, parts)
-            joined = joined._replace(key=key, size=sum(map(len, parts)))
+            parts = packs.write(joined.items, joined.members)
+            self._backend.put(key := self._name(joined.items, size := sum(map(len, parts))), parts)
+            joined = joined._replace(key=key, size=size)
             self._files = [*files, joined] if joined.size < MAX_PACK_BYTES // 2 else []
             self._replaced += replaced
         self._backend.delete(self._replaced)
@@ -113,33 +114,49 @@ def tape_of_objects(prefix: str, objects: dict[str, bytes], modified_us: int) ->
     return InMemoryTape(packs.summarize(prefix, start, end.outcome if end else None), members)
 
 
-def packable(tapes: dict[str, Listing]) -> dict[str, Listing]:
-    """Picks the tapes that belong in new packs: small finished loose ones, and those in half-empty packs."""
-    loose = {prefix: listing for prefix, listing in tapes.items() if listing.pack is None and _is_small(listing)}
-    packed = {prefix: one for prefix, one in tapes.items() if one.pack and one.pack.size < MAX_PACK_BYTES // 2}
-    return loose | packed if loose or len({listing.pack for listing in packed.values()}) > 1 else {}
+def packable(lister: TapeLister, job_key: str) -> tuple[list[Entry], dict[str, Listing]]:
+    """Picks what belongs in new packs: those that are half empty or share a tape, and small finished loose tapes."""
+    loose = {prefix: one for prefix, one in lister.tapes(job_key).items() if one.pack is None and _is_small(one)}
+    contents = {pack: tapes for pack in lister.packs(job_key) if (tapes := lister.in_pack(pack))}
+    copies = collections.Counter(prefix for tapes in contents.values() for prefix in tapes)
+    sharing = [pack for pack, tapes in contents.items() if any(copies[prefix] > 1 for prefix in tapes)]
+    found = [pack for pack in contents if pack.size < MAX_PACK_BYTES // 2 or pack in sharing]
+    return (found, loose) if loose or len(found) > 1 else ([], {})
 
 
-def pack(backend: Backend, lister: TapeLister, job_key: str, tapes: dict[str, Listing]) -> None:
-    """Moves `tapes` into new packs. Raises SourceGone, with nothing lost, if they change meanwhile."""
+def repack(
+    backend: Backend, lister: TapeLister, job_key: str, old_packs: list[Entry], loose: dict[str, Listing]
+) -> None:
+    """Moves the tapes of `old_packs`, and `loose`, into new packs. A damaged pack is left as it is.
+
+    Raises SourceGone, with nothing lost, if they change meanwhile.
+    """
     tombstone = backend.get(keys.tombstone(job_key))
-    written = write_packs(backend, job_key, tapes)
+    contents = {pack: tapes for pack in old_packs if (tapes := lister.in_pack(pack))}
+    written = write_packs(backend, job_key, dict(collections.ChainMap(*contents.values(), loose)))
     if backend.get(keys.tombstone(job_key)) != tombstone:  # The job was removed meanwhile.
         backend.delete(written)
         raise SourceGone
-    old_packs = {listing.pack for listing in tapes.values() if listing.pack}
-    backend.delete([old.key for old in old_packs if (lister.in_pack(old) or {}).keys() <= tapes.keys()])
-    loose = (listing for listing in tapes.values() if not listing.pack)
-    delete_loose(backend, [entry for listing in loose for entry in listing.objects.values()])
+    backend.delete([pack.key for pack in contents])
+    delete_loose(backend, [entry for listing in loose.values() for entry in listing.objects.values()])
 
 
 def write_packs(backend: Backend, job_key: str, tapes: dict[str, Listing]) -> list[str]:
     """Copies the tapes into new packs, and returns the packs' keys."""
-    written = []
-    for summaries, members in _split_into_packs(_read(prefix, tapes[prefix]) for prefix in sorted(tapes)):
-        written.append(_new_key(job_key, summaries))
-        backend.put(written[-1], packs.write(summaries, members))
-    return written
+    in_memory = (_read(prefix, tapes[prefix]) for prefix in sorted(tapes))
+    return [_put_pack(backend, job_key, *contents) for contents in _split_into_packs(in_memory)]
+
+
+def pack_alone(backend: Backend, prefix: str, objects: dict[str, bytes]) -> None:
+    """Stores a finished tape as a pack of its own. `objects` are named by their keys within the tape."""
+    tape = tape_of_objects(prefix, objects, now_us())
+    _put_pack(backend, keys.job_key_in(prefix), [tape.summary], tape.members)
+
+
+def _put_pack(backend: Backend, job_key: str, summaries: list[TapeSummary], members: list[Member]) -> str:
+    parts = packs.write(summaries, members)
+    backend.put(key := _new_key(job_key, summaries, sum(map(len, parts))), parts)
+    return key
 
 
 def delete_loose(backend: Backend, entries: list[Entry]) -> None:
@@ -148,12 +165,8 @@ def delete_loose(backend: Backend, entries: list[Entry]) -> None:
     backend.delete([entry.key for entry in entries if not entry.key.endswith("/" + keys.START)])
 
 
-def stored_bytes(listing: Listing) -> int:
-    return sum(entry.size for entry in listing.objects.values())
-
-
 def _is_small(listing: Listing) -> bool:
-    return keys.END in listing.objects and stored_bytes(listing) <= _MAX_TAPE_BYTES
+    return keys.END in listing.objects and listing.stored_bytes <= MAX_TAPE_BYTES
 
 
 def _read(prefix: str, listing: Listing) -> InMemoryTape:
@@ -166,9 +179,9 @@ def _read(prefix: str, listing: Listing) -> InMemoryTape:
     return tape_of_objects(prefix, objects, max(entry.modified_us for entry in listing.objects.values()))
 
 
-def _new_key(job_key: str, summaries: list[TapeSummary]) -> str:
+def _new_key(job_key: str, summaries: list[TapeSummary], size: int) -> str:
     task_keys = [summary.task_key for summary in summaries]
-    return keys.pack(job_key, min(task_keys), max(task_keys), os.urandom(6).hex())
+    return keys.pack(job_key, keys.PackName(min(task_keys), max(task_keys), size), os.urandom(6).hex())
 
 
 def _split_into_packs(tapes: Iterable[InMemoryTape]) -> Iterator[tuple[list[TapeSummary], list[Member]]]:

@@ -1,77 +1,214 @@
-"""The index of each user's recent jobs. Only this module reads or writes the keys under `recent/`.
+"""The index of each user's attempts, newest first. Only this module reads or writes the keys under `recent/`.
 
-An entry is an empty object whose key says it all. Its time counts backwards, so that a listing gives the newest
-first, and is split over folders so that none grows large. An entry is written after its job, and deleted after it.
+An entry begins as an empty object whose name says it all. It is written after its tape's start record. Later, entries
+are folded into pages, where each may carry the footprint of its job. A page never changes, and is durable before what
+it replaces is deleted. So anyone may fold at any time, and the worst that a race or a kill leaves is a second copy.
 """
 
+import contextlib
+import functools
 import heapq
-from collections.abc import Callable, Iterable, Iterator
+import os
+import re
+import zlib
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import NamedTuple
 
-from jobtape._format import keys
+from jobtape._format import keys, records
 from jobtape._format.names import time_of_id
 from jobtape._store.backends.interface import Backend
 
+ENTRIES_IN_A_PAGE = 2048
+
 _PREFIX = "recent/"
 _LATEST_US = 16**14 - 1
+_PAGES_KEPT = 8
+_ENTRY = re.compile(r"([0-9a-f]{14})\.(\w+)\.([a-z0-9-]+)(?:\.([a-z0-9-]+)\.([0-9a-f]{8}))?")
+_PAGE = re.compile(r"([0-9a-f]{14})-([0-9a-f]{14})-([0-9]{1,9})-([0-9a-f]{8})-[0-9a-f]+\.page")
 
 
 class RecentEntry(NamedTuple):
-    """One attempt or driver of a job. These sort newest first."""
+    """One attempt of a job, or one driver of it, which has no task. These sort newest first."""
 
     age: str
     kind: str
     job_key: str
+    task_key: str = ""
+    id_suffix: str = ""
+
+    @classmethod
+    def of_job(cls, job_key: str, kind: str, record_id: str) -> "RecentEntry":
+        return cls(_age_of(time_of_id(record_id)), kind, job_key)
+
+    @classmethod
+    def of_tape(cls, prefix: str, kind: str) -> "RecentEntry":
+        job = cls.of_job(keys.job_key_in(prefix), kind, keys.id_in(prefix))
+        return job._replace(task_key=keys.task_key_in(prefix), id_suffix=keys.id_in(prefix)[-8:])
 
     @property
     def time_us(self) -> int:
         return _LATEST_US - int(self.age, 16)
 
-
-class JobStart(NamedTuple):
-    """What an entry is made from. `id` is that of the attempt or the driver."""
-
-    user: str
-    id: str
-    kind: str
-    job: str
+    @property
+    def attempt_id(self) -> str:
+        return f"{self.time_us:014x}-{self.id_suffix}"
 
     @property
-    def key(self) -> str:
-        age = f"{_LATEST_US - time_of_id(self.id):014x}"
-        return f"{_folder_of(self.user)}{age[:4]}/{age[4:6]}/{age[6:8]}/{age[8:]}.{self.kind}.{keys.key_of(self.job)}"
+    def name(self) -> str:
+        return ".".join(filter(None, self))
 
 
-def add(backend: Backend, start: JobStart) -> None:
-    backend.put(start.key, [])
+class Footprint(records.Record, frozen=True, array_like=True):
+    """What a finished job was like, when the entries that carry this were all that it had.
+
+    `places` is a checksum of the keys of its packs and loose tapes, so one listing shows whether they have changed.
+    `is_all_well` if every attempt succeeded, and no scheduler can say otherwise. `is_tidy` if gc has nothing to do.
+    """
+
+    state: str
+    ended_us: int
+    stored_bytes: int
+    places: int
+    is_all_well: bool
+    is_tidy: bool
 
 
-def remove(backend: Backend, starts: Iterable[JobStart]) -> None:
-    backend.delete([start.key for start in starts])
+Rows = dict[RecentEntry, Footprint | None]
 
 
-def newest_first(backend: Backend, user: str | None) -> Iterator[RecentEntry]:
-    """Yields one user's entries, or everybody's. The first few are cheap, however many there are."""
-    folders = [_folder_of(user)] if user else [f"{_PREFIX}{user_key}/" for user_key in backend.folders(_PREFIX)]
-    return heapq.merge(*(filter(None, (_parse(one.key) for one in backend.walk(folder))) for folder in folders))
+class Page(NamedTuple):
+    """A page as its name describes it. `age` is that of its newest entry."""
+
+    age: str
+    oldest_age: str
+    size: int
+    checksum: int
+    key: str
+
+    def overlaps(self, first_us: int, last_us: int) -> bool:
+        return self.age <= _age_of(first_us) and self.oldest_age >= _age_of(last_us)
 
 
-def prune(backend: Backend, user: str | None, removed_us: Callable[[str], int], abandoned_before_us: int) -> None:
-    """Deletes the entries that a killed `rm` left. `removed_us` gives the time at which a job was removed."""
-    found = [one.key for one in backend.walk(_folder_of(user) if user else _PREFIX)]
-    job_keys = set(backend.folders(keys.JOBS))  # They are listed second, since a job is written before its entry.
-    for key in found:
-        if (entry := _parse(key)) and entry.job_key not in job_keys and removed_us(entry.job_key) >= entry.time_us:
-            backend.delete([key])
-    backend.tidy(_PREFIX, abandoned_before_us)
+class UnusablePage(Exception):
+    """A page is damaged, or has been replaced since it was listed."""
 
 
-def _folder_of(user: str) -> str:
-    return f"{_PREFIX}{keys.key_of(user)}/"
+class UserIndex:
+    """One listing of one user's index. `loose` maps the entries that are in no page to their keys."""
+
+    def __init__(self, backend: Backend, user_key: str, fetch: Callable[[Page], bytes | None]) -> None:
+        self.user_key = user_key
+        self._backend, self._fetch, self._folder = backend, fetch, f"{_PREFIX}{user_key}/"
+        names = backend.names(self._folder)
+        self.loose = {entry: self._folder + name for name in names if (entry := _parse_entry(name))}
+        self.pages = [
+            Page(found[1], found[2], int(found[3]), int(found[4], 16), self._folder + name)
+            for name in names
+            if (found := _PAGE.fullmatch(name))
+        ]
+        self._subfolders = [name for name in names if name.endswith("/")]
+
+    @property
+    def size(self) -> int:
+        return len(self.loose) + sum(page.size for page in self.pages) + ENTRIES_IN_A_PAGE * len(self._subfolders)
+
+    def newest_first(self) -> Iterator[RecentEntry]:
+        """Yields every entry, and reads a page only when it is reached. Raises UnusablePage."""
+        ahead: list[RecentEntry] = []
+        nested = (entry for entry, _ in self.nested())
+        parts: list[Iterable[RecentEntry | Page]] = [self.pages, sorted(self.loose), nested]
+        for part in heapq.merge(*parts, key=lambda part: part.age):
+            while ahead and ahead[0].age < part.age:
+                yield heapq.heappop(ahead)
+            for entry in self.rows_in(part) if isinstance(part, Page) else [part]:
+                heapq.heappush(ahead, entry)
+        yield from sorted(ahead)
+
+    def nested(self) -> Iterator[tuple[RecentEntry, str]]:
+        """Yields the entries that format 1 spread over folders, each with its key."""
+        for found in (one for name in self._subfolders for one in self._backend.walk(self._folder + name)):
+            if entry := _parse_entry(found.key.removeprefix(self._folder).replace("/", "")):
+                yield entry, found.key
+
+    def rows_in(self, page: Page, job_key: str = "") -> Rows:
+        """Returns a page's rows, or only those of one job. Raises UnusablePage."""
+        if (data := self._fetch(page)) is None:
+            raise UnusablePage
+        needle = job_key.encode()
+        lines = (line.partition(b" ") for line in data.splitlines() if needle in line) if needle in data else ()
+        rows = {_parse_entry(name.decode(errors="replace")): _parse_footprint(rest) for name, _, rest in lines}
+        return {entry: found for entry, found in rows.items() if entry and job_key in ("", entry.job_key)}
+
+    def entries_of(self, job_key: str, pages: Iterable[Page]) -> set[RecentEntry]:
+        """Returns a job's entries that are loose or in these pages. It passes over a page that cannot be used."""
+        found = {entry for entry in self.loose if entry.job_key == job_key}
+        for page in pages:
+            with contextlib.suppress(UnusablePage):
+                found.update(self.rows_in(page, job_key))
+        return found
+
+    def replace(self, old_keys: Collection[str], rows: Rows) -> None:
+        """Writes `rows` as new pages, and then deletes the pages and loose entries that they came from."""
+        entries = sorted(rows, reverse=True)  # The oldest fill their pages, since new entries join the newest.
+        for first in range(0, len(entries), ENTRIES_IN_A_PAGE):
+            some = entries[first : first + ENTRIES_IN_A_PAGE][::-1]
+            data = b"".join(b"%s %s\n" % (one.name.encode(), _spell_footprint(rows[one])) for one in some)
+            name = f"{some[0].age}-{some[-1].age}-{len(some)}-{zlib.crc32(data):08x}-{os.urandom(4).hex()}.page"
+            self._backend.put(self._folder + name, [data])
+        self._backend.delete(list(old_keys))
+
+    def edit_job(self, job_key: str, first_us: int, last_us: int, drops: Callable[[RecentEntry], bool]) -> None:
+        """Clears the footprint from a job's entries of that time, and deletes those that `drops` picks."""
+        self._backend.delete([key for entry, key in self.loose.items() if entry.job_key == job_key and drops(entry)])
+        for page in (page for page in self.pages if page.overlaps(first_us, last_us)):
+            with contextlib.suppress(UnusablePage):
+                own = self.rows_in(page, job_key)
+                if (kept := {entry: None for entry in own if not drops(entry)}) != own:
+                    others = {entry: found for entry, found in self.rows_in(page).items() if entry not in own}
+                    self.replace([page.key], others | kept)
 
 
-def _parse(key: str) -> RecentEntry | None:
-    parts = "".join(key.split("/")[2:]).split(".")
-    if len(parts) == 3 and len(parts[0]) == 14 and not parts[0].strip("0123456789abcdef"):
-        return RecentEntry(*parts)
-    return None
+class Index:
+    """Every user's index. It keeps the last few pages that it has read."""
+
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+        self._fetch = functools.lru_cache(_PAGES_KEPT)(functools.partial(_fetch_page, backend))
+
+    def user_keys(self) -> list[str]:
+        return [name[:-1] for name in self._backend.names(_PREFIX) if name.endswith("/")]
+
+    def of(self, user_key: str) -> UserIndex:
+        return UserIndex(self._backend, user_key, self._fetch)
+
+    def tidy(self, before_us: int) -> None:
+        self._backend.tidy(_PREFIX, before_us)
+
+
+def key_of_entry(user: str, entry: RecentEntry) -> str:
+    return f"{_PREFIX}{keys.key_of(user)}/{entry.name}"
+
+
+def add(backend: Backend, user: str, entry: RecentEntry) -> None:
+    backend.put(key_of_entry(user, entry), [])
+
+
+def _age_of(time_us: int) -> str:
+    return f"{_LATEST_US - time_us:014x}"
+
+
+def _parse_entry(name: str) -> RecentEntry | None:
+    return RecentEntry(*found.groups("")) if (found := _ENTRY.fullmatch(name)) else None
+
+
+def _parse_footprint(data: bytes) -> Footprint | None:
+    return records.decode(data, Footprint) if data else None
+
+
+def _spell_footprint(footprint: Footprint | None) -> bytes:
+    return records.encode(footprint).strip() if footprint else b""
+
+
+def _fetch_page(backend: Backend, page: Page) -> bytes | None:
+    data = backend.get(page.key)
+    return data if data is not None and zlib.crc32(data) == page.checksum else None

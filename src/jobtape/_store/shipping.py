@@ -7,6 +7,7 @@ The order of writes is what makes a kill at any point harmless:
 2. A stream's pieces go in order. A gap goes before any piece that lies past it, and a masked range before its piece.
 3. A segment is deleted only when the store has it, and a piece only when a gap on record in the store,
    or a larger piece, covers it.
+4. A small finished tape becomes a pack, which is durable before anything loose of it is deleted.
 
 The store's listing is the only account of what was shipped. So after a failure, or in a new process,
 shipping lists the tape and goes on from there.
@@ -16,17 +17,20 @@ import contextlib
 import time
 from collections.abc import Callable, Iterator
 
+from jobtape._base.errors import StoreUnavailable
 from jobtape._base.units import now_us
 from jobtape._format import gaps, keys, records
 from jobtape._format.keys import Span
 from jobtape._format.names import FILE_PREFIX
 from jobtape._format.pieces import Frame, Piece, compress, count_lines, regroup
-from jobtape._format.records import Extent, Gap, Heartbeat, TapeEnd, Tombstone
+from jobtape._format.records import Extent, Gap, Heartbeat, Outcome, TapeEnd, Tombstone
 from jobtape._spool.stream import SpooledStream
 from jobtape._spool.tape import SpooledTape
 from jobtape._store import recent
 from jobtape._store.backends.connect import check_still_there, create_if_absent
 from jobtape._store.backends.interface import Backend, Entry
+from jobtape._store.listing import TapeLister
+from jobtape._store.packing import MAX_TAPE_BYTES, Packer, pack_alone
 from jobtape._store.piece import PieceGone, StoredPiece, choose_merge, piece_limit, seal
 
 HEARTBEAT_S = 40.0
@@ -53,7 +57,7 @@ class Shipper:
         self._piece_bytes = piece_limit(tape.config.limits.keep_bytes)
         self._knows_store = False
         self._was_announced = False
-        self._is_complete = False
+        self._is_complete = self._has_only_start = False
         self._pieces: dict[str, dict[Span, Entry]] = {}
         self._unmergeable: set[str] = set()
         self._lines: dict[str, int | None] = {}
@@ -77,15 +81,18 @@ class Shipper:
             check_still_there(self._backend, config.location.url, is_batch=start.launch is not None)
         listed = {entry.key.removeprefix(self._prefix): entry for entry in self._backend.walk(self._prefix)}
         self._is_complete = keys.END in listed
-        if keys.START not in listed:
+        if keys.START not in listed and self._is_packed():
+            self._is_complete = True
+        elif keys.START not in listed:
             self.was_removed = (self._is_late or self._was_announced) and self._has_tombstone()
             if not self.was_removed:
                 self._put(self._prefix + keys.START, [records.encode(start)])
         if not self.was_removed and not self._is_complete:
             if start.launch is None:  # A batch's driver writes one such key for all its tasks.
-                recent.add(self._backend, recent.JobStart(start.user, start.id, start.kind, start.job))
+                recent.add(self._backend, start.user, recent.RecentEntry.of_tape(self._prefix, start.kind))
                 self._after_write()
             self._resume(listed)
+        self._has_only_start = listed.keys() <= {keys.START}
         self._knows_store = self._was_announced = True
 
     def ship(self, with_heartbeat: bool = False) -> bool:
@@ -128,6 +135,8 @@ class Shipper:
                 self._advance(stream, size)
             self.has_shipped_exit = exit_record is not None
             return outcome is not None
+        if outcome is not None and self._pack_from_spool(outcome, began_us):
+            return True
         # If a kill is coming, the job's own output matters most, and the least backlog is surest to arrive.
         sizes.sort(key=lambda item: (item[0].name.startswith(FILE_PREFIX), item[1] - item[0].shipped))
         for stream, size in sizes:
@@ -143,11 +152,44 @@ class Shipper:
         if outcome is not None:
             self._put(self._prefix + keys.END, [records.encode(TapeEnd(outcome, tape.status(began_us)))])
             self._is_complete = True
+            self._pack_from_store()
         elif exit_record and not self.has_shipped_exit:
             self._publish_status(force=True)
             self._put(self._prefix + keys.EXIT, [records.encode(exit_record)])
             self.has_shipped_exit = True
         return self._is_complete
+
+    def _pack_from_spool(self, outcome: Outcome, began_us: int) -> bool:
+        """Stores a short tape in one write, and returns whether it could. It cannot once a part has been shipped."""
+        start, streams = self._tape.config.start, list(self._tape.streams.values())
+        if start.launch or not self._has_only_start or any(stream.gaps or stream.shipped for stream in streams):
+            return False
+        if sum(stream.size for stream in streams) > MAX_TAPE_BYTES:
+            return False
+        objects = {keys.START: records.encode(start)}
+        for stream in streams:
+            sealed = list(seal(self._tape.masked_frames(stream, 0, stream.size), 0, self._piece_bytes))
+            if sum(piece.span.size for piece in sealed) != stream.size:  # The spool is damaged.
+                return False
+            objects |= {keys.piece(stream.name, piece.span): b"".join(piece.parts()) for piece in sealed}
+        objects[keys.END] = records.encode(TapeEnd(outcome, self._tape.status(began_us)))
+        pack_alone(self._backend, self._prefix, objects)
+        self._is_complete = True
+        with contextlib.suppress(StoreUnavailable):  # The tape is safe, and gc clears up.
+            self._backend.delete([self._prefix + keys.START])
+        return True
+
+    def _pack_from_store(self) -> None:
+        """Moves a complete tape into a pack if it is small. A batch's worker does that for many tapes at once."""
+        stored_bytes = sum(entry.size for held in self._pieces.values() for entry in held.values())
+        if not self._tape.config.start.launch and stored_bytes <= MAX_TAPE_BYTES:
+            with contextlib.suppress(StoreUnavailable):
+                Packer(self._backend, keys.job_key_in(self._prefix)).add([], [self._prefix], is_last=True)
+
+    def _is_packed(self) -> bool:
+        """Tells whether an earlier owner finished the tape, and was killed before it had cleared the spool."""
+        is_finished = self._tape.outcome is not None
+        return is_finished and TapeLister(self._backend, False, lambda _: None).tape(self._prefix).pack is not None
 
     def _ship_stream(self, stream: SpooledStream, size: int) -> None:
         while (cursor := stream.shipped) < size:
@@ -250,6 +292,7 @@ class Shipper:
         return any(start.time_us <= removed_us(self._backend, name) for name in (keys.key_of(start.job), start.id))
 
     def _put(self, key: str, parts: list[bytes]) -> None:
+        self._has_only_start = False
         self._backend.put(key, parts)
         self._after_write()
 

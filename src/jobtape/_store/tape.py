@@ -66,6 +66,13 @@ class _SpoolSnapshot(NamedTuple):
     exit: CommandExit | None = None
 
 
+class _Objects(NamedTuple):
+    by_key: dict[str, bytes]
+
+    def get(self, key: str, start: int = 0, end: int | None = None) -> bytes | None:
+        return self.by_key[key][start:end] if key in self.by_key else None
+
+
 class StoredTape:
     """A snapshot of a tape, which holds until `refresh`. Its records are fetched when they are first needed."""
 
@@ -96,6 +103,13 @@ class StoredTape:
         """Returns a tape that is read from this host's spool. Without `list_again`, it never asks the store."""
         nothing = Listing(backend, {})
         return cls(keys.tape(start.job, start.task, start.id), nothing, list_again or (lambda: nothing), now_us, start)
+
+    @classmethod
+    def in_memory(cls, prefix: str, objects: dict[str, bytes], time_us: int) -> "StoredTape":
+        """Returns a finished tape that no store has. `objects` are named by their keys within the tape."""
+        entries = {name: Entry(prefix + name, len(data), time_us) for name, data in objects.items()}
+        listing = Listing(_Objects({prefix + name: data for name, data in objects.items()}), entries, None, True)
+        return cls(prefix, listing, lambda: listing, now_us)
 
     def join_task(self, position: AttemptOrder, scheduler_records: SchedulerRecords | None, suffix: str = "") -> None:
         """Gives the tape what only the rest of its job can tell. Its position may change as other attempts appear."""

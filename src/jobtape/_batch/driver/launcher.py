@@ -50,7 +50,7 @@ class Launcher:
         self.reports: dict[LaunchId, Report] = {}
         self._batch, self._schedule, ledger = batch, batch.schedule, batch.ledger
         self._pages: ZipAppender[LedgerEntry] = ZipAppender(
-            ledger.backend, lambda _: keys.ledger_page(ledger.job_key, os.urandom(6).hex())
+            ledger.backend, lambda _items, _size: keys.ledger_page(ledger.job_key, os.urandom(6).hex())
         )
         self._never_sent: set[int] = set()
         self._tries = collections.Counter[int]()

@@ -70,7 +70,7 @@ class Lease:
 
     def announce(self) -> None:
         """Makes the job its user's newest."""
-        recent.add(self._backend, recent.JobStart(self._record.user, self._record.id, "map", self._job))
+        recent.add(self._backend, self._record.user, recent.RecentEntry.of_job(self._job_key, "map", self._record.id))
 
     def check(self) -> None:
         """Raises HasDriver if the job was removed, or taken over while this process was suspended."""

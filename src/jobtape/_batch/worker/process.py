@@ -332,7 +332,7 @@ def _await_assignment(private: PrivateFolder, number: int) -> Assignment:
     """Reads the assignment, which a shared file system may take a while to show."""
     backend, deadline = private.backend, time.monotonic() + NEW_FILE_LAG_S
     while (assignment := private.assignment(number)) is None:
-        if not backend.folders(keys.JOBS) or time.monotonic() > deadline:
+        if not backend.names(keys.JOBS) or time.monotonic() > deadline:
             raise NotFound("the store there does not hold the job; is it on a file system that the nodes share?")
         time.sleep(1)
     return assignment

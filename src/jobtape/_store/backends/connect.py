@@ -1,5 +1,7 @@
 """Opens the back end of a store's location, and checks or creates its format file."""
 
+import contextlib
+
 from jobtape._base.errors import Refused, StoreUnavailable, install_hint
 from jobtape._base.settings import CLOUDS, Location
 from jobtape._format import keys, records
@@ -32,11 +34,11 @@ def backend_for_writing(location: Location) -> Backend:
     return backend_for(location)
 
 
-def check_format(backend: Backend, url: str) -> bool:
-    """Returns whether the store exists. Raises Refused if this release might misread or damage it."""
+def check_format(backend: Backend, url: str) -> int:
+    """Returns the store's format, or 0 if there is none. Raises Refused if we might misread or damage it."""
     data = backend.get(keys.FORMAT)
     if not data:
-        return False
+        return 0
     found = records.decode(data, Format)
     if found is None:
         raise Refused(f"the store {url} has a damaged {keys.FORMAT}, so its format is unknown")
@@ -44,7 +46,7 @@ def check_format(backend: Backend, url: str) -> bool:
         raise Refused(
             f"the store {url} has format {found.format}, newer than this jobtape's {FORMAT_VERSION}; upgrade jobtape"
         )
-    return True
+    return max(found.format, 1)
 
 
 def check_still_there(backend: Backend, url: str, is_batch: bool) -> None:
@@ -61,15 +63,21 @@ def check_still_there(backend: Backend, url: str, is_batch: bool) -> None:
 
 
 def create_if_absent(backend: Backend, url: str) -> bool:
-    """Makes sure that there is a store of our format, and says whether this call created it."""
+    """Makes sure that there is a store of our format, and says whether this call created it.
+
+    An older store keeps its objects. Only its number is raised, so that an older release does not misread it.
+    """
+    record = records.encode(Format(FORMAT_VERSION))
     try:
-        if check_format(backend, url):
+        if found := check_format(backend, url):
+            with contextlib.suppress(StoreUnavailable):  # In a sticky folder, only the file's owner may replace it.
+                if found < FORMAT_VERSION:
+                    backend.put(keys.FORMAT, [record])
             return False
     except StoreMissing:
         if not isinstance(backend, FolderBackend):
             raise
         backend.make_root()
-    record = records.encode(Format(FORMAT_VERSION))
     if backend.create(keys.FORMAT, record):
         return True
     if not check_format(backend, url):  # It is empty, as a kill leaves it where there are no hard links.

@@ -73,8 +73,8 @@ class FolderBackend:
             elif not name.startswith(_HIDDEN) and (found := self._stat(entry)):
                 yield Entry(prefix + name, found.st_size, found.st_mtime_ns // 1000)
 
-    def folders(self, prefix: str) -> list[str]:
-        return sorted(name[:-1] for name, _ in self._list(prefix) if name.endswith("/"))
+    def names(self, prefix: str) -> list[str]:
+        return [name for name, _ in self._list(prefix) if not name.startswith(_HIDDEN)]
 
     def delete(self, keys: Sequence[str]) -> None:
         for key in keys:

@@ -42,8 +42,8 @@ class Backend(Readable, Protocol):
     def walk(self, prefix: str) -> Iterator[Entry]:
         """Yields every object under `prefix` in the order of their keys. It is lazy, so the first few are cheap."""
 
-    def folders(self, prefix: str) -> list[str]:
-        """Returns the names of the folders directly under `prefix`, sorted."""
+    def names(self, prefix: str) -> list[str]:
+        """Returns the sorted names of what lies directly under `prefix`, in one call. A folder's ends in `/`."""
 
     def delete(self, keys: Sequence[str]) -> None:
         """Deletes objects, in no particular order. One that is missing is no error."""

@@ -120,10 +120,11 @@ class ObjectBackend:
                 for found in page:
                     yield Entry(found["path"], found["size"], to_us(found["last_modified"]))
 
-    def folders(self, prefix: str) -> list[str]:
+    def names(self, prefix: str) -> list[str]:
         with self._errors("read"):
-            found = self.client.list_with_delimiter(prefix or None)["common_prefixes"]
-        return sorted(path.rstrip("/").rpartition("/")[2] for path in found)
+            found = self.client.list_with_delimiter(prefix or None)
+        folders = (path.rstrip("/").rpartition("/")[2] + "/" for path in found["common_prefixes"])
+        return sorted([*folders, *(one["path"].rpartition("/")[2] for one in found["objects"])])
 
     def delete(self, keys: Sequence[str]) -> None:
         with self._errors("write"):

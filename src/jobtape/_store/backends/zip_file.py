@@ -34,9 +34,9 @@ class ArchiveGone(Exception):
 class ArchiveBackend:
     """A zip file as a back end. Uncompressed members are read by range, so a damaged byte costs only its frame."""
 
-    def __init__(self, name: str, size: int, read: ReadRange) -> None:
+    def __init__(self, name: str, size: int, read: ReadRange, buffer_bytes: int = 64 * KIB) -> None:
         self._name, self._size = name, size
-        self._file = io.BufferedReader(_RangeFile(size, read), 64 * KIB)
+        self._file = io.BufferedReader(_RangeFile(size, read), buffer_bytes)
         self._lock = threading.Lock()
         with self._errors():
             self._zip = zipfile.ZipFile(self._file)
@@ -67,9 +67,8 @@ class ArchiveBackend:
                 return
             yield Entry(member.filename, member.file_size, _time_of(member))
 
-    def folders(self, prefix: str) -> list[str]:
-        below = (entry.key.removeprefix(prefix).partition("/") for entry in self.walk(prefix))
-        return sorted({name for name, is_folder, _ in below if is_folder})
+    def names(self, prefix: str) -> list[str]:
+        return sorted({"".join(entry.key.removeprefix(prefix).partition("/")[:2]) for entry in self.walk(prefix)})
 
     def _refuse(self, *_arguments: Any, **_keywords: Any) -> NoReturn:
         raise Refused(f"the store {self._name} is an export, which can only be read")
@@ -93,6 +92,17 @@ class BadArchive(StoreUnavailable):
 def open_stored(backend: Backend, entry: Entry) -> ArchiveBackend:
     """Opens a zip file that is an object in another store. Raises ArchiveGone or BadArchive."""
     return ArchiveBackend(entry.key, entry.size, functools.partial(backend.get, entry.key))
+
+
+def open_in_memory(key: str, fetch: Callable[[str], bytes | None]) -> ArchiveBackend:
+    """Works like `open_stored`, for a file that `fetch` reads whole and keeps for a while."""
+
+    def read(start: int, end: int) -> bytes | None:
+        return None if (data := fetch(key)) is None else data[start:end]
+
+    if (whole := fetch(key)) is None:
+        raise ArchiveGone
+    return ArchiveBackend(key, len(whole), read, buffer_bytes=KIB)
 
 
 def open_export(path: str) -> ArchiveBackend:

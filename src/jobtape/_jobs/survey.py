@@ -1,0 +1,173 @@
+"""Reads the whole index, so that a question about all jobs need open only those that it concerns.
+
+A job's footprint is believed only if every one of its entries carries the same one. A new attempt adds an entry that
+has none, so a footprint is never stale. A job that the index lacks is found by listing the jobs, and is indexed again.
+"""
+
+import collections
+import contextlib
+import zlib
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple, Protocol
+
+from msgspec.structs import replace
+
+from jobtape._base.errors import NotFound
+from jobtape._base.units import SECOND_US, now_us
+from jobtape._format import keys
+from jobtape._format.records import LOST, SUCCEEDED
+from jobtape._jobs.job import StoredJob
+from jobtape._store.backends.interface import Backend
+from jobtape._store.recent import ENTRIES_IN_A_PAGE, Footprint, Index, RecentEntry, Rows, UnusablePage, UserIndex
+
+_TRIES_WHILE_FOLDING = 3
+_MAY_BE_REQUEUED_US = 600 * SECOND_US
+
+
+class IndexedStore(Protocol):
+    """The part of a catalog that a survey needs."""
+
+    backend: Backend
+    index: Index
+
+    def load_recorded(self, job_key: str) -> StoredJob | None: ...
+
+
+class _Part(NamedTuple):
+    """A page or a loose entry of a user's index. A damaged page has no rows."""
+
+    user: UserIndex
+    key: str
+    rows: Rows
+
+
+class Survey:
+    """A snapshot of the index, checked against the jobs that the store has. `job_keys` are those jobs."""
+
+    def __init__(self, store: IndexedStore, users: list[UserIndex] | None = None) -> None:
+        self.tapes_learnt = 0
+        self._parts: list[_Part] = []
+        self._users = {one.user_key: one for one in users or map(store.index.of, store.index.user_keys())}
+        for user in list(self._users.values()):
+            self._read(store.index, user)
+        # A job is written before its entry, so the jobs are listed second.
+        self.job_keys = [name[:-1] for name in store.backend.names(keys.JOBS) if name.endswith("/")]
+        self._footprints: dict[str, set[Footprint | None]] = collections.defaultdict(set)
+        for entry, footprint in (row for part in self._parts for row in part.rows.items()):
+            self._footprints[entry.job_key].add(footprint)
+        if has_damage := not all(part.rows for part in self._parts):  # Any job may have had an entry there.
+            for footprints in self._footprints.values():
+                footprints.add(None)
+        self._has_damage = has_damage
+        self._learnt: dict[str, Footprint | None] = {}
+        self._unindexed: dict[str, set[RecentEntry]] = collections.defaultdict(set)
+        for job_key in self.job_keys:
+            if has_damage or job_key not in self._footprints:
+                self._index_again(store, job_key)
+
+    def entries(self, user_key: str | None = None) -> list[RecentEntry]:
+        """Returns one user's entries or everybody's, newest first."""
+        found = {entry for part in self._parts if user_key in (None, part.user.user_key) for entry in part.rows}
+        return sorted(found.union(*(own for key, own in self._unindexed.items() if user_key in (None, key))))
+
+    def jobs_only_of(self, user_key: str | None) -> set[str]:
+        """Returns the jobs in the store in which no other user has an entry. Without a user, that is all of them."""
+        others = (part for part in self._parts if user_key not in (None, part.user.user_key))
+        return set(self.job_keys) - {entry.job_key for part in others for entry in part.rows}
+
+    def footprint(self, job_key: str) -> Footprint | None:
+        found = self._footprints.get(job_key, ())
+        return next(iter(found)) if len(found) == 1 else None
+
+    def learn(self, job: StoredJob, is_confirmed: bool = False, is_tidy: bool = False) -> None:
+        """Notes the footprint of a job that was read after the survey was made. `footprint_of` explains the rest."""
+        known, found = self.footprint(job.key), footprint_of(job, is_confirmed, is_tidy)
+        if known and found and known.places == found.places:
+            is_all_well = found.is_all_well or (known.is_all_well and not is_confirmed)
+            found = replace(found, is_all_well=is_all_well, is_tidy=found.is_tidy or known.is_tidy)
+        if found != known:
+            self._learnt[job.key] = found
+            self.tapes_learnt += len(job.tapes)
+
+    def save(self, user_key: str | None, drops: Callable[[RecentEntry], bool] = lambda _: False) -> None:
+        """Stores what was learnt in one user's index or everybody's, and folds and mends it."""
+        for key in {*self._users, *self._unindexed} if user_key is None else [user_key]:
+            if user := self._users.get(key):
+                self._save(user, drops)
+
+    def _save(self, user: UserIndex, drops: Callable[[RecentEntry], bool]) -> None:
+        parts = [part for part in self._parts if part.user is user]
+        copies = collections.Counter(entry for part in parts for entry in part.rows)
+        added = self._unindexed[user.user_key] - copies.keys()
+
+        def must_change(part: _Part) -> bool:
+            changes = (entry.job_key in self._learnt or copies[entry] > 1 or drops(entry) for entry in part.rows)
+            return self._has_damage or any(changes)
+
+        if added or any(map(must_change, parts)):
+            old = [part for part in parts if len(part.rows) < ENTRIES_IN_A_PAGE or must_change(part)]
+            entries = added.union(*(part.rows for part in old))
+            rows = {one: self._learnt.get(one.job_key, self.footprint(one.job_key)) for one in entries}
+            user.replace([part.key for part in old], {one: found for one, found in rows.items() if not drops(one)})
+
+    def _read(self, index: Index, user: UserIndex) -> None:
+        """Reads a user's index, and lists it again if a page cannot be used, since that may just have been folded."""
+        for tries_left in reversed(range(_TRIES_WHILE_FOLDING)):
+            pages = list(_pages_of(user))
+            if all(part.rows for part in pages) or not tries_left:
+                break
+            user = self._users[user.user_key] = index.of(user.user_key)
+        self._parts += [
+            *pages,
+            *(_Part(user, key, {entry: None}) for entry, key in (*user.loose.items(), *user.nested())),
+        ]
+
+    def _index_again(self, store: IndexedStore, job_key: str) -> None:
+        with contextlib.suppress(NotFound):
+            job = store.load_recorded(job_key)
+            for user, entry in entries_of(job) if job else ():
+                self._unindexed[user_key := keys.key_of(user)].add(entry)
+                if user_key not in self._users:
+                    self._users[user_key] = store.index.of(user_key)
+
+
+def _pages_of(user: UserIndex) -> Iterator[_Part]:
+    for page in user.pages:
+        try:
+            yield _Part(user, page.key, user.rows_in(page))
+        except UnusablePage:
+            yield _Part(user, page.key, {})
+
+
+def entries_of(job: StoredJob) -> Iterator[tuple[str, RecentEntry]]:
+    """Yields the entries that a job should have, each with its user."""
+    if job.ledger and (batch := job.ledger.batch):
+        yield batch.user, RecentEntry.of_job(job.key, "map", batch.id)
+    for tape in job.tapes:
+        if not tape.start.launch:
+            yield tape.start.user, RecentEntry.of_tape(tape.prefix, tape.start.kind)
+
+
+def footprint_of(job: StoredJob, is_confirmed: bool = False, is_tidy: bool = False) -> Footprint | None:
+    """Returns a job's footprint, unless the job could change without a new entry, as when a lost tape is shipped late.
+
+    `is_confirmed` says that the job has its scheduler's word, and `is_tidy` that gc has just been through it.
+    """
+    tapes, ledger = job.tapes, job.ledger
+    if job.counted or not tapes or not job.is_settled or (ledger and not ledger.is_finished):
+        return None
+    if not all(tape.is_complete and tape.state != LOST for tape in tapes) or job.status.counts.get(LOST):
+        return None
+    ended_us = max(max(tape.status.time_us, tape.outcome.time_us) for tape in tapes if tape.outcome)
+    is_final = not any(tape.start.placement or tape.start.doubt for tape in tapes if not tape.start.launch) or (
+        is_confirmed and not job.doubt and now_us() > ended_us + _MAY_BE_REQUEUED_US
+    )
+    is_all_well = is_final and job.state == SUCCEEDED and all(tape.state == SUCCEEDED for tape in tapes)
+    is_tidy = is_tidy or (len(tapes) == 1 and tapes[0].listing.pack is not None and not ledger)
+    size = sum(tape.listing.stored_bytes for tape in tapes)
+    places = checksum({tape.listing.pack.key if tape.listing.pack else tape.prefix for tape in tapes})
+    return Footprint(job.state, ended_us, size, places, is_all_well, is_tidy)
+
+
+def checksum(places: Iterable[str]) -> int:
+    return zlib.crc32(" ".join(sorted(places)).encode())
