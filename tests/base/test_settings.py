@@ -113,10 +113,10 @@ def test_a_spool_that_another_user_owns_is_refused_before_the_command_starts(jt,
 
 def test_a_store_of_a_newer_format_is_refused_untouched(jt):
     record()
-    (jt.store / "jobtape.json").write_text('{"format": 2}')
+    (jt.store / "jobtape.json").write_text('{"format": 99}')
     before = snapshot(jt.store)
-    assert "format 2" in jt.error("run", "--", "touch", "ran", status=125)
-    assert "format 2" in jt.error("run", "-d", "--", "touch", "ran", status=125)
+    assert "format 99" in jt.error("run", "--", "touch", "ran", status=125)
+    assert "format 99" in jt.error("run", "-d", "--", "touch", "ran", status=125)
     for command in (["ls"], ["logs", "j"], ["rm", "j"], ["gc"], ["mark", "j", "m"], ["wait", "j"]):
         assert "upgrade jobtape" in jt.error(*command)
     for call in (jobtape.Store, lambda: jobtape.run(["touch", "ran"])):

@@ -61,7 +61,7 @@ class TestRecording:
 
     def test_small_tapes_end_up_in_one_pack_that_unzip_can_read(self, jt):
         run_map(jt, "--array", "1-300", "--", *sh("echo {}; [ {} != 7 ] || sleep 0.2"))
-        (pack,) = jt.store.glob("jobs/*/packs/*")
+        (pack,) = jt.store.glob("jobs/*/*.zip")
         assert zipfile.ZipFile(pack).testzip() is None and not list(jt.store.glob("jobs/*/tasks"))
         assert jt("logs", "j/256").stdout == b"256\n" and jt("grep", "^7$", "j").stdout.endswith(b"7\n")
 
@@ -201,7 +201,7 @@ class TestTryingAgain:
 
     def test_tasks_whose_pack_is_gone_are_lost_and_can_be_redone(self, jt):
         run_map(jt, "--", *sh("[ -e again ]"), ":::", "a", "b", status=1)
-        for pack in jt.store.glob("jobs/*/packs/*"):
+        for pack in jt.store.glob("jobs/*/*.zip"):
             pack.unlink()
         assert (jt.json("ls")[0]["state"], states(jt)) == ("lost", ["lost", "lost"])
         jt("wait", "j", status=1)

@@ -123,7 +123,7 @@ def test_cursors_last_wherever_the_bytes_move(jt):
     for move in (taping.ship, taping.finish, lambda: jt("gc")):
         move()
         assert (read_at(head), read_at(middle), read_at(newest)) == trimmed
-    assert list(jt.store.glob("jobs/*/packs/*")) and not list(jt.store.glob("jobs/*/tasks"))
+    assert list(jt.store.glob("jobs/*/*.zip")) and not list(jt.store.glob("jobs/*/tasks"))
     jt("export", "j", "-o", "j.zip")
     tape = jobtape.Store("j.zip").tape("j")
     assert (read_at(head), read_at(middle), read_at(newest)) == trimmed

@@ -9,6 +9,7 @@ import zipfile
 import zlib
 
 import msgspec
+from stores import unpack
 from support import numbered_lines, sh
 from tapes import record
 
@@ -56,7 +57,7 @@ def test_a_reader_written_from_the_specification_reads_a_tape(jt):
     job, task = "Ünï code: Job", "align/7"
     jt("run", "-q", "--job", job, "--task", task, "--keep", "20M", "--", *sh("seq 3000000; exit 3"), status=3)
     written = numbered_lines(3_000_000)
-    assert json.loads((jt.store / "jobtape.json").read_text()) == {"format": 1}
+    assert json.loads((jt.store / "jobtape.json").read_text()) == {"format": 2}
     (tape,) = (jt.store / "jobs" / key(job) / "tasks" / key(task)).iterdir()
     start, end = (json.loads((tape / name).read_text()) for name in ("start.json", "end.json"))
     assert (start["id"], start["job"], start["task"], int(start["id"][:14], 16)) == (
@@ -67,9 +68,7 @@ def test_a_reader_written_from_the_specification_reads_a_tape(jt):
     )
     assert (end["outcome"]["state"], end["outcome"]["exit_code"]) == ("failed", 3)
     age = f"{16**14 - 1 - start['time_us']:014x}"
-    assert (
-        jt.store / "recent" / key(start["user"]) / age[:4] / age[4:6] / age[6:8] / f"{age[8:]}.run.{key(job)}"
-    ).exists()
+    assert (jt.store / "recent" / key(start["user"]) / f"{age}.run.{key(job)}.{key(task)}.{start['id'][-8:]}").exists()
 
     extent = end["status"]["streams"]["stdout"]
     held = bytearray(extent["size"])
@@ -85,9 +84,32 @@ def test_a_reader_written_from_the_specification_reads_a_tape(jt):
     assert held[: gap["start"]] + held[gap["end"] :] == written[: 10 << 20] + written[-10 << 20 :]
 
 
+def test_it_reads_a_short_tapes_pack_and_a_page_of_the_index(jt):
+    record("j", "t", b"short\n", "failed")
+    jt("gc")
+    (pack,) = (jt.store / "jobs" / key("j")).iterdir()
+    assert re.fullmatch(rf"{key('t')}_{key('t')}_[0-9a-f]+_{pack.stat().st_size}\.zip", pack.name)
+    with zipfile.ZipFile(pack) as archive:
+        ((task_key, attempt_id, state, *_),) = json.loads(archive.read("index.json"))
+        prefix = f"jobs/{key('j')}/tasks/{task_key}/{attempt_id}/"
+        objects = {name.removeprefix(prefix): archive.read(name) for name in archive.namelist() if prefix in name}
+    start, end = json.loads(objects["start.json"]), json.loads(objects["end.json"])
+    assert (start["task"], state, end["outcome"]["state"]) == ("t", "failed", "failed")
+    assert [block[-1] for block in blocks(objects[f"stdout/{0:016}-{6:016}.zst"])] == [b"short\n"]
+
+    (page,) = (jt.store / "recent" / key(start["user"])).iterdir()
+    age = f"{16**14 - 1 - start['time_us']:014x}"
+    assert re.fullmatch(rf"{age}-{age}-1-{zlib.crc32(page.read_bytes()):08x}-[0-9a-f]+\.page", page.name)
+    name, footprint = page.read_text().split(" ", 1)
+    assert name == f"{age}.run.{key('j')}.{key('t')}.{attempt_id[-8:]}"
+    ended_us = max(end["status"]["time_us"], end["outcome"]["time_us"])
+    places = zlib.crc32(bytes(pack.relative_to(jt.store)))
+    assert json.loads(footprint) == ["failed", ended_us, sum(map(len, objects.values())), places, False, True]
+
+
 def test_unknown_fields_and_objects_are_ignored_and_are_carried_into_packs_and_exports(jt):
     record()
-    (start,) = jt.store.rglob("start.json")
+    (start,) = unpack(jt.store).rglob("start.json")
     start.write_text(json.dumps(json.loads(start.read_text()) | {"from_the_future": [1]}))
     (start.parent / "future").mkdir()
     (start.parent / "future" / "thing.bin").write_bytes(b"new kind")

@@ -17,7 +17,7 @@ import pytest
 from fuzzing import MIB, ODD_NUMBERS, clear_errors, examples, garbled, memory_under, with_one_odd_value
 from hypothesis import given
 from hypothesis import strategies as st
-from stores import check_exact, kill_all
+from stores import check_exact, kill_all, unpack
 from support import numbered_lines, sh, wait_for
 from tapes import Taping, record
 
@@ -115,7 +115,7 @@ class TestPieces:
     def piece(self, jt, run_here):
         record(output=TEXT, state="failed")
         run_here(*READERS)  # Loading is not counted.
-        return next(jt.store.rglob("*.zst"))
+        return next(unpack(jt.store).rglob("*.zst"))
 
     def test_a_header_with_any_number_in_it(self, piece, run_here):
         body = zstd.compress(TEXT)
@@ -199,6 +199,7 @@ class TestRecords:
     def test_any_one_value(self, jt, run_here):
         jt("map", "--job", "j", "--max-fails", "1", "-j", "1", "--", "seq", ":::", "3", "x", "5", status=1)
         jt("run", "--job", "j", "--task", "loose", "-q", "--keep", "8K", "--ready", "1", "--", "seq", "3000")
+        unpack(jt.store)
         run_here("mark j m", *READERS)
         pages = {path: unzipped(path) for path in jt.store.glob("jobs/*/launches/*")}
         records = {path: data for path, data in files_in(jt.store).items() if path.suffix == ".json"}
@@ -222,7 +223,7 @@ class TestRecords:
     @pytest.mark.parametrize("command", ["logs j -n 1", "logs j --since 1s", "grep 7 j", "why j", "export j -o j.zip"])
     def test_a_size_far_past_the_last_piece_is_one_gap(self, jt, run_here, command):
         record(output=TEXT, state="failed")
-        path = next(jt.store.rglob("end.json"))
+        path = next(unpack(jt.store).rglob("end.json"))
         path.write_bytes(path.read_bytes().replace(b'"size":%d' % len(TEXT), b'"size":%d' % 10**18))
         assert [(gap.start, gap.end) for gap in jobtape.Store().tape("j").read(cursor=len(TEXT)).gaps] == [
             (len(TEXT), 10**18)
@@ -231,7 +232,7 @@ class TestRecords:
 
     def test_a_field_nested_without_end(self, jt):
         record(output=TEXT)
-        path = next(jt.store.rglob("start.json"))
+        path = next(unpack(jt.store).rglob("start.json"))
         path.write_bytes(b'{"later": ' + b"[" * 100_000 + path.read_bytes())
         assert jobtape.Store().tape("j").read().data == TEXT
 

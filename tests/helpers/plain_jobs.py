@@ -4,6 +4,7 @@ import json
 import re
 from pathlib import Path
 
+from stores import stored_keys
 from support import wait_for
 
 HANG = "sh -c 'echo up; touch up.$$; exec sleep 600'"
@@ -36,4 +37,4 @@ def until_up(jt, count=1):
     """Waits for that many of HANG, and for any tapes of them to be in the store."""
     wait_for(lambda: len(list(jt.folder.glob("up.*"))) >= 1)
     if count:
-        wait_for(lambda: len(list(jt.store.glob("jobs/*/tasks/*/*/stdout/*.zst"))) >= count)
+        wait_for(lambda: sum("/stdout/" in key for key in stored_keys(jt.store)) >= count)

@@ -14,9 +14,9 @@ from jobtape._format import keys
 from jobtape._format.names import new_id
 from jobtape._format.pieces import Frame
 from jobtape._format.records import Outcome, Start
+from jobtape._store import recent
 from jobtape._store.backends.connect import backend_for_writing, create_if_absent
 from jobtape._store.packing import Packer, make_short_tape
-from jobtape._store.recent import JobStart
 from jobtape._system import host
 
 
@@ -80,7 +80,7 @@ def pack_job(job, attempts, command=("./align.sh",), store=None):
         output = {"stderr": Frame(0, text, [(0, end_us)])} if text else {}
         tapes.append(make_short_tape(replace(start, values=values), outcome, output, masker=None))
     Packer(backend, keys.key_of(job)).add(tapes, is_last=True)
-    backend.put(JobStart(start.user, start.id, "run", job).key, [])
+    recent.add(backend, start.user, recent.RecentEntry.of_job(keys.key_of(job), "run", start.id))
 
 
 @contextlib.contextmanager

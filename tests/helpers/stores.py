@@ -9,6 +9,7 @@ import os
 import signal
 import subprocess
 import threading
+import zipfile
 
 import minio
 import psutil
@@ -181,6 +182,26 @@ def store_away(jt):
     yield
     jt.store.unlink()
     os.rename("away", jt.store)
+
+
+def unpack(store):
+    """Turns a folder store's packs into loose objects, for a test that looks at those or changes them."""
+    for pack in store.glob("jobs/*/*.zip"):
+        with zipfile.ZipFile(pack) as archive:
+            archive.extractall(store, [name for name in archive.namelist() if name.startswith("jobs/")])
+        pack.unlink()
+    return store
+
+
+def stored_keys(store):
+    """The keys of a folder store's tapes' objects, whether loose or packed. A recorder may be at work."""
+    while True:
+        with contextlib.suppress(FileNotFoundError):
+            found = {str(path.relative_to(store)) for path in store.glob("jobs/*/tasks/*/*/**/[!.]*.*")}
+            for pack in store.glob("jobs/*/*.zip"):
+                with zipfile.ZipFile(pack) as archive:
+                    found.update(name for name in archive.namelist() if name.startswith("jobs/"))
+            return sorted(found)
 
 
 def set_variables(monkeypatch, **variables):

@@ -5,6 +5,7 @@ import re
 import subprocess
 
 import pytest
+from stores import unpack
 from support import sh
 from tapes import Taping, record
 
@@ -55,7 +56,7 @@ def test_names_cannot_escape_the_store(jt, name):
     assert jt("logs", "--", f"{name}/" + f"../../{name}"[:255]).stdout == b"output\n"
     assert [job["job"] for job in jt.json("ls")] == [name]
     assert sorted(path.name for path in jt.folder.iterdir()) == ["spool", "store"]
-    assert all(re.fullmatch(r"[a-z0-9][a-z0-9.-]*", path.name) for path in jt.store.rglob("*"))
+    assert all(re.fullmatch(r"[a-z0-9][a-z0-9._-]*", path.name) for path in jt.store.rglob("*"))
 
 
 def test_names_that_differ_only_in_case_are_different_jobs(jt):
@@ -245,7 +246,7 @@ def test_a_limit_on_jobs_must_be_a_count():
 
 def test_a_job_whose_name_is_damaged_goes_by_its_key(jt):
     record()
-    (start,) = jt.store.rglob("start.json")
+    (start,) = unpack(jt.store).rglob("start.json")
     start.write_bytes(b"{")
     (job,) = jt.json("ls")
     assert jt("logs", "last").stdout == jt("logs", job["job"]).stdout == jt("logs", "j").stdout == b"output\n"

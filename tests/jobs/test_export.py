@@ -4,6 +4,7 @@ import subprocess
 import zipfile
 
 import pytest
+from stores import unpack
 from support import needs, numbered_lines, sh
 from tapes import Taping, record
 
@@ -94,7 +95,7 @@ def test_an_export_that_cannot_be_written_leaves_nothing(jt):
 @needs("zstdcat")
 def test_a_damaged_piece_costs_an_export_only_the_frame_that_was_hit(jt):
     jt("run", "-q", "--job", "j", "--", "seq", "600000")
-    piece = max(jt.store.glob("jobs/*/tasks/*/*/stdout/*"), key=lambda path: path.stat().st_size)
+    piece = max(unpack(jt.store).glob("jobs/*/tasks/*/*/stdout/*"), key=lambda path: path.stat().st_size)
     with piece.open("r+b") as file:
         file.seek(2000)
         file.write(b"oops")

@@ -4,6 +4,7 @@ import os
 import shutil
 
 import pytest
+from stores import unpack
 from tapes import Taping, record
 
 import jobtape
@@ -24,6 +25,12 @@ def jobs(jt):
 
 def files(store):
     return [str(path.relative_to(store)) for path in store.rglob("*") if path.is_file()]
+
+
+def indexed(store):
+    """Every copy of every entry."""
+    index = Catalog(Location(str(store))).index
+    return [entry for user in index.user_keys() for entry in index.of(user).newest_first()]
 
 
 def contents(store):
@@ -77,6 +84,7 @@ def test_small_finished_tapes_are_packed_and_read_as_before(jt):
     for task in range(30):
         record("j", str(task), b"task %d\n" % task, "failed" if task == 7 else "succeeded")
     record("j", "large", os.urandom(300_000))
+    unpack(jt.store)  # As format 1 left them, or a recorder that was killed.
     live = Taping("j", "live")
     before, opened_before = jt("show", "j", "--json").stdout, jobtape.Store().tape("j/7")
     assert b"packed 30 tapes" in jt("gc").stderr
@@ -100,9 +108,11 @@ def test_a_damaged_pack_is_told_of_hides_no_other_job_and_is_not_deleted(jt):
     (pack,) = jt.store.rglob("*.zip")
     os.truncate(pack, 100)
     record("other")
-    assert b"is damaged" in jt("ls").stderr and jobs(jt) == ["other"]
-    jt("gc", "--max-size", 0)
-    assert pack.exists()
+    assert b"is damaged" in jt("ls").stderr and [job["state"] for job in jt.json("ls")] == ["succeeded", "lost"]
+    record("j", "another")
+    record("j", "third")
+    jt("gc")
+    assert pack.exists() and len(list(pack.parent.iterdir())) == 2
 
 
 class Killed(BaseException):
@@ -138,9 +148,12 @@ def test_a_kill_or_a_rival_at_any_step_of_gc_strands_nothing(jt, monkeypatch, in
     record("kept", "packed")
     record("old", "packed", age_s=9 * DAY_S)
     jt("gc")
+    monkeypatch.setattr(os, "fsync", lambda _: None)
     for task in "ab":
         record("kept", task, task.encode())
         record("old", task, task.encode(), age_s=9 * DAY_S)
+        if task == "a":
+            unpack(jt.store)
     everything = contents(jt.store)
     kept = {} if interruption == "rm" else {ref: tape for ref, tape in everything.items() if ref.startswith("kept")}
     for step in itertools.count():
@@ -160,8 +173,10 @@ def test_a_kill_or_a_rival_at_any_step_of_gc_strands_nothing(jt, monkeypatch, in
         assert kept.items() <= contents(store).items() <= everything.items(), step
         collect(store)
         assert contents(store) == kept, step
-        left = [path.split("/")[0] for path in files(store) if not path.startswith(("removed", "jobtape.json"))]
-        assert sorted(left) == (["jobs", "recent", "recent", "recent"] if kept else []), step
+        left = [
+            path.split("/")[0] for path in files(store) if not path.startswith(("removed", "jobtape.json", "recent"))
+        ]
+        assert left == ["jobs"] * bool(kept) and len(indexed(store)) == len(kept), step
     assert step > 15
 
 
@@ -182,7 +197,11 @@ def make_retried_job(jt):
 def make_partly_packed_job(jt):
     make_retried_job(jt)
     collect(jt.store)
+    (pack,) = jt.store.glob("jobs/*/*.zip")
+    pack.rename("aside")
     record("j", "b", state="failed")
+    unpack(jt.store)
+    os.rename("aside", pack)
     record("j", "d")
 
 
@@ -218,17 +237,19 @@ def test_rm_killed_at_any_step_leaves_the_job_as_it_was_or_as_it_is_to_be(jt, mo
     remove(finished := shutil.copytree(jt.store, jt.folder / "finished"))
     before, after = states(jt.store), states(finished)
     assert before[0] == "failed" and after != before
+    has_begun = False
     for step in itertools.count():
         store, killed = shutil.copytree(jt.store, jt.folder / f"store-{step}"), []
         with interrupted_at(monkeypatch, step, kill):
             remove(store)
         if not killed:
             break
-        assert states(store) == (after if step else before), step
+        has_begun = has_begun or bool(list(store.rglob("*.removal")))
+        assert states(store) == (after if has_begun else before), step
         collect(store)
-        assert states(store) == (after if step else before), step
-        assert not list(store.rglob("*.removal")) and (after or not step or not (store / "jobs").exists()), step
-    assert step > 4
+        assert states(store) == (after if has_begun else before), step
+        assert not list(store.rglob("*.removal")) and (after or not has_begun or not (store / "jobs").exists()), step
+    assert step > 4 and has_begun
 
 
 @pytest.mark.slow

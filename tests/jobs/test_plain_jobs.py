@@ -10,7 +10,7 @@ from unittest import mock
 
 import pytest
 from plain_jobs import HANG, INDEX, finish, run, submit, until_up
-from stores import kill_all
+from stores import kill_all, unpack
 from support import JOBTAPE, wait_for
 
 import jobtape
@@ -70,7 +70,7 @@ class TestArrays:
         lsf.forget(job, in_history_too=True)
         os.unlink(f"lsf-{job}.2.out")
         assert causes(jt, f"lsf:{job}[2]") == [("missing-executable", ["true.a2"])]
-        assert indices(jt, f"lsf-{job}") == "2" and len(list(jt.store.glob("jobs/*/verdicts/*"))) == 1
+        assert indices(jt, f"lsf-{job}") == "2" and len(list(jt.store.glob("jobs/*/*.verdicts"))) == 1
 
     @slow
     def test_a_script_that_fails_after_its_tapes_counts_until_its_index_succeeds(self, jt, slurm):
@@ -133,10 +133,10 @@ class TestVerdicts:
     def test_an_id_that_is_another_jobs_by_now_says_nothing_of_an_old_tape(self, jt, slurm):
         job = run(slurm, "exit 3")
         jt("run", "--", "sh", "-c", "kill $$", status=None, env=os.environ | {"SLURM_JOB_ID": job})
-        (path,) = jt.store.glob("jobs/*/tasks/*/*/start.json")
+        (path,) = unpack(jt.store).glob("jobs/*/tasks/*/*/start.json")
         path.write_text(json.dumps(json.loads(path.read_text()) | {"time_us": 10**15}))
         assert causes(jt, f"slurm:{job}") == [("unknown", [f"slurm:{job}"])]
-        assert not list(jt.store.glob("jobs/*/verdicts/*"))
+        assert not list(jt.store.glob("jobs/*/*.verdicts"))
 
     @slow
     def test_ranks_gather_and_a_cancel_does_not_explain_a_step_that_failed_before(self, jt, slurm):
@@ -147,7 +147,7 @@ class TestVerdicts:
             ("exception", [os.path.basename(sys.executable)]),
             ("cancelled", ["sh.s0.r0", "sh.s0.r1", "sh.s0.r2"]),
         ]
-        assert b"CANCELLED AT" in next(jt.store.glob("jobs/*/verdicts/*")).read_bytes()
+        assert b"CANCELLED AT" in next(jt.store.glob("jobs/*/*.verdicts")).read_bytes()
 
     @slow
     def test_a_job_killed_with_no_warning_is_lost_at_once_and_has_its_cause(self, jt, full_slurm):

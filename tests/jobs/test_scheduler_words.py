@@ -148,4 +148,4 @@ def test_a_run_that_was_counted_twice_is_dropped_when_the_scheduler_says_so(jt, 
     assert selected("sge-18").state == "running"
     said[0] = JobInfo("18", None, COMPLETED, ())
     assert selected("sge-18").status.is_confirmed
-    assert b"active" not in next(jt.store.glob("jobs/*/verdicts/*")).read_bytes()
+    assert b"active" not in next(jt.store.glob("jobs/*/*.verdicts")).read_bytes()

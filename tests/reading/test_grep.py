@@ -7,6 +7,7 @@ import subprocess
 
 import psutil
 import pytest
+from stores import stored_keys
 from support import JOBTAPE, is_running, needs_linux, numbered_lines, python, sh, wait_for
 
 from jobtape._base.errors import InvalidArgument
@@ -166,7 +167,7 @@ def test_output_equals_gnu_greps_across_frames_and_shares(jt, grep_here, monkeyp
         text = random_text(chance, 1000, has_bad_bytes=True) + b"\n" * seed
         (jt.folder / "j" / task).write_bytes(text)
         record(jt, text, "j", task, "--keep", "32K")  # Which makes frames of 4 KiB.
-    assert len(list(jt.store.glob("jobs/*/tasks/*/*/stdout/*.zst"))) > 4
+    assert sum("/stdout/" in key for key in stored_keys(jt.store)) > 4
     for _ in range(20):
         monkeypatch.setattr(matches, "_MIN_SHARE_BYTES", size := chance.randrange(50, 5000))
         monkeypatch.setattr(matches, "_MAX_SHARE_BYTES", size)
@@ -248,7 +249,7 @@ def test_labels_are_refs_and_every_attempt_and_job_is_covered(jt):
     assert jt("grep", "hit", "j/a@2").stdout == b"hit 3\n"
     assert jt("grep", "hit", "j/b", status=1).stdout == b""
     jt("gc")
-    assert list(jt.store.glob("jobs/*/packs/*.zip"))
+    assert len(list(jt.store.glob("jobs/j-*/*.zip"))) == 1
     assert jt("grep", "hit [23]", "j/*").stdout == b"j/a@1:hit 2\nj/a@2:hit 3\n"
 
 

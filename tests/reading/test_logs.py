@@ -4,6 +4,7 @@ import subprocess
 
 import psutil
 import pytest
+from stores import unpack
 from support import JOBTAPE, numbered_lines, python, sh
 from tapes import Taping, record
 
@@ -63,7 +64,7 @@ def test_keep_holds_the_head_and_the_newest_and_declares_the_rest(jt):
     assert re.search(rb"gap of 6.4 MiB .*--keep", result.stderr)
     gap = {"start": keep // 2, "end": len(written) - keep // 2, "reason": "keep"}
     assert jt.attempt("j")["streams"]["stdout"] == {"size": len(written), "gaps": [gap]}
-    spans = [map(int, piece.stem.split("-")) for piece in jt.store.rglob("*.zst")]
+    spans = [map(int, piece.stem.split("-")) for piece in unpack(jt.store).rglob("*.zst")]
     assert sum(end - start for start, end in spans) <= keep * 1.25
 
 
@@ -99,7 +100,7 @@ def test_a_tape_that_may_lack_its_end_says_so(jt):
 
 def test_a_damaged_start_record_hides_no_output(jt):
     record()
-    next(jt.store.rglob("start.json")).write_text("{")
+    next(unpack(jt.store).rglob("start.json")).write_text("{")
     assert jt("logs", "j").stdout == b"output\n"
 
 

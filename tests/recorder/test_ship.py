@@ -108,7 +108,7 @@ def test_a_kill_strands_no_one_wherever_it_falls_in_ship(jt):
     for after in outcomes:
         tape = jobtape.Store(after / "store").tape("j")
         assert (tape.state, tape.complete, check_exact(tape, TEXT)) == ("lost", True, ([], len(TEXT))), after
-        assert list((after / "store/jobs").rglob(".writing*")) == []
+        assert {path.suffix for path in (after / "store").glob("jobs/*/**/*") if path.is_file()} == {".zip"}, after
         assert {path.name for path in (after / "spool").glob("*/*")} <= {"lock"}
 
 
@@ -237,7 +237,7 @@ class TestADamagedSpool:
 
     def test_a_newer_format_is_left_for_a_newer_jobtape(self, jt):
         config = killed_job(jt) / "order.json"
-        config.write_text(config.read_text().replace('"format":1', '"format":99'))
+        config.write_text(config.read_text().replace('"format":2', '"format":99'))
         assert "upgrade jobtape" in jt.error("ship")
         assert config.exists()
 
@@ -356,7 +356,7 @@ def test_a_journal_that_began_on_a_full_disk_says_where_to_ship_it(jt, small_dis
 
 def test_a_tape_that_cannot_be_shipped_holds_up_no_other(jt):
     for job in ("blocked", "free"):
-        Taping(job).write(b"last words\n").die()
+        Taping(job).write(b"last words\n" * 30_000).die()  # Which is too much to go straight to a pack.
     (start,) = jt.store.glob("jobs/blocked-*/tasks/*/*/start.json")
     (start.parent / "stdout").write_bytes(b"a file, where a folder must go")
     jt("ship", status=2)

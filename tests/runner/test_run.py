@@ -28,7 +28,7 @@ ANY_BYTES = random.Random(1).randbytes(3_000_000) + b"\xff\xfe\0\r\n\xc3"
 def existing_store(jt):
     """Or the line that tells of a new store would be in each test's stderr."""
     jt.store.mkdir()
-    (jt.store / "jobtape.json").write_text('{"format": 1}')
+    (jt.store / "jobtape.json").write_text('{"format": 2}')
 
 
 def recorded(stream="stdout"):

@@ -79,7 +79,7 @@ def test_same_results(jt, request, way_name, program):
     if "slurm" in way_name:
         request.getfixturevalue("slurm")
     jt.store.mkdir(0o700)  # Or the line that tells of a new store would be in stderr.
-    (jt.store / "jobtape.json").write_text('{"format": 1}')
+    (jt.store / "jobtape.json").write_text('{"format": 2}')
     bare = results_of(jt, program, f"{way.bare} {program.command}")
     first, _, rest = program.command.partition(" ")
     is_map = way_name.startswith("map")  # Its one value is the program's name.

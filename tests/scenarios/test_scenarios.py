@@ -132,8 +132,9 @@ def test_a_flood_on_stderr_is_not_held_by_a_store_that_hangs(jt):
 
 def test_one_pass_frees_every_spool_whose_copy_is_safe_and_no_other(jt):
     """https://github.com/apache/hadoop/pull/8705"""
+    size = 300_000  # A smaller tape would go straight to a pack, past what blocks it.
     for task in "abc":
-        Taping("j", task).write(task.encode()).die()
+        Taping("j", task).write(task.encode() * size).die()
     (blocked,) = jt.store.glob("jobs/*/tasks/c-*/*")
     (blocked / "stdout").touch()
     jt("ship", status=2)
@@ -141,7 +142,7 @@ def test_one_pass_frees_every_spool_whose_copy_is_safe_and_no_other(jt):
     (blocked / "stdout").unlink()
     jt("ship")
     assert os.listdir(jt.spool) == []
-    assert [jobtape.Store().tape(f"j/{task}").read().data for task in "abc"] == [b"a", b"b", b"c"]
+    assert [jobtape.Store().tape(f"j/{task}").read().data for task in "abc"] == [b"a" * size, b"b" * size, b"c" * size]
 
 
 @pytest.mark.slow

@@ -11,6 +11,7 @@ import time
 from pathlib import Path
 
 import pytest
+from stores import stored_keys
 from support import JOBTAPE, wait_for
 
 import jobtape
@@ -124,7 +125,7 @@ def test_jobtape_agrees_with_slurm(jt, request, monkeypatch, name):
 
 
 def check_the_end(jt, job, truth):
-    if not list(jt.store.glob(f"jobs/slurm-{job.id}-*/tasks/*/*/start.json")):
+    if not any(key.startswith(f"jobs/slurm-{job.id}-") for key in stored_keys(jt.store)):
         assert not job.reached_its_end or set(truth) != {"COMPLETED"}, job
         return "never recorded"
 

@@ -69,14 +69,14 @@ class ReadingContract:
         assert entry.size == 5
         assert began_s - 5 <= entry.modified_us / 1e6 <= time.time() + 5
 
-    def test_folders_are_those_directly_below(self, holding):
+    def test_names_are_those_directly_below(self, holding):
         backend = holding(dict.fromkeys(["r/b/1", "r/a-b/1", "r/a/deep/1", "r/a/2", "r/file", "s/c/1"], b""))
-        assert backend.folders("r/") == ["a", "a-b", "b"]
-        assert backend.folders("") == ["r", "s"]
-        assert backend.folders("none/") == []
+        assert backend.names("r/") == ["a-b/", "a/", "b/", "file"]
+        assert backend.names("") == ["r/", "s/"]
+        assert backend.names("none/") == []
 
     def test_a_missing_store_is_not_an_empty_one(self, missing):
-        for call in (lambda it: it.get("a"), lambda it: it.get("a", 1, 1), keys_of, lambda it: it.folders("a/")):
+        for call in (lambda it: it.get("a"), lambda it: it.get("a", 1, 1), keys_of, lambda it: it.names("a/")):
             with pytest.raises(StoreMissing, match=r"cannot read the store .*: there is no such"):
                 call(backend_for(Location(missing)))
 
@@ -131,7 +131,7 @@ class Contract(ReadingContract):
         backend.delete([])
         backend.delete(["a/0"])
         backend.delete(["a/1", *(f"a/missing-{number}" for number in range(self.many)), "b/c/1", "a/2"])
-        assert (keys_of(backend), backend.folders("")) == (["kept/1"], ["kept"])
+        assert (keys_of(backend), backend.names("")) == (["kept/1"], ["kept/"])
 
     def test_tidy_spares_objects(self, holding):
         backend = holding({"a/b": b"1"})
@@ -216,7 +216,7 @@ class TestS3(Contract):
 
     def test_a_store_sees_nothing_beside_its_prefix(self, backend):
         backend_for(Location(os.environ["JOBTAPE_STORE"] + "-2")).put("a/b", [b"1"])
-        assert keys_of(backend) == backend.folders("") == []
+        assert keys_of(backend) == backend.names("") == []
 
     def test_a_server_that_is_down_is_named_in_one_line(self, s3, backend):
         s3.refuse()

@@ -6,6 +6,7 @@ import shutil
 
 import pytest
 from power import Trace
+from stores import unpack
 from support import needs_linux, numbered_lines
 from tapes import Taping, record
 
@@ -112,19 +113,21 @@ def test_packing_loses_no_tape(jt, crashes):
     record("j", "a", b"first\n")
     collect(jt)
     record("j", "b", b"second\n")
+    record("j", "c", b"third\n")
+    unpack(jt.store)
+    record("j", "d", b"fourth\n")
     before = outputs()
     for _ in crashes(lambda _: collect(jt)):
         assert outputs() == before
         collect(jt)
-        assert outputs() == before and len(list(jt.store.glob("jobs/*/*/*"))) == 1
+        assert outputs() == before and len(list(jt.store.glob("jobs/*/*"))) == 1
 
 
 @pytest.mark.parametrize("is_packed", [False, True])
 def test_a_removal_touches_nothing_else_and_can_be_finished(jt, crashes, is_packed):
     for job, task in (("j", "a"), ("j", "b"), ("other", "a")):
         record(job, task, f"{job} {task}\n".encode())
-    if is_packed:
-        collect(jt)
+    collect(jt) if is_packed else unpack(jt.store)
     kept = {name: output for name, output in outputs().items() if name[0] == "other"}
     for _ in crashes(lambda _: jobtape.Store().delete("j")):
         if has_job("j"):
@@ -138,7 +141,7 @@ def test_a_ledger_keeps_every_entry_that_was_recorded(jt, crashes):
     backend, recorded = backend_for(Location(str(jt.store))), []
 
     def workload(mark):
-        pages = ZipAppender(backend, lambda _: keys.ledger_page("j", os.urandom(4).hex()))
+        pages = ZipAppender(backend, lambda _items, _size: keys.ledger_page("j", os.urandom(4).hex()))
         for task in range(4):
             pages.push([Round(1, ((task, task + 1),))])
             recorded.append(task)

@@ -455,4 +455,4 @@ def test_a_shipping_thread_that_was_given_up_on_writes_no_more(jt, s3):
         assert wait_for(lambda: shipping.abandon_if_silent(0.2)).problem
         s3.restore()
         wait_for(lambda: len(reports) == 2)
-    assert folder.is_whole() and not any(request.target.endswith("end.json") for request in s3.requests)
+    assert folder.is_whole() and not any(request.target.endswith(("end.json", ".zip")) for request in s3.requests)

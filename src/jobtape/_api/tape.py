@@ -113,6 +113,7 @@ class Tape:
         check_at_least(0, cursor=cursor)
         check_at_least(1, max_bytes=max_bytes)
         self._current().check_stream(stream)
+        self._stored.check_present()
         if stream not in self._readers:
             self._readers[stream] = StreamReader(self._stored, stream)
         return _read(self._readers[stream], cursor, max_bytes)
@@ -121,6 +122,7 @@ class Tape:
         """Returns the last lines that are held. The last of them need not end in a newline."""
         check_at_least(0, lines=lines)
         self._current().check_stream(stream)
+        self._stored.check_present()
         reader = LineReader(self._stored, stream)
         end = reader.size
         frames = reader.frames(reader.start_of_last_lines(lines, 0, end), end)

@@ -146,12 +146,26 @@ def is_verdict_page(key: str) -> bool:
     return key.endswith(".verdicts")
 
 
+def format_1_verdicts(job_key: str) -> str:
+    return f"{job(job_key)}verdicts/"
+
+
 def format_1_packs(job_key: str) -> str:
     return f"{job(job_key)}packs/"
 
 
 def pack(job_key: str, name: PackName, pack_id: str) -> str:
     return f"{job(job_key)}{name.first_task_key}_{name.last_task_key}_{pack_id}_{name.size}.zip"
+
+
+def lone_pack_stem(tape_prefix: str) -> str:
+    """Returns how the key begins when a tape's recorder makes a pack of it alone."""
+    task_key = task_key_in(tape_prefix)
+    return f"{job(job_key_in(tape_prefix))}{task_key}_{task_key}_{id_in(tape_prefix)[-8:]}"
+
+
+def lone_pack(tape_prefix: str, pack_id: str, size: int) -> str:
+    return f"{lone_pack_stem(tape_prefix)}{pack_id}_{size}.zip"
 
 
 def parse_pack(key: str) -> PackName | None:

@@ -20,14 +20,14 @@ from jobtape._format.records import FORMAT_VERSION, Start
 from jobtape._jobs.job import StoredJob, assemble
 from jobtape._jobs.missing_tapes import MissingTapes
 from jobtape._jobs.scheduler_answers import FOLLOWERS_DEADLINE_S, LONGEST_PAUSE_S, Patience, SchedulerAnswers
-from jobtape._jobs.survey import Survey, checksum
+from jobtape._jobs.survey import Survey
 from jobtape._jobs.verdict_pages import Verdicts, default_name_of, element_named, label_of, plain_placement
 from jobtape._schedulers import scheduler_named, schedulers_with_history
 from jobtape._spool.folder import TapeFolder
 from jobtape._store.backends.connect import backend_for, check_format, create_if_absent
 from jobtape._store.backends.interface import StoreMissing
 from jobtape._store.listing import Listing, TapeLister
-from jobtape._store.recent import ENTRIES_IN_A_PAGE, Index, RecentEntry, UnusablePage
+from jobtape._store.recent import ENTRIES_IN_A_PAGE, Index, RecentEntry, UnusablePage, UserIndex
 from jobtape._store.tape import StoredTape
 from jobtape._system import host
 
@@ -98,7 +98,7 @@ class Catalog:
 
             def is_all_well(job_key: str) -> bool:
                 known = survey.footprint(job_key)
-                return bool(known and known.is_all_well and known.places == checksum(self.lister.places(job_key)))
+                return bool(known and known.is_all_well and survey.is_current(job_key))
 
             others = (one for one in _first_of_each_job(survey.entries()) if not is_all_well(one.job_key))
             for job in self.confirmed(self.recorded_jobs_of(others, is_skimmed=True), at_once):
@@ -110,21 +110,18 @@ class Catalog:
         if not self.check():
             return
         with self._survey() as survey:
-            footprints = ((entry, survey.footprint(entry.job_key)) for entry in survey.entries())
-            for job in self.recorded_jobs_of(
-                one for one, known in footprints if not known or known.ended_us >= time_us
-            ):
+            for job in self.recorded_jobs_of(survey.entries_since(time_us)):
                 survey.learn(job)
                 yield job
 
     @contextlib.contextmanager
-    def _survey(self) -> Iterator[Survey]:
-        """Reads the whole index, and afterwards stores what was learnt of this user's jobs, if that is much."""
-        survey = Survey(self)
+    def _survey(self, users: list[UserIndex] | None = None) -> Iterator[Survey]:
+        """Reads the whole index, and afterwards mends this user's, or stores what was learnt if that is much."""
+        survey = Survey(self, users)
         try:
             yield survey
         finally:
-            if survey.tapes_learnt >= _TAPES_WORTH_INDEXING and self._format == FORMAT_VERSION:
+            if self._format == FORMAT_VERSION and (survey.was_faulty or survey.tapes_learnt >= _TAPES_WORTH_INDEXING):
                 with contextlib.suppress(StoreUnavailable, Refused):
                     survey.save(keys.key_of(host.user_name()))
 
@@ -255,11 +252,20 @@ class Catalog:
             elif ledger and removal.halt:
                 ledger.schedule.apply(removal.halt)
         if not (ledger and ledger.batch) and not removals and not self.location.is_export:
-            found += self._missing_tapes.find(job_key, task_key, found, lambda: self.lister.tapes(job_key, task_key))
+            found += self._overlooked(job_key, task_key, found)
             ledger = ledger if any(tape.start.launch for tape in found) else None
         if not found and not (ledger and ledger.batch):
             return None
         return assemble(job_key, found, ledger, Verdicts(self.backend, job_key), is_whole=task_key is None)
+
+    def _overlooked(self, job_key: str, task_key: str | None, found: list[StoredTape]) -> list[StoredTape]:
+        """Returns the tapes that the index has besides those found. Each has just come or moved, or else is lost."""
+        if not (missing := self._missing_tapes.among(job_key, task_key, found)):
+            return []
+        listings, removals = self.lister.tapes_and_removals(job_key, task_key)
+        late = self.tapes({prefix: listings[prefix] for prefix in missing if prefix in listings})
+        lost = {} if removals else {prefix: one for prefix, one in missing.items() if prefix not in listings}
+        return [*late, *self._missing_tapes.stand_ins(job_key, lost, [*found, *late])]
 
     def _skim(self, job_key: str, known: Iterable[StoredTape] = ()) -> StoredJob | None:
         """Loads a large batch, and only counts most of its tasks. Returns None for a job that must be read whole."""
@@ -348,7 +354,9 @@ class Catalog:
                     seen.add(entry)
                     yield entry
             users = []
-        yield from (entry for entry in Survey(self, users).entries(user_key) if entry not in seen)
+        with self._survey(users) as survey:
+            entries = survey.entries(user_key)
+        yield from (entry for entry in entries if entry not in seen)
 
     def store_time_us(self) -> int:
         return now_us() + self._clock_offset_us

@@ -17,7 +17,8 @@ from jobtape._jobs import removal
 from jobtape._jobs.catalog import Catalog
 from jobtape._jobs.job import StoredJob
 from jobtape._jobs.survey import Survey
-from jobtape._store import packing, shipping
+from jobtape._store import packing, tombstones
+from jobtape._store.recent import RecentEntry
 
 _ABANDONED_AFTER_US = 3600 * SECOND_US
 _TOMBSTONES_LAST_US = 90 * 86400 * SECOND_US
@@ -60,6 +61,8 @@ class Collector:
         survey, user_key = Survey(self._catalog), self._user and keys.key_of(self._user)
         known = {key: survey.footprint(key) for key in survey.jobs_only_of(user_key)}
         tidy = {key: one for key, one in known.items() if one and one.is_tidy}
+        if max_bytes is not None:  # One job's size decides what becomes of others.
+            tidy = {key: one for key, one in tidy.items() if survey.is_current(key)}
         candidates = {key: Candidate(key, one.state, True, one.ended_us, one.stored_bytes) for key, one in tidy.items()}
         candidates |= {key: found for key in survey.job_keys if key not in tidy and (found := self._measure(key))}
         ended_before_us = None if older_than_s is None else now_us() - round(older_than_s * SECOND_US)
@@ -72,6 +75,8 @@ class Collector:
                     removal.remove(self._catalog, job)
                 del candidates[candidate.job_key]
                 yield Removed(job.name, candidate)
+            elif job:
+                survey.learn(job)
         self.kept_bytes = sum(candidate.stored_bytes for candidate in candidates.values())
         for job_key, candidate in candidates.items():
             # Workers do their own packing.
@@ -107,7 +112,7 @@ class Collector:
     def _clear_debris(self, job_key: str, job: StoredJob | None) -> None:
         """Deletes what a killed packing or a write to a removed job left. Other strays may be evidence, and stay."""
         tapes = {tape.prefix: tape.listing for tape in job.tapes} if job else {}
-        removed_us = functools.cache(functools.partial(shipping.removed_us, self._backend))
+        removed_us = functools.cache(functools.partial(tombstones.removed_us, self._backend))
         entries = list(self._backend.walk(keys.job(job_key)))
         started = {entry.key.removesuffix(keys.START) for entry in entries if entry.key.endswith("/" + keys.START)}
         debris = []
@@ -129,15 +134,21 @@ class Collector:
 
     def _clear_leftovers(self, survey: Survey, user_key: str | None) -> None:
         backend, now = self._backend, now_us()
-        tombstones = {one.key: one.modified_us for one in backend.walk(keys.REMOVED)}
+        written = {one.key: one.modified_us for one in backend.walk(keys.REMOVED)}
 
         @functools.cache
         def removed_us(name: str) -> int:
-            return shipping.removed_us(backend, name) if keys.tombstone(name) in tombstones else 0
+            return tombstones.removed_us(backend, name) if keys.tombstone(name) in written else 0
 
-        survey.save(user_key, lambda one: one.time_us <= max(removed_us(one.job_key), removed_us(one.attempt_id)))
+        def is_removed(entry: RecentEntry) -> bool:
+            return entry.time_us <= max(removed_us(entry.job_key), removed_us(entry.attempt_id))
+
+        survey.save(user_key, is_removed)
         self._catalog.index.tidy(now - _ABANDONED_AFTER_US)
-        backend.delete([key for key, written_us in tombstones.items() if written_us < now - _TOMBSTONES_LAST_US])
+        # Another user's index may still have an entry of what was removed, which would then read as lost.
+        removed = filter(is_removed, set(survey.entries()) - set(survey.entries(user_key)))
+        needed = {keys.tombstone(name) for entry in removed for name in (entry.job_key, entry.attempt_id)}
+        backend.delete([key for key in written.keys() - needed if written[key] < now - _TOMBSTONES_LAST_US])
         backend.delete([one.key for one in backend.walk(keys.PROBES) if one.modified_us < now - _ABANDONED_AFTER_US])
         for prefix in (keys.REMOVED, keys.PROBES):
             backend.tidy(prefix, now - _ABANDONED_AFTER_US)

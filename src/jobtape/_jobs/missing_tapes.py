@@ -1,7 +1,6 @@
 """Notices a tape that the index knows and the store has lost, so that its job cannot pass for a success."""
 
 import time
-from collections.abc import Callable, Collection
 
 from jobtape._format import keys, records
 from jobtape._format.names import STDERR, STDOUT
@@ -9,6 +8,7 @@ from jobtape._format.records import LOST, TAPE_MISSING, Heartbeat, Outcome, Star
 from jobtape._store.backends.interface import Backend
 from jobtape._store.recent import Index, RecentEntry, UserIndex
 from jobtape._store.tape import StoredTape
+from jobtape._store.tombstones import removed_among
 from jobtape._system import host
 
 _NEWEST_PAGES = 4
@@ -22,42 +22,44 @@ class MissingTapes:
         self._backend, self._index = backend, index
         self._listed: dict[str, tuple[float, UserIndex]] = {}
 
-    def find(
-        self, job_key: str, task_key: str | None, tapes: list[StoredTape], list_again: Callable[[], Collection[str]]
-    ) -> list[StoredTape]:
-        """Returns a stand-in for each attempt that `tapes` lack. `list_again` gives the prefixes that there are now."""
+    def among(self, job_key: str, task_key: str | None, tapes: list[StoredTape]) -> dict[str, tuple[str, RecentEntry]]:
+        """Returns the user and the entry of each attempt that `tapes` lack, by its tape's prefix."""
         times_us, prefixes = [tape.start.time_us for tape in tapes], {tape.prefix for tape in tapes}
-        missing: dict[str, tuple[str, RecentEntry]] = {}
+        span_us = (min(times_us), max(times_us)) if tapes else None
+        missing = {}
         for user in {tape.start.user for tape in tapes} - {""} or {host.user_name()}:
-            own = self._index_of(user)
-            near = [page for page in own.pages[_NEWEST_PAGES:] if tapes and page.overlaps(min(times_us), max(times_us))]
-            for entry in own.entries_of(job_key, [*own.pages[:_NEWEST_PAGES], *near]):
+            for entry in self._entries(user, job_key, task_key or "", span_us):
                 prefix = f"{keys.task(job_key, entry.task_key)}{entry.attempt_id}/"
-                if entry.task_key and task_key in (None, entry.task_key) and prefix not in prefixes:
+                if entry.task_key and prefix not in prefixes:
                     missing[prefix] = user, entry
-        if not missing:
-            return []
-        from jobtape._store.shipping import removed_us
+        return missing
 
-        # An attempt may have begun since the tapes were listed. A tombstone is written before any is removed.
-        gone = missing.keys() - set(list_again())
-        job_removed_us = removed_us(self._backend, job_key) if gone else 0
-        return [
-            _stand_in(prefix, *missing[prefix], tapes)
-            for prefix in gone
-            if missing[prefix][1].time_us > job_removed_us and not removed_us(self._backend, keys.id_in(prefix))
-        ]
+    def stand_ins(
+        self, job_key: str, missing: dict[str, tuple[str, RecentEntry]], others: list[StoredTape]
+    ) -> list[StoredTape]:
+        """Returns a lost tape for each attempt that has not been removed."""
+        removed = removed_among(self._backend, job_key, missing)
+        names = {keys.task_key_in(tape.prefix): tape.start.task for tape in others}
+        job = others[0].start.job if others else job_key
+        return [_stand_in(prefix, *missing[prefix], job, names) for prefix in missing if prefix not in removed]
 
-    def _index_of(self, user: str) -> UserIndex:
-        if user not in self._listed or time.monotonic() > self._listed[user][0] + _LIST_AGAIN_S:
-            self._listed[user] = time.monotonic(), self._index.of(keys.key_of(user))
-        return self._listed[user][1]
+    def _entries(self, user: str, job_key: str, task_key: str, span_us: tuple[int, int] | None) -> set[RecentEntry]:
+        found: set[RecentEntry] = set()
+        for is_retry in (False, True):  # A page that cannot be used may just have been folded into another.
+            if is_retry or user not in self._listed or time.monotonic() > self._listed[user][0] + _LIST_AGAIN_S:
+                self._listed[user] = time.monotonic(), self._index.of(keys.key_of(user))
+            own = self._listed[user][1]
+            near = [page for page in own.pages[_NEWEST_PAGES:] if span_us and page.overlaps(*span_us)]
+            entries, is_whole = own.entries_of(job_key, task_key, [*own.pages[:_NEWEST_PAGES], *near])
+            found |= entries
+            if is_whole:
+                break
+        return found
 
 
-def _stand_in(prefix: str, user: str, entry: RecentEntry, others: list[StoredTape]) -> StoredTape:
+def _stand_in(prefix: str, user: str, entry: RecentEntry, job: str, task_names: dict[str, str]) -> StoredTape:
     """Makes a tape that says that it is lost. Keys stand in for the names that no other tape has."""
-    job = others[0].start.job if others else entry.job_key
-    task = next((one.start.task for one in others if keys.task_key_in(one.prefix) == entry.task_key), entry.task_key)
+    task = task_names.get(entry.task_key, entry.task_key)
     start = Start(entry.attempt_id, job, task, entry.kind, user, "", entry.time_us, [], "", [STDOUT, STDERR])
     outcome = Outcome(LOST, entry.time_us, reason=TAPE_MISSING, message="its tape is missing from the store")
     objects = {keys.START: records.encode(start), keys.END: records.encode(TapeEnd(outcome, Heartbeat()))}

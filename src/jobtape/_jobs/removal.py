@@ -19,7 +19,7 @@ from jobtape._jobs.job import StoredJob
 from jobtape._store import packing
 from jobtape._store.backends.interface import Entry
 from jobtape._store.recent import RecentEntry
-from jobtape._store.shipping import removed_us
+from jobtape._store.tombstones import removed_us
 
 
 def check_removable(job: StoredJob, user: str | None) -> None:
@@ -46,7 +46,7 @@ def remove(catalog: Catalog, job: StoredJob, is_whole_job: bool = True) -> None:
         backend.put(key, [records.encode(removal)])
     except StoreUnavailable:  # The store may be full, which is the very reason to remove something.
         _write_to_full_store(catalog, job.key, key, removal)
-    _finish(catalog, job.key, removal)
+    _finish(catalog, job.key, key, removal)
     takes_drivers = removal.is_whole_job or removal.batch is not None
     _edit_index(catalog, job, lambda one: one.attempt_id in removal.attempts if one.task_key else takes_drivers)
     backend.delete([key])
@@ -58,7 +58,7 @@ def finish_interrupted(catalog: Catalog, job_key: str) -> bool:
     """Finishes the removals from a job that were killed, and says if there were any. It is safe beside a live one."""
     removals = catalog.lister.removals(job_key)
     for key, removal in removals.items():
-        _finish(catalog, job_key, removal)
+        _finish(catalog, job_key, key, removal)
         catalog.backend.delete([key])
     return bool(removals)
 
@@ -105,12 +105,15 @@ def _write_to_full_store(catalog: Catalog, job_key: str, key: str, removal: Remo
     backend.put(key, [records.encode(removal)])
 
 
-def _finish(catalog: Catalog, job_key: str, removal: Removal) -> None:
+def _finish(catalog: Catalog, job_key: str, key: str, removal: Removal) -> None:
     """Writes a removal's tombstones and deletes what it names. It is safe to repeat."""
     try:
         _write_tombstones(catalog, job_key, removal)
-    except StoreUnavailable:  # A full store has room for them only afterwards.
+    except StoreUnavailable:  # A full store has room for them only afterwards, and perhaps only in the record's place.
         _delete(catalog, job_key, removal)
+        with contextlib.suppress(StoreUnavailable):
+            return _write_tombstones(catalog, job_key, removal)
+        catalog.backend.delete([key])
         _write_tombstones(catalog, job_key, removal)
     else:
         _delete(catalog, job_key, removal)

@@ -8,7 +8,7 @@ import contextlib
 import random
 import time
 
-from jobtape._base.errors import Error
+from jobtape._base.errors import Error, NotFound
 from jobtape._base.settings import Location
 from jobtape._format import keys
 from jobtape._format.records import Start
@@ -30,7 +30,7 @@ def tidy_after(location: Location, start: Start) -> None:
         catalog, job_key = Catalog(location), keys.key_of(start.job)
         if packs := packs_to_join(catalog.lister.packs(job_key)):
             packing.repack(catalog.backend, catalog.lister, job_key, packs, {})
-    with contextlib.suppress(Error, UnusablePage):
+    with contextlib.suppress(Error):
         fold_index(Catalog(location), keys.key_of(start.user))
 
 
@@ -58,15 +58,22 @@ def fold_index(catalog: Catalog, user_key: str) -> None:
     old_keys = [user.loose[entry] for entry in entries]
     for page in sorted(user.pages, key=lambda page: page.size):
         if page.size < ENTRIES_IN_A_PAGE and len(rows) < ENTRIES_IN_A_PAGE:
-            # Two copies of an entry may disagree, and then neither is believed.
-            rows |= {one: found if rows.get(one, found) == found else None for one, found in user.rows_in(page).items()}
-            old_keys.append(page.key)
+            with contextlib.suppress(UnusablePage):
+                # Two copies of an entry may disagree, and then neither is believed.
+                theirs = user.rows_in(page)
+                rows |= {one: found if rows.get(one, found) == found else None for one, found in theirs.items()}
+                old_keys.append(page.key)
     user.replace(old_keys, rows)
 
 
 def _footprint_if_single(catalog: Catalog, entry: RecentEntry) -> Footprint | None:
     """Returns the footprint of a job that is one packed tape. A larger job would take too long to read here."""
-    packs = catalog.lister.packs(entry.job_key) if entry.task_key else []
-    is_single = len(packs) == 1 and packs[0].size <= packing.MAX_TAPE_BYTES
-    job = catalog.load_recorded(entry.job_key) if is_single else None
-    return footprint_of(job) if job else None
+    folder = keys.job(entry.job_key)
+    listed = [folder + name for name in catalog.backend.names(folder)] if entry.task_key else []
+    packs = list(filter(None, map(keys.parse_pack, listed)))
+    if len(packs) != 1 or packs[0].size > packing.MAX_TAPE_BYTES or keys.tasks(entry.job_key) in listed:
+        return None
+    with contextlib.suppress(NotFound):  # It is being removed.
+        job = catalog.load_recorded(entry.job_key)
+        return footprint_of(job, is_tidy=True) if job and len(job.tapes) == 1 else None
+    return None

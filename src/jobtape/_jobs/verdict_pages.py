@@ -102,7 +102,10 @@ class Verdicts:
         runs: dict[Element, dict[int, Verdict]] = {}
         for _ in range(_TRIES_WHILE_REPLACED):
             folder = keys.job(self._job_key)
-            found = (folder + name for name in self._backend.names(folder) if keys.is_verdict_page(name))
+            listed = [folder + name for name in self._backend.names(folder)]
+            found = list(filter(keys.is_verdict_page, listed))
+            if (older := keys.format_1_verdicts(self._job_key)) in listed:
+                found += [entry.key for entry in self._backend.walk(older)]
             pages = {key: self._backend.get(key) for key in found}
             for key, data in pages.items():
                 if page := records.decode(data, _Page):

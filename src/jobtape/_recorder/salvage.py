@@ -26,7 +26,7 @@ from jobtape._spool.folder import RecordingConfig, Spool, TapeFolder, read_journ
 from jobtape._spool.tape import SpooledTape
 from jobtape._store.backends.connect import backend_for, backend_for_writing, check_format, check_still_there
 from jobtape._store.packing import Packer, tapes_in_journal
-from jobtape._store.shipping import removed_us
+from jobtape._store.tombstones import removed_us
 from jobtape._system import descriptors, host
 from jobtape._system.own_processes import prepare_own_process
 

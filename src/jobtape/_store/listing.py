@@ -13,11 +13,11 @@ from jobtape._store.backends.interface import Backend, Entry, Readable
 if TYPE_CHECKING:
     from jobtape._format.batches import Removal
     from jobtape._format.packs import TapeSummary
+    from jobtape._store.backends.zip_file import SmallArchives
 
 SMALL_PACK_BYTES = MIB
 """A pack of this size at most is read in one call."""
 
-_SMALL_PACKS_KEPT = 32
 _TRIES_WHILE_PACKING = 5
 _FIRST_READ_BYTES = 16 * KIB
 
@@ -25,13 +25,14 @@ _FIRST_READ_BYTES = 16 * KIB
 class Listing(NamedTuple):
     """A tape's objects by their keys within it, and the back end that has them.
 
-    `pack` is set if they are in one. `is_final` if they are in any zip file, where nothing can be added.
+    `pack` and `store` are set if they are in a pack. `is_final` if they are in any zip file, which never changes.
     """
 
     backend: Readable
     objects: dict[str, Entry]
     pack: Entry | None = None
     is_final: bool = False
+    store: Readable | None = None
 
     @property
     def stored_bytes(self) -> int:
@@ -47,7 +48,6 @@ class TapeLister:
         self._notify = notify
         self._read_packs: dict[Entry, dict[str, Listing] | None] = {}
         self._lacking: set[tuple[Entry, str]] = set()
-        self._fetch_small = functools.lru_cache(_SMALL_PACKS_KEPT)(backend.get)
 
     def tapes(self, job_key: str, task_key: str | None = None) -> dict[str, Listing]:
         """Returns listings by their prefixes. A packed tape is whole, and so wins over what is left loose of it."""
@@ -70,7 +70,9 @@ class TapeLister:
     def places(self, job_key: str) -> list[str]:
         """Returns the keys of a job's packs and the prefixes of its loose tapes, and reads none of them."""
         listed = self._keys_in(job_key)
-        loose = self.loose_tapes(job_key) if keys.tasks(job_key) in listed else {}
+        loose = [folder] if (folder := keys.tasks(job_key)) in listed else []
+        for _ in ("tasks", "attempts"):
+            loose = [above + name for above in loose for name in self._backend.names(above) if name.endswith("/")]
         return [*loose, *(pack.key for pack in self._packs_among(job_key, listed))]
 
     def removals(self, job_key: str) -> "dict[str, Removal]":
@@ -162,17 +164,25 @@ class TapeLister:
         self._lacking.add((pack, task_key))
         return False
 
+    @functools.cached_property
+    def _small_packs(self) -> "SmallArchives":
+        from jobtape._store.backends.zip_file import SmallArchives
+
+        return SmallArchives(self._backend)
+
     def _read_pack(self, pack: Entry) -> dict[str, Listing] | None:
-        from jobtape._store.backends.zip_file import ArchiveGone, BadArchive, open_in_memory, open_stored
+        from jobtape._store.backends.zip_file import ArchiveGone, BadArchive, open_stored
 
         with contextlib.suppress(ArchiveGone):
             try:
                 is_small = pack.size <= SMALL_PACK_BYTES
-                archive = open_in_memory(pack.key, self._fetch_small) if is_small else open_stored(self._backend, pack)
+                archive = self._small_packs.open(pack.key) if is_small else open_stored(self._backend, pack)
             except BadArchive:
                 self._notify(f"the pack {pack.key} is damaged, so its tapes are left out")
                 return {}
-            return _group(archive.walk(keys.tasks(keys.job_key_in(pack.key))), Listing(archive, {}, pack, True))
+            return _group(
+                archive.walk(keys.tasks(keys.job_key_in(pack.key))), Listing(archive, {}, pack, True, self._backend)
+            )
         return None
 
     def _group(self, entries: Iterable[Entry]) -> dict[str, Listing]:

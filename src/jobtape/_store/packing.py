@@ -19,6 +19,7 @@ from jobtape._format.records import Extent, Heartbeat, Outcome, ResourceUsage, S
 from jobtape._secrets.masking import Masker, overwrite
 from jobtape._store.backends.interface import Backend, Entry
 from jobtape._store.listing import Listing, TapeLister
+from jobtape._store.tombstones import removed_among
 
 T = TypeVar("T")
 
@@ -131,10 +132,36 @@ def repack(
 
     Raises SourceGone, with nothing lost, if they change meanwhile.
     """
-    tombstone = backend.get(keys.tombstone(job_key))
     contents = {pack: tapes for pack in old_packs if (tapes := lister.in_pack(pack))}
     written = write_packs(backend, job_key, dict(collections.ChainMap(*contents.values(), loose)))
-    if backend.get(keys.tombstone(job_key)) != tombstone:  # The job was removed meanwhile.
+    _drop_sources(backend, lister, job_key, written, contents, loose)
+
+
+def pack_loose(backend: Backend, prefix: str) -> None:
+    """Moves a finished tape into a pack of its own, if it is small. Raises SourceGone as `repack` does."""
+    lister = TapeLister(backend, False, lambda _: None)
+    if _is_small(listing := lister.loose_tape(prefix)):
+        written = _put_alone(backend, prefix, _read(prefix, listing))
+        _drop_sources(backend, lister, keys.job_key_in(prefix), [written], {}, {prefix: listing})
+
+
+def _drop_sources(
+    backend: Backend,
+    lister: TapeLister,
+    job_key: str,
+    written: list[str],
+    contents: dict[Entry, dict[str, Listing]],
+    loose: dict[str, Listing],
+) -> None:
+    """Deletes what has been copied. If any of it has been removed meanwhile, deletes the copy and raises SourceGone.
+
+    A removal that did not see the copy is still on record, or has taken a source away.
+    """
+    doubtful = [prefix for prefix in loose if backend.get(prefix + keys.START, 0, 0) is None]
+    if contents:
+        is_removing, present = bool(lister.removals(job_key)), set(lister.packs(job_key))
+        doubtful += [one for pack, tapes in contents.items() if is_removing or pack not in present for one in tapes]
+    if removed_among(backend, job_key, doubtful):
         backend.delete(written)
         raise SourceGone
     backend.delete([pack.key for pack in contents])
@@ -149,8 +176,13 @@ def write_packs(backend: Backend, job_key: str, tapes: dict[str, Listing]) -> li
 
 def pack_alone(backend: Backend, prefix: str, objects: dict[str, bytes]) -> None:
     """Stores a finished tape as a pack of its own. `objects` are named by their keys within the tape."""
-    tape = tape_of_objects(prefix, objects, now_us())
-    _put_pack(backend, keys.job_key_in(prefix), [tape.summary], tape.members)
+    _put_alone(backend, prefix, tape_of_objects(prefix, objects, now_us()))
+
+
+def _put_alone(backend: Backend, prefix: str, tape: InMemoryTape) -> str:
+    parts = packs.write([tape.summary], tape.members)
+    backend.put(key := keys.lone_pack(prefix, os.urandom(2).hex(), sum(map(len, parts))), parts)
+    return key
 
 
 def _put_pack(backend: Backend, job_key: str, summaries: list[TapeSummary], members: list[Member]) -> str:

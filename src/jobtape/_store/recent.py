@@ -57,6 +57,10 @@ class RecentEntry(NamedTuple):
     def name(self) -> str:
         return ".".join(filter(None, self))
 
+    def is_of(self, job_key: str, task_key: str) -> bool:
+        """An empty key stands for any."""
+        return job_key in ("", self.job_key) and task_key in ("", self.task_key)
+
 
 class Footprint(records.Record, frozen=True, array_like=True):
     """What a finished job was like, when the entries that carry this were all that it had.
@@ -130,22 +134,24 @@ class UserIndex:
             if entry := _parse_entry(found.key.removeprefix(self._folder).replace("/", "")):
                 yield entry, found.key
 
-    def rows_in(self, page: Page, job_key: str = "") -> Rows:
-        """Returns a page's rows, or only those of one job. Raises UnusablePage."""
+    def rows_in(self, page: Page, job_key: str = "", task_key: str = "") -> Rows:
+        """Returns a page's rows, or only those of one job or one of its tasks. Raises UnusablePage."""
         if (data := self._fetch(page)) is None:
             raise UnusablePage
-        needle = job_key.encode()
+        needle = "".join(f".{key}" for key in (job_key, task_key) if key).encode()
         lines = (line.partition(b" ") for line in data.splitlines() if needle in line) if needle in data else ()
         rows = {_parse_entry(name.decode(errors="replace")): _parse_footprint(rest) for name, _, rest in lines}
-        return {entry: found for entry, found in rows.items() if entry and job_key in ("", entry.job_key)}
+        return {entry: found for entry, found in rows.items() if entry and entry.is_of(job_key, task_key)}
 
-    def entries_of(self, job_key: str, pages: Iterable[Page]) -> set[RecentEntry]:
-        """Returns a job's entries that are loose or in these pages. It passes over a page that cannot be used."""
-        found = {entry for entry in self.loose if entry.job_key == job_key}
+    def entries_of(self, job_key: str, task_key: str, pages: Iterable[Page]) -> tuple[set[RecentEntry], bool]:
+        """Returns a job's or a task's entries that are loose or in these pages, and whether each page could be used."""
+        found, is_whole = {entry for entry in self.loose if entry.is_of(job_key, task_key)}, True
         for page in pages:
-            with contextlib.suppress(UnusablePage):
-                found.update(self.rows_in(page, job_key))
-        return found
+            try:
+                found.update(self.rows_in(page, job_key, task_key))
+            except UnusablePage:
+                is_whole = False
+        return found, is_whole
 
     def replace(self, old_keys: Collection[str], rows: Rows) -> None:
         """Writes `rows` as new pages, and then deletes the pages and loose entries that they came from."""

@@ -23,15 +23,15 @@ from jobtape._format import gaps, keys, records
 from jobtape._format.keys import Span
 from jobtape._format.names import FILE_PREFIX
 from jobtape._format.pieces import Frame, Piece, compress, count_lines, regroup
-from jobtape._format.records import Extent, Gap, Heartbeat, Outcome, TapeEnd, Tombstone
+from jobtape._format.records import Extent, Gap, Heartbeat, Outcome, TapeEnd
 from jobtape._spool.stream import SpooledStream
 from jobtape._spool.tape import SpooledTape
-from jobtape._store import recent
+from jobtape._store import packing, recent
 from jobtape._store.backends.connect import check_still_there, create_if_absent
 from jobtape._store.backends.interface import Backend, Entry
 from jobtape._store.listing import TapeLister
-from jobtape._store.packing import MAX_TAPE_BYTES, Packer, pack_alone
 from jobtape._store.piece import PieceGone, StoredPiece, choose_merge, piece_limit, seal
+from jobtape._store.tombstones import removed_among
 
 HEARTBEAT_S = 40.0
 
@@ -81,8 +81,13 @@ class Shipper:
             check_still_there(self._backend, config.location.url, is_batch=start.launch is not None)
         listed = {entry.key.removeprefix(self._prefix): entry for entry in self._backend.walk(self._prefix)}
         self._is_complete = keys.END in listed
+        if listed and self._tape.outcome is not None:  # An earlier try at packing it may have been cut short.
+            self._backend.tidy(keys.lone_pack_stem(self._prefix), now_us())
         if keys.START not in listed and self._is_packed():
             self._is_complete = True
+            packing.delete_loose(self._backend, list(listed.values()))
+        elif keys.START in listed and self._is_complete:
+            self._pack_from_store()
         elif keys.START not in listed:
             self.was_removed = (self._is_late or self._was_announced) and self._has_tombstone()
             if not self.was_removed:
@@ -164,7 +169,7 @@ class Shipper:
         start, streams = self._tape.config.start, list(self._tape.streams.values())
         if start.launch or not self._has_only_start or any(stream.gaps or stream.shipped for stream in streams):
             return False
-        if sum(stream.size for stream in streams) > MAX_TAPE_BYTES:
+        if sum(stream.size for stream in streams) > packing.MAX_TAPE_BYTES:
             return False
         objects = {keys.START: records.encode(start)}
         for stream in streams:
@@ -173,7 +178,7 @@ class Shipper:
                 return False
             objects |= {keys.piece(stream.name, piece.span): b"".join(piece.parts()) for piece in sealed}
         objects[keys.END] = records.encode(TapeEnd(outcome, self._tape.status(began_us)))
-        pack_alone(self._backend, self._prefix, objects)
+        packing.pack_alone(self._backend, self._prefix, objects)
         self._is_complete = True
         with contextlib.suppress(StoreUnavailable):  # The tape is safe, and gc clears up.
             self._backend.delete([self._prefix + keys.START])
@@ -182,9 +187,9 @@ class Shipper:
     def _pack_from_store(self) -> None:
         """Moves a complete tape into a pack if it is small. A batch's worker does that for many tapes at once."""
         stored_bytes = sum(entry.size for held in self._pieces.values() for entry in held.values())
-        if not self._tape.config.start.launch and stored_bytes <= MAX_TAPE_BYTES:
-            with contextlib.suppress(StoreUnavailable):
-                Packer(self._backend, keys.job_key_in(self._prefix)).add([], [self._prefix], is_last=True)
+        if not self._tape.config.start.launch and stored_bytes <= packing.MAX_TAPE_BYTES:
+            with contextlib.suppress(StoreUnavailable, packing.SourceGone):
+                packing.pack_loose(self._backend, self._prefix)
 
     def _is_packed(self) -> bool:
         """Tells whether an earlier owner finished the tape, and was killed before it had cleared the spool."""
@@ -288,8 +293,7 @@ class Shipper:
         return None
 
     def _has_tombstone(self) -> bool:
-        start = self._tape.config.start
-        return any(start.time_us <= removed_us(self._backend, name) for name in (keys.key_of(start.job), start.id))
+        return bool(removed_among(self._backend, keys.job_key_in(self._prefix), [self._prefix]))
 
     def _put(self, key: str, parts: list[bytes]) -> None:
         self._has_only_start = False
@@ -305,12 +309,6 @@ def _size_to_ship(stream: SpooledStream, is_exiting: bool) -> int:
     """
     size, decided = stream.size, stream.decided_size()
     return size if is_exiting and 0 < size - decided <= _HARMLESS_PREFIX_BYTES else decided
-
-
-def removed_us(backend: Backend, job_key_or_id: str) -> int:
-    """Returns when a job or an attempt was removed, or 0 if it has no tombstone."""
-    tombstone = records.decode(backend.get(keys.tombstone(job_key_or_id)), Tombstone)
-    return tombstone.time_us if tombstone else 0
 
 
 def _covered_spans(spans: list[Span]) -> list[Span]:

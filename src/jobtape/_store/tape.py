@@ -270,11 +270,18 @@ class StoredTape:
 
     def fetch(self, name: str) -> bytes | None:
         """Returns one of the tape's objects, even if the tape has been packed since it was listed."""
-        data = self.listing.backend.get(self.prefix + name)
-        if data is None:
+        while (data := self.listing.backend.get(self.prefix + name)) is None:
+            pack = self.listing.pack
             self._relist()
-            data = self.listing.backend.get(self.prefix + name)
+            if self.listing.pack == pack:
+                return self.listing.backend.get(self.prefix + name)
         return data
+
+    def check_present(self) -> None:
+        """Raises NotFound if the tape has been removed since it was listed. Reading a pack in memory would not."""
+        pack, store = self.listing.pack, self.listing.store
+        if pack and store and store.get(pack.key, 0, 0) is None:
+            self._relist()
 
     def copy(self) -> "StoredTape":
         """Returns a snapshot that can be refreshed apart from this one, as by another thread."""

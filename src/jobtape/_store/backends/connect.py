@@ -57,9 +57,11 @@ def check_still_there(backend: Backend, url: str, is_batch: bool) -> None:
     """
     if isinstance(backend, FolderBackend) and not is_batch:
         create_if_absent(backend, url)
-    elif not check_format(backend, url):
+    elif not (found := check_format(backend, url)):
         problem = f"its {keys.FORMAT} is gone or empty (`jobtape doctor` restores it)"
         raise StoreUnavailable(f"cannot write the store {url}: {problem}")
+    elif found < FORMAT_VERSION:
+        create_if_absent(backend, url)
 
 
 def create_if_absent(backend: Backend, url: str) -> bool:

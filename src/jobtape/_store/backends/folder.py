@@ -24,6 +24,7 @@ T = TypeVar("T")
 
 _TEMPORARY = ".writing-"
 _HIDDEN = (_TEMPORARY, ".nfs")  # NFS gives such a name to a file that is deleted while it is open.
+_STEM_CHARS = 108  # A temporary file's name has this much of its object's, so that `tidy` can pick it out.
 _TRIES_IN_A_RACE = 100
 _NO_HARD_LINKS = (errno.EPERM, errno.ENOSYS, errno.EOPNOTSUPP)
 _GONE = (errno.ENOENT, errno.ESTALE)
@@ -87,12 +88,15 @@ class FolderBackend:
                 self._sync(folder)
 
     def tidy(self, prefix: str, before_us: int) -> None:
-        for name, entry in self._list(prefix):
-            if name.endswith("/"):
-                self.tidy(prefix + name, before_us)
-            elif name.startswith(_TEMPORARY) and (found := self._stat(entry)) and found.st_mtime * 1e6 < before_us:
-                self.delete([prefix + name])
-        self._prune(prefix.rstrip("/"))
+        stem = os.path.basename(prefix)
+        folder = prefix.removesuffix(stem)
+        for name, entry in self._list(folder):
+            is_temporary = name.startswith(_TEMPORARY + stem)
+            if name.endswith("/") and name.startswith(stem):
+                self.tidy(folder + name, before_us)
+            elif is_temporary and (found := self._stat(entry)) and found.st_mtime * 1e6 < before_us:
+                self.delete([folder + name])
+        self._prune(folder.rstrip("/"))
 
     @functools.cached_property
     def _mode(self) -> int:
@@ -107,8 +111,8 @@ class FolderBackend:
 
     def _publish(self, key: str, parts: Sequence[bytes], name: Callable[[str, str], T]) -> T:
         """Writes and syncs a temporary file, gives it its key by calling `name`, and syncs the folder."""
-        folder = os.path.dirname(key)
-        temporary = os.path.join(self._path(folder), _TEMPORARY + os.urandom(8).hex())
+        folder, base = os.path.split(key)
+        temporary = os.path.join(self._path(folder), f"{_TEMPORARY}{base[:_STEM_CHARS]}.{os.urandom(8).hex()}.part")
         is_renamed = False
         with self._errors("write"):
             try:

@@ -49,4 +49,4 @@ class Backend(Readable, Protocol):
         """Deletes objects, in no particular order. One that is missing is no error."""
 
     def tidy(self, prefix: str, before_us: int) -> None:
-        """Deletes the temporary files under `prefix` that interrupted writes left before `before_us`."""
+        """Deletes what interrupted writes under `prefix` left before `before_us`. This prefix may end within a name."""

@@ -24,6 +24,7 @@ ReadRange = Callable[[int, int], bytes | None]
 
 _LOCAL_HEADER = struct.Struct("<26xHH")
 _LARGEST_OBJECT_BYTES = 48 * MIB  # A compressed member that claims more is none of ours, and reads as damaged.
+_MOST_KEPT_BYTES = 16 * MIB
 _BAD_ZIP = (zipfile.BadZipFile, zlib.error, struct.error, EOFError, NotImplementedError, RuntimeError, ValueError)
 
 
@@ -94,15 +95,28 @@ def open_stored(backend: Backend, entry: Entry) -> ArchiveBackend:
     return ArchiveBackend(entry.key, entry.size, functools.partial(backend.get, entry.key))
 
 
-def open_in_memory(key: str, fetch: Callable[[str], bytes | None]) -> ArchiveBackend:
-    """Works like `open_stored`, for a file that `fetch` reads whole and keeps for a while."""
+class SmallArchives:
+    """Opens zip files with one read each, and keeps the newest in memory. Any other is then read by range."""
 
-    def read(start: int, end: int) -> bytes | None:
-        return None if (data := fetch(key)) is None else data[start:end]
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+        self._kept: dict[str, bytes] = {}
+        self._kept_bytes = 0
+        self._lock = threading.Lock()
 
-    if (whole := fetch(key)) is None:
-        raise ArchiveGone
-    return ArchiveBackend(key, len(whole), read, buffer_bytes=KIB)
+    def open(self, key: str) -> ArchiveBackend:
+        """Raises ArchiveGone or BadArchive."""
+        if (whole := self._backend.get(key)) is None:
+            raise ArchiveGone
+        with self._lock:
+            self._kept_bytes += len(whole) - len(self._kept.pop(key, b""))
+            self._kept[key] = whole
+            while self._kept_bytes > _MOST_KEPT_BYTES:
+                self._kept_bytes -= len(self._kept.pop(next(iter(self._kept))))
+        return ArchiveBackend(key, len(whole), functools.partial(self._read, key), buffer_bytes=4 * KIB)
+
+    def _read(self, key: str, start: int, end: int) -> bytes | None:
+        return self._backend.get(key, start, end) if (data := self._kept.get(key)) is None else data[start:end]
 
 
 def open_export(path: str) -> ArchiveBackend:
