@@ -34,8 +34,8 @@ def grep_many(bench):
         (bench.work / "logs" / f"{number}.log").write_bytes(text + _RARE_LINE.encode() * (number % 100 == 0))
     bench.time("ls logs/*.log | xargs -n 50 jobtape watch --once --job many && zstd -1 --rm logs/*.log")
     pattern = _PATTERNS["a rare literal"]
-    for kind in ("loose", "packed"):
-        if kind == "packed":
+    for kind in ("as recorded", "after `gc`"):
+        if kind != "as recorded":
             bench.time("jobtape gc")
         os.sync()
         ours, peer = bench.medians(7, ["jobtape", "grep", pattern, "many"], ["rg", "-z", pattern, "logs"])

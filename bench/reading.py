@@ -6,13 +6,12 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
-from msgspec.structs import replace
+from support import numbered_lines
+from tapes import short_run
 
 from bench.harness import MIB, benchmark, own_processes, ratio_row, row
-from jobtape._base.units import now_us
-from jobtape._format import keys, names, records
-from jobtape._store.recent import JobStart
 
 
 @benchmark()
@@ -65,19 +64,11 @@ def catalog(bench):
 
 
 def _store_of(bench, jobs):
-    """Records one job, and copies its tape under new names: that many real runs would take an hour."""
+    """Records the jobs in this process: that many real runs would take an hour."""
     store = bench.work / f"store-{jobs}"
-    bench.time(f"jobtape run --store {store} -- seq 100")
-    (tape,) = (path.parent for path in store.glob("jobs/*/tasks/*/*/start.json"))
-    files = {str(path.relative_to(tape)): path.read_bytes() for path in tape.rglob("*") if path.is_file()}
-    first = records.decode(files[keys.START], records.Start)
-    for number in range(1, jobs):
-        start = replace(first, job=f"job-{number}", id=names.new_id(now_us()), time_us=now_us())
-        prefix = keys.tape(start.job, start.task, start.id)
-        objects = {prefix + name: data for name, data in (files | {keys.START: records.encode(start)}).items()}
-        for key, data in (objects | {JobStart(start.user, start.id, start.kind, start.job).key: b""}).items():
-            (store / key).parent.mkdir(parents=True, exist_ok=True)
-            (store / key).write_bytes(data)
+    with mock.patch.object(os, "fsync"), mock.patch.dict(os.environ, JOBTAPE_STORE=str(store)):
+        for number in range(jobs):
+            short_run(f"job-{number}", output=numbered_lines(100))
     return store
 
 

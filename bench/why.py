@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 from msgspec.structs import replace
+from stores import unpack
 
 import jobtape
 from bench.harness import MIB, benchmark, log_text, ratio_row, row
@@ -95,7 +96,7 @@ def _record_many(bench, tasks, one_fails_in):
     bench.time("jobtape run -q --job many --task 1 -- cat lines")
     models = [
         {str(path.relative_to(tape)): path.read_bytes() for path in tape.rglob("*") if path.is_file()}
-        for tape in sorted(bench.store.glob("jobs/*/tasks/*/*"), key=lambda tape: tape.name)
+        for tape in sorted(unpack(bench.store).glob("jobs/*/tasks/*/*"), key=lambda tape: tape.name)
     ]
     for number in range(2, tasks):
         files = models[number % one_fails_in > 0]

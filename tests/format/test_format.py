@@ -104,7 +104,7 @@ def test_it_reads_a_short_tapes_pack_and_a_page_of_the_index(jt):
     assert name == f"{age}.run.{key('j')}.{key('t')}.{attempt_id[-8:]}"
     ended_us = max(end["status"]["time_us"], end["outcome"]["time_us"])
     places = zlib.crc32(bytes(pack.relative_to(jt.store)))
-    assert json.loads(footprint) == ["failed", ended_us, sum(map(len, objects.values())), places, False, True]
+    assert json.loads(footprint) == ["failed", ended_us, sum(map(len, objects.values())), places, False, True, 1]
 
 
 def test_unknown_fields_and_objects_are_ignored_and_are_carried_into_packs_and_exports(jt):

@@ -1,12 +1,17 @@
 """Making tapes inside the test's own process, where a test must choose each write and each round."""
 
+import contextlib
 import os
+from unittest import mock
 
 from msgspec.structs import replace
 
 from jobtape._base.units import now_us
 from jobtape._format.names import new_id
 from jobtape._format.records import Outcome
+from jobtape._recorder.messages import Announced
+from jobtape._recorder.shipping_thread import ShippingThread
+from jobtape._runner.admission import admit
 from jobtape._runner.plan import make_plan
 from jobtape._spool.folder import TapeFolder
 from jobtape._spool.tape import SpooledTape
@@ -58,3 +63,28 @@ def record(job="j", task="t", output=b"output\n", state="succeeded", age_s=0, **
     """A finished tape, which may have ended some time ago."""
     time_us = now_us() - age_s * 1_000_000
     Taping(job, task, {"time_us": time_us, "id": new_id(time_us)} | start).write(output).finish(state, time_us)
+
+
+def short_run(job=None, task=None, output=b"output\n", state="succeeded", age_s=0, tidies=None):
+    """All that a short `run` does to the store, from admission to upkeep. `tidies` overrides its chance of that."""
+    plan, time_us = make_plan("run", ["test"], "test", job=job, task=task), now_us() - age_s * 1_000_000
+    attempt_id = new_id(time_us) if tidies is None else new_id(time_us)[:-1] + "10"[tidies]
+    start = replace(plan.config.start, time_us=time_us, id=attempt_id)
+    start = replace(start, spool=os.path.join(os.path.dirname(start.spool), attempt_id))
+    config, _ = admit(replace(plan, config=replace(plan.config, start=start)))
+    lock = (folder := TapeFolder(start.spool)).create(config)
+
+    def report(message):
+        if isinstance(message, Announced):
+            tape.write(tape.stream("stdout"), output, time_us)
+            tape.finish(Outcome(state, time_us, int(state != "succeeded")))
+            shipping.finish()
+
+    with contextlib.closing(SpooledTape(config, folder)) as tape, open(lock), _clock_at(time_us if age_s else None):
+        (shipping := ShippingThread(tape, report)).run()
+    return config.start
+
+
+def _clock_at(time_us):
+    """Sets back the time that goes into a tape's last status."""
+    return mock.patch("jobtape._spool.tape.now_us", lambda: time_us) if time_us else contextlib.nullcontext()

@@ -60,6 +60,15 @@ def test_the_store_and_the_export_read_as_they_did(jt, expected):
     assert jt("logs", "server", "--until", "phase", "--stream", "stdout").stdout == b"ACGT\nlistening\n"
 
 
+def test_a_store_reads_the_same_once_it_is_raised_to_this_format_and_tidied(jt, expected):
+    jt("run", "--job", "new", "--", "true")
+    assert json.loads((jt.store / "jobtape.json").read_text()) == {"format": FORMAT_VERSION}
+    jt("gc", "--all-users")
+    assert all(path.suffix == ".page" for path in jt.store.glob("recent/*/*"))
+    assert {job["job"] for job in jt.json("ls", "-n", "99")} == {*expected["store"], "dead", "new"}
+    assert as_much_as(expected["store"], readings(jt, "store", expected["store"])) == expected["store"]
+
+
 @needs_root  # The batch's owner.
 def test_a_batch_can_be_redone(jt, expected):
     jt("redo", "table", env=os.environ | {"MENDED": "1"})

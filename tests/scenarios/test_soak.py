@@ -12,15 +12,18 @@ import time
 
 import psutil
 import pytest
-from support import numbered_lines, sh, wait_for
+from support import JOBTAPE, numbered_lines, sh, wait_for
 
 import jobtape
+from jobtape._base.settings import Settings
 from jobtape._spool.folder import Spool
+from jobtape._store.backends.connect import backend_for
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(3600)]
 
 ATTEMPTS, SEED = int(os.environ.get("SOAK_ATTEMPTS", "300")), int(os.environ.get("SOAK_SEED", "0"))
 TASKS_PER_BATCH = 100
+SHORT_RUNS_PER_BATCH = 48
 JOB = sh('echo "$JOBTAPE_REF" >> ran; seq "$0"; [ $(($0 % 7)) != 0 ] || sleep 0.3; echo done >&2')
 QUIETLY = {"stdin": subprocess.DEVNULL, "stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
 
@@ -35,7 +38,7 @@ class Troubles:
         self._jt, self._chance, self._disk, self._proxy = jt, chance, spool_disk, proxy
 
     def strike(self):
-        kinds = [self.kill] * 4 + [self.fill_the_spool, self.take_the_store_away]
+        kinds = [self.kill] * 4 + [self.fill_the_spool, self.take_the_store_away, self.harm_the_index]
         trouble = self._chance.choice(kinds + ([self.freeze_the_store, self.slow_the_store] if self._proxy else []))
         trouble()
         self.counts[trouble.__name__] += 1
@@ -53,6 +56,12 @@ class Troubles:
         self._proxy.refuse() if self._proxy else os.rename("mounted", "away")
         self._last()
         self._proxy.restore() if self._proxy else os.rename("away", "mounted")
+
+    def harm_the_index(self):
+        backend = backend_for(Settings().location())
+        if found := [entry.key for entry in backend.walk("recent/")]:
+            key = self._chance.choice(found)
+            backend.put(key, [b"damaged"]) if key.endswith(".page") else backend.delete([key])
 
     def freeze_the_store(self):
         self._proxy.freeze()
@@ -101,7 +110,24 @@ def test_soak(jt, request, small_disk, monkeypatch, kind):
         with open(f"{batch}.followed", "wb") as file:
             follow = ("logs", f"{batch}/{TASKS_PER_BATCH}", "-f", "--stream", "stdout")
             followers.append((jt.start(*follow, **QUIETLY | {"stdout": file}), batch))
-        others = [plain, jt.start("gc", **QUIETLY), jt.start("wait", batch, **QUIETLY)]
+        # These pack their own tapes, and some of them join packs and fold the index.
+        each = [
+            "xargs",
+            "-P4",
+            "-I{}",
+            *sh('"$@" || true'),
+            "-",
+            JOBTAPE,
+            "run",
+            "--job",
+            "short",
+            "--task",
+            batch + "-{}",
+        ]
+        short = subprocess.Popen([*each, "--", *JOB, "{}"], **QUIETLY | {"stdin": subprocess.PIPE})
+        with short.stdin:
+            short.stdin.write(numbered_lines(SHORT_RUNS_PER_BATCH))
+        others = [plain, short, jt.start("gc", **QUIETLY), jt.start("wait", batch, **QUIETLY)]
         while any(process.poll() is None for process in others):
             troubles.strike()
             time.sleep(chance.uniform(0, 0.6))
@@ -117,6 +143,8 @@ def test_soak(jt, request, small_disk, monkeypatch, kind):
         check(tape, gap_bytes)
     assert len(tapes) >= ATTEMPTS // 2 // TASKS_PER_BATCH * TASKS_PER_BATCH
     assert {store.job(batch).state for batch in batches} == {"succeeded"}
+    failing = {job.name for job in store.jobs() if job.state != "succeeded"}
+    assert {job["job"] for job in jt.json("ls", "--state", "failed", "--state", "lost", "-n", ATTEMPTS)} == failing
     assert all(folder.is_bare() for folder in Spool(f"{small_disk.path}/spool").folders())
     for follower, batch in followers:
         attempts = store.job(batch).tasks()[-1].attempts()

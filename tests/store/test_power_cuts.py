@@ -8,12 +8,13 @@ import pytest
 from power import Trace
 from stores import unpack
 from support import needs_linux, numbered_lines
-from tapes import Taping, record
+from tapes import Taping, record, short_run
 
 import jobtape
 from jobtape._base.settings import Location
 from jobtape._format import keys
 from jobtape._format.batches import Round
+from jobtape._jobs import upkeep
 from jobtape._jobs.catalog import Catalog
 from jobtape._jobs.gc import Collector
 from jobtape._jobs.ledger import Ledger
@@ -120,7 +121,25 @@ def test_packing_loses_no_tape(jt, crashes):
     for _ in crashes(lambda _: collect(jt)):
         assert outputs() == before
         collect(jt)
-        assert outputs() == before and len(list(jt.store.glob("jobs/*/*"))) == 1
+        assert outputs() == before and len(list(jt.store.glob("jobs/**/*.*"))) == 1
+
+
+def test_a_short_run_with_its_joining_and_folding_loses_no_tape_and_no_entry(jt, crashes, monkeypatch):
+    monkeypatch.setattr(upkeep, "_FEWEST_PACKS", 2)
+    monkeypatch.setattr(upkeep, "_FEWEST_ENTRIES", 2)
+    record("other", "a")
+    collect(jt)
+    record("j", "a", b"first\n")
+    before, seen = outputs(), set()
+    for _ in crashes(lambda _: short_run("j", "b", b"second\n", tidies=True)):
+        found = outputs()
+        assert before.items() <= found.items()
+        state = jobtape.Store().tape("j/b").state if ("j", "b") in found else None
+        assert state != "succeeded" or found["j", "b"] == {0: b"second\n"}
+        index = Catalog(Location(str(jt.store))).index
+        assert len(set(index.of(index.user_keys()[0]).newest_first())) >= len(before) + (state == "succeeded")
+        seen.add(state)
+    assert "succeeded" in seen and len(list(jt.store.glob("jobs/j-*/*.zip"))) == 1
 
 
 @pytest.mark.parametrize("is_packed", [False, True])

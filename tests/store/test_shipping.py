@@ -449,10 +449,11 @@ def test_a_shipping_thread_that_was_given_up_on_writes_no_more(jt, s3):
         threading.Thread(target=shipping.run, daemon=True).start()
         wait_for(lambda: reports)
         s3.freeze()
+        s3.requests.clear()
         tape.write(tape.stream("stdout"), b"hello\n")
         tape.finish(Outcome(SUCCEEDED, now_us(), 0))
         shipping.finish()
         assert wait_for(lambda: shipping.abandon_if_silent(0.2)).problem
         s3.restore()
         wait_for(lambda: len(reports) == 2)
-    assert folder.is_whole() and not any(request.target.endswith(("end.json", ".zip")) for request in s3.requests)
+    assert folder.is_whole() and sum(request.is_write for request in s3.requests) <= 1  # That one was under way.

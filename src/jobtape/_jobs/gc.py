@@ -8,7 +8,7 @@ import functools
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
-from jobtape._base.errors import NotFound
+from jobtape._base.errors import NotFound, StoreUnavailable
 from jobtape._base.units import SECOND_US, now_us
 from jobtape._format import keys, states
 from jobtape._format.names import time_of_id
@@ -66,17 +66,22 @@ class Collector:
         candidates = {key: Candidate(key, one.state, True, one.ended_us, one.stored_bytes) for key, one in tidy.items()}
         candidates |= {key: found for key in survey.job_keys if key not in tidy and (found := self._measure(key))}
         ended_before_us = None if older_than_s is None else now_us() - round(older_than_s * SECOND_US)
-        for candidate in to_remove(candidates.values(), ended_before_us, max_bytes):
+        chosen = to_remove(candidates.values(), ended_before_us, max_bytes)
+        if chosen and not self._is_dry_run:
+            # Without their footprints, the next gc looks into these jobs if we are killed.
+            survey.forget(candidate.job_key for candidate in chosen)
+            with contextlib.suppress(StoreUnavailable):  # The store may be full.
+                survey.save(user_key)
+            survey = Survey(self._catalog)
+        for candidate in chosen:
             job = self._catalog.load_recorded(candidate.job_key)
             # It may have been run again since we measured it.
             is_unchanged = job and (now := _candidate_of(job)).is_over and now.ended_us <= candidate.ended_us
             if is_unchanged and (job := self._catalog.load(candidate.job_key)) and job.is_settled:
                 if not self._is_dry_run:
-                    removal.remove(self._catalog, job)
+                    removal.remove(self._catalog, job, edits_index=False)
                 del candidates[candidate.job_key]
                 yield Removed(job.name, candidate)
-            elif job:
-                survey.learn(job)
         self.kept_bytes = sum(candidate.stored_bytes for candidate in candidates.values())
         for job_key, candidate in candidates.items():
             # Workers do their own packing.

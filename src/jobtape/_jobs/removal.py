@@ -36,11 +36,15 @@ def owners(job: StoredJob) -> set[str]:
     return {job.origin.user, *(tape.start.user for tape in job.tapes)} - {""}
 
 
-def remove(catalog: Catalog, job: StoredJob, is_whole_job: bool = True) -> None:
-    """Deletes the tapes in `job`. Any other, such as one that has begun since it was read, is left whole."""
+def remove(catalog: Catalog, job: StoredJob, is_whole_job: bool = True, edits_index: bool = True) -> None:
+    """Deletes the tapes in `job`. Any other, such as one that has begun since it was read, is left whole.
+
+    gc does not have it edit the index, but does that once for all that it removes.
+    """
     backend = catalog.backend
     catalog.upgrade()
-    _edit_index(catalog, job, lambda _: False)  # Without its footprint, gc looks into the job if we are killed.
+    if edits_index:  # Without its footprint, gc looks into the job if we are killed.
+        _edit_index(catalog, job, lambda _: False)
     key, removal = keys.removal(job.key, os.urandom(8).hex()), _plan(catalog, job, is_whole_job)
     try:
         backend.put(key, [records.encode(removal)])
@@ -48,7 +52,8 @@ def remove(catalog: Catalog, job: StoredJob, is_whole_job: bool = True) -> None:
         _write_to_full_store(catalog, job.key, key, removal)
     _finish(catalog, job.key, key, removal)
     takes_drivers = removal.is_whole_job or removal.batch is not None
-    _edit_index(catalog, job, lambda one: one.attempt_id in removal.attempts if one.task_key else takes_drivers)
+    if edits_index:
+        _edit_index(catalog, job, lambda one: one.attempt_id in removal.attempts if one.task_key else takes_drivers)
     backend.delete([key])
     finish_interrupted(catalog, job.key)
     backend.tidy(keys.job(job.key), removal.time_us)

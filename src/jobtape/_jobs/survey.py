@@ -72,6 +72,10 @@ class Survey:
         for job_key in {entry.job_key for part in parts for entry in part.rows}.intersection(self.job_keys):
             self._doubt(job_key)
         self.was_faulty = has_damage or bool(lacking)
+        counts = collections.Counter(one.job_key for one in {entry for part in self._parts for entry in part.rows})
+        for job_key in self.job_keys:
+            if (known := self.footprint(job_key)) and counts[job_key] < known.entries:
+                self._doubt(job_key)
 
     def entries(self, user_key: str | None = None) -> list[RecentEntry]:
         """Returns one user's entries or everybody's, newest first."""
@@ -121,6 +125,12 @@ class Survey:
             self._note_entries(job)
             self.tapes_learnt += len(job.tapes)
 
+    def forget(self, job_keys: Iterable[str]) -> None:
+        """Gives up the footprints of some jobs."""
+        for job_key in job_keys:
+            if self._footprints[job_key] != {None}:
+                self._footprints[job_key], self._learnt[job_key] = {None}, None
+
     def save(self, user_key: str | None, drops: Callable[[RecentEntry], bool] = lambda _: False) -> None:
         """Stores what was learnt in one user's index or everybody's, and folds and mends it."""
         for key in {*self._users, *self._unindexed} if user_key is None else [user_key]:
@@ -161,9 +171,7 @@ class Survey:
 
     def _doubt(self, job_key: str) -> None:
         """Gives up a job's footprint, and takes its entries from its tapes."""
-        if self._footprints[job_key] != {None}:
-            self._footprints[job_key] = {None}
-            self._learnt[job_key] = None
+        self.forget([job_key])
         self.was_faulty = True
         self._index_again(job_key)
 
@@ -214,7 +222,7 @@ def footprint_of(job: StoredJob, is_confirmed: bool = False, is_tidy: bool = Fal
     is_all_well = is_final and job.state == SUCCEEDED and all(tape.state == SUCCEEDED for tape in tapes)
     size = sum(tape.listing.stored_bytes for tape in tapes)
     places = checksum({tape.listing.pack.key if tape.listing.pack else tape.prefix for tape in tapes})
-    return Footprint(job.state, ended_us, size, places, is_all_well, is_tidy)
+    return Footprint(job.state, ended_us, size, places, is_all_well, is_tidy, len(list(entries_of(job))))
 
 
 def checksum(places: Iterable[str]) -> int:

@@ -153,15 +153,18 @@ def _drop_sources(
     contents: dict[Entry, dict[str, Listing]],
     loose: dict[str, Listing],
 ) -> None:
-    """Deletes what has been copied. If any of it has been removed meanwhile, deletes the copy and raises SourceGone.
+    """Deletes what has been copied. Or else deletes the copy, and raises SourceGone.
 
+    That is if a rival has joined all of it meanwhile, or any has been removed.
     A removal that did not see the copy is still on record, or has taken a source away.
     """
     doubtful = [prefix for prefix in loose if backend.get(prefix + keys.START, 0, 0) is None]
+    is_needless = False
     if contents:
         is_removing, present = bool(lister.removals(job_key)), set(lister.packs(job_key))
         doubtful += [one for pack, tapes in contents.items() if is_removing or pack not in present for one in tapes]
-    if removed_among(backend, job_key, doubtful):
+        is_needless = not loose and present.isdisjoint(contents)
+    if is_needless or removed_among(backend, job_key, doubtful):
         backend.delete(written)
         raise SourceGone
     backend.delete([pack.key for pack in contents])

@@ -67,6 +67,7 @@ class Footprint(records.Record, frozen=True, array_like=True):
 
     `places` is a checksum of the keys of its packs and loose tapes, so one listing shows whether they have changed.
     `is_all_well` if every attempt succeeded, and no scheduler can say otherwise. `is_tidy` if gc has nothing to do.
+    `entries` is how many the job must have, so that those that are left show the loss of any other.
     """
 
     state: str
@@ -75,6 +76,7 @@ class Footprint(records.Record, frozen=True, array_like=True):
     places: int
     is_all_well: bool
     is_tidy: bool
+    entries: int
 
 
 Rows = dict[RecentEntry, Footprint | None]

@@ -179,6 +179,7 @@ class Shipper:
             objects |= {keys.piece(stream.name, piece.span): b"".join(piece.parts()) for piece in sealed}
         objects[keys.END] = records.encode(TapeEnd(outcome, self._tape.status(began_us)))
         packing.pack_alone(self._backend, self._prefix, objects)
+        self._after_write()
         self._is_complete = True
         with contextlib.suppress(StoreUnavailable):  # The tape is safe, and gc clears up.
             self._backend.delete([self._prefix + keys.START])
@@ -190,6 +191,7 @@ class Shipper:
         if not self._tape.config.start.launch and stored_bytes <= packing.MAX_TAPE_BYTES:
             with contextlib.suppress(StoreUnavailable, packing.SourceGone):
                 packing.pack_loose(self._backend, self._prefix)
+            self._after_write()
 
     def _is_packed(self) -> bool:
         """Tells whether an earlier owner finished the tape, and was killed before it had cleared the spool."""
