@@ -38,7 +38,7 @@ class MadeUpBatch:
         self.backend.put(keys.batch(self.key), [records.encode(batch)])
         self.lease.announce()
         self._model = Start(batch.id, job, "", "map", batch.user, "", 0, ["echo"], "/", ["stdout", "stderr"])
-        self._pages = ZipAppender(self.backend, lambda _: keys.ledger_page(self.key, os.urandom(6).hex()))
+        self._pages = ZipAppender(self.backend, lambda _items, _size: keys.ledger_page(self.key, os.urandom(6).hex()))
 
     def record(self, *entries):
         self._pages.push(entries)

@@ -10,7 +10,7 @@ from tapes import Taping, record
 import jobtape
 from jobtape._base.settings import Location
 from jobtape._format import keys
-from jobtape._jobs import removal, task_counts
+from jobtape._jobs import removal
 from jobtape._jobs.catalog import Catalog
 from jobtape._jobs.gc import Collector
 from jobtape._jobs.refs import Selection, parse_ref
@@ -223,7 +223,7 @@ def make_halted_batch(jt):
 )
 def test_rm_killed_at_any_step_leaves_the_job_as_it_was_or_as_it_is_to_be(jt, monkeypatch, make, ref):
     monkeypatch.setattr(os, "fsync", lambda _: None)
-    monkeypatch.setattr(task_counts, "_FEWEST_TASKS", 1)
+    monkeypatch.setattr("jobtape._jobs.catalog._FEWEST_TASKS_SKIMMED", 1)
     make(jt)
 
     def remove(store):

@@ -110,9 +110,11 @@ class Collector:
 
     def _pack(self, job_key: str) -> None:
         packs, loose = packing.packable(self._catalog.lister, job_key)
+        self.packed_tapes += len(loose)
         if (packs or loose) and not self._is_dry_run:
             packing.repack(self._backend, self._catalog.lister, job_key, packs, loose)
-        self.packed_tapes += len(loose)
+            if packs := packing.packable(self._catalog.lister, job_key)[0]:  # A rival has made a second copy.
+                packing.repack(self._backend, self._catalog.lister, job_key, packs, {})
 
     def _clear_debris(self, job_key: str, job: StoredJob | None) -> None:
         """Deletes what a killed packing or a write to a removed job left. Other strays may be evidence, and stay."""

@@ -82,9 +82,8 @@ class FolderBackend:
             self._if_present("write", key, os.unlink)
         with self._errors("write"):
             folders = sorted({os.path.dirname(key) for key in keys}, reverse=True)
-            for folder in folders:
-                self._prune(folder)
-            for folder in folders:  # Unsynced, a power cut could undo this delete but keep a later one.
+            # Unsynced, a power cut could undo this delete but keep a later one.
+            for folder in {self._prune(folder) for folder in folders}:
                 self._sync(folder)
 
     def tidy(self, prefix: str, before_us: int) -> None:
@@ -176,11 +175,13 @@ class FolderBackend:
             if stat.S_IMODE(os.stat(target).st_mode) != mode:  # NFS answers this from its cache, unlike a chmod.
                 os.chmod(target, mode)
 
-    def _prune(self, folder: str) -> None:
+    def _prune(self, folder: str) -> str:
+        """Deletes a folder and those above it while they are empty, and returns the first that is left."""
         with contextlib.suppress(OSError):
             while folder:
                 os.rmdir(self._path(folder))
                 folder = os.path.dirname(folder)
+        return folder
 
     def _list(self, prefix: str) -> list[tuple[str, os.DirEntry[str]]]:
         return self._if_present("read", prefix, _list_folder) or []
