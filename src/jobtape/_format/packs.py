@@ -8,7 +8,7 @@ import functools
 import struct
 import time
 import zlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import TYPE_CHECKING, Annotated, NamedTuple
 
 import msgspec
@@ -69,21 +69,20 @@ class TapeRow(TapeSummary, frozen=True):
 
 
 class Tally(Record, frozen=True, array_like=True, gc=False):
-    """The tasks of one launch whose attempts ended alike."""
+    """The tasks of one launch whose attempts ended alike, with the first start and the last end of those."""
 
     launch: tuple[int, int]
     host: str
     state: str
     reason: str | None
     tasks: Ranges
+    span_us: tuple[Time, Time]
 
 
 class Digest(Record, frozen=True):
     """A pack's index in brief. No task is in it twice, and `others` counts the tapes that are in no tally."""
 
     tallies: list[Tally]
-    began_us: Time
-    ended_us: Time
     others: int = 0
     members: int = 0
 
@@ -110,16 +109,15 @@ def summarize(prefix: str, start: Start | None, outcome: Outcome | None) -> Tape
 
 
 def digest_of(rows: Sequence[TapeRow]) -> Digest:
-    countable = [row for row in rows if row.is_countable]
-    counted = {row.launch.task: (row.launch, row) for row in countable if row.launch}
-    alike = collections.defaultdict(list)
+    counted = {row.launch.task: (row.launch, row) for row in rows if row.launch and row.is_countable}
+    alike: dict[tuple[tuple[int, int], str, str, str | None], dict[int, TapeRow]] = collections.defaultdict(dict)
     for task, (launch, row) in counted.items():
-        alike[launch.id, row.host, row.state, row.reason].append(task)
-    tallies = [Tally(*kind, gather(tasks)) for kind, tasks in alike.items()]
-    return Digest(tallies, *(span_of(countable) if countable else (0, 0)), len(rows) - len(counted))
+        alike[launch.id, row.host, row.state, row.reason][task] = row
+    tallies = [Tally(*kind, gather(tasks), span_of(tasks.values())) for kind, tasks in alike.items()]
+    return Digest(tallies, len(rows) - len(counted))
 
 
-def span_of(rows: Sequence[TapeRow]) -> tuple[int, int]:
+def span_of(rows: Collection[TapeRow]) -> tuple[int, int]:
     """Returns the first start and the last end of some tapes."""
     return time_of_id(min(row.id for row in rows)), max(row.end_us for row in rows)
 

@@ -19,6 +19,7 @@ from jobtape._store.listing import Listing, TapeLister, fetch_index
 from jobtape._store.tape import StoredTape
 
 _TRIES_WHILE_JOINING = 5
+_ALL_TIME_US = -(1 << 63), 1 << 63
 
 Map = Callable[[Callable[[Entry], Digest | None], list[Entry]], Iterable[Digest | None]]
 """It works like `map`, and may make its calls side by side."""
@@ -175,26 +176,31 @@ class CountedTasks:
     def _find_spans(self, newest: dict[int, TapeRow | None]) -> None:
         """Finds the first start and the last end. Of the places in `newest`, only the attempt that it gives counts.
 
-        A digest that has such a place only bounds the times. So the index is read, but only if its bound is a record.
+        A tally that has such a place only bounds the times. So the index is read, but only if its bound is a record.
         """
 
         def counts(row: TapeRow) -> bool:
             last = newest.get(row.launch.task, row) if row.launch else None
             return last is not None and last.id in (row.id, _id_like(row.launch.submission if row.launch else 0))
 
-        places, bounds = list(newest), {}
+        places, bounds = list(newest), list[tuple[tuple[int, int], Entry]]()
         for pack, digest in self._digests.items():
-            if _has_any(digest, places):
-                bounds[pack] = digest.began_us, digest.ended_us
-            elif digest.tallies:
-                self.spans_us.append((digest.began_us, digest.ended_us))
+            bounds += [(_ALL_TIME_US, pack)] * bool(digest.others)
+            for tally in digest.tallies:
+                lasts = [newest[place] for place in ranges.among(tally.tasks, places)]
+                outdated = sum(not (last and last.launch and last.launch.id == tally.launch) for last in lasts)
+                if not outdated and all(last and last.id == _id_like(tally.launch[0]) for last in lasts):
+                    self.spans_us.append(tally.span_us)
+                elif outdated < sum(end - first for first, end in tally.tasks):
+                    bounds.append((tally.span_us, pack))
+        opened = set()
         for side, sign in ((0, 1), (1, -1)):
-            for bound, pack in sorted((sign * span[side], pack) for pack, span in bounds.items()):
+            for bound, pack in sorted((sign * span[side], pack) for span, pack in bounds):
                 if any(sign * span[side] <= bound for span in self.spans_us):
                     break
-                if rows := list(filter(counts, self._fronts.rows(pack) or ())):
+                if pack not in opened and (rows := list(filter(counts, self._fronts.rows(pack) or ()))):
                     self.spans_us.append(packs.span_of(rows))
-                del bounds[pack]
+                opened.add(pack)
 
     def _rows_by_place(self) -> Iterator[tuple[int, Sequence[TapeRow]]]:
         seen, unread = set(self._digests), sorted(_by_first_place(self._digests))
