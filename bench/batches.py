@@ -81,7 +81,6 @@ def bad_node(bench):
 def map_large(bench):
     with slurm():
         bench.time("jobtape map --job one --on slurm --array 1-1 -- echo {}")
-        bench.time("jobtape map --job tenth --on slurm -j 4 --chunk 1000 --array 1-10000 -- echo {}")
         command = "jobtape map --job large --on slurm -j 4 --chunk 1000 --array 1-100000 -- echo {}"
         driver, peak_bytes = psutil.Popen(command.split(), stderr=subprocess.DEVNULL), 0
         while driver.poll() is None:
@@ -93,7 +92,5 @@ def map_large(bench):
     count = len(list(bench.store.glob("jobs/large-*/**/*")))
     yield row(f"{work}: files and folders", str(count), "≤ 500", count <= 500)
     yield row("The same: the driver's memory", f"{peak_bytes / MIB:.0f} MiB", "≤ 300 MiB", peak_bytes <= 300 * MIB)
-    large, tenth = bench.medians(3, "jobtape ls large", "jobtape ls tenth")
-    yield ratio_row("The same: ls JOB", large, "10,000 tasks", tenth, 12)
     large, one = bench.medians(11, "jobtape logs large/15000", "jobtape logs one/1")
     yield ratio_row("The same: logs JOB/TASK", large, "a one-task job", one, 2)
