@@ -20,8 +20,8 @@ class Pacer:
 
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
-        self.polled_at = self._wanted_at = self._submitted_at = self._allowed_at = float("-inf")
-        self._began_at = time.monotonic()
+        self.polled_at = self._wanted_at = self._allowed_at = float("-inf")
+        self._began_at = self._submitted_at = time.monotonic()
         self._cancelled_at: float | None = None
         self._pause_s = 0.0
         self._counted = self._spent = 0
