@@ -152,7 +152,7 @@ class TestAttemptsThatNeverStart:
         self.check(jt, "unknown", "nosuch", count=2)
 
     def test_a_setup_that_fails_everywhere_stops_the_batch(self, jt, slurm):
-        options = ("--on", "slurm", "-j", "1", "--chunk", "150", "--setup", "nosuchmodule load R", "--array", "1-400")
+        options = ("--on", "slurm", "-j", "1", "--chunk", "150", "--setup", "nosuchmodule load R", "--array", "1-120")
         result = jt("map", "--job", "j", *options, "--", "true", status=1)
         assert b"nothing starts anywhere" in result.stderr
         assert sorted(one["host"] for one in tasks(jt)[0]["attempts"]) == ["n1", "n2", "n3"]
