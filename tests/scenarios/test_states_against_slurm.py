@@ -11,6 +11,7 @@ import time
 from pathlib import Path
 
 import pytest
+from plain_jobs import submit, until_up
 from support import JOBTAPE, wait_for
 
 import jobtape
@@ -139,3 +140,15 @@ def check_the_end(jt, job, truth):
         assert job.is_whole and job.reached_its_end and not has_succeeded, (job, truth, jt.json("ls", ours.name))
     assert ours.confirmed, job
     return ours.state
+
+
+@pytest.mark.slow
+def test_the_testbed_can_kill_a_node_whose_job_is_suspended(jt, full_slurm):
+    job = submit(full_slurm, "touch up.1; sleep 600", "--nodelist=n2", "--no-requeue")
+    until_up(jt, 0)
+    full_slurm.run("scontrol", "suspend", job)
+    wait_for(lambda: jt.processes(lambda process: process.name() == "sleep" and process.status() != "sleeping"))
+    full_slurm.kill_node("n2")
+    assert not jt.processes(lambda process: process.name() == "sleep")
+    full_slurm.declare_down("n2")
+    full_slurm.start_node("n2")
