@@ -2,6 +2,7 @@
 
 import os
 import signal
+import subprocess
 import time
 from pathlib import Path
 
@@ -11,9 +12,15 @@ from support import JOBTAPE, wait_for
 
 import jobtape
 from jobtape._format import states
+from jobtape._jobs import scheduler_answers
+from jobtape._jobs.catalog import open_catalog
 from jobtape._schedulers.interface import ArrayShape
 from jobtape._schedulers.slurm import Slurm
+from jobtape._schedulers.slurm.engine import SlurmEngine
 from jobtape._store import tape
+from jobtape._system.host import user_name
+from jobtape._web import ray
+from jobtape._web.shared_store import SharedStore
 
 slow = pytest.mark.slow
 WHOLE = "#!/usr/bin/env -S jobtape run -- bash\n"
@@ -82,13 +89,68 @@ def test_a_state_that_no_scheduler_can_confirm_is_marked(jt):
     jt("wait", "slurm-7/true.a1", **away)
 
 
-def test_one_question_serves_all_jobs_and_the_next_command(jt, fake_command):
-    for job in "789":
-        jt("run", "--", "true", env=os.environ | {"SLURM_JOB_ID": job})
+@pytest.fixture
+def forgetful(fake_command):
+    """Stands in for a Slurm that lists no job and has no accounting. Each squeue adds a line to `asked`."""
     fake_command("squeue", "echo >> asked")
     fake_command("sacct", "echo 'accounting storage is disabled' >&2; exit 1")
     for name in ("sbatch", "scancel", "scontrol", "sinfo"):
-        fake_command(name, "true")
+        fake_command(name, "echo 'MaxArraySize = 9'; echo 'PrivateData = jobs'")
+
+
+def test_why_and_a_follower_and_rays_clients_are_told_that_a_state_is_not_confirmed(jt, forgetful):
+    jt("run", "--", "true", env=os.environ | {"SLURM_JOB_ID": "7"})
+    assert b"not confirmed" in jt("why", "slurm:7").stderr and b"not confirmed" in jt("logs", "-f", "slurm-7").stderr
+    assert "not confirmed" in ray.details(SharedStore(open_catalog(None, None)), "slurm-7")["message"]
+
+
+def test_a_runaway_job_is_forgotten_unless_squeue_may_be_hiding_it(forgetful, fake_command):
+    rows = (f"{job} {job} RUNNING 0:0 0:0 None n1 1 1 Unknown j {user} /" for job, user in ((7, user_name()), (8, "x")))
+    fake_command("sacct", "; ".join(rf"printf '%s\037' {row}; echo" for row in rows))
+    assert [one.id for one in SlurmEngine().inquire(["7", "8"])] == ["8"]
+
+
+def test_all_of_a_schedulers_commands_share_one_deadline(forgetful, fake_command):
+    fake_command("squeue", "sleep 0.7")
+    for name in ("sacct", "scontrol"):
+        fake_command(name, "sleep 60")
+    began = time.monotonic()
+    answers = scheduler_answers.SchedulerAnswers().get("slurm", ["7"], scheduler_answers.Patience(deadline_s=1))
+    assert time.monotonic() - began < 1.6 and not any(answer.is_complete for answer in answers.values())
+
+
+def test_the_viewer_asks_once_for_a_page(jt, forgetful, monkeypatch):
+    for job in "789":
+        jt("run", "--", "true", env=os.environ | {"SLURM_JOB_ID": job})
+    monkeypatch.setattr("jobtape._web.shared_store._FRESH_S", 0)
+    monkeypatch.setattr("jobtape._web.shared_store._AGE_PER_COST", 0)
+    monkeypatch.setattr("jobtape._web.shared_store._WORTH_WAITING_S", 60)
+    store, began_us = SharedStore(open_catalog(None, None)), scheduler_answers.now_us()
+    for page in (1, 2):
+        monkeypatch.setattr(scheduler_answers, "now_us", lambda page=page: began_us + page * 5_000_000)
+        assert len(list(store.summaries())) == 3 and len(Path("asked").read_text()) == page
+
+
+@pytest.mark.parametrize(
+    ("entrypoint", "status"),
+    [
+        ("""A=1 jobtape run --store "$JOBTAPE_STORE" -- sh -c 'true; jobtape run -- true' >out 2>&1""", 0),
+        ("exec jobtape run -- true", 0),
+        ("jobtape run -- true; false", 3),
+        ("eval 'jobtape run -- true; false'", 3),
+        ('test "$(jobtape run -- true)"', 3),
+        ("setsid jobtape run -- true; false", 3),
+    ],
+)
+def test_a_ray_job_is_confirmed_only_if_its_entrypoint_was_recorded_whole(jt, entrypoint, status):
+    in_ray = os.environ | {"RAY_JOB_CONFIG_JSON_ENV_VAR": '{"metadata": {"job_submission_id": "r"}}'}
+    subprocess.run(entrypoint, shell=True, start_new_session=True, env=in_ray, check=False)
+    jt("wait", "ray-r", status=status)
+
+
+def test_one_question_serves_all_jobs_and_the_next_command(jt, forgetful):
+    for job in "789":
+        jt("run", "--", "true", env=os.environ | {"SLURM_JOB_ID": job})
     began = time.monotonic()
     assert not any(job["confirmed"] for _ in range(2) for job in jt.json("ls"))
     assert len(Path("asked").read_text()) <= 1 + (time.monotonic() - began) // 3

@@ -55,6 +55,7 @@ Resource usage summary:
     ("fields", "ending"),
     [
         ({"STAT": "DONE"}, ("completed", 0, None)),
+        ({"EXIT_CODE": "0", "EXIT_REASON": "TERM_NEW: who knows"}, ("exited", 0, None)),
         ({"EXIT_CODE": "127"}, ("exited", 127, None)),
         ({"EXIT_CODE": "140"}, ("exited", None, 12)),
         ({"EXIT_CODE": "1", "EXIT_REASON": "TERM_MEMLIMIT: over"}, ("out-of-memory", 1, None)),

@@ -1,17 +1,21 @@
 """What Grid Engine's replies and variables mean. The files in sge_replies were captured from version 8.1.9."""
 
+import os
 import re
+import time
 from datetime import UTC, datetime
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
+import jobtape
 from jobtape._base.errors import Refused
 from jobtape._format.launches import Resources
-from jobtape._schedulers import engine_named
+from jobtape._schedulers import commands, engine_named
 from jobtape._schedulers.interface import QueueFull, Rejected, Request, Ticket, Unanswered
 from jobtape._schedulers.placement import find_placement
-from jobtape._schedulers.sge import replies
+from jobtape._schedulers.sge import history, replies
 from jobtape._schedulers.sge.engine import SgeEngine
 
 IN_JOB = {"JOB_ID": "7", "SGE_JOB_SPOOL_DIR": "/spool/7.1", "HOSTNAME": "n1.example.org", "NHOSTS": "1"}
@@ -42,13 +46,14 @@ def ending(text):
 def site(fake_command, tmp_path):
     """Stands in for Grid Engine's commands. It returns an engine, given what each prints."""
 
-    def make(ended=(), accounting=None, flush="00:00:15"):
+    def make(ended=(), accounting=None, flush="00:00:15", accounts="true"):
+        history._seen_over_at.clear()
         fields = "<JB_job_number>7</JB_job_number><JB_name>env</JB_name><state>z</state>"
         jobs = "".join(f"<job_list>{fields}<JB_submission_time>{at}</JB_submission_time></job_list>" for at in ended)
         (tmp_path / "accounting").write_text(accounting or "")
         fake_command("qstat", f"echo '<job_info>'; [ $5 != z ] || echo '{jobs}'; echo '</job_info>'")
         fake_command("qacct", "cat accounting" if accounting else "echo error: job id 7 not found >&2; exit 1")
-        fake_command("qconf", f"echo max_aj_tasks 0; echo reporting_params accounting=true flush_time={flush}")
+        fake_command("qconf", f"echo max_aj_tasks 0; echo reporting_params accounting={accounts} flush_time={flush}")
         return SgeEngine(deadline_s=5)
 
     return make
@@ -166,6 +171,25 @@ def test_a_record_that_comes_late_is_waited_for(site, fake_command):
     late = "[ -e asked ] && exec cat accounting; touch asked; echo error: job id 7 not found >&2; exit 1"
     fake_command("qacct", f"[ $1 = -help ] && exit; {late}")
     assert engine.inquire(["7"])[0].report.verdict == "completed"
+
+
+def test_without_accounts_a_job_that_has_left_the_queue_is_over_and_not_confirmed(jt, site):
+    jt("run", "--", "true", env=os.environ | IN_JOB)
+    site(["2026-12-29T21:13:02"], accounts="false")
+    assert b"not confirmed" in jt("wait", "sge-7", "--timeout=20s", status=3).stderr
+
+
+def test_a_later_command_knows_that_a_record_is_overdue_and_the_end_then_stands(jt, site, monkeypatch):
+    jt("run", "--", "true", env=os.environ | IN_JOB)
+    monkeypatch.setattr("jobtape._jobs.scheduler_answers._load", lambda scheduler: {})
+    monkeypatch.setattr(commands, "within", lambda _, within=commands.within: within(30))
+
+    def state_after(seconds):
+        site(["2026-12-29T21:13:02"], flush="00:01:00")
+        monkeypatch.setattr(history, "time", SimpleNamespace(time=lambda: time.time() + seconds))
+        return jobtape.Store().job("sge-7").state
+
+    assert [state_after(seconds) for seconds in (0, 30, 90, 0)] == ["running", "running", "cancelled", "cancelled"]
 
 
 def test_accounts_that_cannot_be_read_prove_no_deletion(site, fake_command):

@@ -173,6 +173,12 @@ class TestInARayJob:
         assert job.end()["status"] == "SUCCEEDED" and "a\ufffdb é \ufffd" in job.log()
         assert jt("logs", job.ref).stdout == b"a\xffb \xc3\xa9 \xc3"
 
+    @pytest.mark.parametrize(("rest", "status"), [("", 0), ("; false", 3)])
+    def test_only_an_entrypoint_that_was_recorded_whole_is_confirmed(self, jt, ray, rest, status):
+        job = RayJob(ray, ["true"], redirect=rest)
+        job.end()
+        jt("wait", job.ref, status=status)
+
     def test_a_stop_leaves_a_whole_tape(self, jt, ray, tmp_path):
         job = RayJob(ray, sh(f"trap 'echo last words; exit 1' TERM; touch {tmp_path}/up; sleep 300 & wait"))
         wait_for((tmp_path / "up").exists, 60)

@@ -60,7 +60,7 @@ def run(command: tuple[str, ...], detach: bool, **options: Any) -> int:
     for name in [name for name in options if name not in (*Options.__annotations__, "time")]:
         if options.pop(name) not in (None, ()):
             raise InvalidArgument(f"--{name.replace('_', '-')} is for an engine; add --on, as in --on local")
-    plan = make_plan("run", command, command[0], **options)
+    plan = make_plan("run", command, command[0], is_command=not detach, **options)
     if any(_BATCHTOOLS_JOB in word for word in command):
         plan = plan.with_start(doubt=_WITHOUT_CALL)
     try:

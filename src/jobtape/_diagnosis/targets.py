@@ -33,7 +33,7 @@ Target = str | os.PathLike[str]
 
 MAX_BYTES_PER_LOG = 16 * GIB
 
-_PATIENCE = Patience(60, 10, is_shared=False)  # The scheduler may be the only witness, and accounting can be slow.
+_PATIENCE = Patience(60, 25, is_shared=False)  # The scheduler may be the only witness, and accounting can be slow.
 _SCHEDULER_NAMES = "|".join(scheduler.name for scheduler in schedulers_with_history())
 _SCHEDULER_ID = re.compile(rf"({_SCHEDULER_NAMES}):(\d[^/@]*)")
 _LOOKS_LIKE_A_PATH = re.compile(r"^[./~]|\.(?:out|err|log|txt|gz|zst|[oe]\d+)$")
@@ -156,7 +156,10 @@ class _JobTargets:
         from jobtape._diagnosis.scheduler_jobs import SchedulerJob
 
         self.scheduler_jobs.append(SchedulerJob(scheduler, typed, self._catalog, self._notify))
-        self._parts += [_part_of(job, own) for job, own in self.scheduler_jobs[-1].jobs]
+        for job, own in self.scheduler_jobs[-1].jobs:
+            self._parts.append(_part_of(job, own))
+            if job.doubt and job.scheduler_note:
+                self._notify(job.scheduler_note)
 
     def _part(self, selection: Selection) -> _NamedTapes:
         job, ref = selection.job, selection.ref

@@ -66,7 +66,10 @@ REQUEUED = "requeued"
 """The verdict on a run of which no more is known than that another followed."""
 
 UNRECORDED = "unrecorded"
-"""The reason on a tape that stands in for a job's script, made from the scheduler's word alone."""
+"""The reason on a tape that stands in for a job's script, made from the scheduler's word alone.
+
+It is also the reason in a report on a run that is over, and of whose end the scheduler has no record.
+"""
 
 Element = tuple[str, str, int | None]
 """A scheduler, a job's id, and an index if the job is an array."""

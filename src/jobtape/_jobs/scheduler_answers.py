@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import os
+import re
 import threading
 from collections.abc import Collection
 from typing import NamedTuple
@@ -13,7 +14,7 @@ from jobtape._base.errors import Error, InvalidArgument
 from jobtape._base.settings import state_path
 from jobtape._base.units import SECOND_US, now_us
 from jobtape._format import keys, records
-from jobtape._schedulers import engine_named, scheduler_named
+from jobtape._schedulers import commands, engine_named, scheduler_named
 from jobtape._schedulers.interface import Engine, JobInfo
 
 JOB_ID = r"[1-9][0-9]{0,8}"
@@ -26,7 +27,7 @@ _KEPT_FOR_US = 60 * SECOND_US
 
 
 class Patience(NamedTuple):
-    """How old an answer may be, and how long the scheduler may take over each command.
+    """How old an answer may be, and how long the scheduler may take over all its commands.
 
     An answer that another process got is used only if `is_shared`.
     """
@@ -64,10 +65,15 @@ class _Saved(msgspec.Struct, frozen=True):
 
 
 class SchedulerAnswers:
-    """One process's questions. A scheduler that fails is left alone for a while, and `trouble` says why."""
+    """One process's questions. A scheduler that fails is left alone for a while, and `trouble` says why.
+
+    If it `asks_ahead`, each question also covers the jobs that were wanted lately, since they will be wanted again.
+    """
 
     def __init__(self) -> None:
         self.usual_patience = Patience()
+        self.asks_ahead = False
+        self._wanted_us: dict[str, dict[str, int]] = collections.defaultdict(dict)
         self.trouble: dict[str, Trouble] = {}
         self._engines: dict[tuple[str, float], Engine] = {}
         self._answers: dict[str, dict[str, Answer]] = collections.defaultdict(dict)
@@ -86,13 +92,22 @@ class SchedulerAnswers:
 
             if patience.is_shared and stale():
                 known |= {one: answer for one, answer in _load(scheduler).items() if answer.time_us >= since_us}
-            trouble = self.trouble.get(scheduler)
+            trouble, ahead = self.trouble.get(scheduler), self._wanted_with(scheduler, ids)
             if (unasked := stale()) and not (trouble and now_us() < trouble.time_us + _RETRY_AFTER_US):
-                known |= self._ask(scheduler, unasked, patience.deadline_s)
+                with commands.within(patience.deadline_s):
+                    known |= self._ask(scheduler, [*unasked, *ahead], patience.deadline_s)
                 for old in [one for one, answer in known.items() if answer.time_us < now_us() - _KEPT_FOR_US]:
                     del known[old]
                 _save(scheduler, known)
             return {one: known[one] for one in set(ids).difference(stale())}
+
+    def _wanted_with(self, scheduler: str, ids: Collection[str]) -> list[str]:
+        """Notes that these jobs are wanted, and returns the others to ask about. An element's id is asked alone."""
+        if not self.asks_ahead or not all(re.fullmatch(JOB_ID, one) for one in ids):
+            return []
+        lately = {one: at_us for one, at_us in self._wanted_us[scheduler].items() if at_us > now_us() - _KEPT_FOR_US}
+        self._wanted_us[scheduler] = lately | dict.fromkeys(ids, now_us())
+        return sorted(lately.keys() - ids)
 
     def _ask(self, scheduler: str, ids: list[str], deadline_s: float) -> dict[str, Answer]:
         try:
@@ -104,7 +119,7 @@ class SchedulerAnswers:
                 by_id[inquiry.id].append(inquiry)
             if len(ids) == 1:  # A user may have typed an element's id, which the answer does not repeat.
                 by_id[ids[0]] = found
-            cluster = None if all(by_id[one] for one in ids) else engine.cluster_name()
+            cluster = None if engine.is_history_down or all(by_id[one] for one in ids) else engine.cluster_name()
         except InvalidArgument:
             raise
         except Error as error:

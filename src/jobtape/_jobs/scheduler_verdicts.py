@@ -6,7 +6,16 @@ from collections.abc import Iterator, Mapping
 from msgspec.structs import replace
 
 from jobtape._base.units import SECOND_US, now_us
-from jobtape._format.launches import COMPLETED, ENDED, NODE_FAILURE, REQUEUED, Report, Verdict, cancelled_unstarted
+from jobtape._format.launches import (
+    COMPLETED,
+    ENDED,
+    NODE_FAILURE,
+    REQUEUED,
+    UNRECORDED,
+    Report,
+    Verdict,
+    cancelled_unstarted,
+)
 from jobtape._format.records import MAX_TASKS, RUNNING, Start
 from jobtape._format.states import LISTING_LAG_US
 from jobtape._jobs.scheduler_answers import Answer
@@ -20,10 +29,14 @@ from jobtape._store.tape import StoredTape
 def verdict_of(scheduler: str, inquiry: JobInfo, known: Verdicts | None = None) -> Verdict:
     """Returns the verdict on one run.
 
-    The job's output is read for the scheduler's own lines, unless a final verdict has them already.
+    The job's output is read for the scheduler's own lines, unless a final verdict has them already. A known end
+    stands if the scheduler has no record of it.
     """
     report, element = inquiry.report, (scheduler, inquiry.id, inquiry.array_index)
-    if known and (last := known.last_run(element)) and last.is_final and last.report == report:
+    last = known.last_run(element) if known else None
+    if last and last.is_final and last.report == report:
+        return last
+    if last and last.report.phase == ENDED and report.reason == UNRECORDED and report.restarts <= last.report.restarts:
         return last
     has_failed = report.phase == ENDED and report.verdict != COMPLETED
     return Verdict(*element, now_us(), report, own_lines(scheduler, inquiry.output_paths if has_failed else ()))

@@ -119,6 +119,8 @@ def print_to_the_end(selection: Selection, window: Window, printer: Printer) -> 
             printer.print(tape, passage)
         else:
             _finish_tape(tape, window, printer)
+    if selection.job.doubt and (note := selection.job.scheduler_note):
+        printer.notify(note)
 
 
 def loss_notice(tape: StoredTape) -> str:

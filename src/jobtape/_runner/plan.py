@@ -103,11 +103,13 @@ def make_plan(
     program: str,
     time: Duration | None = None,
     is_scheduled: bool = True,
+    is_command: bool = False,
     **options: Unpack[Options],
 ) -> Plan:
     """Checks the options, and settles all that an attempt needs.
 
     A job that is not `is_scheduled` has a life of its own, and takes no name from a scheduler that we run under.
+    `is_command` tells whether this process will end as the command does.
     """
     if unknown := options.keys() - Options.__annotations__.keys():
         raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
@@ -122,9 +124,12 @@ def make_plan(
     streams = [names.STDOUT] * (not options.get("no_stdout")) + [names.STDERR] * (not merge)
     default_task = names.default_task(program, placement, launcher_rank(os.environ) if is_scheduled else None)
     ready, watch = _check_pattern(options.get("ready")), _watch(options.get("watch"))
+    # A job with a name of its own goes by its tapes, and a tape inside another leaves any doubt to that one.
+    default_job = names.default_job(program, placement)
+    is_alone = job is None and not os.environ.get(host.REF_VARIABLE, "").startswith(f"{default_job}/")
     start = Start(
         id=attempt_id,
-        job=names.default_job(program, placement) if job is None else names.check_name("job", job),
+        job=default_job if job is None else names.check_name("job", job),
         task=default_task if task is None else names.check_name("task", task),
         kind=kind,
         user=host.user_name(),
@@ -137,6 +142,7 @@ def make_plan(
         placement=placement and with_output_file(placement),
         environment=detection.useful_environment(os.environ, JOB_VARIABLE_PREFIXES),
         awaits_ready=ready is not None,
+        doubt=scheduler_named(placement.scheduler).doubt(is_command) if placement and is_alone else None,
     )
     inputs = parse_inputs(as_pairs(options.get("input")), as_pairs(options.get("archive")))
     limits, echo = settings.limits(), options.get("echo")

@@ -1,11 +1,14 @@
 """Runs a scheduler's commands, and reads the options that a user gives for them."""
 
 import contextlib
+import math
 import os
 import shutil
 import signal
 import subprocess
+import time
 from collections.abc import Iterator, Mapping, Sequence
+from contextvars import ContextVar
 from typing import NamedTuple, TypeVar
 
 from jobtape._base.errors import Refused, describe
@@ -16,6 +19,7 @@ T = TypeVar("T")
 
 _MAX_QUOTE = 400
 _MAX_LISTED = 500  # Linux limits one argument to 128 KiB.
+_DUE_AT = ContextVar("due_at", default=math.inf)
 
 
 class CommandResult(NamedTuple):
@@ -40,6 +44,20 @@ def require(scheduler: str, *programs: str) -> None:
             )
 
 
+@contextlib.contextmanager
+def within(deadline_s: float) -> Iterator[None]:
+    """Gives all the commands that this thread runs in the block one deadline."""
+    token = _DUE_AT.set(time.monotonic() + deadline_s)
+    try:
+        yield
+    finally:
+        _DUE_AT.reset(token)
+
+
+def time_left_s() -> float:
+    return _DUE_AT.get() - time.monotonic()
+
+
 def run(command: Sequence[str], environment: Mapping[str, str], deadline_s: float, stdin: str = "") -> CommandResult:
     """Runs a command in its own session, so that Ctrl-C cannot cut a cancel short and a wrapper is killed whole."""
     pipe = subprocess.PIPE
@@ -51,7 +69,7 @@ def run(command: Sequence[str], environment: Mapping[str, str], deadline_s: floa
         raise Unanswered(f"cannot run {command[0]}: {describe(error)}") from None
     with process:
         try:
-            out, err = process.communicate(os.fsencode(stdin), deadline_s)
+            out, err = process.communicate(os.fsencode(stdin), min(deadline_s, time_left_s()))
         except BaseException as error:
             with contextlib.suppress(OSError):
                 os.killpg(process.pid, signal.SIGKILL)

@@ -88,6 +88,13 @@ class Scheduler:
         """Returns the cluster, and what tells this run of a job from any other with the same id and restart count."""
         return placement.cluster, None
 
+    def doubt(self, is_command: bool) -> str | None:
+        """Says why a tape may not show how its job ends, if the scheduler cannot be asked that later.
+
+        `is_command` tells whether this process ends as the recorded command does.
+        """
+        return None
+
     def is_job_output(self, fd: int, is_inherited: Callable[[], bool]) -> bool:
         """Tells whether a regular file is where the scheduler sends a job's output, and not one that the job chose.
 

@@ -116,12 +116,13 @@ def _newest(store: SharedStore) -> list[dict[str, Any]]:
 
 def _details(summary: dict[str, Any]) -> dict[str, object]:
     state = summary["state"]
+    doubt = "" if summary["confirmed"] else f"; not confirmed, since {summary['reason']}"
     return {
         "type": "SUBMISSION",
         "submission_id": (summary["ray_submission_id"] or summary["job"]).translate(_URL_ESCAPES),
         "status": _STATUS.get(state, "FAILED"),
         "entrypoint": summary["command"],
-        "message": ", ".join(f"{count} {state}" for state, count in summary["counts"].items()),
+        "message": ", ".join(f"{count} {state}" for state, count in summary["counts"].items()) + doubt,
         "error_type": {FAILED: "JOB_ENTRYPOINT_COMMAND_ERROR", LOST: "JOB_SUPERVISOR_ACTOR_DIED"}.get(state),
         "start_time": _milliseconds(summary["start_time"]),
         "end_time": summary["end_time"] and _milliseconds(summary["end_time"]),

@@ -3,12 +3,13 @@
 import contextlib
 import copy
 import functools
+import itertools
 import shlex
 import threading
 import time
 import zlib
 from collections.abc import Callable, Hashable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import msgspec
@@ -24,6 +25,7 @@ from jobtape._jobs.job import StoredJob, natural_order
 from jobtape._jobs.refs import Ref, Selection, parse_ref
 from jobtape._schedulers.ray import submission_id
 from jobtape._store.listing import TapeLister
+from jobtape._store.recent import RecentEntry
 from jobtape._store.tape import StoredTape
 from jobtape._web import limits
 
@@ -39,6 +41,7 @@ _TAPES_HELD = 250_000
 _JOBS_HELD = 500
 _SUMMARIES_HELD = 2000
 _OPEN_TAPES_HELD = 64
+_JOBS_PER_QUESTION = 100
 
 
 class _CachedValue(NamedTuple, Generic[T]):
@@ -172,6 +175,8 @@ class SharedStore:
         self._tapes = StaleCache[StoredTape](lambda tape: _ENDED_TAPE_FRESH_S * tape.is_complete, _OPEN_TAPES_HELD)
         self._readers = ThreadPoolExecutor(limits.THREADS["list"])
         self._readings: dict[str, Future[dict[str, Any]]] = {}
+        self._listed: set[str] = set()
+        catalog.answers.asks_ahead = True
 
     def catalog(self) -> Catalog:
         """Returns a catalog for a single job's use, since a lister remembers one job's packs."""
@@ -199,7 +204,7 @@ class SharedStore:
         If `is_hurried`, a job that is slow to read is None, and the reading goes on for the next request.
         """
         seen = set()
-        for entry in self._catalog.recent():
+        for entry in self._recent(after, is_hurried):
             if entry.job_key not in seen and (place := ".".join(entry)) > after:
                 with contextlib.suppress(NotFound):
                     yield place, (self._hurried_summary if is_hurried else self._summary)(entry.job_key)
@@ -207,6 +212,18 @@ class SharedStore:
 
     def forget(self, job_key: str) -> None:
         self._snapshots.forget(job_key)
+
+    def _recent(self, after: str, is_hurried: bool) -> Iterator[RecentEntry]:
+        """Yields the index's entries. Schedulers are asked in one go about each page's jobs that are new to us."""
+        entries = self._catalog.recent()
+        while page := list(itertools.islice(entries, _JOBS_PER_QUESTION)):
+            unseen = (one for one in page if one.job_key not in self._listed and ".".join(one) > after)
+            if new := [one for one in unseen if one.kind not in ("map", "executor")]:
+                self._listed.update(one.job_key for one in new)
+                catalog = self.catalog()
+                asking = self._readers.submit(list, catalog.confirmed(catalog.recorded_jobs_of(new), len(new)))
+                wait([asking], _HURRIED_S if is_hurried else None)
+            yield from page
 
     def _summary(self, job_key: str) -> dict[str, Any]:
         return self._summaries.get(job_key, lambda _: self._snapshot(job_key, _removed).summary)

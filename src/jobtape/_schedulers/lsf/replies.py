@@ -156,7 +156,7 @@ def report_of(row: Row, gives_kill_reasons: bool = True) -> Report:
     cause = commands.one_line(row.cause or "")
     if named := _VERDICTS.get(_first(r"(TERM_\w+)", cause) or ""):
         verdict = named
-    elif code == 0:
+    elif row.state in _SUCCEEDED:
         verdict = launches.COMPLETED
     elif re.match(_KILL_REQUEST, cause) or not (row.host or cause):
         verdict = launches.CANCELLED

@@ -6,7 +6,9 @@ bridge, client   the two ends of the pipe to the process that joins the cluster
 keeper, task     what runs in the cluster: an actor for each request, and a task for each launch
 """
 
+import contextlib
 import os
+import re
 import signal
 import stat
 from collections.abc import Callable
@@ -15,7 +17,9 @@ import msgspec
 
 from jobtape._format.records import Placement
 from jobtape._schedulers.interface import RANK_VARIABLES, Environment, Scheduler, number_in
-from jobtape._system import linux
+from jobtape._system import host, linux
+
+_JOB_VARIABLE = "RAY_JOB_CONFIG_JSON_ENV_VAR"
 
 NODE_VARIABLE = "JOBTAPE_NODE"
 """It holds NAME@MACHINE, since Ray's nodes may share a machine. It means nothing on a machine that inherits it."""
@@ -31,7 +35,7 @@ class Ray(Scheduler):
 
     def placement(self, environment: Environment) -> Placement | None:
         try:
-            job_id = msgspec.json.decode(environment["RAY_JOB_CONFIG_JSON_ENV_VAR"])["metadata"]["job_submission_id"]
+            job_id = msgspec.json.decode(environment[_JOB_VARIABLE])["metadata"]["job_submission_id"]
         except (KeyError, TypeError, ValueError, msgspec.DecodeError):
             return None
         return Placement(self.name, str(job_id), rank=number_in(environment, *RANK_VARIABLES))
@@ -39,6 +43,12 @@ class Ray(Scheduler):
     def host_name(self, environment: Environment) -> str | None:
         name, _, machine = environment.get(NODE_VARIABLE, "").partition("@")
         return name if machine == os.uname().nodename else None
+
+    def doubt(self, is_command: bool) -> str | None:
+        # A job is not told the dashboard's address, which is where Ray says how it ended.
+        if is_command and _is_entrypoint():
+            return None
+        return "the Ray job's entrypoint was not recorded whole; make it one command that begins with `jobtape run`"
 
     def is_job_output(self, fd: int, is_inherited: Callable[[], bool]) -> bool:
         return self.is_served_log(fd)
@@ -53,6 +63,30 @@ class Ray(Scheduler):
             return stat.S_ISREG(os.fstat(fd).st_mode) and os.path.sameopenfile(fd, 2)
         except OSError:
             return False
+
+
+def _is_entrypoint() -> bool:
+    """Tells whether this process's exit status will be the job's. Ray starts `sh -c ENTRYPOINT` in a new session."""
+    import psutil
+
+    with contextlib.suppress(psutil.Error, OSError):
+        process = psutil.Process()
+        while process.pid != os.getsid(0):
+            process = psutil.Process(process.ppid())
+            if not _runs_one_command(process.cmdline()):
+                return False
+        # A session that the job itself began is not the entrypoint's.
+        return f"{_JOB_VARIABLE}={os.environ[_JOB_VARIABLE]}" not in host.read_text(f"/proc/{process.ppid()}/environ")
+    return False
+
+
+def _runs_one_command(words: list[str]) -> bool:
+    """Tells whether a command line is a shell's that runs one program, and ends as that does."""
+    if len(words) != 3 or os.path.basename(words[0]) not in ("sh", "bash", "dash") or words[1] != "-c":
+        return False
+    quoted = r"""\\.|'[^']*'|"(?:\\.|\$(?!\()|[^"\\`$])*\""""
+    bare = re.sub(rf"{quoted}|[<>]&", "_", words[2].strip(), flags=re.DOTALL)
+    return not re.search(r"""[;&|()`"\n]|\s#|^(\w+=\S*\s+)*(!|\.|source|eval|command)\s""", bare)
 
 
 def submission_id(placement: Placement | None) -> str | None:

@@ -1,7 +1,7 @@
 """Finds out what became of a job that anyone submitted: from qstat while it is listed, and from qacct afterwards.
 
 A task that has left qstat and has no record in qacct either ended moments ago, or was deleted while it waited. Only
-time tells the two apart.
+time tells the two apart, so the time at which it was first seen to be over is kept from one command to the next.
 """
 
 import collections
@@ -11,19 +11,24 @@ import re
 import time
 from collections.abc import Iterable, Sequence
 
+import msgspec
 from msgspec.structs import replace
 
 from jobtape._base.errors import InvalidArgument
-from jobtape._format.launches import ACTIVE, ENDED, LAUNCH_FAILURE, Report, cancelled_unstarted
+from jobtape._base.settings import state_path
+from jobtape._format import keys
+from jobtape._format.launches import ACTIVE, ENDED, LAUNCH_FAILURE, UNRECORDED, Report, cancelled_unstarted
+from jobtape._schedulers import commands
 from jobtape._schedulers.interface import JobInfo, Unanswered
 from jobtape._schedulers.sge import GridEngine, replies
 from jobtape._schedulers.sge.client import Client
 from jobtape._schedulers.sge.replies import Details, Entry, Run
 
 _PAUSE_S = 1.0
-_UNRECORDED = Report(
-    ACTIVE, "it is over, but qacct has no record of its end: it has just ended, or was deleted while it waited"
-)
+_KEPT_FOR_S = 86400
+_AWAITING_RECORD = Report(ACTIVE, "out of the queue, but qacct has no record of its end yet")
+_WITHOUT_ACCOUNTS = Report(ENDED, "ended, and Grid Engine keeps no accounts that could say how")
+_seen_over_at: dict[str, float] = {}
 
 
 def inquire(client: Client, ids: Sequence[str]) -> list[JobInfo]:
@@ -32,7 +37,7 @@ def inquire(client: Client, ids: Sequence[str]) -> list[JobInfo]:
         if not (match := re.fullmatch(r"([1-9]\d{0,9})(?:[._]([1-9]\d{0,8}))?", typed, re.ASCII)):
             raise InvalidArgument(f"{typed!r} is not a Grid Engine job id, such as 4711 or 4711.3")
         wanted[match[1]].add(int(match[2]) if match[2] else None)
-    listing, listed_at = client.listing("*", with_ended=True), time.monotonic()
+    listing, listed_at = client.listing("*", with_ended=True), time.time()
     return [
         inquiry
         for job_id in sorted(wanted, key=int)
@@ -73,15 +78,17 @@ class _Job:
         """Reads qacct's records. It waits for missing ones only if it can wait until they must have come."""
         patience_s = self._client.deadline_s * (0.5 if self._live else 2)  # A large array always has some to come.
         while True:
-            asked_at, runs = time.monotonic(), self._client.accounting(self._id)
+            asked_at, runs = time.time(), self._client.accounting(self._id)
             submit_us = self._details.submit_us or max((entry.submit_us or 0 for entry in self._entries), default=0)
             is_stale = self._entries and replies.is_of_older_job(runs, self._entries[0].name, submit_us)
             self._runs = {} if is_stale else by_task(runs)
             if not any(map(self._lacks_record, self._ended)) or not self._client.keeps_accounts:
                 return
-            lag_s = self._client.accounting_lag_s
-            self._has_all_records = asked_at > listed_at + lag_s
-            if self._has_all_records or lag_s > patience_s:
+            ends = f"{self._id} {submit_us} {sorted(task or 0 for task in self._ended)}"
+            due_at = _first_seen_over(ends, listed_at) + self._client.accounting_lag_s
+            self._has_all_records = asked_at > due_at
+            is_in_reach = due_at - time.time() < min(patience_s, commands.time_left_s() - 2 * _PAUSE_S)
+            if self._has_all_records or not is_in_reach:
                 return
             time.sleep(_PAUSE_S)
 
@@ -95,13 +102,17 @@ class _Job:
         if entry and not (runs and _is_last_run(entry, runs[-1], reports[-1])):
             report = self._report_of_entry(entry, task, reports)
         elif task in self._ended and self._lacks_record(task):
-            report = cancelled_unstarted(GridEngine.title) if self._has_all_records else _UNRECORDED
-            report = replace(report, restarts=len(reports))
+            report = replace(self._report_without_record(), reason=UNRECORDED, restarts=len(reports))
         else:
             report = reports[-1]
         name = runs[-1].name if runs else self._entries[0].name
         paths = self._output_paths(name, task, report) if self._live else _guess_paths(self._id, name, task, folders)
         return JobInfo(self._id, task, report, paths, tuple(reports[: report.restarts]))
+
+    def _report_without_record(self) -> Report:
+        if not self._client.keeps_accounts:
+            return _WITHOUT_ACCOUNTS
+        return cancelled_unstarted(GridEngine.title) if self._has_all_records else _AWAITING_RECORD
 
     def _report_of_entry(self, entry: Entry, task: int | None, recorded: list[Report]) -> Report:
         # A job in the error state counts as ended, since it will not start until somebody clears it.
@@ -124,6 +135,22 @@ class _Job:
             path = os.path.join(details.work_dir or home, filled)
             paths.append(os.path.join(path, usual_name) if not filled or os.path.isdir(path) else path)
         return tuple(dict.fromkeys(paths))
+
+
+def _first_seen_over(ends: str, listed_at: float) -> float:
+    """Returns when this host first saw these ends in a listing. If its file is lost, the wait only begins again."""
+    path, key = state_path("answers", f"sge-ends-{keys.key_of(os.uname().nodename)}.json"), keys.key_of(ends)
+    if key not in _seen_over_at:
+        with contextlib.suppress(OSError, msgspec.DecodeError), open(path, "rb") as saved:
+            _seen_over_at.update(msgspec.json.decode(saved.read(), type=dict[str, float]))
+    if key not in _seen_over_at:
+        _seen_over_at[key] = listed_at
+        with contextlib.suppress(OSError):
+            os.makedirs(os.path.dirname(path), 0o700, exist_ok=True)
+            with open(path, "wb") as file:
+                recent = {one: at for one, at in _seen_over_at.items() if at > listed_at - _KEPT_FOR_S}
+                file.write(msgspec.json.encode(recent))
+    return _seen_over_at[key]
 
 
 def _is_last_run(entry: Entry, run: Run, report: Report) -> bool:

@@ -180,6 +180,8 @@ class SlurmEngine(Engine):
         pasts = {(row.id, row.indices): row for row in remembered}
         found = []
         for (job_id, index), (row, is_listed) in rows.items():
+            if not (is_listed or row.has_ended or self._is_hidden(row)):
+                continue  # It is a runaway job, whose end never reached accounting.
             paths = replies.output_paths(row, index)
             words = launch_output.output_tail(paths) if row.has_ended else ""
             report = self._with_dead_node(row, replies.report_of(row, words))
@@ -190,6 +192,10 @@ class SlurmEngine(Engine):
                 JobInfo(job_id, index, report if is_listed else self._with_ambiguity_noted(report), paths, earlier)
             )
         return found
+
+    def _is_hidden(self, row: Row) -> bool:
+        """Tells whether squeue may leave a job out only because it is another user's."""
+        return row.user != user_name() and "jobs" in self._config.get("PrivateData", "")
 
     def _with_dead_node(self, row: Row, report: Report) -> Report:
         """Names the node that failed, if the job's output does not and only one of its nodes is still down."""
