@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
+from msgspec.structs import replace
 from plain_jobs import HANG, until_up
 from stores import kill_all
 from support import JOBTAPE
@@ -14,6 +15,7 @@ from support import JOBTAPE
 import jobtape
 from jobtape._base.errors import NotFound
 from jobtape._base.units import now_us
+from jobtape._cli.control import wait
 from jobtape._cli.listing import ls
 from jobtape._format.launches import ACTIVE, ENDED, QUEUED, Report
 from jobtape._jobs.catalog import NotRecorded, open_catalog
@@ -149,3 +151,87 @@ def test_a_run_that_was_counted_twice_is_dropped_when_the_scheduler_says_so(jt, 
     said[0] = JobInfo("18", None, COMPLETED, ())
     assert selected("sge-18").status.is_confirmed
     assert b"active" not in next(jt.store.glob("jobs/*/verdicts/*")).read_bytes()
+
+
+def test_jobs_that_each_have_a_step_of_every_element_wait_for_the_whole_array(jt, said):
+    environment = os.environ | IN_JOB | Slurm().array_variables(ArrayShape.of([1, 2, 3]), "1")
+    for job in ("prep", "fit"):
+        jt("run", "--job", job, "--", "true", env=environment)
+    said += [JobInfo("5", 1, COMPLETED, ()), *(JobInfo("5", index, Report(QUEUED, "PENDING"), ()) for index in (2, 3))]
+    assert selected("prep").state == selected("fit").state == "running"
+
+
+def test_a_task_named_script_does_not_hide_the_failure_of_the_script(jt, said):
+    for task in ("first", "script"):
+        jt("run", "--task", task, "--", "true", env=os.environ | IN_JOB)
+    said.append(JobInfo("5", None, EXITED, ()))
+    for _ in range(2):
+        states = {task.name: task.state for task in selected("slurm-5").tasks}
+        assert states == {"first": "succeeded", "job-script": "failed", "script": "succeeded"}
+
+
+def test_a_requeue_that_succeeds_makes_good_a_failure_that_was_seen(jt, said):
+    jt("run", "--", "true", env=os.environ | IN_JOB)
+    said.append(JobInfo("5", None, EXITED, ()))
+    assert selected("slurm-5").state == "failed"
+    jt("run", "--", "true", env=os.environ | IN_JOB | {"SLURM_RESTART_COUNT": "1"})
+    said[:] = [JobInfo("5", None, replace(COMPLETED, restarts=1), ())]
+    assert selected("slurm-5").state == selected("slurm-5").state == "succeeded"
+
+
+def test_an_array_of_unknown_extent_is_not_confirmed_by_one_whole_script(jt, said):
+    environment = os.environ | IN_JOB | Slurm().array_variables(ArrayShape.of([1, 2, 5]), "1")
+    script = f"ENVIRONMENT=BATCH SLURM_TASK_PID=$$ exec {JOBTAPE} run -- true"
+    subprocess.run(["sh", "-c", script], env=environment, check=True)
+    job = selected("slurm-5")
+    assert job.tapes[0].start.placement.script_pid and not job.status.is_confirmed
+
+
+def test_an_id_that_came_round_again_means_its_newest_job(jt, said, monkeypatch):
+    def followed():
+        return Selection(open_catalog(None, None), parse_ref("slurm-5"), is_followed=True).job
+
+    jt("run", "--", "true", env=os.environ | IN_JOB | {"SLURM_CLUSTER_NAME": "old"})
+    monkeypatch.setattr("jobtape._jobs.catalog._ID_MAY_BE_REUSED_US", 0)
+    said.append(JobInfo("5", None, Report(QUEUED, "PENDING", submit_us=now_us()), ()))
+    with pytest.raises(NotRecorded, match="older job of that id") as caught:
+        followed()
+    assert not caught.value.has_ended
+    jt("run", "--", "false", env=os.environ | IN_JOB | {"SLURM_CLUSTER_NAME": "new"}, status=1)
+    assert (followed().name, selected("slurm:5").name, selected("slurm-5").name) == (
+        "slurm-5.2",
+        "slurm-5.2",
+        "slurm-5",
+    )
+
+
+@pytest.mark.parametrize("arguments", [["slurm-5/other"], ["slurm-5", "--count", "2"]])
+def test_wait_ends_when_what_it_lacks_can_no_longer_come(jt, said, arguments):
+    jt("run", "--", "true", env=os.environ | IN_JOB)
+    said.append(JobInfo("5", None, Report(ACTIVE, "RUNNING"), ()))
+    assert wait.main([*arguments, "--timeout", "0.1"], standalone_mode=False) == 124
+    said[:] = [JobInfo("5", None, COMPLETED, ())]
+    assert wait.main([*arguments, "--timeout", "30"], standalone_mode=False) == 1
+
+
+def test_a_whole_script_that_requeued_itself_has_not_succeeded(jt, said):
+    script = f"ENVIRONMENT=BATCH SLURM_TASK_PID=$$ exec {JOBTAPE} run -- true"
+    subprocess.run(["sh", "-c", script], env=os.environ | IN_JOB, check=True)
+    assert selected("slurm-5").state == "succeeded" and selected("slurm-5").status.is_confirmed
+    said.append(JobInfo("5", None, Report(QUEUED, "PENDING", restarts=1), ()))
+    assert selected("slurm-5").state == "running"
+
+
+def test_an_element_that_slurm_dropped_from_an_irregular_array_leaves_it_in_doubt(jt, said):
+    for index in (1, 3):
+        array = Slurm().array_variables(ArrayShape.of([1, 3, 7]), str(index))
+        jt("run", "--", "true", env=os.environ | IN_JOB | array)
+        said.append(JobInfo("5", index, COMPLETED, ()))
+    assert selected("slurm-5").doubt == "Slurm does not list all of job 5, and 1 element of the array left no tape"
+
+
+def test_wait_says_why_a_task_is_pending(jt, said, capfd):
+    record_elements(jt, 1)
+    said += [JobInfo("5", index, Report(QUEUED, "PENDING", reason="JobHeldUser"), ()) for index in (2, 3)]
+    assert wait.main(["slurm-5", "--timeout", "0.1"], standalone_mode=False) == 124
+    assert "2 tasks pending: JobHeldUser" in capfd.readouterr().err

@@ -1,5 +1,6 @@
 """The commands that act on a running job: `wait`, `stop` and `mark`."""
 
+import collections
 import contextlib
 import os
 import signal
@@ -11,13 +12,13 @@ import click
 from jobtape._base.errors import Error, InvalidArgument, Outage
 from jobtape._base.settings import parse_from
 from jobtape._base.text import say
-from jobtape._base.units import parse_duration
+from jobtape._base.units import count_of, parse_duration
 from jobtape._cli.lookup import complete_ref, select
 from jobtape._cli.options import store_options, whole_number
 from jobtape._format import ranges
 from jobtape._format.batches import EXECUTOR, Halt
 from jobtape._format.names import LAST
-from jobtape._format.records import RUNNING, SUCCEEDED, Stop
+from jobtape._format.records import PENDING, RUNNING, SUCCEEDED, Stop
 from jobtape._jobs.catalog import Catalog, NotRecorded, open_catalog
 from jobtape._jobs.job import StoredTask
 from jobtape._jobs.refs import Selection, parse_ref
@@ -69,15 +70,24 @@ def wait(
         return {ref: task for ref, task in over if not has_reached_goal(task)}
 
     def never_coming() -> list[Error]:
-        return [error for error in waiter.missing.values() if isinstance(error, NotRecorded) and error.has_ended]
+        errors: list[Error] = [one for one in waiter.missing.values() if isinstance(one, NotRecorded) and one.has_ended]
+        is_closed = len(errors) == len(waiter.missing) and all(one.job.is_closed for one in waiter.selections)
+        if is_closed and 0 < len(waiter.tasks) < count:
+            errors.append(Error(f"there were only {len(waiter.tasks)} of {count} tasks, and no more will come"))
+        return errors
 
     def pending() -> list[str]:
         tasks = waiter.tasks
         busy = [ref for ref, task in tasks.items() if not task.is_settled and not has_reached_goal(task)]
         too_few = [f"{count - len(tasks)} more of {count} tasks"] if tasks and len(tasks) < count else []
+        too_few *= not all(selection.job.is_closed for selection in waiter.selections)
         jobs = (selection.job for selection in waiter.selections if not ready)
         missing = [str(ref) for ref, error in waiter.missing.items() if error not in never_coming()]
         return [*missing, *too_few, *busy, *(job.name for job in jobs if job.open_reason)]
+
+    def holdups() -> list[str]:
+        reasons = collections.Counter(task.reason for task in waiter.tasks.values() if task.state == PENDING)
+        return [f"{count_of(number, 'task')} pending: {why}" for why, number in reasons.most_common(3) if why]
 
     def is_settled() -> bool:
         takeover.replace_lost_drivers()
@@ -87,8 +97,11 @@ def wait(
     if not waiter.wait_until(is_settled, first_s):
         for why in map(str, waiter.missing.values()):
             say(f"{why}{' Waiting for it.' if why.endswith('?') else '; waiting for it'}")
+        for note in holdups():
+            say(note)
         if not waiter.wait_until(is_settled, timeout_s - first_s):
-            say(f"gave up after {timeout}, still waiting for {', '.join(pending()[:_TASKS_NAMED])}")
+            notes = "".join(f"; {note}" for note in holdups())
+            say(f"gave up after {timeout}, still waiting for {', '.join(pending()[:_TASKS_NAMED])}{notes}")
             return EXIT_TIME_LIMIT
     failures = failed()
     if not ready:

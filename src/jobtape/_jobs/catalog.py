@@ -11,13 +11,14 @@ from typing import TYPE_CHECKING
 from jobtape._base.errors import NotFound, StoreUnavailable, did_you_mean
 from jobtape._base.settings import Location, Settings, default_store
 from jobtape._base.text import say
-from jobtape._base.units import now_us
+from jobtape._base.units import SECOND_US, now_us
 from jobtape._format import keys, records
-from jobtape._format.launches import ENDED, LAUNCH_FAILURE
+from jobtape._format.launches import ENDED, LAUNCH_FAILURE, Element
 from jobtape._format.names import LAST, time_of_id
 from jobtape._format.records import Start
 from jobtape._jobs.job import StoredJob, assemble
 from jobtape._jobs.scheduler_answers import FOLLOWERS_DEADLINE_S, LONGEST_PAUSE_S, Patience, SchedulerAnswers
+from jobtape._jobs.summaries import last_seen_us
 from jobtape._jobs.task_counts import skim
 from jobtape._jobs.verdict_pages import Verdicts, default_name_of, element_named, label_of, plain_placement
 from jobtape._schedulers import scheduler_named, schedulers_with_history
@@ -36,6 +37,7 @@ _KINDS_THAT_ARE_LAST = ("run", "map", "watch")
 _JOBS_TO_SUGGEST_FROM = 2000
 _JOBS_SEARCHED_FOR_AN_ID = 100
 _PARALLEL_REQUESTS = 16
+_ID_MAY_BE_REUSED_US = 600 * SECOND_US  # It is longer than two hosts' clocks differ by.
 _RETRY_STORE_AFTER_S = 10.0  # Without a pause, each read of a spooled tape would wait for a frozen store.
 
 
@@ -137,6 +139,27 @@ class Catalog:
         how = "cannot start" if reports[0].verdict == LAUNCH_FAILURE else "has ended"
         advice = f"to see why: jobtape why {label_of(element)}"
         raise NotRecorded(f"{name} {how} ({reports[0].text}), and has no tape here; {advice}", True)
+
+    def newest_name_of(self, element: Element) -> str:
+        """Returns the default name of the newest job that has had a scheduler's id.
+
+        Raises NotRecorded if the scheduler has since given the id to a job that has no tape here.
+        """
+        base = default_name_of(element)
+        names = itertools.chain([base], (f"{base}.{number}" for number in itertools.count(2)))
+        found = (next(self.backend.walk(keys.job(keys.key_of(name))), None) and name for name in names)
+        name = [base, *filter(None, itertools.takewhile(bool, found))][-1] if self.check() else base
+        job = self.load_recorded(keys.key_of(name))
+        last_us = max(map(last_seen_us, job.tapes), default=now_us()) if job else now_us()
+        if now_us() > last_us + _ID_MAY_BE_REUSED_US:
+            answer = self.answers.get(element[0], [element[1]], self.answers.usual_patience).get(element[1])
+            reports = [inquiry.report for inquiry in answer.inquiries] if answer else []
+            if reports and all((one.submit_us or 0) > last_us + _ID_MAY_BE_REUSED_US for one in reports):
+                has_ended = all(one.phase == ENDED for one in reports)
+                if not any(one.restarts for one in reports):  # A requeue resets the time of submission.
+                    problem = f"{name} is an older job of that id, and {label_of(element)} has recorded nothing"
+                    raise NotRecorded(f"{problem}: {reports[0].text}", has_ended)
+        return name
 
     def job_with(self, attempt_id: str) -> StoredJob:
         before = (entry for entry in self.recent() if entry.time_us <= time_of_id(attempt_id))

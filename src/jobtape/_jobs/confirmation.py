@@ -97,6 +97,8 @@ class _Confirmation:
         idle_s = (now_us() - max((tape.modified_us for tape in tapes), default=0)) / SECOND_US
         least_s = 10 if any(_awaits_elements(self._catalog.answers, one) for one in self.unsettled) else 1
         pause_s = LONGEST_PAUSE_S if any(tape.state == RUNNING for tape in tapes) else max(least_s, idle_s / 3)
+        if all(map(_succeeded_whole, self.unsettled)):  # Only a requeue could change that, so silence is not outwaited.
+            return Patience(min(pause_s, LONGEST_PAUSE_S))
         return Patience(min(pause_s, LONGEST_PAUSE_S), FOLLOWERS_DEADLINE_S)
 
     def apply(self, job: StoredJob, answers: dict[tuple[str, str], Answer]) -> StoredJob:
@@ -114,7 +116,8 @@ class _Confirmation:
                 if self._is_followed and trouble and is_silent and now_us() < trouble.since_us + _OUTWAIT_SILENCE_US:
                     return job._replace(open_reason=doubt)
                 return job._replace(doubt=doubt)
-        return job
+        is_only_theirs = bool(submitted) and all(placeholder_tapes.has_default_name(tape.start) for tape in job.tapes)
+        return job._replace(is_closed=self._is_whole and is_only_theirs and job.is_settled)
 
     def _submitted(self, job: StoredJob) -> list[_Submitted]:
         # A follower that is itself in the scheduler's job goes by the tapes, or it would wait for its own end.
@@ -128,7 +131,7 @@ class _Confirmation:
     def _is_unsettled(self, one: _Submitted) -> bool:
         """Tells whether the scheduler may have more to say of a job, and whether that could matter."""
         may_cover = self._is_whole and placeholder_tapes.may_cover_whole_job(one.tapes[0].start)
-        if _succeeded_whole(one) if may_cover else all(tape.state in (SUCCEEDED, RUNNING) for tape in one.tapes):
+        if not may_cover and all(tape.state in (SUCCEEDED, RUNNING) for tape in one.tapes):
             return False
         own = [verdict for verdict in self._verdicts if verdict.element[:2] == one[:2]]
         if not all(verdict.is_final for verdict in own):
@@ -136,7 +139,7 @@ class _Confirmation:
         return not all(self._verdicts.on(tape.start) for tape in one.tapes)
 
     def _covers(self, job: StoredJob, one: _Submitted) -> bool:
-        return not _succeeded_whole(one) and placeholder_tapes.covers_whole_job(self._catalog, job, one.tapes)
+        return placeholder_tapes.covers_whole_job(self._catalog, job, one.tapes)
 
     def _learn(
         self,
@@ -172,17 +175,25 @@ class _Confirmation:
         later = {_index_of(tape) for other in covered[covered.index(one) + 1 :] for tape in other.tapes}
         recorded = {_index_of(tape) for tape in one.tapes}
         listed = {verdict.array_index for verdict in self._verdicts if verdict.element[:2] == one[:2]}
-        unrecorded = {*listed, *scheduler.array_indices(one.tapes[0].start.environment)} - recorded - later
+        indices = scheduler.array_indices(one.tapes[0].start.environment)
+        unrecorded = {*listed, *indices} - recorded - later
         wrapped = {_index_of(tape) for tape in one.tapes if _is_successful_script(tape)}
         lasts = (self._verdicts.last_run((*one[:2], index)) for index in (recorded - later - wrapped) | unrecorded)
-        if all(last and last.report.phase == ENDED and last.report.verdict for last in lasts):
+        size = max(scheduler.array_size(tape.start.environment) for tape in one.tapes)
+        unnamed = max(0, size - len({*listed, *indices, *recorded}))  # Slurm drops one that is cancelled as it waits.
+        is_listed = any(verdict.report.verdict for verdict in self._verdicts if verdict.element[:2] == one[:2])
+        is_extent_known = not unnamed and (None in recorded or size or indices or is_listed)
+        if is_extent_known and all(last and last.report.phase == ENDED and last.report.verdict for last in lasts):
             return None
         if trouble := self._catalog.answers.trouble.get(one.scheduler):
             is_silent = isinstance(trouble.error, Unanswered)
             why = f"does not answer ({trouble.error})" if is_silent else "cannot be asked from this host"
+        elif unnamed and is_listed:
+            why = f"does not list all of job {one.id}"
         else:
             why = "cannot read its history" if answer and not answer.is_complete else f"no longer knows job {one.id}"
-        lacking = f", and {count_of(len(unrecorded), 'element')} of the array left no tape" if unrecorded else ""
+        count = len(unrecorded) + unnamed
+        lacking = f", and {count_of(count, 'element')} of the array left no tape" if count else ""
         return f"{scheduler.title} {why}{lacking}"
 
 

@@ -103,6 +103,7 @@ class StoredJob(NamedTuple):
     counted: CountedTasks | None = None
     open_reason: str | None = None
     doubt: str | None = None
+    is_closed: bool = False  # Its scheduler's job has ended, so no other task will come.
     verdicts: Verdicts | None = None
 
     @property

@@ -4,7 +4,7 @@ import collections
 import itertools
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from msgspec.structs import replace
@@ -50,24 +50,26 @@ class RecordedJobs(Protocol):
 
 def may_cover_whole_job(start: Start) -> bool:
     """Tells whether a tape's job may be the whole of its scheduler's job, and not one of many things run there."""
-    return _has_default_name(start) or bool(start.placement and start.placement.array_index is not None)
+    return has_default_name(start) or bool(start.placement and start.placement.array_index is not None)
 
 
 def covers_whole_job(catalog: RecordedJobs, job: StoredJob, tapes: Sequence[StoredTape]) -> bool:
     """Tells whether `job` is all that ran in the scheduler's job that `tapes` are from.
 
-    An array may have a job of ours for each element, and then none of them covers it.
+    An array may have a job of ours for each element, and then none of them covers it. But if each element runs a
+    step of several jobs, they all do.
     """
     first = tapes[0].start
     if not may_cover_whole_job(first) or not first.placement:
         return False
-    if _has_default_name(first) or len({element_of(tape.start) for tape in tapes}) > 1:
+    if has_default_name(first) or len({element_of(tape.start) for tape in tapes}) > 1:
         return True
     scheduler, job_id = first.placement.scheduler, first.placement.job_id
     looked_us, is_shared = catalog.shares_array.get((job.key, job_id), (0, False))
     if not is_shared and now_us() > looked_us + _LOOK_AGAIN_US:
         window = first.time_us - _NEARBY_US, first.time_us + _NEARBY_US
-        is_shared = any(other.key != job.key for other in jobs_in(catalog, first.user, scheduler, {job_id}, *window))
+        others = jobs_in(catalog, first.user, scheduler, {job_id}, *window)
+        is_shared = any(all(element_of(tape.start) != element_of(first) for tape in other.tapes) for other in others)
         catalog.shares_array[job.key, job_id] = now_us(), is_shared
     return not is_shared
 
@@ -93,20 +95,21 @@ def missing(job: StoredJob, verdicts: Verdicts, outputs: Mapping[Element, Sequen
             if not _is_placeholder(tape):
                 siblings.setdefault(element[:2], tape.start)
     newest = {task.name: task.attempts[-1] for task in job.tasks if task.attempts}
+    recorded_names = {tape.task_name for tape in job.tapes if not _is_placeholder(tape)}
     in_memory = []
     for element, paths in outputs.items():
         verdict, sibling = verdicts.runs_of(element)[0], siblings.get(element[:2])
         tapes = [tape for tape in by_element[element] if is_about(verdict, tape.start)]
         if sibling is None or verdict.report.phase != launches.ENDED:
             continue
-        script = _script_name(element[2])
+        script = _script_name(element[2], recorded_names)
         if verdict.report.verdict == launches.COMPLETED:
-            # The same index has now succeeded, so an earlier submission's failure must not be the last word.
+            # The same index has now succeeded, so an earlier submission's or run's failure must not be the last word.
             last = newest.get(script)
-            if last and last.state != SUCCEEDED and _is_placeholder(last) and last.start.time_us < sibling.time_us:
+            if last and last.state != SUCCEEDED and _is_earlier(last.start, verdict, sibling):
                 in_memory.append(make_placeholder(verdict, sibling, script, tapes, ()))
         elif _explains_nothing(tapes) and (verdict.report.verdict or not tapes):
-            name = script if tapes else task_name(sibling, element[2])
+            name = script if tapes else task_name(sibling, element[2], recorded_names)
             in_memory.append(make_placeholder(verdict, sibling, name, tapes, paths))
     return in_memory
 
@@ -199,15 +202,26 @@ def _secrets_passed_through(tapes: list[StoredTape], output: bytes) -> set[bytes
     return found
 
 
-def task_name(sibling: Start, index: int | None) -> str:
+def task_name(sibling: Start, index: int | None, taken: Container[str] = ()) -> str:
     """Returns the name that an element's task would have had, so that a later submission is another attempt at it."""
     own = sibling.placement.array_index if sibling.placement else None
     name, count = re.subn(rf"\.a{own}(?=\.|$)", f".a{index}", sibling.task, count=1)
-    return name if count else _script_name(index)
+    return name if count else _script_name(index, taken)
 
 
-def _script_name(index: int | None) -> str:
-    return _SCRIPT if index is None else f"{_SCRIPT}.a{index}"
+def _script_name(index: int | None, taken: Container[str]) -> str:
+    """Returns the name of the script's own task. If it were a recorded task's, that one's success would hide it."""
+    name = _SCRIPT if index is None else f"{_SCRIPT}.a{index}"
+    while name in taken:
+        name = f"job-{name}"
+    return name
+
+
+def _is_earlier(start: Start, verdict: Verdict, sibling: Start) -> bool:
+    """Tells whether a tape is from before the verdict's run. `sibling` is the first tape of the verdict's job."""
+    if start.placement and start.placement.job_id == verdict.job_id:
+        return start.placement.restarts < verdict.report.restarts
+    return start.time_us < sibling.time_us
 
 
 def _explains_nothing(tapes: list[StoredTape]) -> bool:
@@ -219,5 +233,5 @@ def _is_placeholder(tape: StoredTape) -> bool:
     return bool(tape.outcome and tape.outcome.reason == UNRECORDED)
 
 
-def _has_default_name(start: Start) -> bool:
+def has_default_name(start: Start) -> bool:
     return bool(re.fullmatch(rf"{re.escape(names.default_job('', start.placement))}(\.\d+)?", start.job))

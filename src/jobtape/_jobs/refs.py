@@ -12,7 +12,7 @@ from jobtape._base.units import count_of
 from jobtape._format import keys
 from jobtape._format.launches import Element
 from jobtape._format.names import LAST, is_id
-from jobtape._jobs.catalog import Catalog
+from jobtape._jobs.catalog import Catalog, NotRecorded
 from jobtape._jobs.job import StoredJob, StoredTask
 from jobtape._jobs.verdict_pages import default_name_of, element_named
 from jobtape._store.tape import StoredTape
@@ -54,8 +54,10 @@ class Selection:
             self.ref = ref._replace(job=catalog.last_name())
         self._job_name, self._element = self.ref.job, None
         named = element_named(ref.job)
-        if named and ref.job != default_name_of(named) and not catalog.load_recorded(keys.key_of(ref.job)):
-            self._job_name, self._element = default_name_of(named), None if named[2] is None else named
+        is_default_name = named and ref.job == default_name_of(named)
+        # Ids come round again, and whoever waits on a default name has most likely just submitted that job.
+        if named and (is_followed if is_default_name else not catalog.load_recorded(keys.key_of(ref.job))):
+            self._job_name, self._element = catalog.newest_name_of(named), None if named[2] is None else named
         if ref.job:
             self.job = self._narrow(self._load(is_followed), is_followed)
         else:
@@ -113,7 +115,8 @@ class Selection:
         if not tasks and pattern is not None:
             names = [task.name for task in job.tasks]
             some = f"; it has {', '.join(names[:5])}{', …' if len(names) > 5 else ''}"
-            raise NotFound(f"no such task: {str(self.ref)!r}{did_you_mean(pattern, names) or some}")
+            problem = f"no such task: {str(self.ref)!r}{did_you_mean(pattern, names) or some}"
+            raise NotRecorded(problem, has_ended=True) if job.is_closed else NotFound(problem)
         if attempt is None:
             return job._replace(tasks=tasks)
         matching = [

@@ -154,6 +154,10 @@ class Scheduler:
         """Returns the indices of the array that an element's environment describes, if they are a plain range."""
         return range(0)
 
+    def array_size(self, environment: Environment) -> int:
+        """Returns how many elements that array has, whatever their indices, or 0 if the environment does not say."""
+        return 0
+
 
 class Rejected(Error):
     """The scheduler will not take this request, now or later. The message is in its own words."""

@@ -213,7 +213,8 @@ class Launcher:
         for number, reason in waits:
             submission = self._schedule.submissions[number]
             if reason and (advice := self._advice(number, reason)):
-                self._batch.notify_once(f"job {submission.id} will not start as it is ({reason}): {advice}")
+                then = "to change its options, `jobtape stop` the batch and then `jobtape redo` it"
+                self._batch.notify_once(f"job {submission.id} will not start as it is ({reason}): {advice}; {then}")
             elif reason and submission.round in self._batch.rounds_with_no_host:
                 advice = "check --cpus, --mem, --gpus, --time, --queue and --exclude"
                 self._batch.notify_once(f"no node that is up fits the request, so it may wait for ever; {advice}")

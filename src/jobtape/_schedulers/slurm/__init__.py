@@ -116,6 +116,9 @@ class Slurm(Scheduler):
         indices = range(least, most + 1, step or 1)
         return indices if len(indices) == count else range(0)
 
+    def array_size(self, environment: Environment) -> int:
+        return number_in(environment, "SLURM_ARRAY_TASK_COUNT") or 0
+
 
 def _is_batch_step(environment: Environment) -> bool:
     # salloc sets SLURM_TASK_PID too, and its allocation outlives the command.

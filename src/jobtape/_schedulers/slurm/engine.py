@@ -272,6 +272,8 @@ class SlurmEngine(Engine):
         associations = [self._association(partition, resources) for partition in self._partitions(resources)]
         if rule.startswith("Assoc") and not any(associations):
             return QueueFull(f"{rule}; if you have no jobs queued, the site wants an --account")
+        if rule.startswith("QOS"):
+            return QueueFull(f"{rule}; if you have no jobs queued, choose another QOS with --engine-arg=--qos=NAME")
         if not (rule.startswith("Assoc") and all(map(forbids_jobs, associations))):
             return QueueFull(rule)
         accounts = ", ".join(self._policy().open_accounts())
