@@ -151,9 +151,9 @@ def test_a_ray_job_is_confirmed_only_if_its_entrypoint_was_recorded_whole(jt, en
 def test_one_question_serves_all_jobs_and_the_next_command(jt, forgetful):
     for job in "789":
         jt("run", "--", "true", env=os.environ | {"SLURM_JOB_ID": job})
-    began = time.monotonic()
+    began = time.time()  # An answer ages by this clock.
     assert not any(job["confirmed"] for _ in range(2) for job in jt.json("ls"))
-    assert len(Path("asked").read_text()) <= 1 + (time.monotonic() - began) // 3
+    assert len(Path("asked").read_text()) <= 1 + (time.time() - began) // 3
 
 
 def test_a_requeued_job_is_pending_and_why_does_not_say_to_run_it_again(jt, slurm):
