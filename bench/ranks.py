@@ -28,7 +28,8 @@ RUN_S = 150
 _PROCESSES = 8
 _LINE = log_text(1000)
 _WRITE_EVERY_S = 5
-_KINDS = {"put": "writes", "create": "writes", "delete": "writes", "get": "reads", "walk": "listings"}
+_KINDS = {"put": "writes", "create": "writes", "delete": "writes", "get": "reads"}
+_KINDS |= dict.fromkeys(("walk", "names"), "listings")
 # What S3 documents that it serves under one prefix, in a second.
 _S3_WRITES, _S3_READS = 3500, 5500
 
@@ -62,6 +63,8 @@ def ranks(bench):
     measured = ", ".join(f"{mean[kind]:,.0f} {kind}" for kind in ("writes", "reads", "listings"))
     measured += f" and {sum(one[2] for one in steady) / (RUN_S - 30) / MIB:.1f} MiB"
     yield row(f"{RANKS:,} ranks writing 200 B/s each: a mean second", measured, "Every line held", is_whole)
+    total = sum(mean.values())
+    yield row("The same: all requests in a mean second", f"{total:,.0f}", "≤ 1,600", total <= 1600)
     target, holds = f"≤ {_S3_WRITES:,}; ≤ {_S3_READS:,}", writes <= _S3_WRITES and others <= _S3_READS
     yield row("The same: the busiest second", f"{writes:,} writes; {others:,} reads and listings", target, holds)
     yield f"The same: all of a rank's requests in {RUN_S} s", f"{len(requests) / RANKS:.0f}", "", ""

@@ -11,14 +11,21 @@ import threading
 import time
 
 import pytest
+from msgspec.structs import replace
 from stores import OTHER_HOST, Cat, check_exact, shipped_size, wait_until_announced
 from support import needs_linux, needs_root, numbered_lines, sh, wait_for
 
 import jobtape
 from jobtape._base.errors import StoreUnavailable
 from jobtape._base.units import now_us
+from jobtape._format import keys, records
 from jobtape._format.keys import Span
-from jobtape._format.records import SUCCEEDED, Outcome
+from jobtape._format.records import CROWD_FROM_RANK, SUCCEEDED, Outcome, Placement, Stop
+from jobtape._jobs.catalog import Catalog
+from jobtape._jobs.stopping import request_stop
+from jobtape._reading.marks import add_mark, marks_of
+from jobtape._recorder import shipping_thread
+from jobtape._recorder.messages import StopAsked
 from jobtape._recorder.shipping_thread import ShippingThread
 from jobtape._runner.plan import make_plan
 from jobtape._spool.folder import TapeFolder
@@ -457,3 +464,47 @@ def test_a_shipping_thread_that_was_given_up_on_writes_no_more(jt, s3):
         s3.restore()
         wait_for(lambda: len(reports) == 2)
     assert folder.is_whole() and sum(request.is_write for request in s3.requests) <= 1  # That one was under way.
+
+
+@pytest.fixture
+def one_of_a_crowd(jt, monkeypatch):
+    """Ships a tape of a high rank on another host. Yields its start record, its reports, and what it has asked for."""
+    config = make_plan("run", ["x"], "x", job="j", ship_every="0.02s").config
+    start = replace(config.start, host=OTHER_HOST, placement=Placement("slurm", "1", rank=CROWD_FROM_RANK))
+    config, reports, asked = replace(config, start=start), [], []
+
+    def noting(method):
+        return lambda self, key, *rest: asked.append(key) or method(self, key, *rest)
+
+    for name in ("get", "names"):
+        monkeypatch.setattr(FolderBackend, name, noting(getattr(FolderBackend, name)))
+    with (
+        open((folder := TapeFolder(start.spool)).create(config)),
+        contextlib.closing(SpooledTape(config, folder)) as tape,
+    ):
+        shipping = ShippingThread(tape, reports.append)
+        (thread := threading.Thread(target=shipping.run, daemon=True)).start()
+        yield start, reports, asked
+        tape.finish(Outcome(SUCCEEDED, now_us(), 0))
+        shipping.finish()
+        thread.join()
+
+
+def test_one_of_a_crowd_makes_one_request_a_round_and_still_hears_marks_and_stops(jt, one_of_a_crowd):
+    start, reports, asked = one_of_a_crowd
+    wait_for(lambda: asked.count(keys.marks(keys.key_of("j"))) > 5)
+    assert asked.count(keys.stop("j", start.id)) == 1
+    catalog = Catalog(make_plan("run", ["x"], "x").config.location)
+    request_stop(catalog, catalog.job("j").tapes, 7, False)
+    assert wait_for(lambda: [one.stop.grace_s for one in reports if isinstance(one, StopAsked)]) == [7]
+    add_mark(catalog, catalog.job("j"), "m", print)
+    (mark,) = marks_of(catalog, "j")
+    wait_for(lambda: Catalog(catalog.location).job("j").tapes[0].status.shipped_us > mark.time_us)
+
+
+def test_one_of_a_crowd_finds_a_stop_that_it_was_not_told_of(jt, monkeypatch, one_of_a_crowd):
+    start, reports, asked = one_of_a_crowd
+    monkeypatch.setattr(shipping_thread, "_UNANNOUNCED_STOP_S", 0.1)
+    wait_for(lambda: keys.stop("j", start.id) in asked)
+    FolderBackend(str(jt.store)).put(keys.stop("j", start.id), [records.encode(Stop("me", 7))])
+    assert wait_for(lambda: [one.stop.grace_s for one in reports if isinstance(one, StopAsked)]) == [7]

@@ -122,6 +122,10 @@ def mark(job_name: str, name: str) -> str:
     return f"{marks(key_of(job_name))}{key_of(name)}.json"
 
 
+def stop_notice(job_name: str, nonce: str) -> str:
+    return f"{marks(key_of(job_name))}{nonce}.stop"
+
+
 def claim(job_name: str, claim_key: str, number: int) -> str:
     return f"{job(key_of(job_name))}claims/{claim_key}.{number}"
 

@@ -13,6 +13,7 @@ T = TypeVar("T")
 
 FORMAT_VERSION = 2
 MAX_TASKS = 1_000_000
+CROWD_FROM_RANK = 128
 
 # A record with a number outside these is damaged. Readers count up to some of them, and turn others into floats.
 Place = Annotated[int, msgspec.Meta(ge=0, le=MAX_TASKS)]
@@ -112,6 +113,11 @@ class Start(Record, frozen=True):
     def is_merged(self) -> bool:
         """Whether stderr was recorded as part of stdout."""
         return self.streams == ["stdout"]
+
+    @property
+    def is_in_crowd(self) -> bool:
+        """Whether its rank shows that it is one of so many that each must ask little of the store."""
+        return self.placement is not None and (self.placement.rank or 0) >= CROWD_FROM_RANK
 
 
 class Gap(Record, frozen=True):

@@ -17,6 +17,8 @@ def request_stop(catalog: Catalog, tapes: Sequence[StoredTape], grace_s: float, 
     stop = records.encode(Stop(host.user_name(), grace_s, ok))
     for tape in tapes:
         catalog.backend.put(keys.stop(tape.start.job, tape.start.id), [stop])
+    for job in {tape.start.job for tape in tapes if tape.start.is_in_crowd}:
+        catalog.backend.put(keys.stop_notice(job, os.urandom(8).hex()), [])
     _signal_supervisors(tapes, signal.SIGCONT)  # One may be under Ctrl-Z.
     nudge(tapes)
 

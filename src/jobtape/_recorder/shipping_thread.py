@@ -21,6 +21,7 @@ _GIVE_UP_IF_FAILING_S = 2.0
 
 _HURRIED_EVERY_S = 0.2
 _POLL_EVERY_S = 5.0
+_UNANNOUNCED_STOP_S = 600.0  # `stop` may be killed before it has told a crowd to look.
 _WARN_AFTER_S = 30.0
 _BACKLOG_BYTES = 4 * MIB
 _BURST_S = 1.0
@@ -48,6 +49,9 @@ class ShippingThread:
         self._shipped_bytes = 0
         # Ranks begin together. Each cuts its first interval short by its own share, or they would all ship together.
         self._head_start = ((self._start.placement and self._start.placement.rank) or 0) * _GOLDEN_RATIO % 1
+        self._every_s = min(tape.config.limits.ship_every_s, HEARTBEAT_S)
+        self._poll_every_s = max(_POLL_EVERY_S, self._every_s) if self._start.is_in_crowd else _POLL_EVERY_S
+        self._read_stop_at = float("-inf")
         self._marks: list[str] = []
         self._owes_heartbeat = False
         self._last_stop: Stop | None = None
@@ -161,7 +165,7 @@ class ShippingThread:
         return is_complete
 
     def _wait_for_next_round(self, failing_since: float | None) -> None:
-        every_s = min(self._tape.config.limits.ship_every_s, HEARTBEAT_S)
+        every_s = self._every_s
         if failing_since is not None:
             retry_at = time.monotonic() + min((time.monotonic() - failing_since) / 4, every_s, _POLL_EVERY_S)
             time.sleep(_HURRIED_EVERY_S)
@@ -172,7 +176,7 @@ class ShippingThread:
         if time.monotonic() < self._hurried_until:
             every_s = min(every_s, _HURRIED_EVERY_S)
         while self._finished_at is None and (left_s := self._round_began_at + every_s - time.monotonic()) > 0:
-            if self._wake.wait(min(left_s, _POLL_EVERY_S)) or left_s <= _POLL_EVERY_S:
+            if self._wake.wait(min(left_s, self._poll_every_s)) or left_s <= self._poll_every_s:
                 return
             try:
                 self._poll_store(look_for_marks=False)
@@ -180,19 +184,25 @@ class ShippingThread:
                 return
 
     def _poll_store(self, look_for_marks: bool) -> None:
-        """Looks for a stop, and for a new mark, whose readers wait to hear that shipping has passed it."""
-        is_due = look_for_marks or self._is_nudged or time.monotonic() > self._polled_at + 1
+        """Looks for a stop, and for a new mark, whose readers wait to hear that shipping has passed it.
+
+        One of a crowd makes only one request a round, since a stop that is meant for it also shows among the marks.
+        """
+        now, pause_s = time.monotonic(), self._poll_every_s if self._start.is_in_crowd else 1
+        is_due = look_for_marks or self._is_nudged or now > self._polled_at + pause_s
         if self._finished_at is not None or self._tape.exit or not is_due:
             return
-        self._is_nudged, self._polled_at = False, time.monotonic()
-        stop = records.decode(self._backend.get(keys.stop(self._start.job, self._start.id)), Stop)
-        if stop and stop != self._last_stop:
-            self._last_stop = stop
-            self._report(StopAsked(self._start.id, stop))
-        if look_for_marks:
-            marks = [entry.key for entry in self._backend.walk(keys.marks(keys.key_of(self._start.job)))]
-            self._owes_heartbeat |= marks != self._marks
-            self._marks = marks
+        self._is_nudged, self._polled_at = False, now
+        marks = self._backend.names(keys.marks(keys.key_of(self._start.job))) if look_for_marks else self._marks
+        has_no_news = look_for_marks and marks == self._marks and now < self._read_stop_at + _UNANNOUNCED_STOP_S
+        if not (self._start.is_in_crowd and has_no_news):
+            stop = records.decode(self._backend.get(keys.stop(self._start.job, self._start.id)), Stop)
+            self._read_stop_at = now
+            if stop and stop != self._last_stop:
+                self._last_stop = stop
+                self._report(StopAsked(self._start.id, stop))
+        self._owes_heartbeat |= marks != self._marks
+        self._marks = marks
 
     def _after_write(self) -> None:
         self._stop_if_abandoned()
