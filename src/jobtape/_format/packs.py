@@ -5,6 +5,7 @@ They are written here because zipfile takes 60 to 200 µs for a tape instead of 
 
 import collections
 import functools
+import os
 import struct
 import time
 import zlib
@@ -13,7 +14,7 @@ from typing import TYPE_CHECKING, Annotated, NamedTuple
 
 import msgspec
 
-from jobtape._base.units import MIB, SECOND_US, now_us
+from jobtape._base.units import KIB, MIB, SECOND_US, now_us
 from jobtape._format import keys
 from jobtape._format.names import time_of_id
 from jobtape._format.ranges import Ranges, gather
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
     import zipfile
 
 MAX_PACK_BYTES = 8 * MIB  # This keeps a pack's members fewer than a zip file without extensions can hold.
+MAX_TAPE_BYTES = 256 * KIB
 DIGEST, INDEX = "digest.json", "index.json"
 END_BYTES = 22  # The record that ends a zip file takes this much.
 
@@ -149,6 +151,12 @@ def write(index: Sequence[object], members: Iterable[Member]) -> list[bytes]:
         offset += len(body[-1])
     end = _END_MAGIC + _END_FIELDS.pack(len(body), len(body), sum(map(len, directory)), offset)
     return [b"".join((*body, *directory, end))]
+
+
+def write_alone(prefix: str, summary: TapeSummary, members: Iterable[Member]) -> tuple[str, list[bytes]]:
+    """Returns the key and the parts of a pack of one tape."""
+    parts = write([summary], members)
+    return keys.lone_pack(prefix, os.urandom(2).hex(), sum(map(len, parts))), parts
 
 
 def read_front(first_bytes: bytes, name: str) -> tuple[bytes | None, int]:

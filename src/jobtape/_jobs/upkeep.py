@@ -11,6 +11,7 @@ import time
 from jobtape._base.errors import Error, NotFound
 from jobtape._base.settings import Location
 from jobtape._format import keys
+from jobtape._format.packs import MAX_TAPE_BYTES
 from jobtape._format.records import Start
 from jobtape._jobs.catalog import Catalog
 from jobtape._jobs.survey import footprint_of
@@ -71,7 +72,7 @@ def _footprint_if_single(catalog: Catalog, entry: RecentEntry) -> Footprint | No
     folder = keys.job(entry.job_key)
     listed = [folder + name for name in catalog.backend.names(folder)] if entry.task_key else []
     packs = list(filter(None, map(keys.parse_pack, listed)))
-    if len(packs) != 1 or packs[0].size > packing.MAX_TAPE_BYTES or keys.tasks(entry.job_key) in listed:
+    if len(packs) != 1 or packs[0].size > MAX_TAPE_BYTES or keys.tasks(entry.job_key) in listed:
         return None
     with contextlib.suppress(NotFound):  # It is being removed.
         job = catalog.load_recorded(entry.job_key)

@@ -59,13 +59,15 @@ class TapInfo(msgspec.Struct, frozen=True):
 class Open(TapeMessage, frozen=True):
     """Opens a tape. It comes with each tap's descriptors, and then the spool lock if there is one.
 
-    `marker` is in the environment of a job that must not outlive its supervisor.
+    `marker` is in the environment of a job that must not outlive its supervisor. `is_again` if an earlier
+    recorder has had the tape.
     """
 
     config: RecordingConfig
     taps: list[TapInfo]
     echo_bytes: int | None
     marker: str | None
+    is_again: bool
 
 
 class UsageUpdate(TapeMessage, frozen=True):

@@ -77,7 +77,9 @@ class OpenTape:
         self._data_detector = None
         if self._stdout and config.limits.data_bytes:
             self._data_detector = DataDetector(self._tape, self._stdout.stream, config.limits.data_bytes)
-        self._shipping = ShippingThread(self._tape, lambda message: loop.call_from_thread(lambda: self._relay(message)))
+        self._shipping = ShippingThread(
+            self._tape, lambda message: loop.call_from_thread(lambda: self._relay(message)), is_again=opening.is_again
+        )
         loop.start_thread(self._shipping.run, "shipping")
         self._watcher = self._make_watcher(config.watch) if config.watch and is_running else None
         if self._watcher:

@@ -32,8 +32,10 @@ _TIDIES_ONE_IN = 16
 class ShippingThread:
     """Its owner calls `run` on a new thread, where `report` is called. The last thing that it reports is Closed."""
 
-    def __init__(self, tape: SpooledTape, report: Callable[[TapeMessage], None], is_late: bool = False) -> None:
-        self._is_late = is_late
+    def __init__(
+        self, tape: SpooledTape, report: Callable[[TapeMessage], None], is_late: bool = False, is_again: bool = False
+    ) -> None:
+        self._is_late, self._is_again = is_late, is_again
         self._tape = tape
         self._start = tape.config.start
         self._report = report
@@ -109,7 +111,8 @@ class ShippingThread:
     def run(self) -> None:
         try:
             self._backend: Backend = backend_for(self._tape.config.location)
-            closed = self._ship_until_done(Shipper(self._tape, self._backend, self._after_write, self._is_late))
+            shipper = Shipper(self._tape, self._backend, self._after_write, self._is_late, self._is_again)
+            closed = self._ship_until_done(shipper)
         except Exception as error:  # Whatever it was, the job goes on and the spool is kept.
             problem = describe(error) if isinstance(error, Error) else f"shipping failed: {error!r}"
             closed = Closed(self._start.id, problem)

@@ -191,7 +191,7 @@ class Recording:
         self._lock_fds = self._create_folder()
         self._sent_state: dict[object, m.TapeMessage] = {}
         self.is_muted = self._is_tape_closed = self._has_announced_echo_limit = self._is_command_done = False
-        self._is_exit_recorded = False
+        self._is_exit_recorded = self._was_opened = False
         self.shipping_problem: str | None = None  # This says why the store lacks the command's exit, while it does.
         self._sizes_at_exit: dict[str, int] = {}
         try:
@@ -248,7 +248,9 @@ class Recording:
     def resend_state(self) -> None:
         """Sends all that a new recorder must know about the tape."""
         taps, marker = self.taps.all, self.start.ref if self._owns_job else None
-        opening = m.Open(self.start.id, self._config, [tap.info() for tap in taps], self._plan.echo_bytes, marker)
+        infos = [tap.info() for tap in taps]
+        opening = m.Open(self.start.id, self._config, infos, self._plan.echo_bytes, marker, self._was_opened)
+        self._was_opened = True
         self._link.send(opening, [*(fd for tap in taps for fd in tap.fds), *self._lock_fds])
         for message in self._sent_state.values():
             self._link.send(message)

@@ -11,9 +11,9 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Generic, NamedTuple, TypeVar
 
-from jobtape._base.units import KIB, now_us
+from jobtape._base.units import KIB
 from jobtape._format import gaps, keys, packs, pieces, records
-from jobtape._format.packs import MAX_PACK_BYTES, Member, TapeSummary
+from jobtape._format.packs import MAX_PACK_BYTES, MAX_TAPE_BYTES, Member, TapeSummary
 from jobtape._format.pieces import Frame, Piece
 from jobtape._format.records import Extent, Heartbeat, Outcome, ResourceUsage, Start, TapeEnd
 from jobtape._secrets.masking import Masker, overwrite
@@ -24,8 +24,6 @@ from jobtape._store.tombstones import removed_among
 T = TypeVar("T")
 
 _ALWAYS_JOINED_BYTES = 16 * KIB
-
-MAX_TAPE_BYTES = 256 * KIB
 
 _NO_VITALS = ResourceUsage()
 
@@ -141,8 +139,9 @@ def pack_loose(backend: Backend, prefix: str) -> None:
     """Moves a finished tape into a pack of its own, if it is small. Raises SourceGone as `repack` does."""
     lister = TapeLister(backend, False, lambda _: None)
     if _is_small(listing := lister.loose_tape(prefix)):
-        written = _put_alone(backend, prefix, _read(prefix, listing))
-        _drop_sources(backend, lister, keys.job_key_in(prefix), [written], {}, {prefix: listing})
+        key, parts = packs.write_alone(prefix, *_read(prefix, listing))
+        backend.put(key, parts)
+        _drop_sources(backend, lister, keys.job_key_in(prefix), [key], {}, {prefix: listing})
 
 
 def _drop_sources(
@@ -175,17 +174,6 @@ def write_packs(backend: Backend, job_key: str, tapes: dict[str, Listing]) -> li
     """Copies the tapes into new packs, and returns the packs' keys."""
     in_memory = (_read(prefix, tapes[prefix]) for prefix in sorted(tapes))
     return [_put_pack(backend, job_key, *contents) for contents in _split_into_packs(in_memory)]
-
-
-def pack_alone(backend: Backend, prefix: str, objects: dict[str, bytes]) -> None:
-    """Stores a finished tape as a pack of its own. `objects` are named by their keys within the tape."""
-    _put_alone(backend, prefix, tape_of_objects(prefix, objects, now_us()))
-
-
-def _put_alone(backend: Backend, prefix: str, tape: InMemoryTape) -> str:
-    parts = packs.write([tape.summary], tape.members)
-    backend.put(key := keys.lone_pack(prefix, os.urandom(2).hex(), sum(map(len, parts))), parts)
-    return key
 
 
 def _put_pack(backend: Backend, job_key: str, summaries: list[TapeSummary], members: list[Member]) -> str:

@@ -23,8 +23,9 @@ ENTRIES_IN_A_PAGE = 2048
 _PREFIX = "recent/"
 _LATEST_US = 16**14 - 1
 _PAGES_KEPT = 8
-_ENTRY = re.compile(r"([0-9a-f]{14})\.(\w+)\.([a-z0-9-]+)(?:\.([a-z0-9-]+)\.([0-9a-f]{8}))?")
-_PAGE = re.compile(r"([0-9a-f]{14})-([0-9a-f]{14})-([0-9]{1,9})-([0-9a-f]{8})-[0-9a-f]+\.page")
+# These are compiled when first used, since a recorder only adds an entry.
+_ENTRY = r"([0-9a-f]{14})\.(\w+)\.([a-z0-9-]+)(?:\.([a-z0-9-]+)\.([0-9a-f]{8}))?"
+_PAGE = r"([0-9a-f]{14})-([0-9a-f]{14})-([0-9]{1,9})-([0-9a-f]{8})-[0-9a-f]+\.page"
 
 
 class RecentEntry(NamedTuple):
@@ -110,7 +111,7 @@ class UserIndex:
         self.pages = [
             Page(found[1], found[2], int(found[3]), int(found[4], 16), self._folder + name)
             for name in names
-            if (found := _PAGE.fullmatch(name))
+            if (found := re.fullmatch(_PAGE, name))
         ]
         self._subfolders = [name for name in names if name.endswith("/")]
 
@@ -120,15 +121,13 @@ class UserIndex:
 
     def newest_first(self) -> Iterator[RecentEntry]:
         """Yields every entry, and reads a page only when it is reached. Raises UnusablePage."""
-        ahead: list[RecentEntry] = []
+
+        def entries_in(page: Page) -> Iterator[RecentEntry]:
+            yield RecentEntry(page.age, "", "")  # This holds the page's place in the order.
+            yield from (entry for line in self._lines_in(page) if (entry := _parse_line(line)))
+
         nested = (entry for entry, _ in self.nested())
-        parts: list[Iterable[RecentEntry | Page]] = [self.pages, sorted(self.loose), nested]
-        for part in heapq.merge(*parts, key=lambda part: part.age):
-            while ahead and ahead[0].age < part.age:
-                yield heapq.heappop(ahead)
-            for entry in self.rows_in(part) if isinstance(part, Page) else [part]:
-                heapq.heappush(ahead, entry)
-        yield from sorted(ahead)
+        return (one for one in heapq.merge(*map(entries_in, self.pages), sorted(self.loose), nested) if one.kind)
 
     def nested(self) -> Iterator[tuple[RecentEntry, str]]:
         """Yields the entries that format 1 spread over folders, each with its key."""
@@ -136,24 +135,28 @@ class UserIndex:
             if entry := _parse_entry(found.key.removeprefix(self._folder).replace("/", "")):
                 yield entry, found.key
 
-    def rows_in(self, page: Page, job_key: str = "", task_key: str = "") -> Rows:
-        """Returns a page's rows, or only those of one job or one of its tasks. Raises UnusablePage."""
-        if (data := self._fetch(page)) is None:
-            raise UnusablePage
-        needle = "".join(f".{key}" for key in (job_key, task_key) if key).encode()
-        lines = (line.partition(b" ") for line in data.splitlines() if needle in line) if needle in data else ()
-        rows = {_parse_entry(name.decode(errors="replace")): _parse_footprint(rest) for name, _, rest in lines}
-        return {entry: found for entry, found in rows.items() if entry and entry.is_of(job_key, task_key)}
+    def rows_in(self, page: Page, job_key: str = "") -> Rows:
+        """Returns a page's rows, or only those of one job. Raises UnusablePage."""
+        rows = ((_parse_line(line), line.partition(b" ")[2]) for line in self._lines_in(page, job_key))
+        return {entry: _parse_footprint(rest) for entry, rest in rows if entry and entry.is_of(job_key, "")}
 
     def entries_of(self, job_key: str, task_key: str, pages: Iterable[Page]) -> tuple[set[RecentEntry], bool]:
         """Returns a job's or a task's entries that are loose or in these pages, and whether each page could be used."""
-        found, is_whole = {entry for entry in self.loose if entry.is_of(job_key, task_key)}, True
+        found, is_whole = list(self.loose), True
         for page in pages:
             try:
-                found.update(self.rows_in(page, job_key, task_key))
+                found += filter(None, map(_parse_line, self._lines_in(page, f"{job_key}.{task_key}")))
             except UnusablePage:
                 is_whole = False
-        return found, is_whole
+        return {entry for entry in found if entry.is_of(job_key, task_key)}, is_whole
+
+    def _lines_in(self, page: Page, text: str = "") -> Iterator[bytes]:
+        """Yields a page's lines that have some text in them."""
+        if (data := self._fetch(page)) is None:
+            raise UnusablePage
+        needle, end = text.encode(), 0
+        while (found := data.find(needle, end)) >= 0 and (end := data.find(b"\n", found) + 1):
+            yield data[data.rfind(b"\n", 0, found) + 1 : end - 1]
 
     def replace(self, old_keys: Collection[str], rows: Rows) -> None:
         """Writes `rows` as new pages, and then deletes the pages and loose entries that they came from."""
@@ -206,7 +209,11 @@ def _age_of(time_us: int) -> str:
 
 
 def _parse_entry(name: str) -> RecentEntry | None:
-    return RecentEntry(*found.groups("")) if (found := _ENTRY.fullmatch(name)) else None
+    return RecentEntry(*found.groups("")) if (found := re.fullmatch(_ENTRY, name)) else None
+
+
+def _parse_line(line: bytes) -> RecentEntry | None:
+    return _parse_entry(line.partition(b" ")[0].decode(errors="replace"))
 
 
 def _parse_footprint(data: bytes) -> Footprint | None:

@@ -19,19 +19,17 @@ from collections.abc import Callable, Iterator
 
 from jobtape._base.errors import StoreUnavailable
 from jobtape._base.units import now_us
-from jobtape._format import gaps, keys, records
+from jobtape._format import gaps, keys, packs, records
 from jobtape._format.keys import Span
 from jobtape._format.names import FILE_PREFIX
 from jobtape._format.pieces import Frame, Piece, compress, count_lines, regroup
 from jobtape._format.records import Extent, Gap, Heartbeat, Outcome, TapeEnd
 from jobtape._spool.stream import SpooledStream
 from jobtape._spool.tape import SpooledTape
-from jobtape._store import packing, recent
+from jobtape._store import recent
 from jobtape._store.backends.connect import check_still_there, create_if_absent
 from jobtape._store.backends.interface import Backend, Entry
-from jobtape._store.listing import TapeLister
 from jobtape._store.piece import PieceGone, StoredPiece, choose_merge, piece_limit, seal
-from jobtape._store.tombstones import removed_among
 
 HEARTBEAT_S = 40.0
 
@@ -42,15 +40,21 @@ class Shipper:
     """Ships one tape, on the caller's thread. The caller must hold the tape's spool lock.
 
     `after_write` is called after each write to the store, so that a watchdog can see a long round make progress.
+    `is_again` says that an earlier recorder had the tape.
     """
 
     def __init__(
-        self, tape: SpooledTape, backend: Backend, after_write: Callable[[], None] = lambda: None, is_late: bool = False
+        self,
+        tape: SpooledTape,
+        backend: Backend,
+        after_write: Callable[[], None] = lambda: None,
+        is_late: bool = False,
+        is_again: bool = False,
     ) -> None:
         start = tape.config.start
         self.was_removed = self.has_shipped_exit = False
         self._tape = tape
-        self._is_late = is_late
+        self._is_late, self._is_again = is_late, is_again
         self._backend = backend
         self._after_write = after_write
         self._prefix = keys.tape(start.job, start.task, start.id)
@@ -85,7 +89,7 @@ class Shipper:
             self._backend.tidy(keys.lone_pack_stem(self._prefix), now_us())
         if keys.START not in listed and self._is_packed():
             self._is_complete = True
-            packing.delete_loose(self._backend, list(listed.values()))
+            self._backend.delete([entry.key for entry in listed.values()])
         elif keys.START in listed and self._is_complete:
             self._pack_from_store()
         elif keys.START not in listed:
@@ -169,7 +173,7 @@ class Shipper:
         start, streams = self._tape.config.start, list(self._tape.streams.values())
         if start.launch or not self._has_only_start or any(stream.gaps or stream.shipped for stream in streams):
             return False
-        if sum(stream.size for stream in streams) > packing.MAX_TAPE_BYTES:
+        if sum(stream.size for stream in streams) > packs.MAX_TAPE_BYTES:
             return False
         objects = {keys.START: records.encode(start)}
         for stream in streams:
@@ -178,8 +182,8 @@ class Shipper:
                 return False
             objects |= {keys.piece(stream.name, piece.span): b"".join(piece.parts()) for piece in sealed}
         objects[keys.END] = records.encode(TapeEnd(outcome, self._tape.status(began_us)))
-        packing.pack_alone(self._backend, self._prefix, objects)
-        self._after_write()
+        members = [packs.Member(self._prefix + name, data, now_us()) for name, data in objects.items()]
+        self._put(*packs.write_alone(self._prefix, packs.summarize(self._prefix, start, outcome), members))
         self._is_complete = True
         with contextlib.suppress(StoreUnavailable):  # The tape is safe, and gc clears up.
             self._backend.delete([self._prefix + keys.START])
@@ -188,15 +192,20 @@ class Shipper:
     def _pack_from_store(self) -> None:
         """Moves a complete tape into a pack if it is small. A batch's worker does that for many tapes at once."""
         stored_bytes = sum(entry.size for held in self._pieces.values() for entry in held.values())
-        if not self._tape.config.start.launch and stored_bytes <= packing.MAX_TAPE_BYTES:
+        if not self._tape.config.start.launch and stored_bytes <= packs.MAX_TAPE_BYTES:
+            from jobtape._store import packing
+
             with contextlib.suppress(StoreUnavailable, packing.SourceGone):
                 packing.pack_loose(self._backend, self._prefix)
             self._after_write()
 
     def _is_packed(self) -> bool:
         """Tells whether an earlier owner finished the tape, and was killed before it had cleared the spool."""
-        is_finished = self._tape.outcome is not None
-        return is_finished and TapeLister(self._backend, False, lambda _: None).tape(self._prefix).pack is not None
+        if self._tape.outcome is None and not self._is_again:
+            return False
+        from jobtape._store.listing import TapeLister
+
+        return TapeLister(self._backend, False, lambda _: None).tape(self._prefix).pack is not None
 
     def _ship_stream(self, stream: SpooledStream, size: int) -> None:
         while (cursor := stream.shipped) < size:
@@ -295,6 +304,8 @@ class Shipper:
         return None
 
     def _has_tombstone(self) -> bool:
+        from jobtape._store.tombstones import removed_among
+
         return bool(removed_among(self._backend, keys.job_key_in(self._prefix), [self._prefix]))
 
     def _put(self, key: str, parts: list[bytes]) -> None:

@@ -1,16 +1,15 @@
 """A zip file as a store that can only be read: an export, or a pack inside another store."""
 
 import bisect
-import calendar
 import contextlib
 import functools
 import io
 import struct
 import threading
-import zipfile
 import zlib
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, NoReturn
+from datetime import UTC, datetime
+from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple, NoReturn
 
 from jobtape._base.errors import Refused, StoreUnavailable, describe
 from jobtape._base.units import KIB, MIB, SECOND_US
@@ -18,14 +17,25 @@ from jobtape._store.backends.folder import read_range
 from jobtape._store.backends.interface import Backend, Entry, StoreMissing
 
 if TYPE_CHECKING:
+    import zipfile
+
     from _typeshed import WriteableBuffer
 
 ReadRange = Callable[[int, int], bytes | None]
 
 _LOCAL_HEADER = struct.Struct("<26xHH")
+_CENTRAL_HEADER = struct.Struct("<4s6xHI8xIHI8xI")
+_END = struct.Struct("<4s6xHII2x")
 _LARGEST_OBJECT_BYTES = 48 * MIB  # A compressed member that claims more is none of ours, and reads as damaged.
 _MOST_KEPT_BYTES = 16 * MIB
-_BAD_ZIP = (zipfile.BadZipFile, zlib.error, struct.error, EOFError, NotImplementedError, RuntimeError, ValueError)
+_BAD_ZIP = (OSError, zlib.error, struct.error, EOFError, NotImplementedError, RuntimeError, ValueError)
+
+
+class _Member(NamedTuple):
+    header_at: int
+    size: int
+    modified_us: int
+    is_compressed: bool
 
 
 class ArchiveGone(Exception):
@@ -40,22 +50,21 @@ class ArchiveBackend:
         self._file = io.BufferedReader(_RangeFile(size, read), buffer_bytes)
         self._lock = threading.Lock()
         with self._errors():
-            self._zip = zipfile.ZipFile(self._file)
-        self._members = {member.filename: member for member in self._zip.infolist() if not member.is_dir()}
+            self._members = _plain_directory(self._file, size) or self._any_directory()
         self._keys = sorted(self._members)
 
     def get(self, key: str, start: int = 0, end: int | None = None) -> bytes | None:
         if (member := self._members.get(key)) is None:
             return None
-        end = member.file_size if end is None else min(end, member.file_size)
+        end = member.size if end is None else min(end, member.size)
         with self._lock, contextlib.suppress(ArchiveGone), self._errors():
-            if member.compress_type != zipfile.ZIP_STORED:  # Someone unpacked it and zipped it again.
-                if member.file_size > _LARGEST_OBJECT_BYTES:
+            if member.is_compressed:  # Someone unpacked it and zipped it again.
+                if member.size > _LARGEST_OBJECT_BYTES:
                     return b""
-                with self._zip.open(member) as file:
+                with self._zip.open(key) as file:
                     file.seek(start)
                     return file.read(max(0, end - start))
-            self._file.seek(member.header_offset)
+            self._file.seek(member.header_at)
             offset = self._file.seek(sum(_LOCAL_HEADER.unpack(self._file.read(_LOCAL_HEADER.size))), io.SEEK_CUR)
             self._file.seek(offset + start)
             return self._file.read(max(0, min(end, self._size - offset) - start))
@@ -63,10 +72,9 @@ class ArchiveBackend:
 
     def walk(self, prefix: str) -> Iterator[Entry]:
         for index in range(bisect.bisect_left(self._keys, prefix), len(self._keys)):
-            member = self._members[self._keys[index]]
-            if not member.filename.startswith(prefix):
+            if not (key := self._keys[index]).startswith(prefix):
                 return
-            yield Entry(member.filename, member.file_size, _time_of(member))
+            yield Entry(key, self._members[key].size, self._members[key].modified_us)
 
     def names(self, prefix: str) -> list[str]:
         return sorted({"".join(entry.key.removeprefix(prefix).partition("/")[:2]) for entry in self.walk(prefix)})
@@ -76,14 +84,30 @@ class ArchiveBackend:
 
     put = create = delete = tidy = _refuse
 
+    @functools.cached_property
+    def _zip(self) -> "zipfile.ZipFile":
+        import zipfile
+
+        return zipfile.ZipFile(self._file)
+
+    def _any_directory(self) -> dict[str, _Member]:
+        files = (one for one in self._zip.infolist() if not one.is_dir())
+        return {
+            one.filename: _Member(one.header_offset, one.file_size, _time_of(one.date_time), one.compress_type != 0)
+            for one in files
+        }
+
     @contextlib.contextmanager
     def _errors(self) -> Iterator[None]:
         try:
             yield
-        except (*_BAD_ZIP, OSError) as error:
-            raise BadArchive(
-                f"cannot read the store {self._name}: it is not a whole zip file ({describe(error)})"
-            ) from None
+        except Exception as error:
+            import zipfile
+
+            if not isinstance(error, (zipfile.BadZipFile, *_BAD_ZIP)):
+                raise
+            problem = f"it is not a whole zip file ({describe(error)})"
+            raise BadArchive(f"cannot read the store {self._name}: {problem}") from None
 
 
 class BadArchive(StoreUnavailable):
@@ -134,9 +158,36 @@ def open_export(path: str) -> ArchiveBackend:
     return ArchiveBackend(path, size, read)
 
 
-def _time_of(member: zipfile.ZipInfo) -> int:
+def _plain_directory(file: BinaryIO, size: int) -> dict[str, _Member] | None:
+    """Reads the directory of a zip file with no extensions, as a pack is, or returns None.
+
+    zipfile reads any other, but loading it would add a tenth to the time of a short command.
+    """
+    file.seek(max(0, size - _END.size))
+    signature, count, length, offset = _END.unpack(file.read(_END.size).ljust(_END.size))
+    if signature != b"PK\5\6" or offset + length + _END.size != size:
+        return None
+    file.seek(offset)
+    directory, at, members = file.read(length), 0, {}
+    while at + _CENTRAL_HEADER.size <= len(directory):
+        signature, method, when, file_size, name_size, more, header_at = _CENTRAL_HEADER.unpack_from(directory, at)
+        at += _CENTRAL_HEADER.size + name_size
+        name = directory[at - name_size : at]
+        if signature != b"PK\1\2" or more or not name.isascii() or name.endswith(b"/"):
+            return None
+        members[name.decode()] = _Member(header_at, file_size, _dos_time_us(when), method != 0)
+    return members if (at, len(members)) == (length, count) else None
+
+
+@functools.lru_cache(maxsize=16)
+def _dos_time_us(when: int) -> int:
+    day = (when >> 25) + 1980, when >> 21 & 15, when >> 16 & 31
+    return _time_of((*day, when >> 11 & 31, when >> 5 & 63, (when & 31) * 2))
+
+
+def _time_of(date_time: tuple[int, int, int, int, int, int]) -> int:
     with contextlib.suppress(ValueError):
-        return calendar.timegm(member.date_time) * SECOND_US
+        return int(datetime(*date_time, tzinfo=UTC).timestamp()) * SECOND_US
     return 0
 
 
