@@ -76,7 +76,7 @@ def record_batches(jt, slurm):
     jt("map", "--job", "bad-node", "--on", "slurm", "-j", "3", "--cpus", "4", "--array", "1-12", "--", "align", "{}")
     jt("rm", "bad-node/12")
     jt("nodes", "--forgive", "n3", status=None)
-    script = f"[ $SLURM_ARRAY_TASK_ID = 1 ] || exit 3; {JOBTAPE} run -- hostname"
+    script = f"[ $SLURM_ARRAY_TASK_ID = 1 ] || exit 3; for _ in 1 2; do {JOBTAPE} run -- hostname; done"
     job = slurm.run("sbatch", "--parsable", "--array", "1-2", "--wrap", script).strip()
     wait_for(lambda: not slurm.run("squeue", "-h"))
     jt("why", f"slurm:{job}")

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import msgspec
 import pytest
+from stores import stored_keys
 from support import needs_root
 
 import jobtape
@@ -108,10 +109,19 @@ def test_what_was_left_in_the_spool_can_be_shipped(jt, expected):
     assert (jt.attempt("dead")["complete"], jt("logs", "dead").stdout) == (True, b"shipped\nspooled\n")
 
 
-def test_the_first_sample_has_each_kind_of_object():
-    with tarfile.open(SAMPLES / "format-1.tar.xz") as archive:
-        keys = "\n".join(member.name for member in archive if member.isfile())
-    kinds = r"jobtape\.json start\.json status\.json end\.json stdout/.*zst file-.*zst packs/ marks/ stops/ claims/.*/1"
-    kinds += r" claims/owner verdicts/ batch\.json roster/ launches/ drivers/ halts/ evictions/ private/"
-    kinds += r" nodes/.*n2 nodes/.*pardon recent/ removed/removed- removed/[0-9a-f]{14}-"
+@pytest.mark.parametrize(
+    ("version", "own_kinds"),
+    [
+        (1, r"packs/ claims/.*/1 claims/owner verdicts/ recent/"),
+        (2, r"_\d+\.zip claims/.*\.2 /owner \.verdicts recent/.*\.run\. recent/.*\.page"),
+    ],
+)
+def test_a_sample_has_each_kind_of_object(jt, version, own_kinds):
+    with tarfile.open(SAMPLES / f"format-{version}.tar.xz") as archive:
+        archive.extractall(filter="data")
+    files = (str(path) for path in jt.store.rglob("*") if path.is_file())
+    keys = "\n".join([*files, *stored_keys(jt.store)])
+    kinds = r"jobtape\.json start\.json status\.json end\.json stdout/.*zst file-.*zst marks/ stops/"
+    kinds += r" batch\.json roster/ launches/ drivers/ halts/ evictions/ private/"
+    kinds += r" nodes/.*n2 nodes/.*pardon removed/removed- removed/[0-9a-f]{14}- " + own_kinds
     assert [kind for kind in kinds.split() if not re.search(kind, keys)] == []
