@@ -18,6 +18,8 @@ from jobtape._format.records import FORMAT_VERSION
 ORIGIN = Path("/tmp/jobtape-sample")
 SAMPLES = Path(__file__).parent
 
+with_clear_calls = pytest.mark.parametrize("expected", [1], indirect=True, ids=["format-1"])
+
 
 @pytest.fixture(params=range(1, FORMAT_VERSION + 1), ids="format-{}".format)
 def expected(isolated, request, fake_command):
@@ -25,6 +27,8 @@ def expected(isolated, request, fake_command):
         fake_command(command, "exit 1")
     with tarfile.open(SAMPLES / f"format-{request.param}.tar.xz") as archive:
         archive.extractall(filter="data")
+    (order,) = isolated.spool.glob("*/order.json")  # Any run would ship it to where the sample was made.
+    order.write_text(order.read_text().replace(str(ORIGIN), str(isolated.folder)))
     return json.loads(Path("expected.json").read_text())
 
 
@@ -61,6 +65,7 @@ def test_the_store_and_the_export_read_as_they_did(jt, expected):
     assert jt("logs", "server", "--until", "phase", "--stream", "stdout").stdout == b"ACGT\nlistening\n"
 
 
+@pytest.mark.slow
 def test_a_store_reads_the_same_once_it_is_raised_to_this_format_and_tidied(jt, expected):
     jt("run", "--job", "new", "--", "true")
     assert json.loads((jt.store / "jobtape.json").read_text()) == {"format": FORMAT_VERSION}
@@ -77,6 +82,7 @@ def test_a_batch_can_be_redone(jt, expected):
 
 
 @needs_root
+@with_clear_calls
 def test_an_executors_calls_can_be_redone_and_are_then_encrypted(jt, expected):
     (path,) = jt.store.glob("jobs/calls-*/private/manifest")
     path.write_bytes(msgspec.msgpack.encode(msgspec.msgpack.decode(path.read_bytes()) | {"folder": os.getcwdb()}))
@@ -89,6 +95,7 @@ def test_an_executors_calls_can_be_redone_and_are_then_encrypted(jt, expected):
 
 
 @needs_root
+@with_clear_calls
 @pytest.mark.parametrize(("name", "change"), [("manifest", "link"), ("manifest", "mode"), ("calls/0/*", "owner")])
 def test_a_clear_file_that_someone_else_may_have_written_is_refused(jt, expected, name, change):
     (path,) = jt.store.glob(f"jobs/calls-*/private/{name}")
@@ -102,8 +109,6 @@ def test_a_clear_file_that_someone_else_may_have_written_is_refused(jt, expected
 
 
 def test_what_was_left_in_the_spool_can_be_shipped(jt, expected):
-    (order,) = jt.spool.glob("*/order.json")
-    order.write_text(order.read_text().replace(str(ORIGIN), str(jt.folder)))
     assert (jt.attempt("dead")["complete"], jt("logs", "dead").stdout) == (False, b"shipped\n")
     jt("ship")
     assert (jt.attempt("dead")["complete"], jt("logs", "dead").stdout) == (True, b"shipped\nspooled\n")
