@@ -1,17 +1,21 @@
-"""What ten thousand ranks of one job ask of the store."""
+"""What ten thousand ranks of one job ask of the store, and what 64 take of a node."""
 
 import collections
+import contextlib
 import multiprocessing
 import os
 import queue
 import resource
 import subprocess
+import sys
 import tempfile
 import threading
 import time
 from unittest import mock
 
-from bench.harness import MIB, benchmark, log_text, row, seconds
+import psutil
+
+from bench.harness import MIB, benchmark, log_text, own_processes, row, seconds, wait_for
 from jobtape._base.units import now_us
 from jobtape._format.records import Outcome
 from jobtape._recorder.messages import Closed
@@ -24,6 +28,7 @@ from jobtape._store.backends.folder import FolderBackend
 
 RANKS = 10_000
 RUN_S = 150
+RANKS_ON_A_NODE = 64
 
 _PROCESSES = 8
 _LINE = log_text(1000)
@@ -71,6 +76,46 @@ def ranks(bench):
     yield "The same: `ls JOB`", seconds(ls_s), "", ""
 
 
+@benchmark()
+def node_memory(bench):
+    """Sums proportional set sizes, so that a page which processes share counts once."""
+    command = ["jobtape", "run", "--", "sh", "-c", "echo begun; exec cat"]
+    with _on_one_node(command) as pids:
+        wait_for(lambda: len(list(bench.store.glob("jobs/*/tasks/*/*/stdout/*.zst"))) == RANKS_ON_A_NODE)
+        processes = [process for pid in pids for process in own_processes(pid)]
+        mibs = _mibs(processes)
+    yield row(
+        f"{RANKS_ON_A_NODE} ranks on one node",
+        f"{mibs:,.0f} MiB in {len(processes)} processes",
+        "≤ 600 MiB",
+        mibs <= 600,
+    )
+    with _on_one_node([sys.executable, "-uc", "import click, msgspec, sys; print(); sys.stdin.read()"]) as pids:
+        mibs = _mibs(map(psutil.Process, pids))
+    yield "As many Pythons that only import click and msgspec", f"{mibs:,.0f} MiB", "", ""
+
+
+@contextlib.contextmanager
+def _on_one_node(command):
+    """Yields the pids of a node's ranks, once each has printed a line. They end with their input."""
+    with contextlib.ExitStack() as stack:
+        pids = []
+        for number in range(RANKS_ON_A_NODE):
+            variables = os.environ | _variables_of(number)
+            rank = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=variables)
+            stack.enter_context(rank).stdout.readline()
+            pids.append(rank.pid)
+        yield pids
+
+
+def _mibs(processes):
+    return sum(process.memory_full_info().pss for process in processes) / MIB
+
+
+def _variables_of(rank):
+    return {"SLURM_JOB_ID": "1", "SLURM_STEP_ID": "0", "SLURM_PROCID": str(rank)}
+
+
 class _CountingFolder(FolderBackend):
     def __getattribute__(self, name):
         method = super().__getattribute__(name)
@@ -111,7 +156,7 @@ def _be_ranks(folder, numbers):
 
 
 def _tape_of_rank(folder, number):
-    os.environ.update(SLURM_JOB_ID="1", SLURM_STEP_ID="0", SLURM_PROCID=str(number))
+    os.environ.update(_variables_of(number))
     plan = make_plan(
         "run", ["train"], "train", store=f"{folder}/store", spool=f"{folder}/n{number // 8}", ship_every=15
     )

@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 from unittest import mock
 
 from tapes import short_run
@@ -13,6 +14,16 @@ from bench.harness import benchmark, row
 JOBS = 3000
 RECENT_JOBS = 20
 DAY_S = 86400
+
+_LINUX_VM = Path(__file__).parents[1] / "tests/helpers/linux-vm"
+_ON_NFS = """
+calls() { awk '/^rpc /{print $2}' /proc/net/rpc/nfs; }
+batch() {
+    export HOME=$(mktemp -dp "/shared/$1") && cd && before=$(calls) &&
+        jobtape map --array "1-$2" -- "${@:3}" && echo "calls $(($(calls) - before))"
+}
+batch 3 200 true && batch 4 200 true && batch 3 20 sleep 0.2
+"""
 
 
 @benchmark()
@@ -53,6 +64,20 @@ def calls(bench):
     yield row(
         "The 1,000th `run` in one allocation", f"{late} calls, and {early} for the first few", "No more", late <= early
     )
+
+
+@benchmark("qemu-system-x86_64", "busybox", "cpio", "depmod", "exportfs")
+def nfs(bench):
+    """Counts the calls that reach a real NFS server, which holds a new home, and so the store and the working folder.
+
+    The guest keeps time by its instructions. On the real clock it is so slow that no task is short.
+    """
+    command = [_LINUX_VM, "bash", "-c", _ON_NFS]
+    printed = subprocess.check_output(command, env=os.environ | {"VM_STEADY": "1"}, text=True)
+    *short, longer = (int(line.split()[1]) for line in printed.splitlines() if line.startswith("calls "))
+    for version, count in zip((3, 4), short, strict=True):
+        yield _calls_row(f"200 tasks of `true`, with home and store on NFS {version}", count, 1000)
+    yield "20 tasks of `sleep 0.2`, on NFS 3", f"{longer:,} calls", "", ""
 
 
 def _in_script(number):

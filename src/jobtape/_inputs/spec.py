@@ -152,4 +152,6 @@ def _check_text(source: str) -> None:
 
 def with_paths(words: Iterable[str], paths: dict[str, str]) -> list[str]:
     """Puts each input's path in place of its `{NAME}`."""
+    if not paths:
+        return list(words)
     return [re.sub(r"(?<!\$)\{([\w.-]+)\}", lambda match: paths.get(match[1], match[0]), word) for word in words]

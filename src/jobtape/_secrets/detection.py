@@ -263,8 +263,9 @@ def _mask(text: str, secrets: list[str]) -> str:
         if "--input" in text or "--archive" in text:  # A recorded script may call jobtape itself.
             option = rf"""--(?:input|archive)[=\s]+["']?{_NAMED_URL}[^\s"']+"""
             text = re.sub(option, lambda match: mask_source(match[0]), text)
-        text = re.sub(r"(://[^/\s:@]*:)[^/\s]*@", rf"\1{MASK}@", text)
-        text = re.sub(r"(https?://)[^/\s:@]{20,}@", rf"\1{MASK}@", text)
+        if "@" in text:
+            text = re.sub(r"(://[^/\s:@]*:)[^/\s]*@", rf"\1{MASK}@", text)
+            text = re.sub(r"(https?://)[^/\s:@]{20,}@", rf"\1{MASK}@", text)
     text = replace_tokens(storable(text), MASK)
     text = _mask_passwords(text, r"(?:[\t\x20]|\\\n)++", r"""(?:"[^"]*"|'[^']*'|[^\s"'&;|\\])++""", _VALUE)
     folded = text.lower().replace("-", "_")
