@@ -17,6 +17,7 @@ import psutil
 
 from bench.harness import MIB, benchmark, log_text, own_processes, row, seconds, wait_for
 from jobtape._base.units import now_us
+from jobtape._format import keys
 from jobtape._format.records import Outcome
 from jobtape._recorder.messages import Closed
 from jobtape._recorder.shipping_thread import ShippingThread
@@ -47,16 +48,26 @@ def ranks(bench):
 
     The store is a folder in memory that counts requests, and the interval is an object store's.
     """
+    return _load(bench, 1)
+
+
+@benchmark()
+def ranks_sample(bench):
+    """Runs every tenth rank of `ranks`, and counts each request ten times. A busy machine can bear that."""
+    return _load(bench, 10)
+
+
+def _load(bench, step):
     with (
         tempfile.TemporaryDirectory(dir="/dev/shm") as folder,
         multiprocessing.get_context("fork").Pool(_PROCESSES) as pool,
     ):
-        shares = [(folder, range(first, RANKS, _PROCESSES)) for first in range(_PROCESSES)]
+        shares = [(folder, range(first * step, RANKS, _PROCESSES * step)) for first in range(_PROCESSES)]
         requests, phases, rounds = zip(*pool.starmap(_be_ranks, shares, chunksize=1), strict=True)
         printed = subprocess.check_output(["jobtape", "logs", "--store", f"{folder}/store", "slurm-1"])
-        is_whole = printed.count(b"\n") == _LINE.count(b"\n") * sum(rounds) * RANKS // _PROCESSES
+        is_whole = printed.count(b"\n") == _LINE.count(b"\n") * sum(rounds) * RANKS // _PROCESSES // step
         ls_s = bench.time(f"jobtape ls --store {folder}/store slurm-1")
-    requests = [request for share in requests for request in share]
+    requests = [request for share in requests for request in share] * step
     begun, ending = max(phase[0] for phase in phases), min(phase[1] for phase in phases)
     steady = [(int(at - begun), kind, size) for at, kind, size in requests if begun + 15 <= at < begun + RUN_S - 15]
     assert begun + RUN_S - 15 < ending
@@ -65,15 +76,15 @@ def ranks(bench):
         max(collections.Counter(at for at, kind, _ in steady if (kind == "writes") is is_write).values())
         for is_write in (True, False)
     )
-    measured = ", ".join(f"{mean[kind]:,.0f} {kind}" for kind in ("writes", "reads", "listings"))
+    measured = ", ".join(f"{mean[kind]:,.0f} {kind}" for kind in ("writes", "reads", "listings", "checks"))
     measured += f" and {sum(one[2] for one in steady) / (RUN_S - 30) / MIB:.1f} MiB"
     yield row(f"{RANKS:,} ranks writing 200 B/s each: a mean second", measured, "Every line held", is_whole)
-    total = sum(mean.values())
-    yield row("The same: all requests in a mean second", f"{total:,.0f}", "≤ 1,600", total <= 1600)
+    for store, total in {"folder": sum(mean.values()), "bucket": sum(mean.values()) - mean["checks"]}.items():
+        yield row(f"The same: all that a {store} is asked in a mean second", f"{total:,.0f}", "≤ 1,600", total <= 1600)
     target, holds = f"≤ {_S3_WRITES:,}; ≤ {_S3_READS:,}", writes <= _S3_WRITES and others <= _S3_READS
     yield row("The same: the busiest second", f"{writes:,} writes; {others:,} reads and listings", target, holds)
     yield f"The same: all of a rank's requests in {RUN_S} s", f"{len(requests) / RANKS:.0f}", "", ""
-    yield "The same: `ls JOB`", seconds(ls_s), "", ""
+    yield f"`ls JOB`, with {RANKS // step:,} ranks", seconds(ls_s), "", ""
 
 
 @benchmark()
@@ -124,7 +135,8 @@ class _CountingFolder(FolderBackend):
 
         def counted(*arguments):
             size = sum(map(len, arguments[1])) if name == "put" else 0
-            _requests.append((time.monotonic(), _KINDS[name], size))
+            is_check = name == "get" and arguments[0].endswith(keys.START)  # Only a folder may have been made anew.
+            _requests.append((time.monotonic(), "checks" if is_check else _KINDS[name], size))
             return method(*arguments)
 
         return counted
