@@ -74,7 +74,7 @@ def lines(bench):
 @benchmark()
 def startup(bench):
     ours, click = bench.medians(100, ["jobtape", "run", "--", "true"], [sys.executable, "-c", "import click"])
-    yield ratio_row("`run -- true`", ours, "`import click`", click, 1.5)
+    yield ratio_row("`run -- true`", ours, "`import click`", click, 1.3)
 
 
 @benchmark()
