@@ -238,7 +238,8 @@ class TestKills:
         if cluster.on == "sge":  # It gives a worker no warning, and so no time to store the tapes that it holds.
             wait_for(lambda: states(jt)[:1] == ["succeeded"])
         cluster.requeue(running(jt, "2")[1])
-        wait_for(lambda: len(tasks(jt)[1]["attempts"]) == 2)
+        # Grid Engine may start the new run before it has killed the old one.
+        wait_for(lambda: [one["state"] for one in tasks(jt)[1]["attempts"]] == ["failed", "running"])
         (jt.folder / "go").touch()
         assert driver.wait() == 0
         ran = sorted((jt.folder / "ran").read_text().split())

@@ -175,7 +175,7 @@ class TestYourOwnScripts:
         job = sge.submit(script, "-V", "-t", "1-4", "-h")
         sge.run("qdel", f"{job}.4")
         sge.run("qalter", "-h", "U", job)
-        until_over(sge)
+        jt("wait", f"sge-{job}", status=1)  # It outwaits the time in which qacct may yet tell of the deleted task.
         assert jt("logs", f"sge-{job}/sh.a1").stdout == b"sample 1\n"
         assert jt.attempt(f"sge-{job}/sh.a1")["host"] in sge.nodes
         assert jt("ls", f"sge-{job}", "--indices", "--state", "failed").stdout == b"2-3\n"
