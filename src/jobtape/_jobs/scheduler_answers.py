@@ -14,7 +14,7 @@ from jobtape._base.errors import Error, InvalidArgument
 from jobtape._base.settings import state_path
 from jobtape._base.units import SECOND_US, now_us
 from jobtape._format import keys, records
-from jobtape._schedulers import commands, engine_named, scheduler_named
+from jobtape._schedulers import engine_named, scheduler_named
 from jobtape._schedulers.interface import Engine, JobInfo
 
 JOB_ID = r"[1-9][0-9]{0,8}"
@@ -94,6 +94,8 @@ class SchedulerAnswers:
                 known |= {one: answer for one, answer in _load(scheduler).items() if answer.time_us >= since_us}
             trouble, ahead = self.trouble.get(scheduler), self._wanted_with(scheduler, ids)
             if (unasked := stale()) and not (trouble and now_us() < trouble.time_us + _RETRY_AFTER_US):
+                from jobtape._schedulers import commands  # Most readers ask nothing, and start faster without it.
+
                 with commands.within(patience.deadline_s):
                     known |= self._ask(scheduler, [*unasked, *ahead], patience.deadline_s)
                 for old in [one for one, answer in known.items() if answer.time_us < now_us() - _KEPT_FOR_US]:
