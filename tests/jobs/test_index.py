@@ -9,6 +9,7 @@ import shutil
 
 import pytest
 from stores import unpack
+from support import needs_root
 from tapes import Taping, record, short_run
 from test_gc import DAY_S, Killed, collect, contents, indexed, interrupted_at
 
@@ -261,3 +262,35 @@ def test_gc_clears_what_a_recorder_left_loose_beside_its_pack(jt):
         short_run(f"other-{number}", tidies=number == 15)
     collect(jt.store)
     assert list(pack.parent.iterdir()) == [pack]
+
+
+def test_two_removals_from_one_pack_bring_nothing_back(jt, monkeypatch):
+    for task in "abc":
+        jt("run", "--job", "j", "--task", task, "--", "true")
+    jt("gc")
+    put, rivals = FolderBackend.put, [lambda: jt("rm", "j/b")]
+
+    def put_after_rival(self, key, parts):
+        if key.endswith(".zip") and rivals:
+            rivals.pop()()
+        put(self, key, parts)
+
+    monkeypatch.setattr(FolderBackend, "put", put_after_rival)
+    own = Catalog(Location(str(jt.store)))
+    removal.remove(own, Selection(own, parse_ref("j/a")).job, is_whole_job=False)
+    assert not rivals and [task["task"] for task in jt.json("ls", "j")] == ["c"]
+
+
+@needs_root
+def test_what_root_writes_in_a_private_store_stays_its_owners(jt):
+    for task in "ab":
+        jt("run", "--job", "j", "--task", task, "--", "true")
+    (jt.store / keys.FORMAT).write_text('{ "format": 1 }\n')
+    for path in (jt.store, *jt.store.rglob("*")):
+        os.chown(path, 65534, 65534)
+    inode = (jt.store / keys.FORMAT).stat().st_ino
+    jt("gc", "--all-users")
+    assert {path.stat().st_uid for path in jt.store.rglob("*")} == {65534} and list(jt.store.rglob("*.page"))
+    # Only a write in place can raise the number in a sticky folder.
+    assert (jt.store / keys.FORMAT).stat().st_ino == inode
+    assert json.loads((jt.store / keys.FORMAT).read_text()) == {"format": 2}

@@ -19,7 +19,7 @@ from jobtape._jobs.job import StoredJob
 from jobtape._store import packing
 from jobtape._store.backends.interface import Entry
 from jobtape._store.recent import RecentEntry
-from jobtape._store.tombstones import removed_us
+from jobtape._store.tombstones import removed_among, removed_us
 
 
 def check_removable(job: StoredJob, user: str | None) -> None:
@@ -135,7 +135,8 @@ def _delete(catalog: Catalog, job_key: str, removal: Removal) -> None:
     """Deletes a removal's tapes, and the job's other records too if no tape is left."""
     backend, ledger = catalog.backend, catalog.ledger(job_key)
     packing.delete_loose(backend, _loose_objects(catalog, job_key, removal))
-    while not _rewrite_packs_without(catalog, job_key, removal.attempts):
+    attempts = set(removal.attempts)
+    while not _rewrite_packs_without(catalog, job_key, attempts):
         pass
     if removal.halt:
         ledger.halt(removal.halt)
@@ -153,8 +154,8 @@ def _loose_objects(catalog: Catalog, job_key: str, removal: Removal) -> list[Ent
     return [one for one in entries if keys.split_tape(one.key) and keys.id_in(one.key) in removal.attempts]
 
 
-def _rewrite_packs_without(catalog: Catalog, job_key: str, attempts: frozenset[str]) -> bool:
-    """Replaces each pack that holds one of these tapes. Returns False if the packs changed meanwhile."""
+def _rewrite_packs_without(catalog: Catalog, job_key: str, attempts: set[str]) -> bool:
+    """Replaces each pack that holds one of `attempts`, which it may add to. Returns False if it must be repeated."""
     for pack in catalog.lister.packs(job_key):
         if (tapes := catalog.lister.in_pack(pack)) is None:
             return False
@@ -163,6 +164,10 @@ def _rewrite_packs_without(catalog: Catalog, job_key: str, attempts: frozenset[s
             with contextlib.suppress(packing.SourceGone):
                 packing.write_packs(catalog.backend, job_key, kept)
                 catalog.backend.delete([pack.key])
-                continue
+                # Another `rm` may have taken one of them out of the old pack meanwhile.
+                ids = map(keys.id_in, removed_among(catalog.backend, job_key, kept))
+                if not (revived := {one for one in ids if removed_us(catalog.backend, one)}):
+                    continue
+                attempts |= revived
             return False
     return True

@@ -173,7 +173,8 @@ class Shipper:
         start, streams = self._tape.config.start, list(self._tape.streams.values())
         if start.launch or not self._has_only_start or any(stream.gaps or stream.shipped for stream in streams):
             return False
-        if sum(stream.size for stream in streams) > packs.MAX_TAPE_BYTES:
+        was_silent = time.monotonic() >= self._published_at + HEARTBEAT_S  # It may have been removed as lost.
+        if was_silent or sum(stream.size for stream in streams) > packs.MAX_TAPE_BYTES:
             return False
         objects = {keys.START: records.encode(start)}
         for stream in streams:

@@ -1,7 +1,5 @@
 """Opens the back end of a store's location, and checks or creates its format file."""
 
-import contextlib
-
 from jobtape._base.errors import Refused, StoreUnavailable, install_hint
 from jobtape._base.settings import CLOUDS, Location
 from jobtape._format import keys, records
@@ -72,9 +70,10 @@ def create_if_absent(backend: Backend, url: str) -> bool:
     record = records.encode(Format(FORMAT_VERSION))
     try:
         if found := check_format(backend, url):
-            with contextlib.suppress(StoreUnavailable):  # In a sticky folder, only the file's owner may replace it.
-                if found < FORMAT_VERSION:
-                    backend.put(keys.FORMAT, [record])
+            if found < FORMAT_VERSION and isinstance(backend, FolderBackend):
+                backend.overwrite(keys.FORMAT, record)
+            elif found < FORMAT_VERSION:
+                backend.put(keys.FORMAT, [record])
             return False
     except StoreMissing:
         if not isinstance(backend, FolderBackend):

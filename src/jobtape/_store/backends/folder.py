@@ -43,7 +43,7 @@ class FolderBackend:
         with self._errors("create"):
             os.makedirs(self._root, 0o700, exist_ok=True)
             sync_folder(os.path.dirname(self._root))
-        for stale in ("_mode", "_group"):
+        for stale in ("_mode", "_top"):
             vars(self).pop(stale, None)
 
     def put(self, key: str, parts: Sequence[bytes]) -> None:
@@ -55,6 +55,18 @@ class FolderBackend:
             with self._errors("write"):
                 remember_mount(self._root, self._check_root())
         return was_created
+
+    def overwrite(self, key: str, data: bytes) -> None:
+        """Replaces a few bytes of JSON. The file keeps its owner, who alone could replace it in a sticky folder."""
+        with self._errors("write"):
+            try:
+                fd = os.open(self._path(key), os.O_WRONLY | os.O_NOFOLLOW)
+            except PermissionError:
+                self.put(key, [data])
+                return
+            with open(fd, "wb", buffering=0) as file:
+                file.write(data.ljust(os.fstat(fd).st_size))
+                os.fsync(fd)
 
     def get(self, key: str, start: int = 0, end: int | None = None) -> bytes | None:
         def read(path: str) -> bytes:
@@ -102,8 +114,8 @@ class FolderBackend:
         return store_mode(self._root)
 
     @functools.cached_property
-    def _group(self) -> int:
-        return os.stat(self._root).st_gid
+    def _top(self) -> os.stat_result:
+        return os.stat(self._root)
 
     def _path(self, key: str) -> str:
         return f"{self._root}/{key}"
@@ -144,7 +156,7 @@ class FolderBackend:
                     _refresh_above(path)
                 self._make_folder(folder)
             else:
-                self._inherit(fd, self._mode & (0o600 if is_for_owner else 0o666))
+                self._inherit(fd, self._mode & (0o600 if is_for_owner else 0o666), is_for_owner)
                 return fd
         raise OSError(errno.ESTALE, os.strerror(errno.ESTALE))
 
@@ -167,10 +179,12 @@ class FolderBackend:
             self._inherit(self._path(folder), self._mode & (0o777 | stat.S_ISGID))
             self._sync(parent)
 
-    def _inherit(self, target: int | str, mode: int) -> None:
-        if self._group != os.getegid():
+    def _inherit(self, target: int | str, mode: int, is_for_writer: bool = False) -> None:
+        # What root writes in a user's private store must be that user's, or they could no longer read their jobs.
+        is_guest = os.geteuid() == 0 != self._top.st_uid and not self._mode & 0o077 and not is_for_writer
+        if is_guest or self._top.st_gid != os.getegid():
             with contextlib.suppress(OSError):
-                os.chown(target, -1, self._group)
+                os.chown(target, self._top.st_uid if is_guest else -1, self._top.st_gid)
         with contextlib.suppress(OSError):
             if stat.S_IMODE(os.stat(target).st_mode) != mode:  # NFS answers this from its cache, unlike a chmod.
                 os.chmod(target, mode)
