@@ -45,7 +45,7 @@ class TwoHosts:
     def __init__(self, share):
         os.mkdir(share.on_a)
         self._a, self._b = backend_for(Location(share.on_a)), backend_for(Location(share.here))
-        self.get, self.walk, self.folders = self._b.get, self._b.walk, self._b.folders
+        self.get, self.walk, self.names = self._b.get, self._b.walk, self._b.names
         self.delete, self.tidy = self._a.delete, self._a.tidy
 
     def put(self, key, parts):
