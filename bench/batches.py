@@ -51,7 +51,7 @@ def map_local(bench):
         "seq 2000 | parallel --will-cite -j 2 --results results --joblog joblog echo {}",
         clear=True,
     )
-    yield ratio_row("2,000 short tasks, local, with logs", ours, "xargs -P", xargs, 1.4)
+    yield ratio_row("2,000 short tasks, local, with logs", ours, "xargs -P", xargs, 1.25)
     yield faster_row("The same", ours, "GNU parallel --results --joblog", parallel, 3.3)
 
 
