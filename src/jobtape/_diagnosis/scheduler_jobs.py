@@ -16,13 +16,14 @@ from jobtape._diagnosis.log_files import attempts_in
 from jobtape._diagnosis.rules import Rulebook
 from jobtape._format import keys
 from jobtape._format.launches import COMPLETED, ENDED, Report
+from jobtape._format.names import names_in_turn
 from jobtape._format.records import SUCCEEDED
 from jobtape._jobs import placeholder_tapes
 from jobtape._jobs.catalog import Catalog
 from jobtape._jobs.confirmation import is_script
 from jobtape._jobs.job import StoredJob
 from jobtape._jobs.scheduler_verdicts import is_same_job, verdict_of
-from jobtape._jobs.verdict_pages import element_of, label_of
+from jobtape._jobs.verdict_pages import default_name_of, element_of, label_of
 from jobtape._schedulers import scheduler_named
 from jobtape._schedulers.interface import JobInfo
 from jobtape._store.tape import StoredTape
@@ -131,7 +132,7 @@ class SchedulerJob:
             placeholder_tapes.jobs_in(catalog, host.user_name(), self._scheduler, self._ids, since_us, until_us)
         )
         for job_id in self._ids:
-            names = (f"{self._scheduler}-{job_id}" + f".{number}" * (number > 1) for number in itertools.count(1))
+            names = names_in_turn(default_name_of((self._scheduler, job_id, None)))
             found += filter(
                 None, itertools.takewhile(bool, (catalog.load_recorded(keys.key_of(name)) for name in names))
             )

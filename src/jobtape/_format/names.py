@@ -1,7 +1,9 @@
 """Names of jobs, tasks and attempts: what they may be, and what they are by default."""
 
+import itertools
 import os
 import time
+from collections.abc import Iterator
 
 from jobtape._base.errors import InvalidArgument
 from jobtape._format.records import Placement
@@ -46,6 +48,12 @@ def default_job(program: str, placement: Placement | None) -> str:
     if placement:
         return to_name(f"{placement.scheduler}-{placement.job_id}").replace("/", "_")
     return f"{_program_name(program)}-{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}"
+
+
+def names_in_turn(job: str) -> Iterator[str]:
+    """Yields NAME, NAME.2, NAME.3, …, which are the names of the jobs that have had one scheduler's id."""
+    yield job
+    yield from (f"{job}.{number}" for number in itertools.count(2))
 
 
 def default_task(program: str, placement: Placement | None, rank: int | None) -> str:

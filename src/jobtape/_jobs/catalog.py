@@ -15,7 +15,7 @@ from jobtape._base.text import say
 from jobtape._base.units import SECOND_US, now_us
 from jobtape._format import keys, records
 from jobtape._format.launches import ENDED, LAUNCH_FAILURE, Element
-from jobtape._format.names import LAST, time_of_id
+from jobtape._format.names import LAST, names_in_turn, time_of_id
 from jobtape._format.records import FORMAT_VERSION, Start
 from jobtape._jobs.job import StoredJob, assemble
 from jobtape._jobs.missing_tapes import MissingTapes
@@ -201,10 +201,11 @@ class Catalog:
 
         Raises NotRecorded if the scheduler has since given the id to a job that has no tape here.
         """
-        base = default_name_of(element)
-        names = itertools.chain([base], (f"{base}.{number}" for number in itertools.count(2)))
-        found = (next(self.backend.walk(keys.job(keys.key_of(name))), None) and name for name in names)
-        name = [base, *filter(None, itertools.takewhile(bool, found))][-1] if self.check() else base
+        name = base = default_name_of(element)
+        for candidate in names_in_turn(base) if self.check() else ():
+            if not any(self.backend.walk(keys.job(keys.key_of(candidate)))):
+                break
+            name = candidate
         job = self.load_recorded(keys.key_of(name))
         last_us = max(map(last_seen_us, job.tapes), default=now_us()) if job else now_us()
         if now_us() > last_us + _ID_MAY_BE_REUSED_US:
@@ -265,8 +266,7 @@ class Catalog:
     ) -> StoredJob | None:
         tapes = {tape.prefix: tape for tape in known}
         listings, removals = self.lister.tapes_and_removals(job_key, task_key)
-        new = self.tapes({prefix: listing for prefix, listing in listings.items() if prefix not in tapes})
-        found = [*(tape for prefix, tape in tapes.items() if prefix in listings), *new]
+        found = self._tapes_reusing(tapes, listings)
         may_be_batch = any(tape.start.launch for tape in found) if found else task_key is None
         ledger = ledger or (self.ledger(job_key) if may_be_batch else None)
         for removal in removals:
@@ -300,18 +300,18 @@ class Catalog:
             return None
         from jobtape._jobs.task_counts import PackFronts, count
 
-        tapes = {tape.prefix: tape for tape in known}
-
-        def read(listings: dict[str, Listing]) -> list[StoredTape]:
-            new = self.tapes({prefix: listing for prefix, listing in listings.items() if prefix not in tapes})
-            return [*(tapes[prefix] for prefix in listings if prefix in tapes), *new]
-
+        read = functools.partial(self._tapes_reusing, {tape.prefix: tape for tape in known})
         _ = ledger.claim  # If this says that it has finished, the listings that follow have every tape.
         loose = read(self.lister.loose_tapes(job_key))
         counted = count(PackFronts(self.lister, ledger, self._map), ledger, loose, read)
         if counted is None or self.lister.removals(job_key):
             return None
         return assemble(job_key, counted.tapes, ledger, Verdicts(self.backend, job_key), True, counted)
+
+    def _tapes_reusing(self, known: dict[str, StoredTape], listings: dict[str, Listing]) -> list[StoredTape]:
+        """Returns a tape for each listing, and reads only those that are not `known` by their prefixes."""
+        new = self.tapes({prefix: listing for prefix, listing in listings.items() if prefix not in known})
+        return [*(known[prefix] for prefix in listings if prefix in known), *new]
 
     def _map(self, function: Callable[[T], U], items: list[T]) -> list[U]:
         """Calls a function that reads the store for each item, side by side if the store is remote."""

@@ -103,7 +103,11 @@ class _Confirmation:
 
     def apply(self, job: StoredJob, answers: dict[tuple[str, str], Answer]) -> StoredJob:
         submitted = self._submitted(job)
-        covered = [one for one in submitted if self._is_whole and self._covers(job, one)]
+        covered = [
+            one
+            for one in submitted
+            if self._is_whole and placeholder_tapes.covers_whole_job(self._catalog, job, one.tapes)
+        ]
         if answers:
             job = self._learn(job, submitted, covered, answers)
         job = _with_queued_tasks(job, self._verdicts, covered)
@@ -137,9 +141,6 @@ class _Confirmation:
         if not all(verdict.is_final for verdict in own):
             return True
         return not all(self._verdicts.on(tape.start) for tape in one.tapes)
-
-    def _covers(self, job: StoredJob, one: _Submitted) -> bool:
-        return placeholder_tapes.covers_whole_job(self._catalog, job, one.tapes)
 
     def _learn(
         self,

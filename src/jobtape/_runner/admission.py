@@ -1,7 +1,6 @@
 """Settles an attempt's names with the store, before anything of it is recorded."""
 
 import contextlib
-import itertools
 import os
 
 from msgspec.structs import replace
@@ -69,8 +68,7 @@ def _claim_job(backend: Backend, start: Start, claim: str | None) -> tuple[str, 
     if not start.placement or start.job != names.default_job("", start.placement):
         return start.job, _Owner()
     ours, newest = _owner_for(start.placement, claim), None
-    for number in itertools.count(1):
-        name = start.job + f".{number}" * (number > 1)
+    for name in names.names_in_turn(start.job):
         if (data := _first_found(backend, keys.owner(name), keys.format_1_owner(name))) is None:
             if newest and _claim_element(backend, newest[0], start.placement):
                 return newest
