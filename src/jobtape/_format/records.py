@@ -145,12 +145,38 @@ class Ready(Record, frozen=True):
 
 
 class Sample(Record, frozen=True, array_like=True):
-    """The process tree's CPU time so far, and its highest resident memory since the sample before."""
+    """The process tree's CPU time and I/O so far, and its highest memory since the sample before.
+
+    `gpu_percents` has the mean use of each GPU since then, in the order of `ResourceUsage.gpus`.
+    """
 
     time_us: Time
     cpu_s: Seconds
     memory_bytes: Count
     processes: Count
+    read_bytes: Count = 0
+    written_bytes: Count = 0
+    gpu_percents: tuple[Count | None, ...] = ()
+    gpu_memory_bytes: Count = 0
+
+
+class GpuFault(Record, frozen=True):
+    """An error that a GPU's driver reported, by its Xid number."""
+
+    xid: Count
+    time_us: Time
+
+
+class Gpu(Record, frozen=True):
+    """A GPU that the job was given or has used. A figure is None if the driver does not give it."""
+
+    index: Count
+    uuid: str
+    name: str
+    memory_bytes: Count | None = None
+    peak_memory_bytes: Count | None = None
+    mean_percent: Seconds | None = None
+    faults: tuple[GpuFault, ...] = ()
 
 
 class ReceivedSignal(Record, frozen=True):
@@ -181,6 +207,11 @@ class ResourceUsage(Record, frozen=True):
     memory_limit_bytes: Count | None = None
     oom_kills: int | None = None
     inputs: tuple[Staged, ...] = ()
+    read_bytes: Count | None = None
+    written_bytes: Count | None = None
+    gpus: tuple[Gpu, ...] = ()
+    cores: Count | None = None
+    time_limit_s: Seconds | None = None
 
 
 class Heartbeat(Record, frozen=True):
