@@ -105,6 +105,13 @@ class Ledger:
         roster, row = self._row_of(task)
         return dict(zip(roster.columns, roster.rows[row], strict=False)) if roster else {}
 
+    def add_rows(self, first_task: int, roster: TaskTable) -> None:
+        """Names tasks that come after all the others. Only the driver may do this, and it is safe to repeat."""
+        self.backend.put(key := keys.roster(self.job_key, first_task), [records.encode(roster)])
+        self._rosters[key] = roster
+        if not self._roster_keys or self._roster_keys[-1][0] < first_task:
+            self._roster_keys.append((first_task, key))
+
     def change_rows(self, rows: Mapping[int, list[str]]) -> None:
         """Gives tasks other values. Only the driver may do this."""
         changed: dict[int, TaskTable] = {}

@@ -6,7 +6,7 @@ import resource
 import signal
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from msgspec.structs import replace
 
@@ -21,7 +21,7 @@ from jobtape._runner.short_tapes import PackingThread, ShortTape, WriteWatcher
 from jobtape._runner.spawning import most_open_tapes, store_variables, tapes_within
 from jobtape._runner.supervisor import Supervisor
 from jobtape._schedulers import scheduler_named
-from jobtape._spool.folder import Spool, TapeFolder
+from jobtape._spool.folder import Spool, TapeFolder, WatchSpec
 from jobtape._system import host, linux, own_processes
 from jobtape._system.process_tree import marker_of
 
@@ -104,10 +104,13 @@ class WorkerSupervisor(Supervisor):
             host.allow_open_files()  # This is put off until now, since tasks take longer to start afterwards.
         return tapes < self._max_tapes and self._packing.has_room
 
-    def start(self, start: Start, work: Work) -> None:
+    def start(self, start: Start, work: Work, watch: Sequence[bytes] = ()) -> None:
+        """Starts a task. `watch` has the patterns of files that are this task's alone."""
         config, short_tape = self._plan.config.with_secrets(work.secrets), None
+        if watch:
+            config = replace(config, watch=WatchSpec(os.getcwdb(), tuple(watch)))
         # A task is most likely as long as the last one, and a long one is best recorded from its first byte.
-        if self._writes and self._last_was_short:
+        if self._writes and self._last_was_short and not watch:
             short_tape = ShortTape(start, config, bool(self._plan.merge), self._writes, self._packing, self._cgroup)
             self._set_timer()
         config = replace(config, start=replace(start, spool=f"{self._spool.path}/{start.id}"))

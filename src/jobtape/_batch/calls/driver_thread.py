@@ -25,7 +25,7 @@ from jobtape._batch.calls import pickles
 from jobtape._batch.calls.fingerprint import fingerprint
 from jobtape._batch.driver.driver import Driver
 from jobtape._batch.private.call_transport import TASKS_PER_BLOCK, Transport
-from jobtape._format import keys, ranges, records
+from jobtape._format import ranges
 from jobtape._format.batches import Halt, TaskTable
 from jobtape._format.packs import TapeSummary
 from jobtape._format.records import CANCELLED, FAILED, MAX_TASKS, PENDING, RUNNING, SUCCEEDED, Stop
@@ -408,7 +408,7 @@ class DriverThread:
         driver.ledger.change_rows({call.task: [call.function] for call in calls if call.task < size})
         if new := [call for call in calls if call.task >= size]:
             roster = TaskTable([str(one.task + 1) for one in new], ["function"], [[one.function] for one in new])
-            driver.ledger.backend.put(keys.roster(driver.ledger.job_key, size), [records.encode(roster)])
+            driver.ledger.add_rows(size, roster)
         driver.want(call.task for call in calls)
         for call in calls:
             call.pickled = b""

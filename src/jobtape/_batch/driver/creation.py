@@ -110,6 +110,8 @@ def take_over(
         if runs_locally(submission.engine) and not is_this_host(submission.host):
             raise Refused(f"{job} has tasks on {submission.host} itself; carry on there")
     private = open_private_folder(ledger, catalog.location, is_asked, notify)
+    if is_asked and private.manifest().is_fed:
+        raise Refused(f"{job} belongs to a workflow manager, which knows what needs to run; run the workflow again")
     private.options(ledger.schedule.last_round)  # If they need another key, the job is refused before it is claimed.
     lease = Lease(ledger, job)
     if manifest:

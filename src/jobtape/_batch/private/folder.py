@@ -13,7 +13,7 @@ import msgspec
 
 from jobtape._base.errors import Refused
 from jobtape._batch.private.encryption import Cipher, KeyFile
-from jobtape._batch.private.manifest import Assignment, BatchOptions, Manifest
+from jobtape._batch.private.manifest import Assignment, BatchOptions, Manifest, OwnCommand
 from jobtape._format import keys
 from jobtape._format.batches import LaunchId, WorkerReceipt
 from jobtape._store.backends.folder import FolderBackend
@@ -82,6 +82,12 @@ class PrivateFolder:
 
     def put_rows(self, first_task: int, rows: Iterable[Sequence[str]], has_secret: bool) -> None:
         self._put_with_copy(f"values.{first_task}", [os.fsencode("\0".join(row)) for row in rows], has_secret)
+
+    def own_command(self, task: int, round_number: int) -> OwnCommand:
+        return self._need(f"commands/{task}.{round_number}", OwnCommand)
+
+    def put_own_command(self, task: int, round_number: int, command: OwnCommand) -> None:
+        self.put(f"commands/{task}.{round_number}", msgspec.msgpack.encode(command))
 
     def assignment(self, submission: int) -> Assignment | None:
         return _decode(self.get(f"assignment.{submission}"), Assignment)

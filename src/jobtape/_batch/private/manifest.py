@@ -28,12 +28,21 @@ class InputFile(msgspec.Struct, frozen=True):
     modified_s: int = 0
 
 
+class OwnCommand(msgspec.Struct, frozen=True):
+    """What one task of a fed batch runs, with the variables that it needs and the patterns of the files it watches."""
+
+    words: list[bytes]
+    watch: list[bytes] = []
+    variables: dict[str, str] = {}
+
+
 class Manifest(msgspec.Struct, frozen=True):
     """What a batch runs. `shown_words` are masked, and `columns` is None if the tasks have no values.
 
     `options` are the recording options that were given. `has_escapes` says that `{{word}}` gives `{word}`. It is
     stored, so that a batch which was made without that rule keeps its commands. `secrets` are what masking took out of
-    the command that was typed, and must be masked in the tasks' output too.
+    the command that was typed, and must be masked in the tasks' output too. In a batch that `is_fed` by a
+    workflow manager, each task has an `OwnCommand`, and `words` are only for show.
     """
 
     job: str
@@ -47,6 +56,7 @@ class Manifest(msgspec.Struct, frozen=True):
     has_escapes: bool = False
     secrets: list[bytes] = []
     input_file: InputFile | None = None
+    is_fed: bool = False
 
     @property
     def sources(self) -> list[str]:
@@ -60,11 +70,12 @@ class Manifest(msgspec.Struct, frozen=True):
 
     @property
     def has_secret(self) -> bool:
-        """Whether masking changes its command, its inputs or another option. Pickled calls always count as secret."""
+        """Whether masking changes its command, its inputs or another option. Calls and fed tasks count as secret."""
         texts = [text for one in self.options.values() for text in (one if isinstance(one, list) else [one])]
         texts = [text for text in texts if isinstance(text, str)]
         return (
             self.runs_calls
+            or self.is_fed
             or self.shown_words != [storable(os.fsdecode(word)) for word in self.words]
             or mask_command(texts, os.environ) != list(map(storable, texts))
             or any(mask_source(source) != source for source in self.sources)
