@@ -147,6 +147,19 @@ def test_a_large_index_with_a_damaged_page_lists_every_job_and_is_mended(jt, mon
     assert [job.name for job in jobtape.Store().jobs()] == list("fedcba") and len(indexed(jt.store)) == 6
 
 
+def test_an_old_copy_of_a_large_index_hides_no_newer_job(jt, ask, monkeypatch):
+    for module in (recent, catalog):
+        monkeypatch.setattr(module, "ENTRIES_IN_A_PAGE", 2)
+    for job in "abcd":
+        record(job)
+    collect(jt.store)
+    old = shutil.copytree(jt.store / "recent", jt.folder / "old")
+    record("hidden")
+    put_an_old_copy_back(jt.store / "recent", old)
+    record("newest")
+    assert [job["job"] for job in json.loads(ask("ls -n 3 --json"))] == ["newest", "hidden", "d"]
+
+
 @pytest.mark.parametrize("is_folded", [False, True])
 def test_a_lost_pack_reads_lost_until_it_is_removed(jt, ask, monkeypatch, is_folded):
     record("j", "kept")

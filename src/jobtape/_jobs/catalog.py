@@ -44,6 +44,7 @@ _JOBS_SEARCHED_FOR_AN_ID = 100
 _PARALLEL_REQUESTS = 16
 _FEWEST_TASKS_SKIMMED = 500
 _USERS_IN_A_SMALL_INDEX = 8
+_ENTRIES_CHECKED_IN_A_FOLDER, _ENTRIES_CHECKED_IN_A_BUCKET = 65_536, 4096
 _TAPES_WORTH_INDEXING = 16
 _ID_MAY_BE_REUSED_US = 600 * SECOND_US  # It is longer than two hosts' clocks differ by.
 _RETRY_STORE_AFTER_S = 10.0  # Without a pause, each read of a spooled tape would wait for a frozen store.
@@ -363,7 +364,7 @@ class Catalog:
     def recent(self, user: str | None = None) -> Iterator[RecentEntry]:
         """Yields one user's entries or everybody's, newest first. The first few are cheap, however many there are.
 
-        A small or damaged index is checked against the jobs. So is a large one, by whoever reads to its end.
+        A small, damaged or incomplete index is mended first. So is any other, by whoever reads to its end.
         """
         if not self.check():
             return
@@ -373,13 +374,23 @@ class Catalog:
         seen = set()
         if not has_few_users or sum(one.size for one in users) >= ENTRIES_IN_A_PAGE:
             with contextlib.suppress(UnusablePage):
-                for entry in heapq.merge(*(one.newest_first() for one in users if user_key in (None, one.user_key))):
-                    seen.add(entry)
-                    yield entry
+                own = [one for one in users if user_key in (None, one.user_key)]
+                if not (has_few_users and self._lacks_a_job(users)):
+                    for entry in heapq.merge(*(one.newest_first() for one in own)):
+                        seen.add(entry)
+                        yield entry
             users = []
         with self._survey(users) as survey:
             entries = survey.entries(user_key)
         yield from (entry for entry in entries if entry not in seen)
+
+    def _lacks_a_job(self, users: list[UserIndex]) -> bool:
+        """Tells whether the store has a job that the index lacks, unless that would take many requests to find out."""
+        most = _ENTRIES_CHECKED_IN_A_BUCKET if self.location.is_remote else _ENTRIES_CHECKED_IN_A_FOLDER
+        if sum(one.size for one in users) > most:
+            return False
+        jobs = {name[:-1] for name in self.backend.names(keys.JOBS) if name.endswith("/")}
+        return bool(jobs.difference(*(one.job_keys() for one in users)))
 
     def store_time_us(self) -> int:
         return now_us() + self._clock_offset_us

@@ -69,7 +69,7 @@ def fold_index(catalog: Catalog, user_key: str) -> None:
 
 def _footprint_if_single(catalog: Catalog, entry: RecentEntry) -> Footprint | None:
     """Returns the footprint of a job that is one packed tape. A larger job would take too long to read here."""
-    folder = keys.job(entry.job_key)
+    folder = keys.job(entry.job_key)  # `TapeLister.places` would list each loose task of a large array.
     listed = [folder + name for name in catalog.backend.names(folder)] if entry.task_key else []
     packs = list(filter(None, map(keys.parse_pack, listed)))
     if len(packs) != 1 or packs[0].size > MAX_TAPE_BYTES or keys.tasks(entry.job_key) in listed:

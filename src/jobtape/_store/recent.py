@@ -25,6 +25,7 @@ _LATEST_US = 16**14 - 1
 _PAGES_KEPT = 8
 # These are compiled when first used, since a recorder only adds an entry.
 _ENTRY = r"([0-9a-f]{14})\.(\w+)\.([a-z0-9-]+)(?:\.([a-z0-9-]+)\.([0-9a-f]{8}))?"
+_JOB_IN_A_LINE = r"\n\w+\.\w+\.([^. ]+)"
 _PAGE = r"([0-9a-f]{14})-([0-9a-f]{14})-([0-9]{1,9})-([0-9a-f]{8})-[0-9a-f]+\.page"
 
 
@@ -135,6 +136,12 @@ class UserIndex:
             if entry := _parse_entry(found.key.removeprefix(self._folder).replace("/", "")):
                 yield entry, found.key
 
+    def job_keys(self) -> set[str]:
+        """Returns the jobs that have an entry, many times faster than reading the entries would. Raises UnusablePage."""
+        paged = (re.findall(_JOB_IN_A_LINE, "\n" + self._read(page).decode(errors="replace")) for page in self.pages)
+        others = (*self.loose, *(entry for entry, _ in self.nested()))
+        return {entry.job_key for entry in others}.union(*paged)
+
     def rows_in(self, page: Page, job_key: str = "") -> Rows:
         """Returns a page's rows, or only those of one job. Raises UnusablePage."""
         rows = ((_parse_line(line), line.partition(b" ")[2]) for line in self._lines_in(page, job_key))
@@ -152,11 +159,14 @@ class UserIndex:
 
     def _lines_in(self, page: Page, text: str = "") -> Iterator[bytes]:
         """Yields a page's lines that have some text in them."""
-        if (data := self._fetch(page)) is None:
-            raise UnusablePage
-        needle, end = text.encode(), 0
+        data, needle, end = self._read(page), text.encode(), 0
         while (found := data.find(needle, end)) >= 0 and (end := data.find(b"\n", found) + 1):
             yield data[data.rfind(b"\n", 0, found) + 1 : end - 1]
+
+    def _read(self, page: Page) -> bytes:
+        if (data := self._fetch(page)) is None:
+            raise UnusablePage
+        return data
 
     def replace(self, old_keys: Collection[str], rows: Rows) -> None:
         """Writes `rows` as new pages, and then deletes the pages and loose entries that they came from."""
