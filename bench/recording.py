@@ -25,11 +25,12 @@ def bulk(bench):
     job = f"bash -c 'began=$EPOCHREALTIME; cat {bench.text}; echo $began $EPOCHREALTIME >elapsed'"
 
     recorded = f"jobtape run -q -- {job}"
-    ours, rotatelogs, whole, zstd = bench.medians(
+    ours, rotatelogs, whole, unmasked, zstd = bench.medians(
         7,
         lambda: _own_elapsed(bench, recorded),
         lambda: _own_elapsed(bench, f"{job} | rotatelogs -n 99 log 64M"),
         recorded,
+        f"jobtape run -q --no-mask -- {job}",
         f"{job} | zstd -1 >log.zst",
         clear=True,
     )
@@ -38,6 +39,7 @@ def bulk(bench):
     yield ratio_row(work, ours, "`rotatelogs`", rotatelogs, 1.15)
     yield row(work, f"{s6 / ours:.1f}x faster than `s6-log` ({seconds(s6)})", "≥ 8x", s6 / ours >= 8)
     yield ratio_row("The same until compressed and stored", whole, "`| zstd -1`", zstd, 1.1)
+    yield ratio_row("The same with `--no-mask`", unmasked, "`| zstd -1`", zstd, 1.05)
 
 
 @benchmark()

@@ -69,21 +69,24 @@ def wait(
         over = ((ref, task) for ref, task in waiter.tasks.items() if task.is_settled or cannot_be_ready(task))
         return {ref: task for ref, task in over if not has_reached_goal(task)}
 
+    def may_come() -> list[str]:
+        return [str(ref) for ref, why in waiter.missing.items() if not (isinstance(why, NotRecorded) and why.has_ended)]
+
+    def is_closed() -> bool:
+        return all(selection.job.is_closed for selection in waiter.selections)
+
     def never_coming() -> list[Error]:
-        errors: list[Error] = [one for one in waiter.missing.values() if isinstance(one, NotRecorded) and one.has_ended]
-        is_closed = len(errors) == len(waiter.missing) and all(one.job.is_closed for one in waiter.selections)
-        if is_closed and 0 < len(waiter.tasks) < count:
+        errors: list[Error] = [why for why in waiter.missing.values() if isinstance(why, NotRecorded) and why.has_ended]
+        if is_closed() and not may_come() and 0 < len(waiter.tasks) < count:
             errors.append(Error(f"there were only {len(waiter.tasks)} of {count} tasks, and no more will come"))
         return errors
 
     def pending() -> list[str]:
         tasks = waiter.tasks
         busy = [ref for ref, task in tasks.items() if not task.is_settled and not has_reached_goal(task)]
-        too_few = [f"{count - len(tasks)} more of {count} tasks"] if tasks and len(tasks) < count else []
-        too_few *= not all(selection.job.is_closed for selection in waiter.selections)
+        too_few = [f"{count - len(tasks)} more of {count} tasks"] if 0 < len(tasks) < count and not is_closed() else []
         jobs = (selection.job for selection in waiter.selections if not ready)
-        missing = [str(ref) for ref, error in waiter.missing.items() if error not in never_coming()]
-        return [*missing, *too_few, *busy, *(job.name for job in jobs if job.open_reason)]
+        return [*may_come(), *too_few, *busy, *(job.name for job in jobs if job.open_reason)]
 
     def holdups() -> list[str]:
         reasons = collections.Counter(task.reason for task in waiter.tasks.values() if task.state == PENDING)
