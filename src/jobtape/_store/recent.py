@@ -137,7 +137,7 @@ class UserIndex:
                 yield entry, found.key
 
     def job_keys(self) -> set[str]:
-        """Returns the jobs that have an entry, many times faster than reading the entries would. Raises UnusablePage."""
+        """Returns the jobs that have an entry, much faster than reading the entries would. Raises UnusablePage."""
         paged = (re.findall(_JOB_IN_A_LINE, "\n" + self._read(page).decode(errors="replace")) for page in self.pages)
         others = (*self.loose, *(entry for entry, _ in self.nested()))
         return {entry.job_key for entry in others}.union(*paged)
