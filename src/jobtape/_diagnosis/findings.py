@@ -62,8 +62,12 @@ def explain(
     attempts: Sequence[AttemptEvidence],
     max_bytes: int,
     more_successes: Callable[[], Sequence[AttemptEvidence]] = tuple,
+    passed_over: list[AttemptEvidence] | None = None,
 ) -> list[Finding]:
-    """Diagnoses and groups attempts. `more_successes` gives others to compare with, if none of these succeeded."""
+    """Diagnoses and groups attempts. `more_successes` gives others to compare with, if none of these succeeded.
+
+    `passed_over` receives the attempts that get no finding although nothing shows how they ended.
+    """
     diagnoses, successes = [], []
     for attempt in attempts:
         if attempt.has_failed is not False and (diagnosis := diagnose(rulebook, attempt, max_bytes)):
@@ -72,7 +76,9 @@ def explain(
             successes.append(attempt)
     if successes or any(one.rank is not CauseRank.SILENT for one in diagnoses):
         # Among logs that show how they ended, those with no sign of failure most likely had none.
-        successes += [one.attempt for one in diagnoses if one.rank is CauseRank.SILENT]
+        successes += (silent := [one.attempt for one in diagnoses if one.rank is CauseRank.SILENT])
+        if passed_over is not None:
+            passed_over += silent
         diagnoses = [one for one in diagnoses if one.rank is not CauseRank.SILENT]
 
     by_kind = collections.defaultdict(list)

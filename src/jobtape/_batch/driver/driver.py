@@ -61,9 +61,9 @@ class Driver(OpenBatch):
         reports = list(self._launcher.reports.values())
         return reports[0].text if reports and all(one.verdict == LAUNCH_FAILURE for one in reports) else None
 
-    def want(self, tasks: Iterable[int], options: BatchOptions | None = None) -> None:
-        """Asks for tasks to be run. With options they begin a new round, and without they join the last."""
-        wanted = Round(self.schedule.last_round + (options is not None), ranges.gather(tasks))
+    def want(self, tasks: Iterable[int], options: BatchOptions | None = None, into: int | None = None) -> None:
+        """Asks for tasks to be run. With options they begin a new round, and without they join `into` or the last."""
+        wanted = Round(into or self.schedule.last_round + (options is not None), ranges.gather(tasks))
         if options is not None:
             refuse_if_hopeless(self.engine(options.engine), options)
             self.private.put_options(wanted.number, options)

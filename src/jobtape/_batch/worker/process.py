@@ -91,7 +91,9 @@ class Worker:
         tasks = ranges.spread(() if is_replaced else self._submission.launches[index])
         self._queue = collections.deque(sorted(set(tasks).difference(self._taped)))
         self._rows = self._read_rows() if assignment.manifest.columns is not None else {}
-        for first in {task - task % ROWS_PER_PART for task in self._queue}:
+        fed = self._queue if assignment.manifest.is_fed else ()
+        self._own_commands = {task: private.own_command(task, self._submission.round) for task in fed}
+        for first in {*fed, *(task - task % ROWS_PER_PART for task in self._queue)}:
             ledger.name_of(first)  # This fetches the roster now, so that the store can hold up no task later.
         self._listener = HaltListener(
             ledger, self._submission, self._host, lambda: loop.call_from_thread(self._obey_halts)
@@ -178,6 +180,11 @@ class Worker:
     def _start(self, task: int) -> None:
         self._taped.append(task)
         start = self._start_records.of(replace(self._launch, task=task), self._host, now_us())
+        if own := self._own_commands.get(task):
+            words = list(map(os.fsdecode, own.words))
+            work = Work(lambda _: words, None, own.variables, detection.values_to_mask(words, own.variables))
+            self._supervisor.start(start, work, own.watch)
+            return
         row, columns = self._rows.get(task, []), self._assignment.manifest.columns
 
         def fill(text: str) -> str:
