@@ -1,0 +1,62 @@
+"""The records of a look: where a job's threads were, and what each was doing. They hold no variable's value."""
+
+import msgspec
+
+LOOKS_KEPT = 3
+
+# Why a look was taken. It was ASKED for by a user, or by another of the job's RANKS.
+STALL, LIMIT, ASKED, RANKS = "stall", "limit", "asked", "ranks"
+
+# What a thread did throughout a look. docs/format.md describes each.
+WORKING, SLEEPING, POLLING, ON_DISK = "working", "sleeping", "polling", "on-disk"
+BLOCKED, SUSPENDED, ON_RANKS, ON_JOB, ON_OUTSIDE = "blocked", "suspended", "on-ranks", "on-job", "on-outside"
+IDLE, UNSEEN = "idle", "unseen"
+
+
+class StackFrame(msgspec.Struct, frozen=True, omit_defaults=True):
+    """One call. It `is_own` if it is in the job's own source, and not in a library."""
+
+    function: str
+    file: str | None = None
+    line: int | None = None
+    is_own: bool = False
+
+
+class Stack(msgspec.Struct, frozen=True, omit_defaults=True):
+    """The threads that were at one place, doing one thing. The innermost of its `frames` comes first.
+
+    `detail` says what they wait for, and `wakes_in_s` is when a sleep ends. They `have_links` if their processes are
+    connected to something outside the tape, which may be doing their work.
+    """
+
+    state: str
+    program: str
+    pids: tuple[int, ...]
+    ranks: tuple[int, ...] = ()
+    frames: tuple[StackFrame, ...] = ()
+    detail: str = ""
+    wakes_in_s: float = 0
+    have_links: bool = False
+    cpu_s: float = 0
+    io_bytes: int = 0
+
+
+class Look(msgspec.Struct, frozen=True, omit_defaults=True):
+    """What some samples of an attempt's processes showed, from `time_us` on.
+
+    It `is_stalled` if the silence had lasted for `--stall`, and `is_repeat` if nothing had moved since the look before.
+    `resumed_us` is when output next came. `world_size` is how many ranks its launcher started that are not known to
+    have ended. `notes` say what could not be seen.
+    """
+
+    time_us: int
+    seconds: float
+    trigger: str
+    stacks: tuple[Stack, ...]
+    request: str = ""
+    world_size: int = 0
+    notes: tuple[str, ...] = ()
+    is_repeat: bool = False
+    quiet_since_us: int = 0
+    is_stalled: bool = False
+    resumed_us: int | None = None
