@@ -7,6 +7,7 @@ from typing import Annotated, TypeVar
 
 import msgspec
 
+from jobtape._format.looks import Look
 from jobtape._system.host import Process
 
 T = TypeVar("T")
@@ -29,6 +30,7 @@ STATES = (PENDING, RUNNING, SUCCEEDED, FAILED, CANCELLED, LOST)
 # An outcome's reasons.
 NOT_STARTED, NOT_LAUNCHED, NOT_STAGED = "not-started", "not-launched", "not-staged"
 STOPPED, OUT_OF_TIME, CUT_OFF, KILLED, DIED, RAISED = "stopped", "time-limit", "cut-off", "killed", "died", "exception"
+HUNG = "hang"
 TASKS_FAILED = "tasks-failed"
 TAPE_MISSING = "tape-missing"
 
@@ -226,6 +228,7 @@ class Heartbeat(Record, frozen=True):
     ready: Ready | None = None
     vitals: ResourceUsage = ResourceUsage()
     scanned: dict[str, Count] = {}
+    looks: tuple[Look, ...] = ()
 
 
 class Outcome(Record, frozen=True):
@@ -253,9 +256,12 @@ class TapeEnd(Record, frozen=True):
 
 
 class Stop(Record, frozen=True):
+    """A request to end an attempt. `hang` is set if `--kill-stalled` made it, and says what was seen."""
+
     user: str
     grace_s: Seconds
     ok: bool = False
+    hang: str | None = None
 
 
 class Mark(Record, frozen=True):

@@ -81,6 +81,11 @@ class WorkerSupervisor(Supervisor):
         return len(self._active) + (len(self._shipping) if self._plan.config.watch else 0)
 
     @property
+    def running_ids(self) -> set[str]:
+        """The ids of the attempts that have no outcome yet."""
+        return {attempt.start.id for attempt in self._active}
+
+    @property
     def is_idle(self) -> bool:
         return not self._active and not self._shipping
 
