@@ -37,7 +37,7 @@ clean:
 	touch $@
 
 .venv/.integrations: .venv/.installed
-	$(BIN)/pip install --quiet --editable '.[ray,dagster,test-slow,bench]'
+	$(BIN)/pip install --quiet --editable '.[ray,dagster,snakemake,test-slow,bench]'
 	touch $@
 
 node_modules/.installed: package.json
