@@ -10,7 +10,8 @@ import pytest
 from support import needs_linux, needs_root, python, sh, wait_for
 
 from jobtape._format.records import Sample
-from jobtape._runner.monitor import MAX_SAMPLES, MemoryCgroup, Monitor, thin_samples
+from jobtape._runner.monitor import MAX_SAMPLES, Monitor, thin_samples
+from jobtape._system.cgroups import MemoryCgroup
 
 RUN = ("run", "--job", "j")
 MIB = 1 << 20

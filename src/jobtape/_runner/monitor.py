@@ -1,50 +1,75 @@
-"""Sampling a job's CPU, memory and signals, in a record that stays small however long the job runs."""
+"""Sampling a job's use of its host, and its signals, in a record that stays small however long the job runs.
+
+The job is measured more often than it is sampled, and a sample has the most memory of its measurements. Each pause
+between two measurements is long enough to keep their cost within a share of a core, however large the job is.
+"""
 
 import copy
-import os
 import resource
-import sys
+import time
 from collections.abc import Callable, Iterable
+from itertools import zip_longest
+from typing import TYPE_CHECKING
+
+from msgspec.structs import replace
 
 from jobtape._base.units import now_us
 from jobtape._format.records import ReceivedSignal, ResourceUsage, Sample, Staged
-from jobtape._system.host import read_text
+from jobtape._system.cgroups import MemoryCgroup as MemoryCgroup
 from jobtape._system.loop import Loop
+from jobtape._system.meter import Io, Measurement, Meter, io_in
 from jobtape._system.process_tree import ProcessTree
+
+if TYPE_CHECKING:
+    from jobtape._runner.gpus import GpuWatch
 
 MAX_SAMPLES = 256
 
 _MAX_SIGNALS = 64
 _FIRST_SAMPLE_S = 0.2
 _SAMPLE_EVERY_S = 5.0
-_RUSAGE_UNIT_BYTES = 1 if sys.platform == "darwin" else 1024
-_NO_LIMIT_BYTES = 1 << 60
+_MEASURE_EVERY_S = 0.1
+_MEASURE_IDLE_EVERY_S = 1.0
+_SHARE_OF_A_CORE = 0.002
+_ALLOWANCE_S = 0.02  # This much may be spent ahead of the share, so that a short job is measured closely.
 
 
 class Monitor:
     """Every sample of an attempt is taken here. Make it before the job starts, since OOM kills count from then."""
 
-    def __init__(self, loop: Loop, on_change: Callable[[], None]) -> None:
+    def __init__(self, loop: Loop, on_change: Callable[[], None], time_limit_s: float | None = None) -> None:
         self.tree = ProcessTree([])
         self._loop = loop
         self._on_change = on_change
         self._cgroup = MemoryCgroup()
-        self._limit_bytes = self._cgroup.limit_bytes()
+        self._charges_at_first = self._cgroup.charges()
+        self._limit_bytes, self._time_limit_s = self._cgroup.limit_bytes(), time_limit_s
+        self._meter: Meter | None = None
+        self._gpus: GpuWatch | None = None
         self._samples: list[Sample] = []
         self._signals: list[ReceivedSignal] = []
         self._inputs: tuple[Staged, ...] = ()
         self._cpu_s: float | None = None
         self._cpu_before_s = 0.0
+        self._io: Io | None = None
+        self._io_before = Io()
         self._peak_bytes: int | None = None
-        self._pause_s = _FIRST_SAMPLE_S
+        self._recent_bytes = 0
+        self._pause_s, self._sample_pause_s = _MEASURE_EVERY_S, _FIRST_SAMPLE_S
+        self._sample_at = self._paid_until = 0.0
         self._is_stopped = False
 
     def start(self, tree: ProcessTree, cpu_before_s: float = 0.0) -> None:
+        """Starts sampling. A process that was running already has `cpu_before_s`."""
         self.tree, self._cpu_before_s = tree, cpu_before_s
-        self._loop.call_later(self._pause_s, self._sample)
+        self._meter = Meter(self._loop, tree, self._cgroup, self._charges_at_first)
+        if cpu_before_s:
+            self._meter.measure()  # Its spikes and its I/O so far are no part of the attempt.
+            self._io_before = self._meter.note_io()
+        self._loop.call_later(_FIRST_SAMPLE_S, self._measure)
         self._on_change()
 
-    def count_oom_kills_as(self, cgroup: "MemoryCgroup") -> None:
+    def count_oom_kills_as(self, cgroup: MemoryCgroup) -> None:
         """Counts from where `cgroup` does, for a job that began before this monitor and may have been killed since."""
         self._cgroup = copy.copy(cgroup)
 
@@ -61,11 +86,16 @@ class Monitor:
     def stop(self, usage: resource.struct_rusage | None = None) -> None:
         """Stops sampling. `usage` is the kernel's account of the job, which includes what fell between samples."""
         self._is_stopped = True
-        if usage:
+        if self._gpus:
+            self._gpus.stop()
+        if usage and self._meter:
             self._cpu_s = max(self._cpu_s or 0, cpu_seconds(usage))
-            # A child is charged with its parent's peak too, so anything up to ours may not be the job's.
-            if usage.ru_maxrss > _own_peak():
-                self._peak_bytes = max(self._peak_bytes or 0, usage.ru_maxrss * _RUSAGE_UNIT_BYTES)
+            self._note_io(io_in(usage))
+            self._note_memory(self._meter.last_peak_bytes(usage))
+        elif self._meter:
+            self._note_memory(self._meter.measure().memory_bytes)
+        if self._samples and self._recent_bytes > (last := self._samples[-1]).memory_bytes:
+            self._add_sample(last.processes)  # A job that ran out of memory was largest at its very end.
         self._on_change()
 
     def vitals(self) -> ResourceUsage:
@@ -77,31 +107,54 @@ class Monitor:
             memory_limit_bytes=self._limit_bytes,
             oom_kills=self._cgroup.oom_kills(),
             inputs=self._inputs,
+            read_bytes=self._io and self._io.read_bytes,
+            written_bytes=self._io and self._io.written_bytes,
+            gpus=self._gpus.gpus if self._gpus else (),
+            time_limit_s=self._time_limit_s,
         )
 
-    def _sample(self) -> None:
-        if self._is_stopped:
+    def _measure(self) -> None:
+        if self._is_stopped or not (meter := self._meter):
             return
-        usage = self.tree.measure()
-        if usage.processes:
-            self._cpu_s = max(self._cpu_s or 0, round(usage.cpu_s - self._cpu_before_s, 3))
-            self._peak_bytes = max(self._peak_bytes or 0, usage.memory_bytes)
-            self._samples = thin_samples(
-                [*self._samples, Sample(now_us(), self._cpu_s, usage.memory_bytes, usage.processes)]
-            )
-            self._on_change()
-        self._pause_s = min(self._pause_s * 1.5, _SAMPLE_EVERY_S)
-        self._loop.call_later(self._pause_s, self._sample)
+        if not self._gpus:
+            from jobtape._runner.gpus import GpuWatch
+
+            self._gpus = GpuWatch(self._loop, lambda: meter.processes or self.tree.pids(), self._on_change)
+        began_s, now = time.thread_time(), time.monotonic()
+        found = meter.measure()
+        self._note_memory(found.memory_bytes)
+        if found.processes and now >= self._sample_at:
+            self._sample(meter, found)
+            self._sample_pause_s = min(self._sample_pause_s * 1.5, _SAMPLE_EVERY_S)
+            self._sample_at = now + self._sample_pause_s - _MEASURE_EVERY_S / 2
+        self._pause_s = _MEASURE_EVERY_S if found.has_changed else min(self._pause_s * 1.1, _MEASURE_IDLE_EVERY_S)
+        self._paid_until = max(self._paid_until, now - _ALLOWANCE_S / _SHARE_OF_A_CORE)
+        self._paid_until += (time.thread_time() - began_s) / _SHARE_OF_A_CORE
+        self._loop.call_later(max(self._pause_s, self._paid_until - now), self._measure)
+
+    def _sample(self, meter: Meter, found: Measurement) -> None:
+        self._cpu_s = max(self._cpu_s or 0, round(found.cpu_s - self._cpu_before_s, 3))
+        self._note_io(Io(*(now - before for now, before in zip(meter.note_io(), self._io_before, strict=True))))
+        self._add_sample(found.processes)
+        self._on_change()
+
+    def _add_sample(self, processes: int) -> None:
+        percents, gpu_bytes = self._gpus.sample() if self._gpus else ((), 0)
+        sample = Sample(now_us(), self._cpu_s or 0, self._recent_bytes, processes, *(self._io or Io()))
+        sample = replace(sample, gpu_percents=percents, gpu_memory_bytes=gpu_bytes)
+        self._samples, self._recent_bytes = thin_samples([*self._samples, sample]), 0
+
+    def _note_memory(self, size: int) -> None:
+        self._recent_bytes = max(self._recent_bytes, size)
+        self._peak_bytes = max(self._peak_bytes or 0, size) or None
+
+    def _note_io(self, io: Io) -> None:
+        """Keeps the totals from falling, as they would when a process ends as an orphan."""
+        self._io = Io(*map(max, io, self._io or Io()))
 
 
 def cpu_seconds(usage: resource.struct_rusage) -> float:
     return round(usage.ru_utime + usage.ru_stime, 3)
-
-
-def _own_peak() -> int:
-    """Returns our peak memory in the unit of `ru_maxrss`, which itself would include the peak of our parent."""
-    _, found, rest = read_text("/proc/self/status").partition("\nVmHWM:")
-    return int(rest.split()[0]) if found else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
 def thin_samples(samples: list[Sample]) -> list[Sample]:
@@ -109,55 +162,17 @@ def thin_samples(samples: list[Sample]) -> list[Sample]:
     if len(samples) <= MAX_SAMPLES:
         return samples
     at = min(range(1, MAX_SAMPLES * 3 // 4), key=lambda at: samples[at + 1].time_us - samples[at - 1].time_us)
-    first, second = samples[at : at + 2]
-    memory_bytes, processes = (max(first.memory_bytes, second.memory_bytes), max(first.processes, second.processes))
-    return [*samples[:at], Sample(second.time_us, second.cpu_s, memory_bytes, processes), *samples[at + 2 :]]
-
-
-class MemoryCgroup:
-    """Reads the limit and the OOM kills of our memory cgroup, v1 or v2. Each answer is None if there is none."""
-
-    def __init__(self, proc: str = "/proc/self") -> None:
-        self._folders = _folders_upwards(proc)
-        counters = (f"{folder}/{name}" for folder in self._folders for name in ("memory.events", "memory.oom_control"))
-        self._counter = next(filter(os.path.exists, counters), "")
-        self._kills_at_first = self._kills()
-
-    def oom_kills(self) -> int | None:
-        """Returns the number of OOM kills since this object was made."""
-        kills = self._kills()
-        return None if kills is None or self._kills_at_first is None else kills - self._kills_at_first
-
-    def new_oom_kills(self) -> int | None:
-        """Returns the number of OOM kills since the last call."""
-        rise = self.oom_kills()
-        if rise and self._kills_at_first is not None:
-            self._kills_at_first += rise
-        return rise
-
-    def limit_bytes(self) -> int | None:
-        """Returns the tightest limit on the way up, since schedulers limit the job and run its tasks below that."""
-        paths = (f"{folder}/{name}" for folder in self._folders for name in ("memory.max", "memory.limit_in_bytes"))
-        limits = (int(text) for path in paths if (text := read_text(path).strip()).isdecimal())
-        return min((limit for limit in limits if limit < _NO_LIMIT_BYTES), default=None)
-
-    def _kills(self) -> int | None:
-        lines = read_text(self._counter).splitlines()
-        return next((int(line.split()[1]) for line in lines if line.startswith("oom_kill ")), None)
-
-
-def _folders_upwards(proc: str) -> list[str]:
-    """Returns our cgroup's folder, and then each above it. On a hybrid system, memory is in v1."""
-    groups = [line.split(":", 2) for line in read_text(f"{proc}/cgroup").splitlines() if line.count(":") >= 2]
-    in_v1 = [path for _, controllers, path in groups if "memory" in controllers.split(",")]
-    paths = in_v1 or [path for _, controllers, path in groups if not controllers]
-    for line in read_text(f"{proc}/mountinfo").splitlines() if paths else ():
-        mount, _, source = line.partition(" - ")
-        is_wanted = source.startswith("cgroup2 ")
-        if in_v1:
-            is_wanted = source.startswith("cgroup ") and "memory" in source.split()[-1].split(",")
-        if is_wanted:
-            root, mount_point = (path.replace("\\040", " ") for path in mount.split()[3:5])
-            below = [part for part in paths[0].removeprefix(root).split("/") if part]
-            return ["/".join([mount_point, *below[:depth]]) for depth in range(len(below), -1, -1)]
-    return []
+    before, first, second = samples[at - 1 : at + 2]
+    weight = min(max((first.time_us - before.time_us) / (second.time_us - before.time_us or 1), 0), 1)
+    percents = tuple(
+        (other if one is None else one) if one is None or other is None else round(one * weight + other * (1 - weight))
+        for one, other in zip_longest(first.gpu_percents, second.gpu_percents)
+    )
+    joined = replace(
+        second,
+        memory_bytes=max(first.memory_bytes, second.memory_bytes),
+        processes=max(first.processes, second.processes),
+        gpu_percents=percents,
+        gpu_memory_bytes=max(first.gpu_memory_bytes, second.gpu_memory_bytes),
+    )
+    return [*samples[:at], joined, *samples[at + 2 :]]

@@ -19,11 +19,12 @@ from jobtape._base.units import KIB, MIB, now_us
 from jobtape._format import keys, records
 from jobtape._format.pieces import Frame, Stamp
 from jobtape._format.records import FAILED, Outcome, ResourceUsage, Start
-from jobtape._runner.monitor import MemoryCgroup, cpu_seconds
+from jobtape._runner.monitor import cpu_seconds
 from jobtape._runner.taps import entrances_of
 from jobtape._spool.folder import Journal, RecordingConfig, TapeFolder
 from jobtape._store.backends.connect import backend_for
 from jobtape._store.packing import InMemoryTape, Packer, make_short_tape
+from jobtape._system.cgroups import MemoryCgroup
 from jobtape._system.descriptors import waiting_in
 from jobtape._system.loop import Callback, Loop
 

@@ -1,7 +1,9 @@
 """The calls to the operating system that several packages share.
 
 host            tells of our user, this host's processes, and how much of it we may use
-process_tree    finds, measures and ends the processes of a job
+process_tree    finds and ends the processes of a job
+meter           measures their CPU, I/O and memory
+cgroups         reads our memory cgroup
 own_processes   starts and ends jobtape's own processes
 descriptors     looks at file descriptors, and keeps them out of the wrong places
 mounts          tells which file system holds a path

@@ -1,4 +1,4 @@
-"""The processes of a job: finding them, measuring them, and ending them."""
+"""The processes of a job: finding them and ending them."""
 
 import contextlib
 import os
@@ -7,19 +7,11 @@ import threading
 import time
 from collections.abc import Callable, Iterable
 
-import msgspec
-
-from jobtape._system import host, own_processes
+from jobtape._system import host, linux, own_processes
 from jobtape._system.host import REF_VARIABLE, Process
 
 _POLL_S = 0.02
 _GIVE_UP_KILLING_S = 5.0  # A process that is stuck in the kernel cannot be killed.
-
-
-class TreeUsage(msgspec.Struct, frozen=True):
-    cpu_s: float
-    memory_bytes: int
-    processes: int
 
 
 class ProcessTree:
@@ -45,16 +37,9 @@ class ProcessTree:
         with self._lock:
             return list(self._members.values())
 
-    def measure(self) -> TreeUsage:
-        import psutil
-
-        cpu_s, memory_bytes, pids = 0.0, 0, self._update()
-        for pid in pids:
-            with contextlib.suppress(psutil.Error):
-                process = psutil.Process(pid)
-                cpu_s += sum(process.cpu_times()[:4])  # With the children that it has reaped.
-                memory_bytes += process.memory_info().rss
-        return TreeUsage(cpu_s, memory_bytes, len(pids))
+    def pids(self) -> list[int]:
+        """Finds the members as they are now."""
+        return self._update()
 
     def end(self, grace_s: float) -> bool:
         """Sends SIGTERM to each, and SIGKILL to what is left after `grace_s`. Waits, and says whether there were any.
@@ -97,10 +82,8 @@ class ProcessTree:
 
     def _update(self, is_thorough: bool = False) -> list[int]:
         """Returns the members' pids. Unless thorough it looks only at new ones, since a node may have thousands."""
-        import psutil
-
         with self._lock:
-            pids = set(psutil.pids())
+            pids = _all_pids()
             members = {pid: process for pid, process in self._members.items() if host.is_alive(process)}
             new = pids - members.keys() - (set() if is_thorough else self._seen) - {os.getpid()}
             candidates = {pid: found for pid in new if (found := host.look_up(pid)) and not found.has_exited}
@@ -124,6 +107,14 @@ def marker_of(pid: int) -> str | None:
     with contextlib.suppress(psutil.Error, OSError):
         return psutil.Process(pid).environ().get(REF_VARIABLE)
     return None
+
+
+def _all_pids() -> set[int]:
+    if linux.is_available():
+        return {int(name) for name in os.listdir("/proc") if name.isdecimal()}
+    import psutil
+
+    return set(psutil.pids())
 
 
 def _is_recorder(pid: int) -> bool:

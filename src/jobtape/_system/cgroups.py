@@ -1,0 +1,83 @@
+"""Reads our memory cgroup, v1 or v2: its limit, its OOM kills, and what it holds."""
+
+import os
+from typing import NamedTuple
+
+from jobtape._system.host import read_text
+
+_NO_LIMIT_BYTES = 1 << 60
+
+
+class Charges(NamedTuple):
+    """What a cgroup is charged with. `other_bytes` is mostly page cache, and `peak_bytes` is the most of all three."""
+
+    anonymous_bytes: int
+    shared_bytes: int
+    other_bytes: int
+    peak_bytes: int
+
+
+class MemoryCgroup:
+    """Reads the limit and the OOM kills of our memory cgroup, v1 or v2. Each answer is None if there is none."""
+
+    def __init__(self, proc: str = "/proc/self") -> None:
+        self._folders = _folders_upwards(proc)
+        counters = (f"{folder}/{name}" for folder in self._folders for name in ("memory.events", "memory.oom_control"))
+        self._counter = next(filter(os.path.exists, counters), "")
+        self._kills_at_first = self._kills()
+
+    def oom_kills(self) -> int | None:
+        """Returns the number of OOM kills since this object was made."""
+        kills = self._kills()
+        return None if kills is None or self._kills_at_first is None else kills - self._kills_at_first
+
+    def new_oom_kills(self) -> int | None:
+        """Returns the number of OOM kills since the last call."""
+        rise = self.oom_kills()
+        if rise and self._kills_at_first is not None:
+            self._kills_at_first += rise
+        return rise
+
+    def limit_bytes(self) -> int | None:
+        """Returns the tightest limit on the way up, since schedulers limit the job and run its tasks below that."""
+        paths = (f"{folder}/{name}" for folder in self._folders for name in ("memory.max", "memory.limit_in_bytes"))
+        limits = (int(text) for path in paths if (text := read_text(path).strip()).isdecimal())
+        return min((limit for limit in limits if limit < _NO_LIMIT_BYTES), default=None)
+
+    def pids(self) -> set[int]:
+        return set(map(int, self._read("cgroup.procs").split()))
+
+    def charges(self) -> Charges | None:
+        words = self._read("memory.stat").split()
+        counts = dict(zip(words[::2], words[1::2], strict=False))
+        is_v2 = "anon" in counts
+        used = self._read("memory.current" if is_v2 else "memory.usage_in_bytes")
+        peak = self._read("memory.peak" if is_v2 else "memory.max_usage_in_bytes")  # v2 has it since Linux 5.19.
+        if not used or "shmem" not in counts:
+            return None
+        anonymous, shared = int(counts["anon" if is_v2 else "rss"]), int(counts["shmem"])
+        return Charges(anonymous, shared, max(0, int(used) - anonymous - shared), int(peak or 0))
+
+    def _read(self, name: str) -> str:
+        return read_text(f"{self._folders[0]}/{name}") if self._folders else ""
+
+    def _kills(self) -> int | None:
+        lines = read_text(self._counter).splitlines()
+        return next((int(line.split()[1]) for line in lines if line.startswith("oom_kill ")), None)
+
+
+def _folders_upwards(proc: str) -> list[str]:
+    """Returns our cgroup's folder, and then each above it. On a hybrid system, memory is in v1."""
+    groups = [line.split(":", 2) for line in read_text(f"{proc}/cgroup").splitlines() if line.count(":") >= 2]
+    in_v1 = [path for _, controllers, path in groups if "memory" in controllers.split(",")]
+    paths = in_v1 or [path for _, controllers, path in groups if not controllers]
+    for line in read_text(f"{proc}/mountinfo").splitlines() if paths else ():
+        mount, _, source = line.partition(" - ")
+        is_wanted = source.startswith("cgroup2 ")
+        if in_v1:
+            is_wanted = source.startswith("cgroup ") and "memory" in source.split()[-1].split(",")
+        if is_wanted:
+            root, mount_point = (path.replace("\\040", " ") for path in mount.split()[3:5])
+            below = [part for part in paths[0].removeprefix(root).split("/") if part]
+            return ["/".join([mount_point, *below[:depth]]) for depth in range(len(below), -1, -1)]
+    return []
