@@ -1,9 +1,9 @@
-"""What an attempt's end says by itself: its exit code or signal, the signals that it was sent, and its memory."""
+"""What an attempt's end says by itself: its exit code or signal, the signals it was sent, its memory and its GPUs."""
 
 import signal
 from signal import Signals
 
-from jobtape._base.units import count_of, format_size
+from jobtape._base.units import SECOND_US, count_of, format_size
 from jobtape._diagnosis.evidence import UNKNOWN, EndEvidence, Explanation
 from jobtape._format import states
 from jobtape._schedulers import scheduler_named
@@ -28,6 +28,18 @@ _BY_EXIT_CODE = {
     126: Explanation("permission-denied", "exit 126, as a shell gives for a command that it may not run"),
     127: Explanation("missing-executable", "exit 127, as a shell gives for a command that it cannot find"),
 }
+# The other Xids are a program's own faults, or are survived.
+_FATAL_XIDS = {
+    48: "a double-bit memory error",
+    64: "a failure to retire bad memory",
+    74: "an NVLink error",
+    79: "it fell off the bus",
+    94: "an uncorrectable memory error",
+    95: "an uncorrectable memory error",
+    119: "its firmware did not answer",
+    120: "a firmware error",
+}
+_FAULT_KILLS_WITHIN_US = 1900 * SECOND_US  # The other ranks wait for a dead one until a time-out of up to 30 minutes.
 
 
 def fatal_signal(ending: EndEvidence) -> Signals | None:
@@ -40,8 +52,8 @@ def was_killed(ending: EndEvidence) -> bool:
 
 def certain(ending: EndEvidence) -> Explanation | None:
     """Returns an explanation that no line of text can overrule, if there is one."""
-    if ending.explanation:
-        return ending.explanation
+    if explanation := ending.explanation or _by_gpu_fault(ending):
+        return explanation
     if fatal_signal(ending) is signal.SIGKILL and (explanation := out_of_memory(ending) or _at_memory_limit(ending)):
         return explanation
     return None
@@ -104,3 +116,14 @@ def _at_memory_limit(ending: EndEvidence) -> Explanation | None:
     if not limit_bytes or used_bytes < limit_bytes * _NEAR_THE_LIMIT:
         return None
     return Explanation("out-of-memory", "it was killed with its memory at the limit")
+
+
+def _by_gpu_fault(ending: EndEvidence) -> Explanation | None:
+    """Explains a failure by a fault in the hardware of one of its GPUs, shortly before its end."""
+    last_us = max((sample.time_us for sample in ending.vitals.samples[-1:]), default=0)
+    for gpu in ending.vitals.gpus:
+        for fault in gpu.faults:
+            if fault.xid in _FATAL_XIDS and fault.time_us >= last_us - _FAULT_KILLS_WITHIN_US:
+                summary = f"the driver reported Xid {fault.xid} on its GPU: {_FATAL_XIDS[fault.xid]}"
+                return Explanation("gpu-fault", summary, f"Xid {fault.xid} on GPU {gpu.index}, {gpu.name}, {gpu.uuid}")
+    return None

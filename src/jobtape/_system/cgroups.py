@@ -49,14 +49,17 @@ class MemoryCgroup:
 
     def charges(self) -> Charges | None:
         words = self._read("memory.stat").split()
-        counts = dict(zip(words[::2], words[1::2], strict=False))
-        is_v2 = "anon" in counts
-        used = self._read("memory.current" if is_v2 else "memory.usage_in_bytes")
-        peak = self._read("memory.peak" if is_v2 else "memory.max_usage_in_bytes")  # v2 has it since Linux 5.19.
-        if not used or "shmem" not in counts:
+        counts = dict(zip(words[::2], map(int, words[1::2]), strict=False))
+        if not {"shmem", "anon"} <= counts.keys() and not {"shmem", "rss", "total_rss", "total_cache"} <= counts.keys():
             return None
-        anonymous, shared = int(counts["anon" if is_v2 else "rss"]), int(counts["shmem"])
-        return Charges(anonymous, shared, max(0, int(used) - anonymous - shared), int(peak or 0))
+        # The parts come from one reading. A total that was read a moment later would pass any growth off as cache.
+        if "anon" in counts:
+            anonymous, peak = counts["anon"], self._read("memory.peak")  # Linux has had that since 5.19.
+            total = sum(counts.get(name, 0) for name in ("anon", "file", "kernel", "sock"))
+        else:
+            anonymous, peak = counts["rss"], self._read("memory.max_usage_in_bytes")
+            total = counts["total_rss"] + counts["total_cache"] + int(self._read("memory.kmem.usage_in_bytes") or 0)
+        return Charges(anonymous, counts["shmem"], total - anonymous - counts["shmem"], int(peak or 0))
 
     def _read(self, name: str) -> str:
         return read_text(f"{self._folders[0]}/{name}") if self._folders else ""
