@@ -1,12 +1,15 @@
 """What a diagnosis is given (attempts, their logs and their endings), and the causes that it can find."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from jobtape._format import states
 from jobtape._format.keys import Span
 from jobtape._format.records import ResourceUsage
 from jobtape._schedulers import scheduler_named
+
+if TYPE_CHECKING:
+    from jobtape._store.tape import StoredTape
 
 EXCEPTION, UNKNOWN = "exception", "unknown"
 
@@ -102,6 +105,8 @@ class AttemptEvidence(NamedTuple):
     is_requeued: bool = False
     values: Mapping[str, str] = {}
     """What a batch gave its task."""
+    success: "StoredTape | None" = None
+    """The later attempt that succeeded, if it is recovered."""
 
 
 def advice_for(cause: str, ending: EndEvidence, is_recorded: bool) -> str:

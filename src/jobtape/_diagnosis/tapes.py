@@ -106,6 +106,8 @@ def attempts_of(job: StoredJob, store_flag: str = "") -> list[AttemptEvidence]:
             only_repeats = has_failed_task and tape.outcome and tape.outcome.reason == TASKS_FAILED
             if tape.state != RUNNING and not only_repeats:
                 attempt = attempt_of(tape, store_flag, is_recovered=tape.number < max(successes, default=0))
+                if attempt.is_recovered:
+                    attempt = attempt._replace(success=[one for one in task.attempts if one.state == SUCCEEDED][-1])
                 attempts.append(attempt._replace(is_requeued=is_rerunning or task.queued is not None))
     return attempts
 

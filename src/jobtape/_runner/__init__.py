@@ -16,6 +16,7 @@ Before the command starts
   spawning             starts the command within the user's limits; python_path/ makes its Python flush each line
 While it runs
   monitor              samples its processes and its memory cgroup
+  gpus                 follows its GPUs, which the process `gpu_probe` reads
   signals              passes signals on to it
   outcomes             has the reasons for which jobtape ends it
 Its tape

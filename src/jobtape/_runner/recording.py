@@ -199,7 +199,7 @@ class Recording:
         except (OSError, RuntimeError):
             self._spool.folder(self.start.id).remove()
             raise
-        self.monitor = Monitor(loop, self._report_vitals)
+        self.monitor = Monitor(loop, self._report_vitals, plan.time_limit_s)
         link.recordings[self.start.id] = self
         self.resend_state()
         loop.call_later(WAIT_FOR_STORE_S, lambda: self.handle(m.Announced(self.start.id)))

@@ -13,7 +13,6 @@ from msgspec.structs import replace
 from jobtape._base.units import MIB
 from jobtape._format.records import CUT_OFF, FAILED, Outcome, Start, Stop
 from jobtape._runner.attempt import SHORT_TASK_S, Attempt, Work
-from jobtape._runner.monitor import MemoryCgroup
 from jobtape._runner.outcomes import StopReason
 from jobtape._runner.plan import Destination, Plan
 from jobtape._runner.recording import RecorderLink, ship_leftovers
@@ -23,6 +22,7 @@ from jobtape._runner.supervisor import Supervisor
 from jobtape._schedulers import scheduler_named
 from jobtape._spool.folder import Spool, TapeFolder, WatchSpec
 from jobtape._system import host, linux, own_processes
+from jobtape._system.cgroups import MemoryCgroup
 from jobtape._system.process_tree import marker_of
 
 _MAX_TAPES_OF_LATE_CHILDREN = 256

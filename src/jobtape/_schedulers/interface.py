@@ -154,6 +154,10 @@ class Scheduler:
         """Returns the indices of the array that an element's environment describes, if they are a plain range."""
         return range(0)
 
+    def allowance(self, environment: Environment) -> Resources:
+        """Returns what a process of one of its jobs was given, as far as the environment tells."""
+        return Resources()
+
     def array_size(self, environment: Environment) -> int:
         """Returns how many elements that array has, whatever their indices, or 0 if the environment does not say."""
         return 0

@@ -70,7 +70,8 @@ def findings_of(batch: OpenBatch, states: Mapping[int, str], store_flag: str) ->
             name, logs = batch.ledger.name_of(task), functools.partial(_logs_of, index, summary)
             attempts.append(AttemptEvidence(summary.id, name, False, logs, job=batch.batch.job, host=summary.host))
         elif schedule.submissions[launched(summary).submission].round in batch.newest_rounds:
-            attempts.append(tapes.attempt_of(index.tape(summary), store_flag, states.get(task) == SUCCEEDED))
+            attempt = tapes.attempt_of(index.tape(summary), store_flag, states.get(task) == SUCCEEDED)
+            attempts.append(attempt._replace(success=index.tape(index.of(task)[-1]) if attempt.is_recovered else None))
     return explain(batch.rulebook, attempts, _BYTES_PER_LOG_FOR_REPORT)
 
 

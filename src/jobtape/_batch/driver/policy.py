@@ -73,7 +73,7 @@ def next_request(
         if moves and _moves_for_free(failure, request, hosts, limits):
             moves -= 1
         elif retries:
-            retries, request = retries - 1, _after(failure, request, limits)
+            retries, request = retries - 1, after_failure(failure, request, limits)
         else:
             return None
     return request
@@ -88,7 +88,8 @@ def _moves_for_free(failure: Failure, request: RetryRequest, hosts: Collection[s
     return bool(failure.host) and (hosts is None or not request.avoid.issuperset(hosts))
 
 
-def _after(failure: Failure, request: RetryRequest, limits: Limits) -> RetryRequest:
+def after_failure(failure: Failure, request: RetryRequest, limits: Limits) -> RetryRequest:
+    """Returns the request with the limit doubled, if the attempt ran out of one."""
     if not failure.is_a_limit:
         return request
     if failure.cause == TIME_LIMIT:

@@ -11,6 +11,7 @@ import re
 import signal
 from collections.abc import Callable
 
+from jobtape._format.launches import Resources
 from jobtape._format.records import Placement
 from jobtape._schedulers.interface import RANK_VARIABLES, ArrayShape, Environment, Scheduler, leads_to, number_in
 
@@ -73,6 +74,10 @@ class Lsf(Scheduler):
     def task_variables(self, task: Environment, launch: Environment, is_array: bool) -> dict[str, str]:
         # LSF tells a job that is no array that its index is 0.
         return {"LSB_JOBINDEX": task.get("LSB_JOBINDEX", "0")} if "LSB_JOBID" in task else {}
+
+    def allowance(self, environment: Environment) -> Resources:
+        is_rank = number_in(environment, *RANK_VARIABLES) is not None
+        return Resources(cpus=None if is_rank else number_in(environment, "LSB_DJOB_NUMPROC"))
 
     def element_id(self, job_id: str, index: int) -> str:
         return f"{job_id}[{index}]"

@@ -11,7 +11,7 @@ import os
 import re
 from collections.abc import Callable, Sequence
 
-from jobtape._format.launches import CANCELLED, ENDED, TIME_LIMIT, Report
+from jobtape._format.launches import CANCELLED, ENDED, TIME_LIMIT, Report, Resources
 from jobtape._format.records import Placement
 from jobtape._schedulers.interface import RANK_VARIABLES, ArrayShape, Environment, Scheduler, number_in
 
@@ -115,6 +115,15 @@ class Slurm(Scheduler):
             return range(0)
         indices = range(least, most + 1, step or 1)
         return indices if len(indices) == count else range(0)
+
+    def allowance(self, environment: Environment) -> Resources:
+        on_node = number_in(environment, "SLURM_CPUS_ON_NODE")
+        cpus = on_node if _is_batch_step(environment) else number_in(environment, "SLURM_CPUS_PER_TASK")
+        mib = number_in(environment, "SLURM_MEM_PER_NODE")
+        mib = mib or (number_in(environment, "SLURM_MEM_PER_CPU") or 0) * (on_node or 0)
+        start, end = (number_in(environment, f"SLURM_JOB_{name}_TIME") for name in ("START", "END"))
+        time_s = end - start if start and end and end > start else None  # Slurm has told these since 23.02.
+        return Resources(cpus, mib << 20 or None, number_in(environment, "SLURM_GPUS_ON_NODE"), time_s)
 
     def array_size(self, environment: Environment) -> int:
         return number_in(environment, "SLURM_ARRAY_TASK_COUNT") or 0
