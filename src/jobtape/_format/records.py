@@ -190,6 +190,7 @@ class Staged(Record, frozen=True):
     """How one input was obtained: `fetched`, `cached`, `waited` (for another task's fetch), `failed` or `cancelled`.
 
     Until that is known it is `staging`. `source` is masked. `bytes` is its size, or how much of it had arrived.
+    `stamp` is a hash of the sizes and times of the source's files, if it gave them.
     """
 
     name: str
@@ -197,6 +198,7 @@ class Staged(Record, frozen=True):
     how: str
     bytes: Count
     seconds: Seconds
+    stamp: str | None = None
 
 
 class ResourceUsage(Record, frozen=True):
