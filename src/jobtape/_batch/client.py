@@ -200,6 +200,7 @@ def make_options(before: BatchOptions, **options: Unpack[SubmitOptions]) -> Batc
         _count("--chunk", options.get("chunk"), 1, before.chunk),
         _text("--setup", options.get("setup"), before.setup),
         resources,
+        overrides=before.overrides,
     )
 
 

@@ -88,6 +88,10 @@ class Scheduler:
         """Returns the cluster, and what tells this run of a job from any other with the same id and restart count."""
         return placement.cluster, None
 
+    def end_time_s(self, environment: Environment) -> int | None:
+        """Returns when it will end the job, in seconds since 1970, if the environment tells."""
+        return None
+
     def doubt(self, is_command: bool) -> str | None:
         """Says why a tape may not show how its job ends, if the scheduler cannot be asked that later.
 

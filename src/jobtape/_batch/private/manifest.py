@@ -133,7 +133,7 @@ class Manifest(msgspec.Struct, frozen=True):
 
 
 class BatchOptions(msgspec.Struct, frozen=True):
-    """A round's engine options. `resources` are for each task."""
+    """A round's engine options. `resources` are for each task, and `overrides` replace the manifest's options."""
 
     engine: str = "local"
     retries: int = 0
@@ -142,6 +142,7 @@ class BatchOptions(msgspec.Struct, frozen=True):
     chunk: int | None = None
     setup: str | None = None
     resources: Resources = Resources()
+    overrides: dict[str, Any] = {}
 
     @property
     def secrets(self) -> list[bytes]:

@@ -252,7 +252,7 @@ def _shared_plan(assignment: Assignment, location: Location) -> Plan:
     """Returns the plan that each task's own is made from."""
     manifest, caller = assignment.manifest, assignment.caller
     options: dict[str, Any] = {**manifest.options, "store": location.url, "credentials": location.credentials}
-    options["quiet"] = True
+    options |= {**assignment.options.overrides, "quiet": True}
     words = [os.fsdecode(word) for word in manifest.words]
     plan = make_plan(KIND, words, "", assignment.time_s, job=manifest.job, task="-", **options)
     start = replace(plan.config.start, supervisor=identify(os.getpid()))

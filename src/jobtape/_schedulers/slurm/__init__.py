@@ -80,6 +80,9 @@ class Slurm(Scheduler):
     def run_stamp(self, placement: Placement, environment: Environment) -> tuple[str | None, str | None]:
         return placement.cluster, environment.get("SLURM_JOB_START_TIME")
 
+    def end_time_s(self, environment: Environment) -> int | None:
+        return number_in(environment, "SLURM_JOB_END_TIME")
+
     def is_job_output(self, fd: int, is_inherited: Callable[[], bool]) -> bool:
         # Slurm appends to its file, and a shell's `>` does not.
         return bool(fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_APPEND) and is_inherited()
