@@ -17,7 +17,7 @@ import jobtape
 from jobtape._base.settings import Location
 from jobtape._cli.main import commands
 from jobtape._format import keys
-from jobtape._jobs import catalog, removal, upkeep
+from jobtape._jobs import catalog, missing_tapes, removal, upkeep
 from jobtape._jobs.catalog import Catalog
 from jobtape._jobs.refs import Selection, parse_ref
 from jobtape._store import recent
@@ -177,6 +177,29 @@ def test_a_lost_pack_reads_lost_until_it_is_removed(jt, ask, monkeypatch, is_fol
     assert "missing from the store" in ask("why j")
     remove(jt.store, f"j/{keys.key_of('gone')}")
     assert jobtape.Store().job("j").state == "succeeded"
+
+
+@pytest.mark.parametrize("is_index_huge", [False, True])
+def test_a_lost_pack_of_an_old_job_reads_lost(jt, ask, monkeypatch, is_index_huge):
+    monkeypatch.setattr(recent, "ENTRIES_IN_A_PAGE", 1)
+    record("j", "kept")
+    (kept,) = packs(jt.store)
+    record("j", "gone", state="failed")
+    for job in ("all-gone", *"abcd"):
+        record(job)
+    monkeypatch.setattr(catalog, "_TAPES_WORTH_INDEXING", 1)
+    ask("ls --state failed")
+    assert len(pages(jt.store)) == 7
+    for pack in {*packs(jt.store), *packs(jt.store, "all-gone")} - {kept}:
+        pack.unlink()
+    if is_index_huge:
+        monkeypatch.setattr(missing_tapes, "_NEWEST_PAGES", 1)
+    else:
+        assert jobtape.Store().job("j").state == jobtape.Store().job("all-gone").state == "lost"
+    assert [job["counts"] for job in json.loads(ask("ls --state lost --json"))] == [
+        {"lost": 1},
+        {"succeeded": 1, "lost": 1},
+    ]
 
 
 def test_a_job_whose_folder_is_lost_reads_lost_until_it_is_removed(jt, ask):

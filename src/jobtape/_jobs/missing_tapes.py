@@ -11,12 +11,12 @@ from jobtape._store.tape import StoredTape
 from jobtape._store.tombstones import removed_among
 from jobtape._system import host
 
-_NEWEST_PAGES = 4
+_NEWEST_PAGES = 32
 _LIST_AGAIN_S = 5.0
 
 
 class MissingTapes:
-    """Looks among each user's newest entries, and among those from the time of a job's other tapes."""
+    """Looks in each user's newest pages, in those from the time of a job's other tapes, and in any already read."""
 
     def __init__(self, backend: Backend, index: Index) -> None:
         self._backend, self._index = backend, index
@@ -49,8 +49,12 @@ class MissingTapes:
             if is_retry or user not in self._listed or time.monotonic() > self._listed[user][0] + _LIST_AGAIN_S:
                 self._listed[user] = time.monotonic(), self._index.of(keys.key_of(user))
             own = self._listed[user][1]
-            near = [page for page in own.pages[_NEWEST_PAGES:] if span_us and page.overlaps(*span_us)]
-            entries, is_whole = own.entries_of(job_key, task_key, [*own.pages[:_NEWEST_PAGES], *near])
+            pages = (
+                page
+                for at, page in enumerate(own.pages)
+                if at < _NEWEST_PAGES or page in own.jobs_by_page or (span_us and page.overlaps(*span_us))
+            )
+            entries, is_whole = own.entries_of(job_key, task_key, pages)
             found |= entries
             if is_whole:
                 break

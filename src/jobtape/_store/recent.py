@@ -102,9 +102,14 @@ class UnusablePage(Exception):
 
 
 class UserIndex:
-    """One listing of one user's index. `loose` maps the entries that are in no page to their keys."""
+    """One listing of one user's index. `loose` maps the entries that are in no page to their keys.
 
-    def __init__(self, backend: Backend, user_key: str, fetch: Callable[[Page], bytes | None]) -> None:
+    `jobs_by_page` has the jobs in the pages that have been read, through this listing or an earlier one.
+    """
+
+    def __init__(
+        self, backend: Backend, user_key: str, fetch: Callable[[Page], bytes | None], jobs_by_page: dict[Page, set[str]]
+    ) -> None:
         self.user_key = user_key
         self._backend, self._fetch, self._folder = backend, fetch, f"{_PREFIX}{user_key}/"
         names = backend.names(self._folder)
@@ -115,6 +120,9 @@ class UserIndex:
             if (found := re.fullmatch(_PAGE, name))
         ]
         self._subfolders = [name for name in names if name.endswith("/")]
+        self.jobs_by_page = jobs_by_page
+        for page in jobs_by_page.copy().keys() - self.pages:
+            jobs_by_page.pop(page, None)
 
     @property
     def size(self) -> int:
@@ -138,24 +146,33 @@ class UserIndex:
 
     def job_keys(self) -> set[str]:
         """Returns the jobs that have an entry, much faster than reading the entries would. Raises UnusablePage."""
-        paged = (re.findall(_JOB_IN_A_LINE, "\n" + self._read(page).decode(errors="replace")) for page in self.pages)
         others = (*self.loose, *(entry for entry, _ in self.nested()))
-        return {entry.job_key for entry in others}.union(*paged)
+        return {entry.job_key for entry in others}.union(*map(self._jobs_in, self.pages))
 
     def rows_in(self, page: Page, job_key: str = "") -> Rows:
         """Returns a page's rows, or only those of one job. Raises UnusablePage."""
         rows = ((_parse_line(line), line.partition(b" ")[2]) for line in self._lines_in(page, job_key))
-        return {entry: _parse_footprint(rest) for entry, rest in rows if entry and entry.is_of(job_key, "")}
+        found = {entry: _parse_footprint(rest) for entry, rest in rows if entry and entry.is_of(job_key, "")}
+        if not job_key:
+            self.jobs_by_page[page] = {entry.job_key for entry in found}
+        return found
 
     def entries_of(self, job_key: str, task_key: str, pages: Iterable[Page]) -> tuple[set[RecentEntry], bool]:
         """Returns a job's or a task's entries that are loose or in these pages, and whether each page could be used."""
         found, is_whole = list(self.loose), True
         for page in pages:
             try:
-                found += filter(None, map(_parse_line, self._lines_in(page, f"{job_key}.{task_key}")))
+                if job_key in self._jobs_in(page):
+                    found += filter(None, map(_parse_line, self._lines_in(page, f"{job_key}.{task_key}")))
             except UnusablePage:
                 is_whole = False
         return {entry for entry in found if entry.is_of(job_key, task_key)}, is_whole
+
+    def _jobs_in(self, page: Page) -> set[str]:
+        if (jobs := self.jobs_by_page.get(page)) is None:
+            text = "\n" + self._read(page).decode(errors="replace")
+            jobs = self.jobs_by_page[page] = set(re.findall(_JOB_IN_A_LINE, text))
+        return jobs
 
     def _lines_in(self, page: Page, text: str = "") -> Iterator[bytes]:
         """Yields a page's lines that have some text in them."""
@@ -190,17 +207,18 @@ class UserIndex:
 
 
 class Index:
-    """Every user's index. It keeps the last few pages that it has read."""
+    """Every user's index. It keeps the last few pages that it has read, and remembers the jobs in them all."""
 
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
         self._fetch = functools.lru_cache(_PAGES_KEPT)(functools.partial(_fetch_page, backend))
+        self._jobs_by_page: dict[str, dict[Page, set[str]]] = {}
 
     def user_keys(self) -> list[str]:
         return [name[:-1] for name in self._backend.names(_PREFIX) if name.endswith("/")]
 
     def of(self, user_key: str) -> UserIndex:
-        return UserIndex(self._backend, user_key, self._fetch)
+        return UserIndex(self._backend, user_key, self._fetch, self._jobs_by_page.setdefault(user_key, {}))
 
     def tidy(self, before_us: int) -> None:
         self._backend.tidy(_PREFIX, before_us)
