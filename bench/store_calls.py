@@ -55,6 +55,11 @@ def calls(bench):
         yield _calls_row(f"The {which} `gc` {among}", _count_calls(bench, "gc", "--older-than", "30d"), JOBS)
 
     bench.clear()
+    _run_many(JOBS, _in_script)
+    work = f"`ls --state failed` {among}, each an sbatch script that no scheduler confirms"
+    yield _calls_row(work, _count_calls(bench, "ls", "--state", "failed"), JOBS)
+
+    bench.clear()
     short_run()
     with mock.patch.dict(os.environ, _in_script(1)):
         # One run in sixteen does upkeep too, so this is the least of a few.
