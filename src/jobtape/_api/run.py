@@ -40,6 +40,10 @@ def run(
         for name in SubmitOptions.__annotations__:
             if name != "time" and given.pop(name, None) is not None:
                 raise InvalidArgument(f"{name} is for an engine; add on, as in on='local'")
+    if given.get("time") == "auto":
+        from jobtape._batch.auto_limits import with_auto_limits
+
+        given = with_auto_limits(given, words)
     plan = make_plan("run", words, words[0], **given)
     start, _ = run_in_new_process(plan, words, bool(detach))
     return own_tape(plan.config.location, start)

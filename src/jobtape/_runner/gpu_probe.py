@@ -6,7 +6,7 @@ It ends when its standard input is closed, or its parent has gone.
 
 import contextlib
 import os
-import select
+import threading
 import time
 from collections.abc import Callable
 from typing import Any, NoReturn, TypeVar
@@ -94,8 +94,12 @@ def _watch(nvml: Any) -> None:
             began_s = time.process_time()
             os.write(1, msgspec.json.encode([device.read() for device in devices]) + b"\n")
             read_at = time.monotonic() + max(_READ_EVERY_S, (time.process_time() - began_s) / _SHARE_OF_A_CORE)
-        if select.select([0], [], [], _FAULTS_EVERY_S)[0]:
-            return
+        time.sleep(_FAULTS_EVERY_S)
+
+
+def _end_with_input() -> NoReturn:
+    os.read(0, 1)
+    os._exit(0)
 
 
 def main() -> NoReturn:
@@ -104,6 +108,7 @@ def main() -> NoReturn:
     prepare_own_process("jobtape-gpu")
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # A crash must leave no core file among the job's.
     try:
+        threading.Thread(target=_end_with_input, daemon=True).start()  # The main thread may be stuck in the driver.
         import pynvml
 
         _watch(pynvml)

@@ -1,0 +1,163 @@
+"""Memory counts each page once and misses no spike, whether it comes from /proc or from a cgroup."""
+
+import itertools
+import os
+import subprocess
+import tempfile
+import time
+from pathlib import Path
+
+import pytest
+from support import needs_linux, python
+
+from jobtape._format.records import Sample
+from jobtape._runner.monitor import MAX_SAMPLES, thin_samples
+from jobtape._system import host
+from jobtape._system.cgroups import Charges, MemoryCgroup
+from jobtape._system.loop import Loop
+from jobtape._system.meter import Meter
+from jobtape._system.process_tree import ProcessTree
+
+pytestmark = needs_linux
+MIB = 1 << 20
+PRELUDE = """
+import mmap, os, signal
+def take(mib): return bytearray(b"x") * (mib << 20)
+def touch(pages): pages[::4096] = b"y" * (len(pages) // 4096)
+def step(): os.write(1, b"."); os.read(0, 1)
+def forks(work):
+    for _ in range(3):
+        done, tell = os.pipe()
+        if not os.fork():
+            kept = work()
+            os.write(tell, b"."); signal.pause()
+        os.read(done, 1)
+"""
+
+
+class Job:
+    """A Python program that waits at each `step()`, and its meter."""
+
+    def __init__(self, code, cgroup=None):
+        self._process = subprocess.Popen(
+            python(PRELUDE + code), stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0
+        )
+        self._loop, self.pid = Loop(), self._process.pid
+        tree = ProcessTree([host.identify(self.pid)])
+        self.meter = Meter(self._loop, tree, cgroup, cgroup and cgroup.charges())
+        self._process.stdout.read(1)
+
+    def step(self):
+        self._process.stdin.write(b".")
+        self._process.stdout.read(1)
+
+    def mib(self):
+        """The most since the last call, to the nearest 20 below, which leaves out the interpreters."""
+        return self.meter.measure().memory_bytes // (20 * MIB) * 20
+
+    def comes_to(self, mib):
+        deadline = time.monotonic() + 10
+        while self.mib() != mib and time.monotonic() < deadline:
+            self._loop.call_later(0.01, lambda: None)
+            self._loop.run_until(iter([False, True]).__next__)
+        return self.mib() == mib
+
+
+@pytest.mark.parametrize(
+    ("code", "mib"),
+    [
+        ("held = take(60); forks(lambda: 0)", 60),
+        ("held = take(40); forks(lambda: touch(held))", 160),
+        ("held = take(40); forks(lambda: take(20))", 100),
+        ("held = mmap.mmap(-1, 60 << 20); forks(lambda: touch(held))", 60),
+        ("forks(lambda: [held := mmap.mmap(-1, 20 << 20), touch(held)])", 60),
+        ("f = open('f', 'w+b'); f.truncate(60 << 20); held = mmap.mmap(f.fileno(), 0); held[::4096]", 0),
+    ],
+)
+def test_each_page_counts_once(code, mib):
+    assert Job(code + "; step()").comes_to(mib)
+
+
+def test_forks_count_once_from_the_first_measurement():
+    assert Job("held = take(60); forks(lambda: 0); step()").mib() == 60
+
+
+def test_a_spike_adds_to_what_the_others_hold_and_counts_only_once():
+    job = Job("forks(lambda: take(20)); step(); take(80); step()")
+    assert job.comes_to(60)
+    job.step()
+    assert [job.mib(), job.mib()] == [140, 60]
+
+
+def test_io_counts_what_went_to_storage(jt):
+    with tempfile.NamedTemporaryFile(dir="/var/tmp") as file:  # /tmp may be in memory.
+        jt("run", "--job", "j", "--", "dd", "if=/dev/zero", f"of={file.name}", "bs=1M", "count=8")
+    assert 8 * MIB <= jt.attempt("j")["written_bytes"] < 9 * MIB
+
+
+class StandInCgroup:
+    def __init__(self):
+        self.now, self.members = Charges(0, 0, 0, 0), set()
+
+    def charges(self):
+        return self.now
+
+    def pids(self):
+        return self.members
+
+
+@pytest.mark.parametrize(
+    ("charges", "neighbours", "mib"),
+    [
+        ((20, 100, 0, 120), 0, 120),  # A file in /dev/shm that nothing maps.
+        ((20, 0, 300, 420), 0, 120),  # The mark, less the page cache.
+        ((20, 0, 300, 330), 0, 20),  # A mark that is only noise.
+        ((20, 100, 0, 420), 17, 20),  # A crowded cgroup tells nothing.
+    ],
+)
+def test_a_cgroup_tells_what_processes_do_not(charges, neighbours, mib):
+    job = Job("held = take(20); step()", cgroup := StandInCgroup())
+    cgroup.now = Charges(*(size * MIB for size in charges))
+    cgroup.members = {job.pid, *range(1 << 23, (1 << 23) + neighbours)}
+    assert job.mib() == mib
+
+
+def test_a_neighbours_spike_is_not_an_idle_jobs():
+    job = Job("step()", cgroup := StandInCgroup())
+    cgroup.members = {job.pid}
+    job.mib()
+    cgroup.now = Charges(0, 0, 0, 900 * MIB)
+    assert job.mib() == 0
+
+
+@pytest.mark.parametrize(
+    ("group", "kind", "files"),
+    [
+        ("0::/", "cgroup2 none rw", {"memory.stat": "anon 10\nfile 25\nkernel 3\nshmem 5\n", "memory.peak": "99\n"}),
+        (
+            "4:memory:/",
+            "cgroup none rw,memory",
+            {
+                "memory.stat": "cache 25\nrss 10\nshmem 5\ntotal_cache 25\ntotal_rss 10\n",
+                "memory.kmem.usage_in_bytes": "3\n",
+                "memory.max_usage_in_bytes": "99\n",
+            },
+        ),
+    ],
+)
+def test_both_kinds_of_cgroup_give_their_charges(group, kind, files):
+    for name, text in {"cgroup": f"{group}\n", "mountinfo": f"1 1 0:1 / {os.getcwd()} rw - {kind}\n"}.items():
+        Path(name).write_text(text)
+    assert MemoryCgroup(".").charges() is None
+    for name, text in files.items():
+        Path(name).write_text(text)
+    assert MemoryCgroup(".").charges() == Charges(10, 5, 23, 99)
+
+
+def test_thinning_keeps_the_mean_use_of_a_gpu_and_its_most_memory():
+    kept = []
+    for at in range(2 * MAX_SAMPLES):
+        kept = thin_samples([*kept, Sample(at, 0, 1, 1, 0, 0, (100 * (at % 2), None), 9 if at == 5 else 1)])
+    total = sum(later.gpu_percents[0] * (later.time_us - one.time_us) for one, later in itertools.pairwise(kept))
+    assert total / kept[-1].time_us == pytest.approx(50, abs=1)
+    assert max(one.gpu_memory_bytes for one in kept) == 9
