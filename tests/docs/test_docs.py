@@ -247,6 +247,12 @@ def test_why(jt, page):
 
 
 @follows_its_page
+def test_usage(jt, page):
+    shown = page.run("jobtape usage")
+    assert "idle cores: 3 of the 4" in shown and "Next time: --mem " in shown
+
+
+@follows_its_page
 def test_grep(jt, page):
     sweep(jt)
     shown = page.run("jobtape grep")

@@ -3,6 +3,7 @@
 client          checks a batch's options and starts it, for the command line or the Python API
 calls/          runs the Executor's Python calls as tasks
 feeding         runs the commands that a workflow manager hands over one by one
+auto_limits     works out `--mem auto` and `--time auto` from earlier runs
 host_survey     counts how each host has done, for `jobtape nodes`
 driver/         is the process that submits launches and decides on retries
 worker/         is the process that runs a launch's tasks

@@ -13,6 +13,7 @@ from jobtape._base.errors import InvalidArgument, NotFound, Outage
 from jobtape._base.settings import Location, parse_from, parse_positive_duration
 from jobtape._base.text import is_utf8, say
 from jobtape._base.units import MIB, parse_size
+from jobtape._batch.auto_limits import with_auto_limits
 from jobtape._batch.commands.values import Values
 from jobtape._batch.driver.creation import create, detach_driver, make_manifest
 from jobtape._batch.driver.driver import Driver
@@ -68,7 +69,7 @@ class BatchRequest(NamedTuple):
 
 
 def make_request(kind: str, command: Sequence[str], program: str, given: Mapping[str, object]) -> BatchRequest:
-    options: dict[str, Any] = {name: _serialisable(value) for name, value in given.items()}
+    options: dict[str, Any] = {name: _serialisable(value) for name, value in with_auto_limits(given, command).items()}
     engine_options: Any = {name: options.pop(name, None) for name in SubmitOptions.__annotations__}
     plan = make_plan(kind, command, program, is_scheduled=False, **options)
     worker_options = {name: value for name, value in options.items() if name not in _NOT_FOR_THE_WORKER}

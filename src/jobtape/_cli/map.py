@@ -1,6 +1,7 @@
 """The commands that run a batch: `map` makes one, and `redo` runs its tasks again."""
 
 import collections
+import functools
 import gc
 import os
 import shlex
@@ -14,6 +15,7 @@ from msgspec.structs import replace
 
 from jobtape._base.errors import InvalidArgument
 from jobtape._base.text import printable, say
+from jobtape._batch.auto_limits import with_auto_limits
 from jobtape._batch.client import SubmitOptions, make_options
 from jobtape._batch.commands import values
 from jobtape._batch.commands.template import Command, TemplateValues, check_names
@@ -90,9 +92,10 @@ def map(
     Output is recorded and not shown: `jobtape logs` prints it. Exits 1 if any task has not succeeded.
     """
     gc.set_threshold(50_000, 20, 20)  # A long table is millions of objects, and few of them are garbage.
+    command, listed = _split_at_separator(list(words), [each_line, array, table])
+    options = with_auto_limits(options, command)
     batch_options = make_options(BatchOptions(), **{key: options.pop(key) for key in SubmitOptions.__annotations__})
     sources = [*options["input"], *options["archive"]]
-    command, listed = _split_at_separator(list(words), [each_line, array, table])
     if table is not None:
         found = _read_table(table, [" ".join(command)] if shell else command, name, sources, all_rows)
     elif all_rows:
@@ -170,7 +173,7 @@ def _print_commands(command: Command, found: Values) -> None:
 
 @click.command(cls=CommandWithHeadings)
 @click.argument("refs", metavar="REF...", nargs=-1, required=True, shell_complete=complete_ref)
-@click.option("--time", metavar="DURATION", help="A new limit for each task.")
+@click.option("--time", metavar="DURATION", help="A new limit for each task, or auto.")
 @detach_option()
 @engine_options
 @batch_options
@@ -179,7 +182,7 @@ def redo(refs: tuple[str, ...], detach: bool, store: str | None, credentials: st
     """Run again what has not succeeded, or the tasks named.
 
     It is for the jobs of `map`, `run --on` and the Executor. Tasks keep away from the hosts that they failed on.
-    Each task's engine options stay as they were, unless given.
+    Each task's engine options stay as they were, unless given. A limit of memory or time that it died of is doubled.
     """
     catalog = open_catalog(store, credentials)
     named: dict[str, set[int]] = collections.defaultdict(set)
@@ -198,7 +201,8 @@ def redo(refs: tuple[str, ...], detach: bool, store: str | None, credentials: st
     for job, tasks in named.items():
         driver = take_over(catalog, job, say)
         try:
-            if not driver.redo(tasks, job in whole, lambda before: make_options(before, **options)) and driver.is_done:
+            change = functools.partial(make_options, **with_auto_limits(options, driver.batch.command, catalog))
+            if not driver.redo(tasks, job in whole, change) and driver.is_done:
                 say(f"every task of {job} has succeeded; to run one again, name it")
         except BaseException:
             driver.leave()

@@ -135,7 +135,11 @@ tape_options = _option_group(
 
 process_options = _option_group(
     "Recording options",
-    _option("--time", metavar="DURATION", help="End each task after this long, as in 90s or 1h30m."),
+    _option(
+        "--time",
+        metavar="DURATION",
+        help="End each task after this long, as in 90s or 1h30m. auto goes by earlier runs.",
+    ),
     _option(
         "--merge/--no-merge",
         default=None,
@@ -165,7 +169,7 @@ engine_options = _option_group(
     _count("--retries", help="Try a task that fails N more times.  [default: 0]"),
     _count("--max-fails", help="Start no more tasks once N have failed for good."),
     _count("--cpus", help="CPUs for each task."),
-    _option("--mem", metavar="SIZE", help="Memory for each task, as in 8G."),
+    _option("--mem", metavar="SIZE", help="Memory for each task, as in 8G. auto goes by earlier runs."),
     _count("--gpus", help="GPUs for each task."),
     queue_option,
     account_option,

@@ -60,6 +60,10 @@ def run(command: tuple[str, ...], detach: bool, **options: Any) -> int:
     for name in [name for name in options if name not in (*Options.__annotations__, "time")]:
         if options.pop(name) not in (None, ()):
             raise InvalidArgument(f"--{name.replace('_', '-')} is for an engine; add --on, as in --on local")
+    if options["time"] == "auto":
+        from jobtape._batch.auto_limits import with_auto_limits
+
+        options = with_auto_limits(options, command)
     plan = make_plan("run", command, command[0], is_command=not detach, **options)
     if any(_BATCHTOOLS_JOB in word for word in command):
         plan = plan.with_start(doubt=_WITHOUT_CALL)

@@ -7,6 +7,7 @@ line_analysis                     says what any line shows, and quotes it
 scanner                           finds the lines that the rules match
 endings                           says what an exit code, a signal or an OOM count shows
 diagnosis                         chooses one attempt's cause
+limits                            names the limit that worked in the end
 findings                          groups many attempts, and puts the groups in order
 targets                           goes from what a user names (REFs, files, a scheduler's ids) to findings
 """

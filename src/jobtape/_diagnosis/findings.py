@@ -10,6 +10,7 @@ from jobtape._base.units import KIB, count_of
 from jobtape._diagnosis import endings
 from jobtape._diagnosis.diagnosis import CauseRank, Diagnosis, diagnose
 from jobtape._diagnosis.evidence import UNKNOWN, AttemptEvidence, Log, advice_for
+from jobtape._diagnosis.limits import limit_that_worked
 from jobtape._diagnosis.line_analysis import LogPage, Quote, last_lines, template_of
 from jobtape._diagnosis.rules import Rulebook
 
@@ -96,7 +97,7 @@ def explain(
             Finding(
                 cause=first.explanation.cause,
                 summary=summary_of(group),
-                advice=_advice(first),
+                advice=limit_that_worked(first.explanation.cause, [one.attempt for one in group]) or _advice(first),
                 recovered=first.attempt.is_recovered,
                 tasks=[task for _, task in tasks],
                 hosts=hosts,

@@ -214,7 +214,6 @@ class ResourceUsage(Record, frozen=True):
     read_bytes: Count | None = None
     written_bytes: Count | None = None
     gpus: tuple[Gpu, ...] = ()
-    cores: Count | None = None
     time_limit_s: Seconds | None = None
 
 

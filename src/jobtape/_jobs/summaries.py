@@ -164,6 +164,13 @@ def attempt_json(tape: StoredTape) -> dict[str, object]:
         "peak_memory": vitals.peak_memory_bytes,
         "memory_limit": vitals.memory_limit_bytes,
         "oom_kills": vitals.oom_kills,
+        "read_bytes": vitals.read_bytes,
+        "written_bytes": vitals.written_bytes,
+        "gpus": [
+            msgspec.structs.asdict(gpu)
+            | {"faults": [{"xid": one.xid, "time": rfc3339(one.time_us)} for one in gpu.faults]}
+            for gpu in vitals.gpus
+        ],
         "inputs": vitals.inputs,
         "samples": [
             {
@@ -171,6 +178,10 @@ def attempt_json(tape: StoredTape) -> dict[str, object]:
                 "cpu_seconds": sample.cpu_s,
                 "memory": sample.memory_bytes,
                 "processes": sample.processes,
+                "read_bytes": sample.read_bytes,
+                "written_bytes": sample.written_bytes,
+                "gpu_percents": sample.gpu_percents,
+                "gpu_memory_bytes": sample.gpu_memory_bytes,
             }
             for sample in vitals.samples
         ],

@@ -6,6 +6,7 @@ driver         takes the steps below in turn
 failures       works out why attempts failed
 bad_hosts      decides which hosts are at fault, and keeps later work away from them
 policy         decides whether a task runs again, and cuts the tasks that are due into launches
+raised_limits  raises, for `redo`, the limit that a task died of
 task_states    keeps each task's state, and which tasks are due
 submitter      makes submissions of those launches
 pacing         decides when an engine is next asked

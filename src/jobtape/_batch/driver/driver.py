@@ -11,6 +11,7 @@ from jobtape._batch.driver.bad_hosts import HostWatch
 from jobtape._batch.driver.launch_closer import LaunchCloser
 from jobtape._batch.driver.launcher import Canceller, Launcher
 from jobtape._batch.driver.open_batch import Lease, OpenBatch, refuse_if_hopeless
+from jobtape._batch.driver.raised_limits import tasks_by_options
 from jobtape._batch.driver.submitter import Submitter
 from jobtape._batch.driver.task_states import TaskStates
 from jobtape._batch.private.folder import PrivateFolder
@@ -97,9 +98,7 @@ class Driver(OpenBatch):
 
         unsuccessful = (task for task, state in states.items() if all_unsuccessful and state != SUCCEEDED)
         tasks = [task for task in {*named, *unsuccessful} if not is_in_hand(task)]
-        by_options = collections.defaultdict(list)
-        for task in tasks:
-            by_options[change(self.options(self.schedule.round_of(task)))].append(task)
+        by_options = tasks_by_options(self, tasks, change)
         for options in by_options:
             refuse_if_hopeless(self.engine(options.engine), options)
         for options, own in by_options.items():
