@@ -257,6 +257,19 @@ def test_credentials_go_to_their_own_server_and_nowhere_else(node, origin):
     assert {one.headers["Authorization"] for one in mirror.requests} == {None}
 
 
+def test_a_cookie_from_a_redirect_goes_back_to_its_own_host_alone(node, origin):
+    def sign_in(request):
+        if request.headers["Cookie"] != "session=hunter2":
+            return request.answer(302, {"Location": request.path, "Set-Cookie": "session=hunter2"})
+        return request.answer(302, {"Location": place})
+
+    with Origin() as mirror:
+        place, origin.hook = mirror.add("ref", DATA).replace("127.0.0.1", "localhost"), sign_in
+        assert node.get(origin.url.replace("//", "//me:word@") + "/ref") == ("fetched", DATA)
+    assert {one.headers["Cookie"] for one in mirror.requests} == {None}
+    assert not [one for one in tree_of(node.path).values() if b"hunter2" in one]
+
+
 def test_a_url_signed_afresh_for_get_alone_is_one_input(node, origin):
     origin.hook = lambda request: request.command == "HEAD" and request.answer(403)
     url = origin.add("ref", DATA)

@@ -1,4 +1,4 @@
-"""An HTTP or HTTPS URL as a source, with its redirects, resuming, proxies and guard against metadata addresses."""
+"""An HTTP or HTTPS URL as a source, with its redirects, cookies, resuming, proxies and guard against metadata."""
 
 import base64
 import contextlib
@@ -12,6 +12,7 @@ import ssl
 import urllib.request
 from collections.abc import Generator, Iterator
 from http.client import HTTPConnection, HTTPException, HTTPResponse, HTTPSConnection, responses
+from typing import TYPE_CHECKING
 from urllib.parse import SplitResult, quote, unquote_to_bytes, urljoin, urlsplit
 
 from jobtape._base.errors import describe
@@ -20,6 +21,9 @@ from jobtape._inputs.errors import MISSING_INPUT, NETWORK, PERMISSION_DENIED, St
 from jobtape._inputs.progress import Cancellation
 from jobtape._inputs.sources import CHUNK_BYTES, FILE, SourceItem
 from jobtape._inputs.spec import WEB_SCHEMES, Input
+
+if TYPE_CHECKING:
+    from http.cookiejar import CookieJar
 
 _TLS_RECORD_BYTES = 16 * KIB  # A read gives one record at most, and asking for more costs an mmap each time.
 _MAX_REDIRECTS = 10
@@ -38,6 +42,7 @@ class WebSource:
         self._is_pinned = wanted.sha256 is not None
         self._cancellation = cancellation
         self._client = _HttpClient(cancellation, may_ask_metadata=credentials == "instance")
+        self._cookies = _Cookies()
         self._answers_head = True
         self._versions: list[str | None] = []
         self._reading: str | None = None
@@ -94,7 +99,8 @@ class WebSource:
         url = self._url
         for _ in range(_MAX_REDIRECTS + 1):
             login = _login_header("Authorization", self._url if _origin(url) == _origin(self._url) else url)
-            with self._client.request(method, url, headers | login) as response:
+            with self._client.request(method, url, headers | login | self._cookies.header_for(url)) as response:
+                self._cookies.take(url, response)
                 if response.status not in _REDIRECTS or not (location := response.headers.get("Location")):
                     yield response
                     return
@@ -110,6 +116,30 @@ class WebSource:
             if target.scheme in WEB_SCHEMES and target.hostname and target.port != 0:
                 return target
         raise StagingFailed("it redirects to what is not an HTTP URL", NETWORK)
+
+
+class _Cookies:
+    """The cookies that one source's servers have set. They stay in memory, and go only where a browser's would."""
+
+    def __init__(self) -> None:
+        self._jar: CookieJar | None = None
+
+    def take(self, url: SplitResult, response: HTTPResponse) -> None:
+        if "Set-Cookie" in response.headers:
+            from http.cookiejar import CookieJar
+
+            self._jar = CookieJar() if self._jar is None else self._jar
+            self._jar.extract_cookies(response, _request_for(url))
+
+    def header_for(self, url: SplitResult) -> dict[str, str]:
+        if self._jar is None:
+            return {}
+        self._jar.add_cookie_header(request := _request_for(url))
+        return dict(request.unredirected_hdrs)
+
+
+def _request_for(url: SplitResult) -> urllib.request.Request:
+    return urllib.request.Request(url._replace(netloc=url.netloc.rpartition("@")[2]).geturl())
 
 
 def _origin(url: SplitResult) -> tuple[str, str | None, int | None]:
