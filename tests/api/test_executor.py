@@ -248,6 +248,34 @@ print([one.result() for one in futures])
         assert subprocess.check_output([sys.executable, "script.py"]) == expected
 
 
+def test_a_call_has_the_scripts_names_and_loggers(jt):
+    script = """
+import functools, logging, pickle, typing, jobtape
+logging.basicConfig(level=logging.INFO, format="%(levelname)s %(message)s")
+logging.getLogger("noisy").setLevel(logging.ERROR)
+logging.getLogger("audit").addHandler(logging.FileHandler("audit.log", "w"))
+logging.root.handlers[0].addFilter(lambda record: "private" not in record.msg)
+class Missing:
+    def __reduce__(self): return "MISSING"
+class counted:
+    def __init__(self, function): functools.update_wrapper(self, function)
+    def __call__(self, n): return self.__wrapped__(n)
+    def __reduce__(self): return self.__qualname__
+@counted
+def depth(n): return n and 1 + depth(n - 1)
+MISSING, Id, P = Missing(), typing.NewType("Id", int), typing.ParamSpec("P")
+def call(given):
+    logging.info("shown"), logging.debug("low"), logging.getLogger("noisy").warning("noise")
+    logging.getLogger("audit").info("private")
+    return given, given is MISSING, depth(Id(3)), P.__name__, pickle.loads(pickle.dumps(call)) is call
+with jobtape.Executor(job="fit") as pool:
+    assert pool.submit(call, MISSING).result() == (MISSING, True, 3, "P", True)
+"""
+    Path("script.py").write_text(script)
+    subprocess.run([sys.executable, "script.py"], check=True)
+    assert (jt("logs", "fit/1").stdout, Path("audit.log").read_text()) == (b"INFO shown\n", "private\n")
+
+
 def test_a_call_gets_the_environment_of_the_moment_when_its_launch_goes_out(monkeypatch):
     with jobtape.Executor(1, job="fit") as pool:
         monkeypatch.setenv("RATE", "at submit")

@@ -22,7 +22,7 @@ from typing import Any, TypeVar
 
 import cloudpickle
 
-from jobtape._batch.calls.pickles import Call, reduce_cached
+from jobtape._batch.calls.pickles import Call, reduce_scripts_own
 from jobtape._batch.private.call_transport import FINGERPRINT_BYTES
 
 _SCALARS = {type(None), bool, int, float, complex, str, bytes}
@@ -138,7 +138,7 @@ def _describe(value: Any) -> Iterable[object]:
     if kind is functools.partial:
         return "partial", value.func, value.args, _sorted_keywords(value.func, value.keywords), vars(value)
     reducer = cloudpickle.Pickler.dispatch_table.get(kind)
-    reduced = reducer(value) if reducer else reduce_cached(value) or value.__reduce_ex__(5)
+    reduced = reducer(value) if reducer else reduce_scripts_own(value) or value.__reduce_ex__(5)
     if isinstance(reduced, str):
         return "global", pickle.dumps(value)
     # The fourth and fifth are iterators over a list's and a dict's items.

@@ -1,6 +1,7 @@
 """Calls and their replies as bytes. No other module unpickles, and this one gets only what the job's key decrypted.
 
 Each is the call's fingerprint and then two pickles: a head of plain data, and a body that may need the user's modules.
+A call may have a third, with the names that its script gave to parts of the body, and the script's set-up of `logging`.
 """
 
 import contextlib
@@ -11,12 +12,13 @@ import os
 import pickle
 import sys
 from collections.abc import Callable
-from types import CodeType
+from types import CodeType, FunctionType
 from typing import Any, NamedTuple, NoReturn
 
 import cloudpickle
 
 from jobtape._base.errors import Error, describe
+from jobtape._batch.calls import logging_setup
 from jobtape._batch.private.call_transport import FINGERPRINT_BYTES
 
 Call = tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]
@@ -53,7 +55,9 @@ def dump_call(call: Call) -> bytes:
     """Pickles a call with the caller's `sys.path`. The driver puts the fingerprint in front."""
     file = io.BytesIO()
     pickle.dump([os.path.abspath(entry) for entry in sys.path], file)
-    _CallPickler(file).dump(call)
+    pickler = _CallPickler(file)
+    pickler.dump(call)
+    pickler.dump((dict(pickler.script_names), logging_setup.dump()))
     return file.getvalue()
 
 
@@ -63,11 +67,16 @@ def dump_refusal(error: Error) -> bytes:
 
 
 def load_call(data: bytes) -> Call:
-    """Unpickles a call, and gives this process the caller's `sys.path`."""
+    """Unpickles a call, and gives this process the caller's `sys.path`, names in `__main__` and loggers."""
     file = io.BytesIO(data)
     file.seek(FINGERPRINT_BYTES)
     sys.path[:] = pickle.load(file)
-    call: Call = pickle.load(file)
+    unpickler = pickle.Unpickler(file)
+    call: Call = unpickler.load()
+    with contextlib.suppress(EOFError):  # An earlier release stored no more.
+        script_names, loggers = unpickler.load()
+        vars(sys.modules["__main__"]).update(script_names)  # What the call pickles by name can then be found.
+        logging_setup.load(loggers)
     return call
 
 
@@ -91,11 +100,31 @@ def load_reply(data: bytes | None, fingerprint: bytes) -> Reply | None:
     return Reply(ref, traceback, memoryview(data)[file.tell() :])
 
 
-def reduce_cached(value: Any) -> tuple[Any, ...] | None:
-    """Pickles a script's `functools.cache` function by value, since the call's process lacks its name."""
-    if type(value) is functools._lru_cache_wrapper and value.__module__ == "__main__":
+def reduce_scripts_own(value: Any) -> tuple[Any, ...] | None:
+    """Reduces an object of the script's, by value if it asks to go by its name, which the call's process lacks.
+
+    Returns None for any other object, and for those that cloudpickle sees to.
+    """
+    kind = type(value)
+    if kind is FunctionType or issubclass(kind, type) or not _is_scripts(value):
+        return None
+    if kind is functools._lru_cache_wrapper:
         return _cached, (value.__wrapped__, value.cache_parameters())
-    return None
+    if kind in cloudpickle.Pickler.dispatch_table:
+        return None
+    if not isinstance(reduced := value.__reduce_ex__(pickle.HIGHEST_PROTOCOL), str):
+        return tuple(reduced)
+    if kind.__module__ == "typing" and kind.__name__ in ("ParamSpec", "TypeVarTuple", "TypeAliasType"):
+        return kind, (reduced, value.__value__) if kind.__name__ == "TypeAliasType" else (reduced,)
+    return _blank, (kind,), object.__getstate__(value)
+
+
+def _is_scripts(value: object) -> bool:
+    return getattr(value, "__module__", None) == "__main__"
+
+
+def _blank(kind: type) -> object:
+    return object.__new__(kind)
 
 
 def _cached(function: Callable[..., Any], parameters: dict[str, Any]) -> object:
@@ -115,12 +144,30 @@ def _portable(error: BaseException) -> bytes:
 
 
 class _CallPickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """Keeps the file names of a script's functions, which cloudpickle may blank, so that tracebacks show lines."""
+    """Keeps the file names of a script's functions, which cloudpickle may blank, so that tracebacks show lines.
+
+    `script_names` has what it has pickled of the script's functions, classes and other objects that go by a name.
+    """
+
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file)
+        self.script_names: dict[str, object] = {}
 
     def reducer_override(self, value: object) -> object:
         if isinstance(value, CodeType):
             return marshal.loads, (marshal.dumps(value),)
-        return reduce_cached(value) or super().reducer_override(value)
+        reduced = reduce_scripts_own(value)
+        if _is_scripts(value):
+            is_blank = reduced and reduced[0] is _blank
+            name = value.__reduce_ex__(pickle.HIGHEST_PROTOCOL) if is_blank else _qualified_name(value)
+            if isinstance(name, str) and vars(sys.modules["__main__"]).get(name) is value:
+                self.script_names[name] = value
+        return reduced or super().reducer_override(value)
+
+
+def _qualified_name(value: Any) -> str | None:
+    has_one = issubclass(type(value), type | FunctionType | functools._lru_cache_wrapper)
+    return getattr(value, "__qualname__", None) if has_one else None
 
 
 class _WithoutInit:

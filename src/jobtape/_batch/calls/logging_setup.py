@@ -1,0 +1,107 @@
+"""Carries the caller's set-up of `logging` to a call's process, which a forked worker would have inherited.
+
+A handler holds locks and open files, so it is made again. One for a file appends to that file, and any other writes to
+the call's own output. Its formatter and filters go with it, since they may be what hides a secret.
+"""
+
+import contextlib
+import functools
+import logging
+import pickle
+import sys
+import zlib
+from typing import Any, NamedTuple
+
+import cloudpickle
+
+
+class _Handler(NamedTuple):
+    """`place` is `stdout`, `stderr`, a file's absolute path, or empty for a handler that drops its lines."""
+
+    place: str
+    encoding: str | None
+    level: int
+    formatter: logging.Formatter | None
+    filters: tuple[Any, ...]
+
+
+class _Logger(NamedTuple):
+    """It `is_a_modules` if it is named after an imported module, which may be what gave it its handlers."""
+
+    name: str
+    level: int
+    propagates: bool
+    is_disabled: bool
+    is_a_modules: bool
+    filters: tuple[Any, ...]
+    handlers: tuple[_Handler, ...]
+
+
+def dump() -> bytes:
+    """Describes this process's loggers."""
+    named = [one for one in list(logging.root.manager.loggerDict.values()) if isinstance(one, logging.Logger)]
+    loggers = (one for one in named if one.level or one.handlers or one.filters or one.disabled or not one.propagate)
+    described = logging.root.manager.disable, tuple(map(_describe, [logging.root, *loggers]))
+    try:
+        return _pickled(*described)
+    except TypeError:  # A filter cannot be hashed.
+        return _pickled.__wrapped__(*described)
+
+
+def load(data: bytes) -> None:
+    """Sets up this process's loggers. It leaves the handlers that a module has added, or will add when imported."""
+    disabled_level, loggers = pickle.loads(zlib.decompress(data))
+    logging.disable(disabled_level)
+    for name, level, propagates, is_disabled, is_a_modules, pickled in loggers:
+        logger = logging.getLogger(name)
+        logger.setLevel(level)
+        logger.propagate, logger.disabled = propagates, is_disabled
+        if pickled and not logger.handlers and not (is_a_modules and name.partition(".")[0] not in sys.modules):
+            with contextlib.suppress(Exception):  # A call must not fail for the sake of its log.
+                filters, handlers = pickle.loads(pickled)
+                logger.filters, logger.handlers = list(filters), list(map(_make, handlers))
+
+
+def _describe(logger: logging.Logger) -> _Logger:
+    kinds = (logging.StreamHandler, logging.NullHandler)
+    known = [one for one in logger.handlers if isinstance(one, kinds)]
+    has_console = any(_place_of(one) in ("stdout", "stderr") for one in known)
+    others = [] if has_console else [one for one in logger.handlers if not isinstance(one, kinds)][:1]
+    handlers = tuple(
+        _Handler(_place_of(one), getattr(one, "encoding", None), one.level, one.formatter, tuple(one.filters))
+        for one in (*known, *others)
+    )
+    is_a_modules = logger.name.partition(".")[0] in sys.modules
+    name, filters = logger.name, tuple(logger.filters)
+    return _Logger(name, logger.level, logger.propagate, logger.disabled, is_a_modules, filters, handlers)
+
+
+def _place_of(handler: logging.Handler) -> str:
+    if isinstance(handler, logging.FileHandler):
+        return handler.baseFilename
+    if isinstance(handler, logging.NullHandler):
+        return ""
+    return "stdout" if getattr(handler, "stream", sys.stderr) in (sys.stdout, sys.__stdout__) else "stderr"
+
+
+@functools.lru_cache(maxsize=1)
+def _pickled(disabled_level: int, loggers: tuple[_Logger, ...]) -> bytes:
+    """Pickles each logger's handlers apart, so that only those which are used need their modules."""
+    plain = []
+    for *settings, filters, handlers in loggers:
+        pickled = b""
+        with contextlib.suppress(Exception):
+            pickled = cloudpickle.dumps((filters, handlers)) if filters or handlers else b""
+        plain.append((*settings, pickled))
+    return zlib.compress(pickle.dumps((disabled_level, plain)))
+
+
+def _make(described: _Handler) -> logging.Handler:
+    handler: logging.Handler = logging.StreamHandler(sys.stdout if described.place == "stdout" else sys.stderr)
+    if not described.place:
+        handler = logging.NullHandler()
+    elif described.place not in ("stdout", "stderr"):
+        with contextlib.suppress(OSError):  # This host may lack the folder.
+            handler = logging.FileHandler(described.place, "a", described.encoding)
+    handler.level, handler.formatter, handler.filters = described.level, described.formatter, list(described.filters)
+    return handler
