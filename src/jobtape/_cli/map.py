@@ -4,6 +4,7 @@ import collections
 import functools
 import gc
 import os
+import re
 import shlex
 import shutil
 import sys
@@ -55,6 +56,7 @@ _PARALLELS_SEPARATORS = {
 @click.option("--each-line", metavar="FILE", type=click.Path(readable=False), help="A task for each line; - is stdin.")
 @click.option("--array", metavar="1-100", help="A task for each index.")
 @click.option("--table", metavar="FILE", type=click.Path(readable=False), help="A task for each row of a CSV or TSV.")
+@click.option("--columns", metavar="A,B", help="Names for the lists after :::, to use as {A} and {B}.")
 @click.option("--all-rows", is_flag=True, help="Also run the table's rows that look like totals, notes or units.")
 @click.option("--shell", is_flag=True, help="Run it under `bash -e -o pipefail`, with the values quoted.")
 @click.option("--dry-run", is_flag=True, help="Print the commands, and run nothing.")
@@ -65,7 +67,7 @@ _PARALLELS_SEPARATORS = {
 @tape_options
 @input_options
 @store_options
-@click.argument("words", nargs=-1, required=True, type=click.UNPROCESSED, metavar="-- CMD... [::: VALUE...]")
+@click.argument("words", nargs=-1, required=True, type=click.UNPROCESSED, metavar="-- CMD... [::: VALUE...]...")
 def map(
     words: tuple[str, ...],
     job: str | None,
@@ -73,6 +75,7 @@ def map(
     each_line: str | None,
     array: str | None,
     table: str | None,
+    columns: str | None,
     all_rows: bool,
     shell: bool,
     dry_run: bool,
@@ -83,31 +86,41 @@ def map(
 
     \b
       jobtape map --on slurm -- ./align.sh {} ::: data/*.fq
+      jobtape map --columns lr,seed -- ./fit {lr} {seed} ::: 0.1 0.01 ::: 1 2 3
       jobtape map --table samples.csv --name {sample} -- ./call.sh {bam} {sample}
 
     {} is the value, {.} it without its extension, {/} its last part, {/.} both, {#} the task's number,
     and {COLUMN} a table's cell. With a table, write {{word}} to get {word} itself. With no placeholder, a value
-    after ::: or from --each-line is added at the end.
+    after ::: or from --each-line is added at the end. Several ::: give every combination, as {1}, {2}, ….
 
     Output is recorded and not shown: `jobtape logs` prints it. Exits 1 if any task has not succeeded.
     """
     gc.set_threshold(50_000, 20, 20)  # A long table is millions of objects, and few of them are garbage.
-    command, listed = _split_at_separator(list(words), [each_line, array, table])
+    command, lists = _split_at_separators(words, [each_line, array, table])
     options = with_auto_limits(options, command)
     batch_options = make_options(BatchOptions(), **{key: options.pop(key) for key in SubmitOptions.__annotations__})
     sources = [*options["input"], *options["archive"]]
+    texts, is_grid = [" ".join(command)] if shell else command, len(lists) > 1
     if table is not None:
-        found = _read_table(table, [" ".join(command)] if shell else command, name, sources, all_rows)
+        if columns is not None:
+            raise InvalidArgument("--columns names the lists after :::; a table's header names its own")
+        found = _read_table(table, texts, name, sources, all_rows)
     elif all_rows:
         raise InvalidArgument("--all-rows is for a --table; every other value is run as it is")
     elif array is not None:
         found = values.array(array)
     else:
-        found = values.listed(listed, _SEPARATOR) if each_line is None else values.each_line(each_line)
-    is_list = array is None and table is None
-    for doubt in _likely_mistakes(command, shell, words[len(command) :], click.get_current_context().command):
+        found = values.grid(lists, _SEPARATOR) if each_line is None else values.each_line(each_line)
+    if columns is not None:
+        found = values.with_columns(found, columns)
+        check_names(
+            [*texts, name or "", *sources], found.columns, [one.partition("=")[0] for one in sources], "--columns"
+        )
+    is_list, has_escapes = array is None and table is None, table is not None or columns is not None
+    for doubt in _likely_mistakes(command, shell, lists, click.get_current_context().command):
         say(doubt)
-    if is_list and not shell and all(one.is_constant for one in Command([*command, *sources], False, []).templates):
+    templates = Command([*command, *sources], False, found.columns, (), has_escapes, is_grid).templates
+    if is_list and not shell and all(one.is_constant for one in templates):
         command.append("{}")
     program = (command[0].split() or [""])[0] if shell else command[0]
     plan = make_plan("map", command, "map" if "{" in program else program, job=job, is_scheduled=False, **options)
@@ -115,43 +128,51 @@ def map(
     manifest = make_manifest(plan.config.start.job, command, recorded, shell, found.columns)
     if array is not None:
         manifest = replace(manifest, array=ArrayShape.of([int(index) for (index,) in found.rows]))
-    manifest = replace(manifest, has_escapes=table is not None)
+    manifest = replace(manifest, has_escapes=has_escapes, is_grid=is_grid)
     shown = found._replace(rows=manifest.masked_rows(found.rows)[0]) if name else found
     found = found._replace(names=values.task_names(shown, None if name is None else manifest.template(name)))
     for doubt in found.doubts:
         say(doubt)
     if dry_run:
-        _print_commands(Command(command, shell, found.columns, has_escapes=manifest.has_escapes), found)
+        _print_commands(Command(command, shell, found.columns, (), has_escapes, is_grid), found)
         return 0
     catalog = Catalog(plan.config.location)
     return drive(create(catalog, "map", manifest, batch_options, found, say), catalog, detach, options["store"])
 
 
-def _split_at_separator(words: list[str], other_ways: list[str | None]) -> tuple[list[str], list[str]]:
-    """Returns the command and the values after `:::`. `other_ways` are the other options that give values."""
+def _split_at_separators(words: Sequence[str], other_ways: list[str | None]) -> tuple[list[str], list[list[str]]]:
+    """Returns the command and the values after each `:::`. `other_ways` are the other options that give values."""
     if theirs := next((word for word in words if word in _PARALLELS_SEPARATORS), None):
         raise InvalidArgument(f"{theirs} is GNU parallel's, and map has only :::; {_PARALLELS_SEPARATORS[theirs]}")
-    at = words.index(_SEPARATOR) if _SEPARATOR in words else len(words)
-    command, listed = words[:at], words[at + 1 :]
-    if sum(way is not None for way in other_ways) + (at < len(words)) != 1:
+    parts: list[list[str]] = [[]]
+    for word in words:
+        parts.append([]) if word == _SEPARATOR else parts[-1].append(word)
+    command, *lists = parts
+    if sum(way is not None for way in other_ways) + bool(lists) != 1:
         raise InvalidArgument("give the values in one way: after :::, or with --each-line, --array or --table")
     if not command:
         raise InvalidArgument("there is no command before :::")
-    if _SEPARATOR in listed:
-        raise InvalidArgument("there can be only one :::; put combinations in a --table")
-    return command, listed
+    return command, lists
 
 
 def _likely_mistakes(
-    words: Sequence[str], is_shell: bool, values: Sequence[str], command: click.Command
+    words: Sequence[str], is_shell: bool, lists: list[list[str]], command: click.Command
 ) -> Iterator[str]:
     """Yields a warning for each likely mistake in the call. Any of them may be meant, so none is refused."""
     flags = {flag for parameter in command.params for flag in parameter.opts if flag.startswith("--")}
-    if flag := next((value for value in values if value.partition("=")[0] in flags), None):
+    if flag := next((value for one in lists for value in one if value.partition("=")[0] in flags), None):
         yield f"{flag} comes after :::, so it is a task's value; jobtape's own options go before the command"
     if not is_shell and len(words) == 1 and " " in words[0] and not shutil.which(words[0]):
         yield "the command is quoted as one word; add --shell to run it as a script"
-    if "{1}" in words:
+    if len(lists) > 1:
+        unknown = (
+            name
+            for one in Command(words, is_shell, [""] * len(lists), is_grid=True).templates
+            for name in one.unknown_names
+        )
+        if name := next((name for name in unknown if re.fullmatch(r"-?\d+[./]*", name)), None):
+            yield f"{{{name}}} is no placeholder, and stays as typed; the values are {{1}} to {{{len(lists)}}}"
+    elif "{1}" in words:
         yield "{1} is no placeholder, and stays as typed; the value is {}"
 
 

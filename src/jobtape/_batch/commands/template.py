@@ -14,6 +14,7 @@ VALUE = "value"
 """This names the only column of a plain list of values."""
 
 _PLACEHOLDER = re.compile(r"(?<!\$)\{([^{}\n]*)\}")
+_POSITION = re.compile(r"([1-9][0-9]{0,8})(/?\.?)")
 _AWK = re.compile(r"\b[gmn]?awk\b")
 _AWK_STATEMENTS = ("print", "next", "nextfile", "exit", "getline", "break", "continue")
 _GO_BLOCK = re.compile(r"\{\{-? *(?:range|if|with|block|define) ")
@@ -95,10 +96,16 @@ class Template:
     """One word with placeholders. Braces that name no column and no input stay as they were typed.
 
     With `has_escapes`, `{{word}}` gives `{word}`, an exact name wins, and `{column/.}` takes part of the cell's path.
+    If it `is_grid`, `{2}` is the second column, `{{2}}` gives `{2}`, and `{}` is every column with spaces between.
     """
 
     def __init__(
-        self, text: str, columns: Sequence[str] = (), inputs: Sequence[str] = (), has_escapes: bool = False
+        self,
+        text: str,
+        columns: Sequence[str] = (),
+        inputs: Sequence[str] = (),
+        has_escapes: bool = False,
+        is_grid: bool = False,
     ) -> None:
         self.columns_used: set[int] = set()
         self.unknown_names: list[str] = []
@@ -106,10 +113,17 @@ class Template:
         literal, done = "", 0
         for match in _PLACEHOLDER.finditer(text):
             name, literal, done = match[1], literal + text[done : match.start()], match.end()
-            if has_escapes and _is_doubled(match) and name not in (*_PATH_MODIFIERS, "#"):
+            if is_grid and (cells := _cells_in_grid(name, len(columns))):
+                if name not in _PATH_MODIFIERS and _is_doubled(match):
+                    literal += name
+                    continue
+                for at, cell in enumerate(cells):
+                    self._parts += (" " if at else literal, self._cell(*cell))
+                literal = ""
+            elif has_escapes and _is_doubled(match) and name not in (*_PATH_MODIFIERS, "#"):
                 is_go = name in _GO_KEYWORDS and _GO_BLOCK.search(text)
                 literal += name if _reads_as_a_column(name, columns) and not is_go else match[0]
-            elif part := self._part(name, columns, inputs, has_escapes):
+            elif part := self._part(name, () if is_grid and not has_escapes else columns, inputs, has_escapes):
                 self._parts += (literal, part)
                 literal = ""
             else:
@@ -153,9 +167,10 @@ class Template:
             places, ending = [0], name
         else:
             places, ending = find_columns(name, columns) if has_escapes else (_places_like(name, columns), "")
-        if not places:
-            return None
-        place, modify = places[-1], _PATH_MODIFIERS[ending]
+        return self._cell(places[-1], ending) if places else None
+
+    def _cell(self, place: int, ending: str) -> _Part:
+        modify = _PATH_MODIFIERS[ending]
         self.columns_used.add(place)
         return lambda filling: modify(filling.row[place])
 
@@ -170,11 +185,14 @@ class Command:
         columns: Sequence[str] | None,
         inputs: Sequence[str] = (),
         has_escapes: bool = False,
+        is_grid: bool = False,
     ) -> None:
         self._is_shell = is_shell
         self._literal = list(words) if columns is None else None
         texts = [" ".join(words)] if is_shell else words
-        self.templates = [Template(text, columns or (), inputs, has_escapes) for text in texts]
+        if is_grid:
+            texts = [one for text in texts for one in ([text] if is_shell else _words_in_grid(text, columns or ()))]
+        self.templates = [Template(text, columns or (), inputs, has_escapes, is_grid) for text in texts]
 
     @property
     def has_one_program(self) -> bool:
@@ -215,7 +233,9 @@ def find_columns(name: str, columns: Sequence[str]) -> tuple[list[int], str]:
     return [], ""
 
 
-def check_names(texts: Sequence[str], columns: Sequence[str], inputs: Sequence[str] = ()) -> None:
+def check_names(
+    texts: Sequence[str], columns: Sequence[str], inputs: Sequence[str] = (), owner: str = "the table"
+) -> None:
     """Refuses a `{word}` that names no column and no input, since it is most likely misspelt."""
     statements = _AWK_STATEMENTS if any(map(_AWK.search, texts)) else ()
     for text in texts:
@@ -228,7 +248,7 @@ def check_names(texts: Sequence[str], columns: Sequence[str], inputs: Sequence[s
                 else:
                     offer = f"it has {placeholders_for(columns)}."
                 raise InvalidArgument(
-                    f"the table has no column for {{{name}}}; {offer} To keep the braces, write {{{{{name}}}}}"
+                    f"{owner} has no column for {{{name}}}; {offer} To keep the braces, write {{{{{name}}}}}"
                 )
 
 
@@ -243,6 +263,20 @@ def placeholders_for(columns: Sequence[str]) -> str:
 
 def uses_whole_value(texts: Iterable[str]) -> bool:
     return any(name in _PATH_MODIFIERS for text in texts for name in _PLACEHOLDER.findall(text))
+
+
+def _cells_in_grid(name: str, width: int) -> list[tuple[int, str]]:
+    """Returns the column and the path modifier of each value that `{}` or `{2/}` stands for."""
+    if name in _PATH_MODIFIERS:
+        return [(place, name) for place in range(width)]
+    match = _POSITION.fullmatch(name)
+    return [(int(match[1]) - 1, match[2])] if match and int(match[1]) <= width else []
+
+
+def _words_in_grid(word: str, columns: Sequence[str]) -> list[str]:
+    """Turns a word that is only `{}` or `{/}` into a word for each column."""
+    is_whole = (match := _PLACEHOLDER.fullmatch(word)) and match[1] in _PATH_MODIFIERS
+    return [f"{{{number}{word[1:]}" for number in range(1, len(columns) + 1)] if is_whole else [word]
 
 
 def _is_doubled(match: re.Match[str]) -> bool:

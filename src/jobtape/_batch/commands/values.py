@@ -2,6 +2,7 @@
 
 import codecs
 import itertools
+import math
 import os
 import re
 import sys
@@ -11,7 +12,7 @@ from typing import NamedTuple
 from jobtape._base.errors import InvalidArgument, describe
 from jobtape._base.text import guess_encoding, is_wide
 from jobtape._base.units import GIB, MIB, count_of, format_size
-from jobtape._batch.commands.template import Template, TemplateValues
+from jobtape._batch.commands.template import Template, TemplateValues, fold
 from jobtape._format.names import MAX_NAME_CHARS, with_name_characters
 from jobtape._format.records import MAX_TASKS
 
@@ -30,6 +31,29 @@ class Values(NamedTuple):
 
 def listed(values: Iterable[str], source: str) -> Values:
     return Values(checked(([value] for value in values), source), [])
+
+
+def grid(lists: Sequence[Sequence[str]], source: str) -> Values:
+    """Makes a row of each combination. As in GNU parallel, the last list changes fastest."""
+    if len(lists) == 1:
+        return listed(lists[0], source)
+    if empty := next((number for number, values in enumerate(lists, 1) if not values), None):
+        raise InvalidArgument(f"{source} number {empty} has no values, so there is nothing to run")
+    _check_count(math.prod(map(len, lists)), "the grid")
+    columns = [str(number) for number in range(1, len(lists) + 1)]
+    return Values(checked(map(list, itertools.product(*lists)), "the grid"), columns)
+
+
+def with_columns(values: Values, text: str) -> Values:
+    """Gives a list or a grid the names in `--columns`."""
+    columns, width = [name.strip() for name in text.split(",")], len(values.columns) or 1
+    if len(columns) != width:
+        raise InvalidArgument(f"--columns has {count_of(len(columns), 'name')} for {count_of(width, 'list')} of values")
+    if (bad := next((name for name in columns if not re.fullmatch(r"[^\W\d][\w-]*", name)), None)) is not None:
+        raise InvalidArgument(f"--columns: {bad!r} is no name; use a letter, and then letters, digits, - or _")
+    if len(set(map(fold, columns))) < width:
+        raise InvalidArgument(f"--columns: two names in {text!r} are alike")
+    return values._replace(columns=columns)
 
 
 def each_line(path: str) -> Values:

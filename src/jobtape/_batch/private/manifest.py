@@ -57,6 +57,7 @@ class Manifest(msgspec.Struct, frozen=True):
     secrets: list[bytes] = []
     input_file: InputFile | None = None
     is_fed: bool = False
+    is_grid: bool = False
 
     @property
     def sources(self) -> list[str]:
@@ -88,14 +89,14 @@ class Manifest(msgspec.Struct, frozen=True):
     def command(self) -> Command:
         inputs = [source.partition("=")[0] for source in self.sources]
         words = [os.fsdecode(word) for word in self.words]
-        return Command(words, self.is_shell, self.columns, inputs, self.has_escapes)
+        return Command(words, self.is_shell, self.columns, inputs, self.has_escapes, self.is_grid)
 
     def shown_command(self) -> Command:
-        return Command(self.shown_words, self.is_shell, self.columns, has_escapes=self.has_escapes)
+        return Command(self.shown_words, self.is_shell, self.columns, (), self.has_escapes, self.is_grid)
 
     def template(self, text: str) -> Template:
         """Returns the template of an input's source or a task's name."""
-        return Template(text, self.columns or (), has_escapes=self.has_escapes)
+        return Template(text, self.columns or (), (), self.has_escapes, self.is_grid)
 
     def masked_rows(self, rows: list[list[str]]) -> tuple[list[list[str]], bool]:
         """Returns the rows as anyone may see them, and whether that hides anything."""
