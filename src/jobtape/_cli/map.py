@@ -19,7 +19,7 @@ from jobtape._base.text import printable, say
 from jobtape._batch.auto_limits import with_auto_limits
 from jobtape._batch.client import SubmitOptions, make_options
 from jobtape._batch.commands import values
-from jobtape._batch.commands.template import Command, TemplateValues, check_names
+from jobtape._batch.commands.template import Command, Template, TemplateValues, check_names
 from jobtape._batch.commands.values import Values
 from jobtape._batch.driver.creation import create, make_manifest, take_over
 from jobtape._batch.private.manifest import BatchOptions
@@ -165,11 +165,7 @@ def _likely_mistakes(
     if not is_shell and len(words) == 1 and " " in words[0] and not shutil.which(words[0]):
         yield "the command is quoted as one word; add --shell to run it as a script"
     if len(lists) > 1:
-        unknown = (
-            name
-            for one in Command(words, is_shell, [""] * len(lists), is_grid=True).templates
-            for name in one.unknown_names
-        )
+        unknown = Template(" ".join(words), [""] * len(lists), is_grid=True).unknown_names
         if name := next((name for name in unknown if re.fullmatch(r"-?\d+[./]*", name)), None):
             yield f"{{{name}}} is no placeholder, and stays as typed; the values are {{1}} to {{{len(lists)}}}"
     elif "{1}" in words:

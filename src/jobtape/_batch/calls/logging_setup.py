@@ -6,7 +6,9 @@ the call's own output. Its formatter and filters go with it, since they may be w
 
 import contextlib
 import functools
+import io
 import logging
+import os
 import pickle
 import sys
 import zlib
@@ -18,11 +20,11 @@ import cloudpickle
 class _Handler(NamedTuple):
     """`place` is `stdout`, `stderr`, a file's absolute path, or empty for a handler that drops its lines."""
 
-    place: str
-    encoding: str | None
-    level: int
-    formatter: logging.Formatter | None
-    filters: tuple[Any, ...]
+    place: str = ""
+    encoding: str | None = None
+    level: int = logging.NOTSET
+    formatter: logging.Formatter | None = None
+    filters: tuple[Any, ...] = ()
 
 
 class _Logger(NamedTuple):
@@ -69,6 +71,8 @@ def _describe(logger: logging.Logger) -> _Logger:
     others = [] if has_console else [one for one in logger.handlers if not isinstance(one, kinds)][:1]
     handlers = tuple(
         _Handler(_place_of(one), getattr(one, "encoding", None), one.level, one.formatter, tuple(one.filters))
+        if _place_of(one)
+        else _Handler()
         for one in (*known, *others)
     )
     is_a_modules = logger.name.partition(".")[0] in sys.modules
@@ -78,10 +82,11 @@ def _describe(logger: logging.Logger) -> _Logger:
 
 def _place_of(handler: logging.Handler) -> str:
     if isinstance(handler, logging.FileHandler):
-        return handler.baseFilename
-    if isinstance(handler, logging.NullHandler):
-        return ""
-    return "stdout" if getattr(handler, "stream", sys.stderr) in (sys.stdout, sys.__stdout__) else "stderr"
+        return "" if handler.baseFilename == os.devnull else handler.baseFilename
+    if (stream := getattr(handler, "stream", sys.stderr)) in (sys.stdout, sys.__stdout__):
+        return "stdout"
+    is_in_memory = isinstance(stream, io.StringIO) and stream is not sys.stderr
+    return "" if is_in_memory or isinstance(handler, logging.NullHandler) else "stderr"
 
 
 @functools.lru_cache(maxsize=1)
