@@ -145,6 +145,10 @@ class BatchOptions(msgspec.Struct, frozen=True):
     resources: Resources = Resources()
     overrides: dict[str, Any] = {}
 
+    def __hash__(self) -> int:
+        """Leaves out `overrides`, since a dict has no hash."""
+        return hash((self.engine, self.resources))
+
     @property
     def secrets(self) -> list[bytes]:
         """The secrets that are typed in `setup`."""
