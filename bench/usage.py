@@ -57,6 +57,7 @@ _JOBS = {
 }
 _CHURN = "def churn():\n    while True: hold(1, 0.2)\n"
 _LOADS = {
+    "an idle process": (0, "time.sleep(1000)"),
     "one busy process": (0, "while True: hold(8, 0.01)"),
     "500 processes": (0, f"{_CHURN}in_forks(500, churn)"),
     "a new process every 50 ms": (0, "while True: subprocess.run(['sleep', '0.05'])"),

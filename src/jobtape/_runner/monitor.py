@@ -29,7 +29,7 @@ _MAX_SIGNALS = 64
 _FIRST_SAMPLE_S = 0.2
 _SAMPLE_EVERY_S = 5.0
 _MEASURE_EVERY_S = 0.1
-_MEASURE_IDLE_EVERY_S = 1.0
+_SLOWING_WHILE_IDLE = 1.25
 _SHARE_OF_A_CORE = 0.002
 _ALLOWANCE_S = 0.02  # This much may be spent ahead of the share, so that a short job is measured closely.
 
@@ -126,11 +126,13 @@ class Monitor:
         if found.processes and now >= self._sample_at:
             self._sample(meter, found)
             self._sample_pause_s = min(self._sample_pause_s * 1.5, _SAMPLE_EVERY_S)
-            self._sample_at = now + self._sample_pause_s - _MEASURE_EVERY_S / 2
-        self._pause_s = _MEASURE_EVERY_S if found.has_changed else min(self._pause_s * 1.1, _MEASURE_IDLE_EVERY_S)
+            self._sample_at = now + self._sample_pause_s
+        self._pause_s = _MEASURE_EVERY_S if found.has_changed else self._pause_s * _SLOWING_WHILE_IDLE
+        self._pause_s = min(self._pause_s, _SAMPLE_EVERY_S)
+        pause_s = min(self._pause_s, self._sample_at - now) if found.processes else self._pause_s
         self._paid_until = max(self._paid_until, now - _ALLOWANCE_S / _SHARE_OF_A_CORE)
         self._paid_until += (time.thread_time() - began_s) / _SHARE_OF_A_CORE
-        self._loop.call_later(max(self._pause_s, self._paid_until - now), self._measure)
+        self._loop.call_later(max(pause_s, self._paid_until - now), self._measure)
 
     def _sample(self, meter: Meter, found: Measurement) -> None:
         self._cpu_s = max(self._cpu_s or 0, round(found.cpu_s - self._cpu_before_s, 3))
