@@ -201,6 +201,23 @@ def test_the_tasks_of_a_pack_that_the_store_has_lost_are_lost(jt, run_here):
     assert run_here("why j")[1] == {"jobtape: the tapes of 25 tasks are missing from the store"}
 
 
+@pytest.mark.parametrize("size", [2, 500])
+def test_a_task_whose_redo_the_store_has_lost_is_lost(jt, run_here, size):
+    batch = large_batch("j", size)
+    earlier = set(packs_in(jt.store))
+    batch.record(Round(2, ((0, 1),)))
+    batch.submit(2, [((0, 1),)], 2)
+    batch.pack([batch.tape(0, (2, 0, 0), "n0", 10**8, OUTCOMES[0])])
+    batch.end((2, 0))
+    (pack,) = set(packs_in(jt.store)) - earlier
+    pack.unlink()
+    assert f"{size - 1} succeeded, 1 lost" in run_here("ls")[0]
+    assert run_here("ls j --state lost")[0].count("its tapes are missing from the store") == 1
+    assert run_here("why j")[1] == {"jobtape: the tapes of 1 task are missing from the store"}
+    run_here("export j/1@1 -o first.zip")
+    assert [task["state"] for task in json.loads(run_here("ls j --json --store first.zip")[0])] == ["succeeded"]
+
+
 def test_packs_that_are_joined_while_the_tasks_are_listed(jt, run_here):
     large_batch("j", 500)
     rows = summaries.task_rows(opened().skimmed_job(keys.key_of("j")))

@@ -134,6 +134,7 @@ def test_soak(jt, request, small_disk, monkeypatch, kind):
         jt("wait", batch, status=None)
     wait_for(lambda: not jt.processes(is_jobtape), timeout_s=120)
     jt("ship")
+    listed = jt.json("ls", "--state", "failed", "--state", "lost", "-n", ATTEMPTS)  # gc would mend the index first.
     jt("gc")
 
     store = jobtape.Store()
@@ -144,7 +145,7 @@ def test_soak(jt, request, small_disk, monkeypatch, kind):
     assert len(tapes) >= ATTEMPTS // 2 // TASKS_PER_BATCH * TASKS_PER_BATCH
     assert {store.job(batch).state for batch in batches} == {"succeeded"}
     failing = {job.name for job in store.jobs() if job.state != "succeeded"}
-    assert {job["job"] for job in jt.json("ls", "--state", "failed", "--state", "lost", "-n", ATTEMPTS)} == failing
+    assert {job["job"] for job in listed} == failing
     assert all(folder.is_bare() for folder in Spool(f"{small_disk.path}/spool").folders())
     for follower, batch in followers:
         attempts = store.job(batch).tasks()[-1].attempts()

@@ -161,7 +161,20 @@ def task_state(task: TaskFacts) -> str:
             return CANCELLED
         if not task.batch.is_finished:
             return PENDING
+        if has_vanished(task):
+            return LOST
     return state
+
+
+def has_vanished(task: TaskFacts) -> bool:
+    """Tells whether a finished batch has no tape from a task's last round, though nothing halted it."""
+    if not (task.batch and task.batch.is_finished) or task.batch.schedule.halt_of(task.place):
+        return False
+    if not task.attempts:
+        return True
+    schedule, launch = task.batch.schedule, task.attempts[-1].launch
+    submission = schedule.submissions.get(launch.submission) if launch else None
+    return submission is not None and submission.round < schedule.round_of(task.place)
 
 
 def task_is_settled(task: TaskFacts, state: str) -> bool:

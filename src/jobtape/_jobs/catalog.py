@@ -256,8 +256,9 @@ class Catalog:
         job = self._load(job_key, task_key, known)
         if not job or not any(task.has_vanished for task in job.tasks):
             return job
-        if self.location.is_export:  # It has only the tasks that were asked for.
-            return job._replace(tasks=[task for task in job.tasks if not task.has_vanished])
+        if self.location.is_export:  # It has only the attempts that were asked for.
+            tasks = (task._replace(ledger=None) if task.has_vanished else task for task in job.tasks)
+            return job._replace(tasks=[task for task in tasks if task.ledger or task.attempts])
         # The batch may have finished since we listed it. So ask that first this time.
         ledger = self.ledger(job_key)
         return self._load(job_key, task_key, job.tapes, ledger if ledger.is_finished else None)

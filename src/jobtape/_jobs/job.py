@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from jobtape._format import keys, states
 from jobtape._format.launches import QUEUED, SUSPENDED, Element, Verdict
-from jobtape._format.records import LOST, RUNNING, SUCCEEDED, Start
+from jobtape._format.records import RUNNING, SUCCEEDED, Start
 from jobtape._format.states import JobStatus, TaskFacts
 from jobtape._jobs.verdict_pages import Verdicts, element_of
 from jobtape._schedulers.placement import launcher_rank
@@ -46,8 +46,10 @@ class StoredTask(NamedTuple):
 
     @property
     def has_vanished(self) -> bool:
-        """Whether its batch has finished and yet it has no tape, as when a pack is damaged."""
-        return not self.attempts and self.state == LOST
+        """Whether its batch has finished and yet it has no tape from its last round, as when a pack is lost."""
+        if self.ledger is None or (self.attempts and self.ledger.schedule.round_of(self.place) <= 1):
+            return False  # This spares reading its tapes.
+        return states.has_vanished(self.facts)
 
     def is_of(self, element: Element) -> bool:
         """Tells whether it ran, or waits to run, in one element of a scheduler's array."""

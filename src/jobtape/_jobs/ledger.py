@@ -14,7 +14,7 @@ from jobtape._format import keys, records, states
 from jobtape._format.batches import Batch, DriverRecord, Halt, LaunchId, LedgerEntry, Round, TaskTable
 from jobtape._format.launches import SUSPENDED
 from jobtape._format.ranges import spread
-from jobtape._format.records import LOST, Start
+from jobtape._format.records import Start
 from jobtape._format.schedule import Schedule
 from jobtape._format.states import BatchFacts, SchedulerEnd, TaskFacts
 from jobtape._store.backends.interface import Backend
@@ -88,7 +88,7 @@ class Ledger:
 
     def reason_for(self, task: TaskFacts) -> str | None:
         """Says why a task that is not running waits for an attempt, or will get none."""
-        if not task.attempts and states.task_state(task) == LOST:
+        if states.has_vanished(task):
             return "its tapes are missing from the store"
         if not states.is_owed_attempt(task):
             return None

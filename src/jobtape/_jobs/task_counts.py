@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from jobtape._format import keys, packs, ranges, records, states
 from jobtape._format.packs import Digest, Tally, TapeRow
-from jobtape._format.records import LOST, PlaceInBatch, Start, TapeEnd
+from jobtape._format.records import PlaceInBatch, Start, TapeEnd
 from jobtape._format.states import AttemptFacts, TaskFacts
 from jobtape._jobs.ledger import Ledger
 from jobtape._store.backends.interface import Entry
@@ -104,8 +104,8 @@ class CountedTasks:
 
     @property
     def vanished(self) -> int:
-        """How many have no tape, though their batch has finished."""
-        return sum(count for task, count in self.facts if not task.attempts and states.task_state(task) == LOST)
+        """How many have no tape from their last round, though their batch has finished."""
+        return sum(count for task, count in self.facts if states.has_vanished(task))
 
     def __iter__(self) -> Iterator[tuple[int, str, str | None, Sequence[TapeRow]]]:
         """Yields each task's place, state, reason and attempts, in order. An index is read when it is reached."""
