@@ -3,17 +3,18 @@
 import codecs
 import collections
 import contextlib
+import copy
 import functools
 import gzip
+import importlib
 import io
 import itertools
 import os
 import re
 import shlex
 import tempfile
-import zlib
-from collections.abc import Callable, Iterable, Iterator
-from typing import IO, Any
+from collections.abc import Iterable, Iterator
+from typing import IO, Any, Self
 
 from jobtape._base.errors import InvalidArgument, NotFound, describe
 from jobtape._base.text import guess_encoding, is_wide, say, storable
@@ -29,15 +30,18 @@ _STDIN = "-"
 _SNIFF_BYTES = 8 * KIB
 _COUNT_LINES_WITHIN_BYTES = 32 * MIB
 _CONTROLS = bytes([*range(1, 7), *range(14, 27), *range(28, 32)])
-_COMPRESSIONS: dict[bytes | tuple[bytes, ...], tuple[str, Callable[[Any], Any] | None]] = {
-    b"\x1f\x8b": ("zless", gzip.open),
-    (b"\x28\xb5\x2f\xfd", b"\x50\x2a\x4d\x18", b"\x5a\x2a\x4d\x18"): ("zstdless", zstd.open),
+_TAIL_BYTES = 64 * KIB
+# Each has its pager and its module. Some builds of Python lack lzma or bz2, so those are loaded only when needed.
+_COMPRESSIONS: dict[bytes | tuple[bytes, ...], tuple[str, Any]] = {
+    b"\x1f\x8b": ("zless", gzip),
+    (b"\x28\xb5\x2f\xfd", b"\x50\x2a\x4d\x18", b"\x5a\x2a\x4d\x18"): ("zstdless", zstd),
+    b"\xfd7zXZ\0": ("xzless", "lzma"),
+    tuple(b"BZh%d1AY&SY" % level for level in range(1, 10)): ("bzless", "bz2"),
 }
-_LOG_NAME = re.compile(
-    r"(?:\b|_)(?:(?:std)?(?:out|err)|log|output|error|[oe]\d+|OU|ER)(?:[.-]\d+|\.txt)?(?:\.gz|\.zst)?$"
-)
+_PACKED = r"(?:\.gz|\.zst|\.xz|\.bz2)?$"
+_LOG_NAME = re.compile(r"(?:\b|_)(?:(?:std)?(?:out|err)|log|output|error|[oe]\d+|OU|ER)(?:[.-]\d+|\.txt)?" + _PACKED)
 # job.out and job.err, or job.o123 and job.e123, are the two streams of one attempt.
-_STREAM_SUFFIX = re.compile(r"\.(?:(?:std)?(?:out|err)|[oe](\d+(?:[.-]\d+)?)|OU|ER)(?:\.gz|\.zst)?$")
+_STREAM_SUFFIX = re.compile(r"\.(?:(?:std)?(?:out|err)|[oe](\d+(?:[.-]\d+)?)|OU|ER)" + _PACKED)
 
 
 class _Scratch:
@@ -69,27 +73,33 @@ class FileLog:
         is_regular = path != _STDIN and os.path.isfile(path)
         with open(0 if path == _STDIN else path, "rb", closefd=path != _STDIN) as file:
             magic = file.peek(4)
-            pager, decompress = next(
-                (how for known, how in _COMPRESSIONS.items() if magic.startswith(known)), ("less", None)
-            )
-            chunks = _chunks(decompress(file) if decompress else file, self.source)
+            pager, codec = next((how for mark, how in _COMPRESSIONS.items() if magic.startswith(mark)), ("less", None))
+            codec = importlib.import_module(codec) if isinstance(codec, str) else codec
+            chunks = _chunks(codec.open(file) if codec else file, self.source)
             head = next(chunks, b"")
             encoding = _wide_encoding(head)
             self.is_binary = not encoding and _is_binary(head)
             self._pager = pager if is_regular and not encoding else None
             size = os.fstat(file.fileno()).st_size
-            if (decompress or encoding or not is_regular) and not self.is_binary:
+            if (codec or encoding or not is_regular) and not self.is_binary:
                 text: Iterable[bytes] = itertools.chain([head], chunks)
                 self._copy = scratch.add(
                     map(str.encode, codecs.iterdecode(text, encoding, "replace")) if encoding else text
                 )
                 size = self._copy.end - self._copy.start
+        self.size = size
         self.held = [Span(0, size)] if size and not self.is_binary else []
+
+    def part(self, span: Span) -> Self:
+        """Returns a log that holds only some of this one's lines, at the same cursors."""
+        part = copy.copy(self)
+        part.held = [span] if span.start < span.end else []
+        return part
 
     def read(self, start: int, end: int) -> bytes:
         """Reads a range with secrets masked, since `why` quotes it."""
         first = max(0, start - REACH_BYTES)
-        data = self._read_raw(first, min(end + REACH_BYTES, self.held[0].end))
+        data = self._read_raw(first, min(end + REACH_BYTES, self.size))
         return self._masker.mask(data)[start - first : end - first]
 
     def _read_raw(self, start: int, end: int) -> bytes:
@@ -111,16 +121,78 @@ class FileLog:
         pass
 
 
-@contextlib.contextmanager
-def attempts_in(paths: Iterable[str], exit_code: int | None) -> Iterator[list[AttemptEvidence]]:
-    """Gives an attempt for each file or pair of files. A folder stands for the text files in it, at any depth."""
-    with contextlib.ExitStack() as stack:
-        scratch, masker = _Scratch(stack), own_masker()
+class LogOpener:
+    """Opens log files, which can be read until `stack` is closed."""
+
+    def __init__(self, stack: contextlib.ExitStack) -> None:
+        self._scratch, self._masker = _Scratch(stack), own_masker()
+
+    def open(self, path: str) -> FileLog:
+        try:
+            return FileLog(path, self._scratch, self._masker)
+        except (OSError, ImportError) as error:
+            raise InvalidArgument(f"cannot read {path}: {describe(error)}") from None
+
+    def open_those_there(self, paths: Iterable[str]) -> list[FileLog]:
+        """Opens each regular file once, whatever its names, and warns of any that cannot be read."""
+        logs, by_real_path = [], dict[str, str]()
+        for path in filter(os.path.isfile, paths):
+            by_real_path.setdefault(os.path.realpath(path), path)
+        for path in by_real_path.values():
+            try:
+                logs.append(self.open(path))
+            except InvalidArgument as error:
+                say(str(error))
+        return logs
+
+    def attempts(self, paths: Iterable[str], exit_code: int | None) -> list[AttemptEvidence]:
+        """Returns an attempt for each file or pair of files. A folder stands for the text files in it, at any depth."""
         by_attempt = collections.defaultdict(list)
         for path in dict.fromkeys(paths):
-            for log in _logs_under(path, scratch, masker) if os.path.isdir(path) else [_open(path, scratch, masker)]:
+            for log in self._logs_under(path) if os.path.isdir(path) else [self.open(path)]:
                 by_attempt[_STREAM_SUFFIX.sub(r"/\1", log.source)].append(log)
-        yield [_attempt(logs, exit_code) for logs in by_attempt.values()]
+        return [_attempt(logs, exit_code) for logs in by_attempt.values()]
+
+    def _logs_under(self, folder: str) -> list[FileLog]:
+        paths = []
+        for parent, folders, names in os.walk(folder):
+            folders[:] = [name for name in folders if not name.startswith(".")]
+            paths += [os.path.join(parent, name) for name in names]
+        paths = sorted(filter(os.path.isfile, paths))
+        # Scripts, settings and data often lie beside the logs, and are full of words that look like errors.
+        visible = [path for path in paths if not os.path.basename(path).startswith(".")]
+        logs = self.open_those_there(list(filter(is_named_like_a_log, paths)) or visible)
+        if not (logs := [log for log in logs if not log.is_binary]):
+            raise NotFound(f"there are no logs in {folder}")
+        return logs
+
+
+@contextlib.contextmanager
+def attempts_in(paths: Iterable[str], exit_code: int | None) -> Iterator[list[AttemptEvidence]]:
+    with contextlib.ExitStack() as stack:
+        yield LogOpener(stack).attempts(paths, exit_code)
+
+
+def is_named_like_a_log(path: str) -> bool:
+    return _LOG_NAME.search(os.path.basename(path)) is not None
+
+
+def modified_us(path: str) -> int:
+    """Returns when a file was last written, or 0 if it is not there."""
+    try:
+        return os.stat(path).st_mtime_ns // 1000
+    except (OSError, ValueError):
+        return 0
+
+
+def tail_of(path: str, size: int = _TAIL_BYTES) -> bytes:
+    """Returns a regular file's last bytes, unmasked, or nothing if it cannot be read."""
+    with contextlib.suppress(OSError):
+        if os.path.isfile(path):
+            with open(path, "rb") as file:
+                file.seek(max(0, os.fstat(file.fileno()).st_size - size))
+                return file.read(size)
+    return b""
 
 
 def _attempt(logs: list[FileLog], exit_code: int | None) -> AttemptEvidence:
@@ -133,37 +205,14 @@ def _attempt(logs: list[FileLog], exit_code: int | None) -> AttemptEvidence:
     )
 
 
-def _open(path: str, scratch: _Scratch, masker: Masker) -> FileLog:
-    try:
-        return FileLog(path, scratch, masker)
-    except OSError as error:
-        raise InvalidArgument(f"cannot read {path}: {describe(error)}") from None
-
-
-def _logs_under(folder: str, scratch: _Scratch, masker: Masker) -> list[FileLog]:
-    paths = []
-    for parent, folders, names in os.walk(folder):
-        folders[:] = [name for name in folders if not name.startswith(".")]
-        paths += [os.path.join(parent, name) for name in names if not name.startswith(".")]
-    paths = sorted(filter(os.path.isfile, paths))
-    logs = []
-    # Scripts and data often lie beside the logs, and are full of words that look like errors.
-    for path in [path for path in paths if _LOG_NAME.search(os.path.basename(path))] or paths:
-        try:
-            logs.append(_open(path, scratch, masker))
-        except InvalidArgument as error:
-            say(str(error))
-    if not (logs := [log for log in logs if not log.is_binary]):
-        raise NotFound(f"there are no logs in {folder}")
-    return logs
-
-
 def _chunks(file: io.BufferedIOBase, source: str) -> Iterator[bytes]:
     """Yields a file's bytes. A killed job leaves its compressed log cut short, so damage only draws a warning."""
     try:
         yield file.read(_SNIFF_BYTES) if isinstance(file, io.BufferedReader) else file.read1(_SNIFF_BYTES)
         yield from iter(lambda: file.read1(MIB), b"")
-    except (EOFError, gzip.BadGzipFile, zlib.error, zstd.ZstdError):
+    except Exception:  # Each kind of compression has errors of its own.
+        if isinstance(file, io.BufferedReader):
+            raise
         say(f"{source} is cut short or damaged, so its end is missing")
 
 

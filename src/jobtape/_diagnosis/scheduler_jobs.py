@@ -1,18 +1,23 @@
-"""The evidence for `why SCHEDULER:ID`: the job's tapes, or else the scheduler's word and the job's output files."""
+"""The evidence for `why SCHEDULER:ID`: the job's tapes, or else the scheduler's word and the job's output files.
 
+A `Witness` adds a scheduler's word to logs that only name their job.
+"""
+
+import collections
 import contextlib
 import functools
 import itertools
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple, Self
 
-from jobtape._base.errors import NotFound, StoreUnavailable
+from jobtape._base.errors import NotFound, Refused, StoreUnavailable
 from jobtape._base.units import SECOND_US, now_us
 from jobtape._diagnosis import tapes
 from jobtape._diagnosis.diagnosis import CauseRank, diagnose
 from jobtape._diagnosis.evidence import AttemptEvidence, EndEvidence, Explanation, Log
-from jobtape._diagnosis.log_files import attempts_in
+from jobtape._diagnosis.log_files import attempts_in, modified_us
 from jobtape._diagnosis.rules import Rulebook
 from jobtape._format import keys
 from jobtape._format.launches import COMPLETED, ENDED, Report
@@ -22,14 +27,16 @@ from jobtape._jobs import placeholder_tapes
 from jobtape._jobs.catalog import Catalog
 from jobtape._jobs.confirmation import is_script
 from jobtape._jobs.job import StoredJob
+from jobtape._jobs.scheduler_answers import JOB_ID, Patience, SchedulerAnswers
 from jobtape._jobs.scheduler_verdicts import is_same_job, verdict_of
 from jobtape._jobs.verdict_pages import default_name_of, element_of, label_of
-from jobtape._schedulers import scheduler_named
+from jobtape._schedulers import scheduler_named, schedulers_with_history
 from jobtape._schedulers.interface import JobInfo
 from jobtape._store.tape import StoredTape
 from jobtape._system import host
 
 _CLOCK_SLACK_US = 300 * SECOND_US
+_PATIENCE_BESIDE_LOGS = Patience(60, 10, is_shared=False)
 
 
 class SchedulerJob:
@@ -79,41 +86,16 @@ class SchedulerJob:
             is_completed = report.verdict == COMPLETED
             if element not in taped:
                 for earlier in inquiry.earlier_runs:
-                    yield self._attempt(inquiry, earlier, [])._replace(is_recovered=is_completed)
+                    yield _attempt_of(self._scheduler, inquiry, earlier, [])._replace(is_recovered=is_completed)
             if report.phase != ENDED or element in failed or (is_completed and element in scripts):
                 continue
             paths = [path for path in inquiry.output_paths if os.path.isfile(path) and os.access(path, os.R_OK)]
             logs = [log for one in stack.enter_context(attempts_in(paths, None)) for log in one.logs()]
-            attempt = self._attempt(inquiry, report, logs)
+            attempt = _attempt_of(self._scheduler, inquiry, report, logs)
             if is_completed and (trouble := self._trouble_in(attempt, rulebook, len(self._inquiries))):
                 yield trouble
             elif not (is_completed and element in taped):
                 yield attempt
-
-    def _attempt(self, inquiry: JobInfo, report: Report, logs: list[Log]) -> AttemptEvidence:
-        label = label_of((self._scheduler, inquiry.id, inquiry.array_index))
-        outcome = placeholder_tapes.outcome_of(report, False, bool(logs))
-        explanation = Explanation(outcome.cause, report.text) if outcome.cause else tapes.explanation_in(report)
-        said = f"{scheduler_named(self._scheduler).title} says: {report.text}"
-        remark = said if logs else f"{said}; {next(iter(inquiry.output_paths), 'its output')} cannot be read here"
-        return AttemptEvidence(
-            source=label,
-            task=label,
-            has_failed=report.verdict != COMPLETED,
-            logs=functools.partial(list, logs),
-            ending=EndEvidence(
-                report.exit_code,
-                report.signal,
-                explanation,
-                scheduler=self._scheduler,
-                remark=remark,
-                has_verdict=True,
-                lacks_output=not logs,
-            ),
-            host=report.host,
-            start_us=report.start_us or 0,
-            end_us=report.end_us or 0,
-        )
 
     def _trouble_in(self, attempt: AttemptEvidence, rulebook: Rulebook, elements: int) -> AttemptEvidence | None:
         """Looks for a failure in a successful job's output, since a script may exit 0 after a command has failed."""
@@ -144,3 +126,112 @@ class SchedulerJob:
             return False
         verdict = self._verdicts.get(element)
         return (not self._only or element[2] in self._only) and (not verdict or is_same_job(verdict, tape.start))
+
+
+def _attempt_of(scheduler: str, inquiry: JobInfo, report: Report, logs: list[Log]) -> AttemptEvidence:
+    label = label_of((scheduler, inquiry.id, inquiry.array_index))
+    outcome = placeholder_tapes.outcome_of(report, False, bool(logs))
+    explanation = Explanation(outcome.cause, report.text) if outcome.cause else tapes.explanation_in(report)
+    said = f"{scheduler_named(scheduler).title} says: {report.text}"
+    remark = said if logs else f"{said}; {next(iter(inquiry.output_paths), 'its output')} cannot be read here"
+    return AttemptEvidence(
+        source=label,
+        task=label,
+        has_failed=report.verdict != COMPLETED,
+        logs=functools.partial(list, logs),
+        ending=EndEvidence(
+            report.exit_code,
+            report.signal,
+            explanation,
+            scheduler=scheduler,
+            remark=remark,
+            has_verdict=True,
+            lacks_output=not logs,
+        ),
+        host=report.host,
+        start_us=report.start_us or 0,
+        end_us=report.end_us or 0,
+    )
+
+
+class JobClue(NamedTuple):
+    """The job that a log says it is from, and a time in which that job was alive. Its `scheduler` may be unknown."""
+
+    scheduler: str | None
+    id: str
+    array_index: int | None
+    since_us: int
+    until_us: int
+
+    @classmethod
+    def of(cls, scheduler: str | None, text: str, since_us: int, until_us: int) -> Self | None:
+        """Reads an id such as `12`, `12_3` or `12[3]`, even within what a submit command printed."""
+        found = re.search(rf"(?<!\w)({JOB_ID})(?!\d)(?:[_.[](\d{{1,9}}))?", text)
+        return found and cls(scheduler, found[1], int(found[2]) if found[2] else None, since_us, until_us)
+
+    @classmethod
+    def in_name_of(cls, path: str) -> Self | None:
+        """Reads the name that a scheduler gives an output file by default."""
+        for scheduler in (one for one in schedulers_with_history() if "{}" in one.output_file_hint):
+            pattern = re.escape(scheduler.output_file_hint).replace("NAME", ".+").replace(r"\{\}", r"([\d_.]+)")
+            if found := re.fullmatch(pattern, os.path.basename(path)):
+                return cls.of(scheduler.name, found[1], modified_us(path), modified_us(path))
+        return None
+
+    @property
+    def label(self) -> str:
+        return label_of((self.scheduler, self.id, self.array_index)) if self.scheduler else f"job {self.id}"
+
+    def fits(self, info: JobInfo) -> bool:
+        """Whether this is the job. Ids come round again, and a log may have been copied from another cluster."""
+        first_us, last_us = info.report.submit_us or info.report.start_us, info.report.end_us or now_us()
+        is_in_time = first_us and first_us - _CLOCK_SLACK_US <= self.until_us
+        return bool(is_in_time) and self.since_us <= last_us + _CLOCK_SLACK_US
+
+
+class Witness:
+    """Asks the schedulers that this host has about the jobs that logs name. `running` counts those still going."""
+
+    def __init__(self, rulebook: Rulebook, notify: Callable[[str], None]) -> None:
+        self.running = 0
+        self._rulebook, self._notify, self._answers = rulebook, notify, SchedulerAnswers()
+        self._found: dict[JobClue | None, tuple[str, JobInfo]] = {}
+
+    def ask(self, clues: Iterable[JobClue]) -> None:
+        """Asks each scheduler once, for all the jobs that may be its own."""
+        clues = list(clues)
+        for scheduler in schedulers_with_history():
+            if not (own := [clue for clue in clues if clue.scheduler in (scheduler.name, None)]):
+                continue
+            infos = collections.defaultdict(list)
+            answers = self._answers.get(scheduler.name, {clue.id for clue in own}, _PATIENCE_BESIDE_LOGS)
+            for job_id, answer in answers.items():
+                for info in answer.inquiries:
+                    infos[job_id, info.array_index].append(info)
+            for clue in own:
+                for info in filter(clue.fits, infos[clue.id, clue.array_index]):
+                    self._found[clue] = scheduler.name, info
+            trouble = self._answers.trouble.get(scheduler.name)
+            if trouble and not isinstance(trouble.error, Refused):  # It is refused if this host has no such scheduler.
+                self._notify(f"cannot ask {scheduler.title}, so this is from the logs alone: {trouble.error}")
+
+    def output_paths(self, clue: JobClue | None) -> tuple[str, ...]:
+        return self._found[clue][1].output_paths if clue in self._found else ()
+
+    def with_verdict(self, attempt: AttemptEvidence, clue: JobClue | None) -> AttemptEvidence | None:
+        """Adds what the scheduler said to an attempt, or returns None if that has not ended."""
+        if clue not in self._found:
+            return attempt
+        scheduler, info = self._found[clue]
+        attempt = attempt._replace(host=info.report.host)
+        if info.report.phase != ENDED:
+            self.running += not attempt.has_failed
+            return attempt if attempt.has_failed else None
+        if info.report.verdict == COMPLETED:  # A script may exit 0 after a command has failed.
+            diagnosis = None if attempt.has_failed else diagnose(self._rulebook, attempt, 0)
+            is_well = not attempt.has_failed and (diagnosis is None or diagnosis.rank is CauseRank.SILENT)
+            return attempt._replace(has_failed=False) if is_well else attempt
+        own, said = attempt.ending, _attempt_of(scheduler, info, info.report, list(attempt.logs())).ending
+        if own.exit_code is not None or own.signal:  # The job's status may be only a wrapper's.
+            said = said._replace(exit_code=own.exit_code, signal=own.signal, remark=own.remark)
+        return attempt._replace(has_failed=True, ending=said._replace(explanation=said.explanation or own.explanation))

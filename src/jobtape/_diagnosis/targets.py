@@ -1,4 +1,7 @@
-"""Finds the attempts behind what a user names, and explains them. A target is a REF, a log file or a scheduler's id."""
+"""Finds the attempts behind what a user names, and explains them.
+
+A target is a REF, a scheduler's id, an export, a log file, a folder of logs, or a workflow's folder.
+"""
 
 import contextlib
 import functools
@@ -8,18 +11,18 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from jobtape._base.errors import Error, InvalidArgument, NotFound, StoreUnavailable
-from jobtape._base.settings import store_flag
-from jobtape._base.units import GIB
+from jobtape._base.settings import Settings, store_flag
+from jobtape._base.units import GIB, count_of
 from jobtape._diagnosis import tapes
 from jobtape._diagnosis.evidence import AttemptEvidence
 from jobtape._diagnosis.findings import Finding, explain
-from jobtape._diagnosis.rules import load_rules
+from jobtape._diagnosis.rules import Rulebook, load_rules
 from jobtape._format import keys
 from jobtape._format.names import LAST
 from jobtape._format.records import RUNNING
 from jobtape._jobs.catalog import Catalog, open_catalog
 from jobtape._jobs.job import StoredJob
-from jobtape._jobs.refs import Selection, parse_ref
+from jobtape._jobs.refs import Ref, Selection, parse_ref
 from jobtape._jobs.scheduler_answers import Patience
 from jobtape._jobs.verdict_pages import element_named, label_of
 from jobtape._schedulers import schedulers_with_history
@@ -33,10 +36,11 @@ Target = str | os.PathLike[str]
 
 MAX_BYTES_PER_LOG = 16 * GIB
 
+_LOGS_NAMED = 3
 _PATIENCE = Patience(60, 25, is_shared=False)  # The scheduler may be the only witness, and accounting can be slow.
 _SCHEDULER_NAMES = "|".join(scheduler.name for scheduler in schedulers_with_history())
 _SCHEDULER_ID = re.compile(rf"({_SCHEDULER_NAMES}):(\d[^/@]*)")
-_LOOKS_LIKE_A_PATH = re.compile(r"^[./~]|\.(?:out|err|log|txt|gz|zst|[oe]\d+)$")
+_LOOKS_LIKE_A_PATH = re.compile(r"^[./~]|\.(?:out|err|log|txt|gz|zst|xz|bz2|zip|[oe]\d+)$")
 
 
 class WhyResult(NamedTuple):
@@ -65,15 +69,80 @@ def explain_targets(
     if exit_code is not None and not paths:
         raise InvalidArgument("--exit-code is for log files; a tape has its own")
     with contextlib.ExitStack() as stack:
-        attempts = jobs.attempts()
+        files = _FileTargets(stack, rulebook, credentials, notify)
+        if paths:
+            files.add(paths, exit_code)
+        stores = [jobs, *files.stores]
+        attempts = [attempt for one in stores for attempt in one.attempts()]
         for job in jobs.scheduler_jobs:
             attempts += job.unrecorded(rulebook, stack, store_flag(store))
-        if paths:
-            from jobtape._diagnosis.log_files import attempts_in
+        attempts += files.attempts
+        passed_over: list[AttemptEvidence] = []
 
-            attempts += stack.enter_context(attempts_in(paths, exit_code))
-        findings = explain(rulebook, attempts, MAX_BYTES_PER_LOG, jobs.successes)
-        return WhyResult(findings, len(attempts) + jobs.unread_successes, jobs.running(), jobs.vanished)
+        def successes() -> list[AttemptEvidence]:
+            return [attempt for one in stores for attempt in one.successes()]
+
+        findings = explain(rulebook, attempts, MAX_BYTES_PER_LOG, successes, passed_over)
+        if passed_over:
+            names = ", ".join(one.source for one in passed_over[:_LOGS_NAMED]) + ", …" * (
+                len(passed_over) > _LOGS_NAMED
+            )
+            notify(f"passed over {count_of(len(passed_over), 'log')} with no sign of failure or of success: {names}")
+        return WhyResult(
+            findings,
+            len(attempts) - len(passed_over) + sum(one.unread_successes for one in stores),
+            files.running + sum(one.running() for one in stores),
+            sum(one.vanished for one in stores),
+        )
+
+
+class _FileTargets:
+    """It collects the targets that are paths. Exports and recorded workflows go to `stores`, and are read as jobs."""
+
+    def __init__(
+        self, stack: contextlib.ExitStack, rulebook: Rulebook, credentials: str | None, notify: Callable[[str], None]
+    ) -> None:
+        self.attempts: list[AttemptEvidence] = []
+        self.stores: list[_JobTargets] = []
+        self.running = 0
+        self._stack, self._rulebook, self._credentials, self._notify = stack, rulebook, credentials, notify
+
+    def add(self, paths: Sequence[str], exit_code: int | None) -> None:
+        from jobtape._diagnosis.log_files import LogOpener
+        from jobtape._diagnosis.scheduler_jobs import JobClue, Witness
+        from jobtape._diagnosis.workflows import runs
+
+        opener, witness, plain = LogOpener(self._stack), Witness(self._rulebook, self._notify), []
+        for path in dict.fromkeys(paths):
+            if path.lower().endswith(".zip") and os.path.isfile(path):
+                self._add_store(path).add_every_job()
+            elif not (found := runs.find_run(path, opener, self._notify) if exit_code is None else None):
+                plain.append(path)
+            elif not (found.run.recorded_as and self._add_recorded_run(*found.run.recorded_as)):
+                self.attempts += runs.attempts_of(found, opener, witness, self._rulebook)
+        attempts = opener.attempts(plain, exit_code)
+        clues = [
+            next(filter(None, (JobClue.in_name_of(log.source) for log in one.logs() if exit_code is None)), None)
+            for one in attempts
+        ]
+        witness.ask(filter(None, clues))
+        self.attempts += filter(None, map(witness.with_verdict, attempts, clues))
+        self.running = witness.running
+
+    def _add_store(self, store: str | None) -> "_JobTargets":
+        self.stores.append(_JobTargets(store, self._credentials, self._notify, is_alone=False))
+        return self.stores[-1]
+
+    def _add_recorded_run(self, job: str, store: str) -> bool:
+        """Returns False if the run's tapes are not to be had, so that its logs must do."""
+        try:
+            self._add_store(None if store == Settings().location().url else store).add_job(job)
+        except Error as error:
+            self.stores.pop()
+            self._notify(f"its tapes cannot be read, so this is from its logs: {error}")
+            return False
+        self._notify(f"that run is the job {job}")
+        return True
 
 
 class _NamedTapes(NamedTuple):
@@ -127,6 +196,17 @@ class _JobTargets:
             raise
         if ref.job == LAST:
             self._notify(f"last is {selection.job.name}")
+        self._add_selection(selection)
+        return True
+
+    def add_job(self, name: str) -> None:
+        self._add_selection(Selection(self._catalog, Ref(name)))
+
+    def add_every_job(self) -> None:
+        for name in list(self._catalog.recent_names()):
+            self.add_job(name)
+
+    def _add_selection(self, selection: Selection) -> None:
         if note := selection.job.scheduler_note:
             self._notify(note)
         if selection.job.counted and not selection.job.has_only_successes:
@@ -135,7 +215,6 @@ class _JobTargets:
             self.unread_successes, self.vanished = counted.attempts.total(), counted.vanished
         self._parts.append(self._part(selection))
         self.vanished += sum(task.has_vanished for task in selection.job.tasks)
-        return True
 
     def attempts(self) -> list[AttemptEvidence]:
         """Returns each attempt once, however many targets name it."""
