@@ -122,7 +122,7 @@ def test_every_example_has_a_test_and_every_block_parses(name):
                 command.make_context(context.info_name, rest)
         elif language in ("", "text"):
             assert not re.search(r"(?m)^\W*(jobtape [a-z]|import )", text), "name this example's language"
-        elif language not in ("r", "yaml"):  # Their pages' tests give these to R and to Dagster.
+        elif language not in ("r", "yaml", "groovy"):  # Their pages' tests give these to R, Dagster and bash.
             {"python": ast.parse, "toml": tomllib.loads, "json": json.loads}[language](text)
 
 
@@ -458,6 +458,55 @@ def test_executor_with_servers(jt, page, slurm):
     assert {len(task["attempts"]) for task in jt.json("show", "fit")["tasks"]} == {1}
     crash = "import jobtape, os\nfuture = jobtape.Executor().submit(os.abort)"
     assert page.run("TaskFailed", crash).startswith("crash ")
+
+
+@slow
+@pytest.mark.skipif(not all(map(importlib.util.find_spec, ("snakemake", "submitit"))), reason="needs both managers")
+@follows_its_page
+def test_workflows_with_servers(jt, page, slurm):
+    program("bin/snakemake", f'exec {shlex.join(python("import snakemake.cli as cli; cli.main()"))} "$@"')
+    Path("Snakefile").write_text("""
+rule all:
+    input: "S1.bam"
+rule align:
+    output: "{sample}.bam"
+    log: "{sample}.log"
+    threads: 2
+    resources: mem_mb=lambda wildcards, attempt: 400 + attempt, runtime=5, slurm_extra="'--comment=mine --nice=0'"
+    shell: "exec &> {log}; scontrol show job $SLURM_JOB_ID; [ $SLURM_MEM_PER_NODE = 402 ] || samtoolz; touch {output}"
+""")
+    page.means["--jobs 50"] = "--jobs 50 --retries 1"
+    shown = page.run("--executor jobtape")
+    assert "missing-executable: command not found: samtoolz. More: jobtape why rnaseq/align.S1" in shown
+    assert all(asked in shown for asked in ("CPUs/Task=2", "MinMemoryNode=402M", "Comment=mine"))
+    job = jt.json("show", "rnaseq")
+    first, second = next(task["attempts"] for task in job["tasks"] if task["task"] == "align.S1")
+    assert (job["state"], first["state"], second["state"]) == ("succeeded", "failed", "succeeded")
+    assert first["host"] != second["host"] and Path("S1.bam").exists()
+    assert "missing-executable (recovered)" in page.run("jobtape why .")
+
+    assert "[1024, 9]" in page.run("submitit.AutoExecutor")
+    wait_for(lambda: not slurm.run("squeue", "-h"))
+    job = jt.json("show", "last")
+    assert job["job"].startswith("slurm-") and [task["state"] for task in job["tasks"]] == ["succeeded"] * 2
+
+
+def test_the_nextflow_recipe_records_what_a_wrapper_launches(jt):
+    """The wrapper is cut down to the parts that the recipe relies on."""
+    (recipe,) = (text.split('"""')[1] for language, text in blocks_of("workflows") if language == "groovy")
+    recipe = re.sub(r"\$\{task.*\}", "ALIGN (S1)", recipe.replace("${workflow.runName}", "run")).replace("\\$", "$")
+    Path(".command.run").write_text(f"""set -eu
+nxf_launch() {{ bash -c 'pwd; exit 3'; }}
+nxf_main() {{
+{recipe}
+mkdir scratch; cd scratch; nxf_launch
+}}
+${{1:-nxf_main}}
+""")
+    path = f"{os.path.dirname(JOBTAPE)}:{os.environ['PATH']}"
+    ran = subprocess.run(["bash", ".command.run"], capture_output=True, env=os.environ | {"PATH": path})
+    assert (ran.returncode, ran.stdout) == (3, f"{jt.folder}/scratch\n".encode())
+    assert jt("logs", "run/ALIGN (S1)").stdout == ran.stdout
 
 
 @slow
