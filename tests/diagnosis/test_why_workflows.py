@@ -92,6 +92,7 @@ class TestSnakemake:
     def test_a_rule_with_no_log_is_read_in_the_file_that_the_terminal_went_to(self):
         start, rest = self.start(1, "A", log=False), self.raised("A") + self.error(1, "A") + self.FAILED
         log = self.run(start, rest)
+        write("mention.log", f"{NO_SPACE}see {log}\n")
         assert jobtape.why(".")[0].summary.startswith("exit 1, and the rule has no log")
         write("run.log", f"Building DAG of jobs...\n{start}{NO_SPACE}{rest}Complete log: {log}\n")
         assert told() == {"align.A.1": ("disk-full", False)}

@@ -68,9 +68,11 @@ def fullest_copy(path: str) -> str:
     name, ended_us = os.fsencode(os.path.basename(path)), modified_us(path)
     for other in sorted(glob.glob(os.path.join(glob.escape(_folder_of(path)), "*"))):
         is_likely = is_named_like_a_log(other) and abs(modified_us(other) - ended_us) < _SAME_MOMENT_US
-        if is_likely and name in (text := tail_of(other, _LARGEST_COPY_BYTES)) and len(text) < _LARGEST_COPY_BYTES:
-            is_of_one_run = text.count(b"Building DAG of jobs") == tail_of(path, len(text)).count(b"Building DAG of")
-            return os.path.normpath(other) if is_of_one_run else path
+        if is_likely and name in tail_of(other):
+            # It must have each entry of this run, and none of another.
+            own, copied = (_TIME.findall(tail_of(one, _LARGEST_COPY_BYTES)) for one in (path, other))
+            if own and own == copied:
+                return os.path.normpath(other)
     return path
 
 
