@@ -258,6 +258,7 @@ class TestFiles:
         scripts = ("echo step 1; exit 3", "echo step 1", "echo step 1; exit 4", "echo step 1; sleep 99")
         failed, _, copied, going = (submit(slurm, script, "slurm-%j.out") for script in scripts)
         wait_for(lambda: slurm.run("squeue", "-h", "-o", "%i %T").split() == [going, "RUNNING"])
+        wait_for(Path(f"slurm-{going}.out").exists)
         os.utime(f"slurm-{copied}.out", (1e9, 1e9))  # It is from another job that had this id.
         result, notices = with_notices(*map(str, Path().glob("slurm-*.out")))
         (finding,) = result.findings
