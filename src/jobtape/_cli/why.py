@@ -24,7 +24,8 @@ def why(
 ) -> None:
     """Say why a job failed, and quote the evidence.
 
-    It also reads logs that jobtape never recorded: files (.gz and .zst too), folders, or - for standard input.
+    It also reads logs that jobtape never recorded: files (compressed too), folders, or - for standard input.
+    In a Snakemake or Nextflow folder, it follows the newest run to the steps that failed.
     If a scheduler ran the job, it asks the scheduler too, and stores the answer.
 
     \b
