@@ -41,7 +41,7 @@ def test_every_rule_matches_its_examples_and_no_earlier_rule_takes_them():
 
 
 def test_every_cause_has_a_rule():
-    assert {rule.cause for rule in RULEBOOK.rules} == set(ADVICE)
+    assert {rule.cause for rule in RULEBOOK.rules} == set(ADVICE) - {"hang"}  # Only a look shows a hang.
 
 
 def test_the_labelled_logs():

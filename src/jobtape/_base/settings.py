@@ -18,7 +18,18 @@ CLOUDS = {"s3": S3, "s3a": S3, "gs": GCS, "az": AZURE, "azure": AZURE, "abfs": A
 
 S3_ENDPOINT_VARIABLES = ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT")
 
-_FROM_ENVIRONMENT = ("store", "credentials", "spool", "spool_size", "cache", "cache_size", "keep", "ship_every")
+_FROM_ENVIRONMENT = (
+    "store",
+    "credentials",
+    "spool",
+    "spool_size",
+    "cache",
+    "cache_size",
+    "keep",
+    "ship_every",
+    "stall",
+    "kill_stalled",
+)
 _FROM_CONFIG = (*_FROM_ENVIRONMENT, "segment_size")
 _RAYS_USUAL_BACKUPS = 5
 _DATA_BYTES = 16 * MIB
@@ -54,6 +65,14 @@ class Limits(msgspec.Struct, frozen=True):
     spool_bytes: int = 2 * GIB
     ship_every_s: float = 5.0
     data_bytes: int | None = None
+
+
+class StallPolicy(msgspec.Struct, frozen=True):
+    """When a silent job is looked at, if ever. Only a user who has asked for looks has them stop a thread."""
+
+    after_s: float | None = 600.0
+    kills: bool = False
+    may_attach: bool = False
 
 
 class Settings:
@@ -97,6 +116,13 @@ class Settings:
             self._get("ship_every", parse_positive_duration, usual.ship_every_s),
             None if self._get("keep", lambda _: True, False) else _DATA_BYTES,  # A given --keep holds for data too.
         )
+
+    def stall(self) -> StallPolicy:
+        after_s = self._get("stall", _parse_stall, StallPolicy().after_s)
+        kills = self._get("kill_stalled", _parse_switch, False)
+        if after_s is None and self._given.get("kill_stalled"):
+            raise InvalidArgument("--kill-stalled needs a --stall that is not off")
+        return StallPolicy(after_s, kills, after_s is not None and (kills or self._get("stall", lambda _: True, False)))
 
     def _get(self, name: str, parse: Callable[[Any], T], default: T, from_ray: object = None) -> T:
         variable = f"JOBTAPE_{name.upper()}"
@@ -233,6 +259,16 @@ def _parse_keep(value: str | int) -> int | None:
     if (size := parse_size(value)) == 0:
         raise InvalidArgument("0 would keep nothing; write all to keep everything")
     return size
+
+
+def _parse_stall(value: Any) -> float | None:
+    return None if value is False or str(value).strip().lower() == "off" else parse_positive_duration(value)
+
+
+def _parse_switch(value: object) -> bool:
+    if (word := str(value).strip().lower()) not in ("true", "1", "false", "0"):
+        raise InvalidArgument(f"{value!r} is neither true nor false")
+    return word in ("true", "1")
 
 
 def _size_of_at_least(least: int) -> Callable[[str | int], int]:

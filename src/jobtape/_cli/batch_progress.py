@@ -16,7 +16,7 @@ from jobtape._base.text import printable, say
 from jobtape._base.units import count_of
 from jobtape._batch.client import create_single_task, drive_with_output, start_detached
 from jobtape._batch.driver.driver import Driver
-from jobtape._format.records import CANCELLED, FAILED, LOST, OUT_OF_TIME, PENDING, RUNNING, STATES, SUCCEEDED
+from jobtape._format.records import CANCELLED, FAILED, HUNG, LOST, OUT_OF_TIME, PENDING, RUNNING, STATES, SUCCEEDED
 from jobtape._jobs.catalog import Catalog
 from jobtape._runner.outcomes import EXIT_OWN_FAILURE, EXIT_TIME_LIMIT
 from jobtape._system.own_processes import exit_with
@@ -157,6 +157,6 @@ def _final_status(driver: Driver, store: str | None, is_quiet: bool) -> int:
         os.write(2, format_failure(tape, store_flag(store), is_quiet))
     if outcome is None:
         return EXIT_OWN_FAILURE
-    if outcome.reason == OUT_OF_TIME:
+    if outcome.reason in (OUT_OF_TIME, HUNG):
         return EXIT_TIME_LIMIT
     return -outcome.signal if outcome.signal else outcome.exit_code or EXIT_OWN_FAILURE

@@ -9,7 +9,7 @@ import click
 
 from jobtape._base.errors import InvalidArgument
 from jobtape._base.text import printable, say
-from jobtape._base.units import count_of
+from jobtape._base.units import count_of, format_duration
 from jobtape._cli.lookup import complete_ref, select
 from jobtape._cli.options import json_option, state_option, store_options, whole_number
 from jobtape._cli.printing import (
@@ -34,6 +34,7 @@ if TYPE_CHECKING:
 
 _JOBS_SHOWN = 20
 _TASKS_PER_PAGE = 2000
+_QUIET_FROM_S = 20  # An object store gets output only every 15 s.
 
 
 @click.command()
@@ -96,6 +97,8 @@ def _job_row(job: StoredJob) -> list[str]:
     origin, status = job.origin, job.status
     counts = ", ".join(f"{n} {state}" for state, n in status.counts.items())
     counts += "; no driver" * status.lacks_driver + "; not confirmed" * (not status.is_confirmed)
+    if quiet := _describe_quiet(summaries.quiet_s(job.newest)):
+        counts += f"; {quiet}"
     return [job.name, status.state, local_time(origin.time_us), elapsed(summaries.spans_us(job)), origin.user, counts]
 
 
@@ -116,8 +119,12 @@ def _task_row(task: TaskRow) -> tuple[str, ...]:
     if not task.attempts:
         return task.name, task.state, "", "", "", task.reason or "", values
     last = task.attempts[-1]
-    took = duration(last.start_us, last.end_us)
-    return task.name, task.state, str(last.number), last.host, took, task.reason or last.ending, values
+    took, note = duration(last.start_us, last.end_us), task.reason or last.ending or _describe_quiet(task.quiet_s)
+    return task.name, task.state, str(last.number), last.host, took, note, values
+
+
+def _describe_quiet(quiet_s: int | None) -> str:
+    return f"quiet for {format_duration(quiet_s)}" if quiet_s and quiet_s >= _QUIET_FROM_S else ""
 
 
 def _index_of(task: TaskRow) -> int:

@@ -133,6 +133,12 @@ tape_options = _option_group(
     ),
 )
 
+_STALL = (
+    _option("--stall", metavar="DURATION|off", help="Look for a hang after this long with no output.  [default: 10m]"),
+    _option("--kill-stalled/--no-kill-stalled", default=None, help="End a task that has surely hung."),
+)
+stall_options = _option_group("Recording options", *_STALL)
+
 process_options = _option_group(
     "Recording options",
     _option(
@@ -140,6 +146,7 @@ process_options = _option_group(
         metavar="DURATION",
         help="End each task after this long, as in 90s or 1h30m. auto goes by earlier runs.",
     ),
+    *_STALL,
     _option(
         "--merge/--no-merge",
         default=None,

@@ -51,7 +51,8 @@ def run(command: tuple[str, ...], detach: bool, **options: Any) -> int:
       jobtape run --on slurm --gpus 1 -- python train.py
 
     It runs as it would without jobtape, and jobtape ends as it did, by the same code or signal. 124 means that --time
-    ran out, and 125 that jobtape itself failed. With --on, an engine runs it, and the engine options apply.
+    or --kill-stalled ended it, and 125 that jobtape itself failed. With --on, an engine runs it, and the engine options
+    apply.
     """
     if options["on"]:
         from jobtape._cli.batch_progress import run_on_engine

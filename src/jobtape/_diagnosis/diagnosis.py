@@ -9,6 +9,7 @@ for as long as they show no cause, or only a consequence.
 import collections
 import enum
 import itertools
+import re
 import signal
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -17,7 +18,7 @@ from msgspec.structs import replace
 
 from jobtape._base.units import SECOND_US
 from jobtape._diagnosis import endings, line_analysis
-from jobtape._diagnosis.evidence import EXCEPTION, UNKNOWN, AttemptEvidence, EndEvidence, Explanation, Log
+from jobtape._diagnosis.evidence import EXCEPTION, HANG, UNKNOWN, AttemptEvidence, EndEvidence, Explanation, Log
 from jobtape._diagnosis.line_analysis import last_lines, template_of
 from jobtape._diagnosis.rules import Role, Rulebook
 from jobtape._diagnosis.scanner import BLOCK_BYTES, Hit, LinesAfterHit, LogScanner
@@ -28,6 +29,8 @@ _LINES_COMPARED = 30
 
 _ENDS_A_HANG = ("time-limit", "cancelled")
 _IMPOSED = ("time-limit", "preempted", "node-failure", "out-of-memory")
+_FOLLOWS_A_HANG = (*_ENDS_A_HANG, "network")
+_GAVE_UP_WAITING = re.compile(r"time[d ]*out", re.IGNORECASE)
 _LINES_THAT_SHOW_SURVIVAL = 2
 _ERROR_AND_ITS_TEXT = (Role.ERROR, Role.COMPLAINT)
 _READER_LEFT = "what read its output went away, as `| head` does"
@@ -157,6 +160,26 @@ def _supporting_hit(timeline: Timeline, cause_hit: Hit | None) -> Hit | None:
 
 
 def _judge(timeline: Timeline, ending: EndEvidence) -> Judgement:
+    """Puts a hang before whatever ended it, and an error that came before the silence before the hang."""
+    judgement = _judge_end(timeline, ending)
+    if not (silence := ending.silence) or not silence.conclusion.is_hung:
+        return judgement
+    before = [hit for hit in _without_wrappers(timeline.last) if hit.time_us <= silence.look.time_us]
+    if error := _first_error([hit for hit in before if not (hit.is_survivable or hit.is_mild or _is_played_down(hit))]):
+        return _by_line(error, CauseRank.ROOT)
+    hit, cause = judgement.hit, judgement.explanation.cause
+    if hit and hit.is_serious and hit.time_us > silence.look.time_us and not ending.vitals.signals:
+        is_unrelated = cause not in _FOLLOWS_A_HANG and not _GAVE_UP_WAITING.search(hit.quote.text)
+    else:
+        is_unrelated = cause in _IMPOSED and cause not in _ENDS_A_HANG and not (hit and hit in before)
+    if is_unrelated:
+        return judgement
+    odd = silence.conclusion.groups[0]
+    explanation = Explanation(HANG, silence.conclusion.summary, kind=repr((odd.state, odd.place or odd.program)))
+    return Judgement(explanation, CauseRank.ROOT if silence.is_suspect else CauseRank.SYMPTOM)
+
+
+def _judge_end(timeline: Timeline, ending: EndEvidence) -> Judgement:
     """Tries each kind of evidence, from the most to the least trustworthy."""
     if explanation := endings.certain(ending):
         return Judgement(explanation, CauseRank.ROOT)

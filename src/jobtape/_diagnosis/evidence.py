@@ -4,14 +4,16 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from jobtape._format import states
+from jobtape._format.hangs import Conclusion
 from jobtape._format.keys import Span
+from jobtape._format.looks import Look
 from jobtape._format.records import ResourceUsage
 from jobtape._schedulers import scheduler_named
 
 if TYPE_CHECKING:
     from jobtape._store.tape import StoredTape
 
-EXCEPTION, UNKNOWN = "exception", "unknown"
+EXCEPTION, HANG, UNKNOWN = "exception", "hang", "unknown"
 
 # A cause's advice is given when a rule has none of its own.
 ADVICE = {
@@ -22,6 +24,7 @@ ADVICE = {
     "out-of-memory": "Ask for more memory, or hold less at once.",
     "gpu-out-of-memory": "Use a smaller batch or model, or a larger GPU, and check that nothing else is using it.",
     "time-limit": "Ask for more time, or save checkpoints and resume.",
+    HANG: "More time will not help: find what that line waits for. `jobtape stacks` shows every stack in full.",
     "cancelled": "Run it again if that was not meant.",
     "preempted": "Run it again. Checkpoints, or a queue that is not preempted, would save the work.",
     "node-failure": "Run it again away from that node, and tell the cluster's administrators.",
@@ -73,6 +76,15 @@ class Explanation(NamedTuple):
     advice: str = ""
 
 
+class Silence(NamedTuple):
+    """What a look saw of an attempt, and of those that ran with it, in a silence that lasted."""
+
+    conclusion: Conclusion
+    look: Look
+    is_suspect: bool
+    """Whether this attempt is one that the others wait for."""
+
+
 class EndEvidence(NamedTuple):
     """All the evidence that is not text. `remark` is a fact to report if no cause is found."""
 
@@ -87,6 +99,7 @@ class EndEvidence(NamedTuple):
     has_verdict: bool = False
     """Whether its scheduler has already said how it ended."""
     lacks_output: bool = False
+    silence: Silence | None = None
 
 
 class AttemptEvidence(NamedTuple):

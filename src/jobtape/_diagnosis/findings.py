@@ -9,10 +9,11 @@ import msgspec
 from jobtape._base.units import KIB, count_of
 from jobtape._diagnosis import endings
 from jobtape._diagnosis.diagnosis import CauseRank, Diagnosis, diagnose
-from jobtape._diagnosis.evidence import UNKNOWN, AttemptEvidence, Log, advice_for
+from jobtape._diagnosis.evidence import HANG, UNKNOWN, AttemptEvidence, Log, Silence, advice_for
 from jobtape._diagnosis.limits import limit_that_worked
 from jobtape._diagnosis.line_analysis import LogPage, Quote, last_lines, template_of
 from jobtape._diagnosis.rules import Rulebook
+from jobtape._format import hangs
 
 _SUBJECT_CHARS = 160
 _HOSTS_NAMED = 3
@@ -22,6 +23,7 @@ _NAMED_EXACTLY = ("missing-executable", "missing-library")
 _END_BYTES = 64 * KIB
 _MAX_FAILED, _MAX_SUCCEEDED = 20, 100
 _TEMPLATES_SHOWN = 3
+_STACKS_SHOWN, _CALLS_SHOWN, _CALLERS_SHOWN = 4, 2, 3
 
 
 class Evidence(msgspec.Struct, frozen=True):
@@ -81,6 +83,9 @@ def explain(
         if passed_over is not None:
             passed_over += silent
         diagnoses = [one for one in diagnoses if one.rank is not CauseRank.SILENT]
+    # The finding of a hang has only the tasks that the others wait for, if any of those is here.
+    told = {one.explanation for one in diagnoses if one.explanation.cause == HANG and one.rank is CauseRank.ROOT}
+    diagnoses = [one for one in diagnoses if one.rank is CauseRank.ROOT or one.explanation not in told]
 
     by_kind = collections.defaultdict(list)
     for diagnosis in sorted(diagnoses, key=_time_of):
@@ -169,7 +174,7 @@ def _sort_key(group: Sequence[Diagnosis]) -> tuple[bool, CauseRank, int, int]:
 def _is_consequence(diagnosis: Diagnosis, root: Diagnosis) -> bool:
     """Says whether an attempt looks like a rank that went down because another had."""
     attempt = diagnosis.attempt
-    is_dragged_down = endings.was_killed(attempt.ending) or diagnosis.explanation.cause == "network"
+    is_dragged_down = endings.was_killed(attempt.ending) or diagnosis.explanation.cause in ("network", HANG)
     is_beside = attempt.job == root.attempt.job and attempt.task != root.attempt.task
     was_running = attempt.start_us <= _time_of(root) <= attempt.end_us
     return root.rank is CauseRank.ROOT < diagnosis.rank and is_dragged_down and is_beside and was_running
@@ -214,6 +219,10 @@ def _evidence(group: Sequence[Diagnosis], successes: Callable[[], Sequence[Attem
     facts = "; ".join(filter(None, (endings.describe(first.attempt.ending), values and f"with {values}")))
     ending = [Evidence(first.attempt.source, facts)] if facts else []
     others = [_quoted(first.other.quote, "also in the log")] if first.other else []
+    if (silence := first.attempt.ending.silence) and first.explanation.cause == HANG:
+        return [*_stacks_in(silence, first.attempt.source), *others, *ending]
+    if silence:
+        others.append(Evidence(first.attempt.source, hangs.describe_silence(silence.conclusion, silence.look)))
     if first.hit:
         return [_quoted(first.hit.quote), *others, *ending]
     if first.explanation.cause != UNKNOWN:
@@ -222,6 +231,18 @@ def _evidence(group: Sequence[Diagnosis], successes: Callable[[], Sequence[Attem
     quotes = _failure_only_lines([one.attempt for one in group], successes())
     last = (_quoted(quote, "its last line") for log in first.attempt.logs() for quote in last_lines(log, 1))
     return [*(quotes or others or last), *ending] or [Evidence(first.attempt.source, first.explanation.summary)]
+
+
+def _stacks_in(silence: Silence, source: str) -> list[Evidence]:
+    """Quotes each group's place in the job's own source, with what it called above and its callers below."""
+    evidence = []
+    for group in silence.conclusion.groups[:_STACKS_SHOWN]:
+        lines = [hangs.spell_frame(frame) for frame in group.frames] or [group.program]
+        at = group.frames.index(group.place) if group.place else 0
+        calls, callers = lines[max(0, at - _CALLS_SHOWN) : at], lines[at + 1 : at + 1 + _CALLERS_SHOWN]
+        whose = source if group.is_odd else "meanwhile"
+        evidence.append(Evidence(whose, lines[at], calls, callers, note=hangs.describe(group)))
+    return [*evidence, Evidence(source, "; ".join((f"seen {hangs.spell_silence(silence.look)}", *silence.look.notes)))]
 
 
 def _quoted(quote: Quote, note: str | None = None) -> Evidence:

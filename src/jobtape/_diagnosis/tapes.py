@@ -2,9 +2,10 @@
 
 import functools
 import shlex
+from collections.abc import Iterable
 
-from jobtape._diagnosis.evidence import UNKNOWN, AttemptEvidence, EndEvidence, Explanation, Log
-from jobtape._format import gaps
+from jobtape._diagnosis.evidence import HANG, UNKNOWN, AttemptEvidence, EndEvidence, Explanation, Log, Silence
+from jobtape._format import gaps, hangs
 from jobtape._format.keys import Span
 from jobtape._format.launches import (
     CANCELLED,
@@ -22,6 +23,7 @@ from jobtape._format.pieces import Frame
 from jobtape._format.records import (
     CUT_OFF,
     FAILED,
+    HUNG,
     LOST,
     NOT_LAUNCHED,
     NOT_STAGED,
@@ -35,12 +37,14 @@ from jobtape._format.records import (
 )
 from jobtape._format.states import SchedulerEnd
 from jobtape._jobs.job import StoredJob
+from jobtape._jobs.stacks import stalls_in
 from jobtape._jobs.summaries import fatal_scheduler_end
 from jobtape._store.stream import StreamReader
 from jobtape._store.tape import StoredTape
 
 _STAGING_ADVICE = "Check the input's source and its digest, and that the nodes can reach it."
-_CAUSE_OF_REASON = {OUT_OF_TIME: "time-limit", STOPPED: "cancelled"}
+_CAUSE_OF_REASON = {OUT_OF_TIME: "time-limit", STOPPED: "cancelled", HUNG: HANG}
+_SILENCES_TOLD = 3
 _VERDICT_SUMMARIES = {
     TIME_LIMIT: "the scheduler ended it at its time limit",
     OUT_OF_MEMORY: "the scheduler says that it ran out of memory",
@@ -96,16 +100,17 @@ class _Text:
 
 
 def attempts_of(job: StoredJob, store_flag: str = "") -> list[AttemptEvidence]:
-    """Returns a job's attempts that have ended. `store_flag` goes into the commands that show more."""
-    attempts = []
+    """Returns a job's attempts that have ended or hung. `store_flag` goes into the commands that show more."""
+    attempts, silences = [], _silences_in(job.tapes)
     has_failed_task = any(tape.state in (FAILED, LOST) and not tape.start.is_overall for tape in job.newest)
     for task in job.tasks:
         successes = [tape.number for tape in task.attempts if tape.state == SUCCEEDED]
         is_rerunning = task.state == RUNNING and any(tape.was_requeued for tape in task.attempts)
         for tape in task.attempts:
             only_repeats = has_failed_task and tape.outcome and tape.outcome.reason == TASKS_FAILED
-            if tape.state != RUNNING and not only_repeats:
-                attempt = attempt_of(tape, store_flag, is_recovered=tape.number < max(successes, default=0))
+            silence = silences.get(tape)
+            if (tape.state != RUNNING or (silence and silence.conclusion.is_hung)) and not only_repeats:
+                attempt = _attempt_of(tape, store_flag, tape.number < max(successes, default=0), silence)
                 if attempt.is_recovered:
                     attempt = attempt._replace(success=[one for one in task.attempts if one.state == SUCCEEDED][-1])
                 attempts.append(attempt._replace(is_requeued=is_rerunning or task.queued is not None))
@@ -113,14 +118,45 @@ def attempts_of(job: StoredJob, store_flag: str = "") -> list[AttemptEvidence]:
 
 
 def attempt_of(tape: StoredTape, store_flag: str = "", is_recovered: bool = False) -> AttemptEvidence:
+    """Returns an attempt as its own tape shows it. A cancel stays one, since a driver must not retry that."""
+    end = fatal_scheduler_end(tape) if tape.state != SUCCEEDED and tape.status.looks else None
+    silences = {} if end and end.report.verdict == CANCELLED else _silences_in([tape])
+    return _attempt_of(tape, store_flag, is_recovered, silences.get(tape))
+
+
+def describe_silences(job: StoredJob) -> list[str]:
+    """Says what was seen of the running attempts that are silent, and yet are not known to have hung."""
+    return [
+        f"{ref_of(tape)}: {hangs.describe_silence(conclusion, look)}"
+        for team, conclusion, look in stalls_in(job.newest)
+        if not conclusion.is_hung and (tape := next((one for one in team if one.state == RUNNING), None))
+    ][:_SILENCES_TOLD]
+
+
+def _silences_in(tapes: Iterable[StoredTape]) -> dict[StoredTape, Silence]:
+    silences = {}
+    for team, conclusion, look in stalls_in(tapes):
+        # If a rank failed before the look, that is the cause, and nobody is a suspect.
+        gone = [tape for tape in team if tape.outcome and tape.outcome.time_us < look.time_us]
+        has_other_cause = any(tape.state != SUCCEEDED for tape in gone)
+        for tape in team:
+            is_suspect = tape.task_name in conclusion.suspects and not has_other_cause
+            if tape not in gone or (is_suspect and conclusion.is_hung):
+                silences[tape] = Silence(conclusion, look, is_suspect)
+    return silences
+
+
+def _attempt_of(tape: StoredTape, store_flag: str, is_recovered: bool, silence: Silence | None) -> AttemptEvidence:
     start, outcome = tape.start, tape.outcome
     has_failed = tape.state != SUCCEEDED
+    ending = _ending_of(tape) if has_failed and tape.state != RUNNING else EndEvidence()
+    has_failed |= silence is not None and silence.is_suspect and silence.conclusion.is_hung
     return AttemptEvidence(
         source=ref_of(tape),
         task=tape.task_name,
         has_failed=has_failed,
         logs=functools.partial(_logs_of, tape, store_flag),
-        ending=_ending_of(tape) if has_failed else EndEvidence(),
+        ending=ending._replace(silence=silence),
         job=start.job,
         host=None if has_failed and is_bystander(tape) else start.host or None,
         start_us=start.time_us,

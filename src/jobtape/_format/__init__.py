@@ -8,4 +8,5 @@ pieces, packs    the bytes of a stream's pieces, and of the zip files that hold 
 gaps, ranges     arithmetic on positions in a stream, and on the numbers of tasks
 schedule         which launch each task of a batch belongs to
 states           the state of an attempt, a task and a job
+looks, hangs     where a job's threads were, and whether that is a hang
 """

@@ -38,6 +38,14 @@ class PackName(NamedTuple):
     size: int
 
 
+class LookRequest(NamedTuple):
+    """A request for a look, whose `id` has the time. `scope` names an attempt or a team, or is empty for all."""
+
+    id: str
+    trigger: str
+    scope: str = ""
+
+
 @functools.lru_cache(maxsize=256)  # A worker asks for its job's with each task.
 def key_of(name: str) -> str:
     """Turns any name into a path component that is short, lower case, and never `..`."""
@@ -124,6 +132,16 @@ def mark(job_name: str, name: str) -> str:
 
 def stop_notice(job_name: str, nonce: str) -> str:
     return f"{marks(key_of(job_name))}{nonce}.stop"
+
+
+def look_request(job_name: str, request: LookRequest) -> str:
+    """Returns a key among the marks, which every recorder lists anyway."""
+    return f"{marks(key_of(job_name))}{'.'.join(filter(None, request))}.look"
+
+
+def parse_look_request(name: str) -> LookRequest | None:
+    *parts, ending = name.split(".")
+    return LookRequest(*parts) if ending == "look" and len(parts) in (2, 3) and is_id(parts[0]) else None
 
 
 def claim(job_name: str, claim_key: str, number: int) -> str:

@@ -9,8 +9,8 @@ STALL, LIMIT, ASKED, RANKS = "stall", "limit", "asked", "ranks"
 
 # What a thread did throughout a look. docs/format.md describes each.
 WORKING, SLEEPING, POLLING, ON_DISK = "working", "sleeping", "polling", "on-disk"
-BLOCKED, SUSPENDED, ON_RANKS, ON_JOB, ON_OUTSIDE = "blocked", "suspended", "on-ranks", "on-job", "on-outside"
-IDLE, UNSEEN = "idle", "unseen"
+BLOCKED, SUSPENDED, UNSEEN = "blocked", "suspended", "unseen"
+ON_RANKS, ON_JOB, ON_CHILDREN, ON_OUTSIDE = "on-ranks", "on-job", "on-children", "on-outside"
 
 
 class StackFrame(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -44,9 +44,9 @@ class Stack(msgspec.Struct, frozen=True, omit_defaults=True):
 class Look(msgspec.Struct, frozen=True, omit_defaults=True):
     """What some samples of an attempt's processes showed, from `time_us` on.
 
-    It `is_stalled` if the silence had lasted for `--stall`, and `is_repeat` if nothing had moved since the look before.
-    `resumed_us` is when output next came. `world_size` is how many ranks its launcher started that are not known to
-    have ended. `notes` say what could not be seen.
+    It `is_repeat` if nothing had moved since the look before. The silence that it lies in began at `quiet_since_us`,
+    and ended at `resumed_us`. `stall_s` is the value of `--stall`. `world_size` is how many ranks there are on all
+    hosts, where that is known. `notes` say what could not be seen.
     """
 
     time_us: int
@@ -58,5 +58,8 @@ class Look(msgspec.Struct, frozen=True, omit_defaults=True):
     notes: tuple[str, ...] = ()
     is_repeat: bool = False
     quiet_since_us: int = 0
-    is_stalled: bool = False
     resumed_us: int | None = None
+    stall_s: float | None = None
+
+    def is_stalled_at(self, time_us: int) -> bool:
+        return self.stall_s is not None and time_us - self.quiet_since_us >= self.stall_s * 1e6

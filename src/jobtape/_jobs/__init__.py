@@ -15,6 +15,7 @@ verdict_pages       stores the verdicts
 placeholder_tapes   makes a tape for each part of such a job that failed and left none
 summaries           the rows and the JSON that describe jobs, tasks and attempts
 usage               what tasks used, and what to ask for next time
+stacks              asks running attempts for a look, and judges the looks of those that run together
 stopping            asks running attempts to stop
 removal, gc         remove jobs, by name or by age and size
 export              writes a job to a zip file

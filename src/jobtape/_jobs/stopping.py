@@ -12,9 +12,11 @@ from jobtape._store.tape import StoredTape
 from jobtape._system import host
 
 
-def request_stop(catalog: Catalog, tapes: Sequence[StoredTape], grace_s: float, ok: bool) -> None:
+def request_stop(
+    catalog: Catalog, tapes: Sequence[StoredTape], grace_s: float, ok: bool, hang: str | None = None
+) -> None:
     """Writes a request that each tape's recorder finds when it next looks. On this host it looks at once."""
-    stop = records.encode(Stop(host.user_name(), grace_s, ok))
+    stop = records.encode(Stop(host.user_name(), grace_s, ok, hang))
     for tape in tapes:
         catalog.backend.put(keys.stop(tape.start.job, tape.start.id), [stop])
     for job in {tape.start.job for tape in tapes if tape.start.is_in_crowd}:

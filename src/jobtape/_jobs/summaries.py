@@ -8,13 +8,14 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
-from jobtape._base.units import format_time, now_us, to_datetime
-from jobtape._format import states
+from jobtape._base.units import SECOND_US, format_time, now_us, to_datetime
+from jobtape._format import keys, states
 from jobtape._format.launches import COMPLETED, EXITED, SUSPENDED
 from jobtape._format.names import time_of_id
 from jobtape._format.records import (
     CUT_OFF,
     DIED,
+    HUNG,
     KILLED,
     LOST,
     MAX_TASKS,
@@ -58,6 +59,7 @@ class TaskRow(msgspec.Struct, frozen=True, gc=False):
     values: dict[str, str]
     attempts: list[AttemptRow]
     array_index: int | None = None
+    quiet_s: int | None = None
 
 
 def task_rows(job: StoredJob, first: int = 0) -> Iterator[TaskRow]:
@@ -77,7 +79,18 @@ def task_row(task: StoredTask) -> TaskRow:
     placement = task.newest.start.placement if task.newest and not task.ledger else None
     index = next((one.array_index for one in (task.queued, placement) if one and one.array_index is not None), None)
     place = task.place if task.ledger else MAX_TASKS
-    return TaskRow(place, task.name, task.state, task.reason, task.values, attempts, index)
+    return TaskRow(place, task.name, task.state, task.reason, task.values, attempts, index, quiet_s(task.attempts[-1:]))
+
+
+def quiet_s(tapes: Sequence[StoredTape]) -> int | None:
+    """Returns how long ago any of the running ones last shipped output. Their listings tell, so it costs no request."""
+    times_us = [_last_output_us(tape) for tape in tapes if tape.state == RUNNING]
+    return max(now_us() - max(times_us), 0) // SECOND_US if times_us else None
+
+
+def _last_output_us(tape: StoredTape) -> int:
+    pieces = (entry for name, entry in tape.listing.objects.items() if keys.parse_piece(name))
+    return max((entry.modified_us for entry in pieces), default=tape.start.time_us)
 
 
 def _counted_rows(job: StoredJob) -> Iterator[TaskRow]:
@@ -129,7 +142,8 @@ def mark_json(mark: Mark) -> dict[str, object]:
 
 def task_json(task: TaskRow) -> dict[str, object]:
     host = task.attempts[-1].host if task.attempts else None
-    return {"task": task.name, "state": task.state, "values": task.values, "reason": task.reason, "host": host}
+    quiet = {} if task.quiet_s is None else {"quiet_s": task.quiet_s}
+    return {"task": task.name, "state": task.state, "values": task.values, "reason": task.reason, "host": host, **quiet}
 
 
 def attempt_json(tape: StoredTape) -> dict[str, object]:
@@ -233,7 +247,7 @@ def _verdict_on(row: "TapeRow", rows: "Sequence[TapeRow]", ledger: "Ledger") -> 
 
 @functools.lru_cache(maxsize=256)
 def _ending(verdict: str | None, reason: str | None = None, signal: int | None = None, code: int | None = None) -> str:
-    verdict = None if verdict in (COMPLETED, EXITED) or reason in (OUT_OF_TIME, STOPPED) else verdict
+    verdict = None if verdict in (COMPLETED, EXITED) or reason in (OUT_OF_TIME, STOPPED, HUNG) else verdict
     reason = None if verdict and reason in (CUT_OFF, KILLED, DIED) else reason
     status = signal_name(signal) if signal else "" if code is None else f"exit {code}"
     return ", ".join(filter(None, (verdict, reason, status)))

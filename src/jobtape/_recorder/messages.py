@@ -13,6 +13,7 @@ from typing import NamedTuple, Self
 
 import msgspec
 
+from jobtape._format.looks import Look
 from jobtape._format.records import Outcome, ResourceUsage, Stop
 from jobtape._spool.folder import RecordingConfig
 from jobtape._system.descriptors import close_all, copy_of, set_inheritable
@@ -68,11 +69,16 @@ class Open(TapeMessage, frozen=True):
     echo_bytes: int | None
     marker: str | None
     is_again: bool
+    stall_s: float | None = None
 
 
 class UsageUpdate(TapeMessage, frozen=True):
     vitals: ResourceUsage
     processes: list[Process]
+
+
+class Looked(TapeMessage, frozen=True):
+    look: Look
 
 
 class ShipNow(TapeMessage, frozen=True):
@@ -119,6 +125,17 @@ class Notice(TapeMessage, frozen=True):
 
 class StopAsked(TapeMessage, frozen=True):
     stop: Stop
+
+
+class LookAsked(TapeMessage, frozen=True):
+    trigger: str
+    request: str
+
+
+class Stalled(TapeMessage, frozen=True):
+    """There has been no output for the length of `--stall`. This is repeated for as long as there is none."""
+
+    since_us: int
 
 
 class EchoLimitReached(TapeMessage, frozen=True):

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, NoReturn
 
-from jobtape._base.units import format_size, now_us
+from jobtape._base.units import SECOND_US, format_size, now_us
 from jobtape._format import gaps
 from jobtape._format.names import STDOUT
 from jobtape._format.records import FAILED, KILLED, LOST, STAGING, CommandExit, Extent, Gap, Outcome
@@ -31,6 +31,7 @@ if TYPE_CHECKING:  # It is slow to load, and most tapes watch no files.
 
 _HOLD_FOR_ROOM_S = 8.0
 _ORPHAN_GRACE_S = 1.0
+_CHECK_FOR_STALL_S = 4.0  # A timer keeps its tape in memory, so none is set for long.
 _WAIT_FOR_STORE_S = 10.0
 
 
@@ -91,6 +92,7 @@ class OpenTape:
             self.after_append(pump.stream)
         for pump in self._pumps:
             pump.step()
+        self._check_for_stall()
 
     def handle(self, message: m.TapeMessage) -> None:
         match message:
@@ -99,6 +101,9 @@ class OpenTape:
                 self._has_seen_job |= bool(message.processes)
                 if not self._is_drained:
                     self._tape.set_vitals(message.vitals)
+            case m.Looked() if not self._is_drained:
+                self._tape.add_look(message.look, self._opening.stall_s)
+                self._shipping.hurry()
             case m.ShipNow():
                 self._shipping.hurry(message.for_s)
                 if self._watcher:
@@ -191,6 +196,15 @@ class OpenTape:
             self._report(m.CaughtUp(self._id, {name: stream.size for name, stream in self._tape.streams.items()}))
             self._shipping.ship_exit()
             self._watch_shipping()
+
+    def _check_for_stall(self) -> None:
+        """Tells the supervisor of a stall. A server that was ready has none, since it may wait for ever."""
+        if (stall_s := self._opening.stall_s) is None or self._outcome or self._tape.ready:
+            return
+        since_us = self._tape.output_us
+        if (left_s := stall_s - (now_us() - since_us) / SECOND_US) <= 0:
+            self._relay(m.Stalled(self._id, since_us))
+        self._loop.call_later(min(left_s if left_s > 0 else stall_s, _CHECK_FOR_STALL_S), self._check_for_stall)
 
     def _after_growth(self, stream: SpooledStream) -> None:
         if self._scanner and self._scanner.scan(stream) and self._watcher:

@@ -6,11 +6,11 @@ import time
 from collections.abc import Callable
 
 from jobtape._base.errors import Error, StoreUnavailable, describe
-from jobtape._base.units import MIB
+from jobtape._base.units import MIB, SECOND_US
 from jobtape._format import keys, records
-from jobtape._format.names import STDOUT
+from jobtape._format.names import STDOUT, time_of_id
 from jobtape._format.records import Stop
-from jobtape._recorder.messages import Announced, Closed, ExitShipped, Notice, StopAsked, TapeMessage
+from jobtape._recorder.messages import Announced, Closed, ExitShipped, LookAsked, Notice, StopAsked, TapeMessage
 from jobtape._spool.stream import SpooledStream
 from jobtape._spool.tape import SpooledTape
 from jobtape._store.backends.connect import backend_for
@@ -23,6 +23,7 @@ _HURRIED_EVERY_S = 0.2
 _POLL_EVERY_S = 5.0
 _UNANNOUNCED_STOP_S = 600.0  # `stop` may be killed before it has told a crowd to look.
 _WARN_AFTER_S = 30.0
+_CLOCK_MAY_LAG_US = 300 * SECOND_US
 _BACKLOG_BYTES = 4 * MIB
 _BURST_S = 1.0
 _GOLDEN_RATIO = 0.618034
@@ -187,7 +188,7 @@ class ShippingThread:
                 return
 
     def _poll_store(self, look_for_marks: bool) -> None:
-        """Looks for a stop, and for a new mark, whose readers wait to hear that shipping has passed it.
+        """Looks for a stop, a request for a look, and a new mark, whose readers wait for shipping to pass it.
 
         One of a crowd makes only one request a round, since a stop that is meant for it also shows among the marks.
         """
@@ -204,8 +205,19 @@ class ShippingThread:
             if stop and stop != self._last_stop:
                 self._last_stop = stop
                 self._report(StopAsked(self._start.id, stop))
-        self._owes_heartbeat |= marks != self._marks
+        new = set(marks).difference(self._marks)
+        requests = sorted(filter(None, map(keys.parse_look_request, new)))
+        for request in filter(self._is_meant_for_us, requests):
+            self._report(LookAsked(self._start.id, request.trigger, request.id))
+        self._owes_heartbeat |= len(new) > len(requests)
         self._marks = marks
+
+    def _is_meant_for_us(self, request: keys.LookRequest) -> bool:
+        """Passes over the requests for other tapes, and any that was left behind before this one began."""
+        from jobtape._jobs.stacks import team_of
+
+        is_new = time_of_id(request.id) > self._start.time_us - _CLOCK_MAY_LAG_US
+        return is_new and request.scope in ("", self._start.id, team_of(self._start))
 
     def _after_write(self) -> None:
         self._stop_if_abandoned()

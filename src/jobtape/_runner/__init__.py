@@ -17,6 +17,7 @@ Before the command starts
 While it runs
   monitor              samples its processes and its memory cgroup
   gpus                 follows its GPUs, which the process `gpu_probe` reads
+  stall_watch          decides when to look into it, and ends it if it has hung; looking/ takes the looks
   signals              passes signals on to it
   outcomes             has the reasons for which jobtape ends it
 Its tape

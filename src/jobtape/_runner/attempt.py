@@ -25,6 +25,7 @@ from jobtape._runner.outcomes import GRACE_S, StopReason, out_of_time, outcome_o
 from jobtape._runner.plan import Destination, Plan
 from jobtape._runner.recording import WAIT_FOR_READER_S, RecorderLink, Recording
 from jobtape._runner.spawning import SHORTAGES, failure_to_start, line_buffering_variables
+from jobtape._runner.stall_watch import StallWatch
 from jobtape._system import host
 from jobtape._system.descriptors import close_all
 from jobtape._system.loop import Loop
@@ -135,6 +136,7 @@ class Attempt:
         """Samples a process that is running already, and ends it if the attempt is stopped."""
         self._adopted = process
         self.record().monitor.start(ProcessTree([process]), cpu_before_s)
+        self._watch_for_stalls()
 
     def record(self) -> Recording:
         """Returns the tape that the recorder keeps. The first call opens it, in place of any short tape."""
@@ -269,6 +271,13 @@ class Attempt:
         recording, known = self.record(), [] if self.pid is None else [host.identify(self.pid)]
         self.pipe_inodes = {os.fstat(tap.fds[0]).st_ino for tap in recording.taps.all if tap.fds}
         recording.monitor.start(ProcessTree(known, self.start.ref, lambda pid: self._owner.owns_orphan(self, pid)))
+        self._watch_for_stalls()
+
+    def _watch_for_stalls(self) -> None:
+        def is_over() -> bool:
+            return bool(self.outcome or self.intervention) or self.status is not None
+
+        StallWatch(self._loop, self._plan, self.record(), self.began_at, is_over, self.stop)
 
     def _limit_time(self, used_s: float) -> None:
         """Counts towards `--time` in short ticks, so that the clock stands still while the job is suspended.

@@ -10,11 +10,11 @@ from collections.abc import Callable, Sequence
 from typing import NoReturn
 
 from jobtape._base.errors import Error, Refused
-from jobtape._format.records import Outcome
+from jobtape._format.records import OUT_OF_TIME, Outcome
 from jobtape._inputs.spec import with_paths
 from jobtape._recorder.messages import Channel
 from jobtape._runner.attempt import Attempt, Work
-from jobtape._runner.outcomes import EXIT_OWN_FAILURE, EXIT_TIME_LIMIT, interrupted
+from jobtape._runner.outcomes import EXIT_OWN_FAILURE, interrupted
 from jobtape._runner.plan import BeganReply, EndedReply, NoticeReply, Plan, RunRequest, report_failure
 from jobtape._runner.recording import WAIT_FOR_READER_S, RecorderLink
 from jobtape._runner.signals import RELAYED
@@ -151,7 +151,7 @@ class CommandSupervisor(Supervisor):
             status = -outcome.signal if outcome.signal else outcome.exit_code or EXIT_OWN_FAILURE
         if intervention and intervention.exit_status is not None:
             status = intervention.exit_status
-            if status == EXIT_TIME_LIMIT and outcome.started:
+            if outcome.reason == OUT_OF_TIME and outcome.started:
                 self._notify(f"{self.start.job} {intervention.message}")
         return status or (EXIT_OWN_FAILURE if self._recording.has_lost_output else 0)
 

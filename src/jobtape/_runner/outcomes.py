@@ -3,7 +3,7 @@
 import msgspec
 
 from jobtape._base.units import format_duration, now_us
-from jobtape._format.records import CANCELLED, FAILED, OUT_OF_TIME, STOPPED, SUCCEEDED, Outcome, Stop
+from jobtape._format.records import CANCELLED, FAILED, HUNG, OUT_OF_TIME, STOPPED, SUCCEEDED, Outcome, Stop
 from jobtape._system.host import signal_name
 
 GRACE_S = 5.0
@@ -28,6 +28,8 @@ def out_of_time(limit_s: float) -> StopReason:
 
 
 def stopped(stop: Stop) -> StopReason:
+    if stop.hang is not None:
+        return StopReason(FAILED, HUNG, f"hung, and was ended: {stop.hang}", EXIT_TIME_LIMIT)
     return StopReason(SUCCEEDED if stop.ok else CANCELLED, STOPPED, f"stopped by {stop.user}", 0 if stop.ok else None)
 
 

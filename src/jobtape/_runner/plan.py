@@ -15,7 +15,7 @@ from msgspec.structs import replace
 
 from jobtape._base import errors
 from jobtape._base.errors import InvalidArgument
-from jobtape._base.settings import Settings, parse_from, parse_positive_duration
+from jobtape._base.settings import Settings, StallPolicy, parse_from, parse_positive_duration
 from jobtape._base.text import is_utf8, say, storable
 from jobtape._base.units import now_us, parse_size
 from jobtape._format import names
@@ -66,6 +66,8 @@ class Options(TypedDict, total=False):
     no_stdout: bool | None
     line_buffer: bool | None
     mask: bool | None
+    stall: Duration | None
+    kill_stalled: bool | None
     ready: str | re.Pattern[str] | None
     watch: Path | Iterable[Path] | None
     input: Sources | None
@@ -91,6 +93,7 @@ class Plan(msgspec.Struct, frozen=True):
     inputs: list[Input] = []
     cache: CacheSpec | None = None
     is_new_job: bool = False
+    stall: StallPolicy = StallPolicy()
 
     def with_start(self, **fields: object) -> "Plan":
         """Returns the plan with these fields of its start record changed."""
@@ -158,6 +161,7 @@ def make_plan(
         pty=None if pty is None else bool(pty),
         line_buffer=options.get("line_buffer") is not False,
         time_limit_s=None if time is None else parse_from("--time", parse_positive_duration, time),
+        stall=settings.stall(),
         inputs=inputs,
         cache=CacheSpec.of(settings) if inputs or options.get("cache_size") else None,
     )

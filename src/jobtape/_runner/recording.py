@@ -13,7 +13,8 @@ from msgspec.structs import replace
 from jobtape._base.errors import describe
 from jobtape._base.settings import default_spool, default_store
 from jobtape._base.text import message_line
-from jobtape._base.units import format_size
+from jobtape._base.units import format_size, now_us
+from jobtape._format.looks import Look
 from jobtape._format.records import Outcome, Stop
 from jobtape._recorder import messages as m
 from jobtape._recorder.messages import Channel
@@ -180,6 +181,8 @@ class Recording:
         self.start = replace(config.start, supervisor=host.identify(os.getpid()))
         self.is_open = not config.store_was_seen
         self.has_lost_output = False
+        self.on_stall: Callable[[int], None] = lambda since_us: None
+        self.on_look_wanted: Callable[[str, str], None] = self._answer_without_processes
         self._loop, self._link, self._plan, self._notify = loop, link, plan, notify
         self._on_stop, self._on_change, self._owns_job = on_stop, on_change, owns_job
         self._config = replace(config, start=self.start)
@@ -225,6 +228,9 @@ class Recording:
         """Sends the outcome to the recorder. The message `Finish` explains the arguments."""
         self._send_state(m.Finish(self.start.id, outcome, linger_s, lets_go))
 
+    def add_look(self, look: Look) -> None:
+        self._send_state(m.Looked(self.start.id, look))
+
     def let_go(self) -> None:
         """Stops recording the children of a command that has ended. They can still write."""
         if isinstance(finish := self._sent_state.get(m.Finish), m.Finish) and not finish.lets_go:
@@ -249,7 +255,8 @@ class Recording:
         """Sends all that a new recorder must know about the tape."""
         taps, marker = self.taps.all, self.start.ref if self._owns_job else None
         infos = [tap.info() for tap in taps]
-        opening = m.Open(self.start.id, self._config, infos, self._plan.echo_bytes, marker, self._was_opened)
+        echo_bytes, stall_s = self._plan.echo_bytes, self._plan.stall.after_s
+        opening = m.Open(self.start.id, self._config, infos, echo_bytes, marker, self._was_opened, stall_s)
         self._was_opened = True
         self._link.send(opening, [*(fd for tap in taps for fd in tap.fds), *self._lock_fds])
         for message in self._sent_state.values():
@@ -263,6 +270,10 @@ class Recording:
                 self._notify(message.text)
             case m.StopAsked():
                 self._on_stop(message.stop)
+            case m.LookAsked():
+                self.on_look_wanted(message.trigger, message.request)
+            case m.Stalled():
+                self.on_stall(message.since_us)
             case m.EchoLimitReached():
                 self._announce_echo_limit()
             case m.StreamEnded():
@@ -285,6 +296,9 @@ class Recording:
             self.taps.close(tap.stream, is_left_behind=True)
         self._close(None)
         self._on_change()
+
+    def _answer_without_processes(self, trigger: str, request: str) -> None:
+        self.add_look(Look(now_us(), 0, trigger, (), request, notes=("it has no process to look into",)))
 
     def _create_folder(self) -> list[int]:
         try:

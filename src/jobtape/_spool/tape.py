@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from jobtape._base.units import MIB, now_us
 from jobtape._format import gaps
+from jobtape._format.looks import LOOKS_KEPT, Look
 from jobtape._format.names import FILE_PREFIX, STDOUT
 from jobtape._format.pieces import Frame
 from jobtape._format.records import CommandExit, Extent, Gap, Heartbeat, Outcome, Ready, ResourceUsage, TapeEnd
@@ -25,7 +26,7 @@ _SEGMENTS_PER_DATA_LIMIT = 4
 class SpooledTape:
     """Picks up whatever the folder holds, so a first recorder, a later one and `ship` all begin alike.
 
-    `revision` rises when there is something that readers need at once: a stream, a gap, a signal, or
+    `revision` rises when there is something that readers need at once: a stream, a gap, a signal, a look or
     `ready`. Trouble with the folder is never raised, since the shipper works from this object.
     """
 
@@ -51,7 +52,8 @@ class SpooledTape:
         is_unready = config.ready_pattern is not None and not self.ready and not self.outcome
         self.match = folder.read(Ready) if is_unready else None  # What `ready` will be, but for watched files.
         self._seeks_ready = is_unready and not self.match
-        self.vitals = status.vitals
+        self.vitals, self._looks = status.vitals, status.looks
+        self.output_us = self._looks[-1].quiet_since_us if self._awaits_output else now_us()
         for name in (*config.start.streams, *status.streams):
             self._add_stream(name, status.streams.get(name, Extent()))
 
@@ -63,9 +65,11 @@ class SpooledTape:
 
     def write(self, stream: SpooledStream, data: bytes, time_us: int | None = None) -> None:
         stream.write(data, *self._stamp(stream) if time_us is None else (time_us, True))
+        self._note_output()
 
     def splice_from(self, stream: SpooledStream, pipe: int, count: int) -> None:
         stream.splice_from(pipe, count, *self._stamp(stream))
+        self._note_output()
 
     def declare(self, stream: SpooledStream, gap: Gap) -> None:
         if stream.declare(gap):
@@ -119,6 +123,15 @@ class SpooledTape:
         elif before.samples != vitals.samples:
             self._save()
 
+    def add_look(self, look: Look, stall_s: float | None) -> None:
+        """Keeps a look, with the silence that it lies in. It is safe to repeat."""
+        if all(one.time_us != look.time_us for one in self._looks):
+            since_us, resumed_us = min(self.output_us, look.time_us), self.output_us
+            look = replace(look, quiet_since_us=since_us, stall_s=stall_s)
+            look = replace(look, resumed_us=resumed_us) if resumed_us > look.time_us else look
+            self._looks = (*self._looks, look)[-LOOKS_KEPT:]
+            self.announce_change()
+
     def adopt(self, shipped: Heartbeat) -> None:
         """Takes back what an earlier owner told the store, in case the spool's own copy was damaged."""
         if shipped.ready and not self.ready:
@@ -143,7 +156,7 @@ class SpooledTape:
     def status(self, shipped_us: int = 0) -> Heartbeat:
         extents = {name: stream.extent() for name, stream in self.streams.items()}
         scanned = {name: cursor for name, stream in self.streams.items() if (cursor := stream.unscanned)}
-        return Heartbeat(now_us(), shipped_us, extents, self.ready, self.vitals, scanned)
+        return Heartbeat(now_us(), shipped_us, extents, self.ready, self.vitals, scanned, self._looks)
 
     def note_exit(self, record: CommandExit) -> None:
         """Records that the command has ended while its tape goes on."""
@@ -211,6 +224,16 @@ class SpooledTape:
             self.announce_change()
             if stream.held_bytes >= held:
                 return
+
+    @property
+    def _awaits_output(self) -> bool:
+        return bool(self._looks) and self._looks[-1].resumed_us is None
+
+    def _note_output(self) -> None:
+        self.output_us = now_us()
+        if self._awaits_output:
+            self._looks = tuple(replace(one, resumed_us=one.resumed_us or self.output_us) for one in self._looks)
+            self.announce_change()
 
     def _add_stream(self, name: str, known: Extent) -> None:
         with self._saving:

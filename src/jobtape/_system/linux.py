@@ -44,6 +44,16 @@ def adopt_orphans() -> None:
             _call("prctl", _PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
+def ptrace(request: int, thread: int, address: int = 0, data: int | bytearray = 0, is_vector: bool = False) -> None:
+    """Makes a request of ptrace(2). A buffer is passed by its address, or with `is_vector` in an iovec."""
+    import ctypes
+
+    if isinstance(data, bytearray):
+        vector = (ctypes.c_size_t * 2)(ctypes.addressof(ctypes.c_char.from_buffer(data)), len(data))
+        data = ctypes.addressof(vector) if is_vector else int(vector[0])
+    _call("ptrace", request, thread, address, data)
+
+
 def inotify_open() -> int:
     return _call("inotify_init1", os.O_NONBLOCK | os.O_CLOEXEC)
 

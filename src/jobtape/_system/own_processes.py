@@ -38,14 +38,20 @@ def python_command(module: str, *arguments: str) -> list[str]:
     return [sys.executable, "-P", "-c", code, ":".join(filter(os.path.isabs, sys.path)), *arguments]
 
 
-def spawn_helper(command: list[str], stdin: int | None, stdout: int | None = None, apart: bool = True) -> int:
+def spawn_helper(
+    command: list[str],
+    stdin: int | None,
+    stdout: int | None = None,
+    apart: bool = True,
+    environment: Mapping[str, str] = os.environ,
+) -> int:
     """Starts a process that holds nothing of ours but what it is given. If `apart`, in its own session."""
     actions: list[tuple[object, ...]] = [
         (os.POSIX_SPAWN_OPEN, fd, os.devnull, os.O_RDWR, 0) if source is None else (os.POSIX_SPAWN_DUP2, source, fd)
         for fd, source in enumerate((stdin, stdout, None))
     ]
     spawn = spawn_apart if apart else functools.partial(os.posix_spawn, command[0])
-    pids.add(pid := spawn(command, os.environ, file_actions=actions, setsigmask=(), setsigdef=WARNING_SIGNALS))
+    pids.add(pid := spawn(command, environment, file_actions=actions, setsigmask=(), setsigdef=WARNING_SIGNALS))
     return pid
 
 
