@@ -168,6 +168,14 @@ def is_verdict_page(key: str) -> bool:
     return key.endswith(".verdicts")
 
 
+def rerun(job_key: str, number: int) -> str:
+    return f"{job(job_key)}{number:07}.rerun"
+
+
+def is_rerun(key: str) -> bool:
+    return key.endswith(".rerun")
+
+
 def format_1_verdicts(job_key: str) -> str:
     return f"{job(job_key)}verdicts/"
 

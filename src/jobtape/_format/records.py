@@ -79,6 +79,22 @@ class PlaceInBatch(Record, frozen=True, array_like=True, gc=False):
         return self.submission, self.index
 
 
+class JobScript(Record, frozen=True):
+    """What a scheduler's job could see of its own submission, masked. None means that it could not tell.
+
+    `path` is the file in the `folder` of submission that had the script's text, and `directives` are its lines for the
+    scheduler. `variables` names those that it reads and that the job began with. `options` are the submit command's.
+    """
+
+    digest: str
+    folder: str | None = None
+    path: str | None = None
+    arguments: list[str] | None = None
+    directives: list[str] = []
+    variables: list[str] | None = None
+    options: list[str] | None = None
+
+
 class Start(Record, frozen=True):
     id: str
     job: str
@@ -100,6 +116,7 @@ class Start(Record, frozen=True):
     is_overall: bool = False
     doubt: str | None = None
     order_us: Count | None = None
+    script: JobScript | None = None
 
     @property
     def order(self) -> str:

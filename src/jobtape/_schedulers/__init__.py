@@ -4,6 +4,8 @@ interface       what a scheduler's folder provides: a Scheduler, and an Engine t
 placement       which scheduler's job this process is in, and on which host
 commands        running a scheduler's commands
 launch_output   reading the output file and the exit status that a launch leaves
+job_script      what a job notes of its own script, and what a script reads
+resubmission    what a scheduler's folder provides so that `redo` can submit the user's own script again
 hostlists       lists of hosts, such as n[2-4]
 
 To add a scheduler, give it a folder and add it to SCHEDULERS.

@@ -146,6 +146,17 @@ class Scheduler:
     remembers_s: int | None = None
     """How long it is sure to list an ended job. Set this if an array's element can vanish without a record."""
 
+    script_copy_pattern = ""
+    """A pattern for the path of the copy of its script that a job runs."""
+    directive_prefix = ""
+    """What begins each of a script's lines of options."""
+    submit_folder_variable = ""
+    job_name_variable = ""
+
+    def options_of_job(self, environment: Environment) -> list[str] | None:
+        """Returns the options that a job was submitted with, of those that only the running job can find out."""
+        return None
+
     def element_id(self, job_id: str, index: int) -> str:
         """Returns the id of an array's element, as users type it."""
         return f"{job_id}.{index}"

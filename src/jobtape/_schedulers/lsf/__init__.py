@@ -4,6 +4,7 @@ engine    submits job arrays, and asks about them
 client    runs LSF's commands, in whichever dialect the site has
 options   what to say to bsub
 replies   what LSF's answers mean
+resubmit  submits the user's own script again
 """
 
 import os
@@ -35,6 +36,10 @@ class Lsf(Scheduler):
     report_pattern = r"(?ms)^Sender: .*?^The output \(if any\)[^\n]*\n"
     clock_slack_s = 86400  # LSF gives times in some host's own time zone.
     kill_lead_s = 60  # LSF dates a job's end by the last process to go.
+    script_copy_pattern = r"/.*/\d+\.\d+(\.\d+)?\.shell"
+    directive_prefix = "#BSUB"
+    submit_folder_variable = "LS_SUBCWD"
+    job_name_variable = "LSB_JOBNAME"
 
     def placement(self, environment: Environment) -> Placement | None:
         if not (job_id := environment.get("LSB_JOBID")):

@@ -6,6 +6,8 @@ options   what to say to qsub
 history   finds out what became of a job that anyone submitted
 client    runs Grid Engine's commands
 replies   what Grid Engine's answers mean
+resubmit  submits the user's own script again
+spool     reads a running job's options from its spool folder
 """
 
 import os
@@ -34,6 +36,10 @@ class GridEngine(Scheduler):
     output_file_hint = "NAME.o{}"
     kill_lead_s = 65  # With -notify, the warning comes a minute before the kill by default.
     remembers_s = 3600  # Sites rotate the accounting file, but seldom more than once a day.
+    script_copy_pattern = r"/.*/job_scripts/\d+"
+    directive_prefix = "#$"
+    submit_folder_variable = "SGE_O_WORKDIR"
+    job_name_variable = "JOB_NAME"
 
     def placement(self, environment: Environment) -> Placement | None:
         if not is_in_job(environment):
@@ -74,6 +80,11 @@ class GridEngine(Scheduler):
         if is_array:
             return {"SGE_O_WORKDIR": task.get("SGE_O_WORKDIR", os.getcwd())}
         return {name: task.get(name, "undefined") for name in _ARRAY_VARIABLES if is_in_job(task)}
+
+    def options_of_job(self, environment: Environment) -> list[str] | None:
+        from jobtape._schedulers.sge.spool import options_in
+
+        return options_in(environment[_SPOOL_VARIABLE])
 
     def array_indices(self, environment: Environment) -> range:
         first, last, step = (number_in(environment, name) for name in _ARRAY_VARIABLES[1:])

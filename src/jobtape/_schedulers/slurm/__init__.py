@@ -4,6 +4,7 @@ engine    submits job arrays, and asks squeue and sacct about them
 limits    what a site allows, and which waits never end
 options   what to say to sbatch
 replies   what Slurm's answers mean
+resubmit  submits the user's own script again
 """
 
 import fcntl
@@ -38,6 +39,10 @@ class Slurm(Scheduler):
     clock_slack_s = 300  # Munge refuses clocks that are further apart.
     kill_lead_s = 5  # Slurm dates a job's end by its first signal.
     remembers_s = 300  # This is the default of MinJobAge.
+    script_copy_pattern = r"/.*/slurm_script"
+    directive_prefix = "#SBATCH"
+    submit_folder_variable = "SLURM_SUBMIT_DIR"
+    job_name_variable = "SLURM_JOB_NAME"
 
     def placement(self, environment: Environment) -> Placement | None:
         job_id = environment.get("SLURM_JOB_ID") or environment.get("SLURM_JOBID")
