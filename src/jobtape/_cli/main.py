@@ -18,7 +18,7 @@ from jobtape._system.own_processes import exit_with, prepare_own_process
 
 SECTIONS = {
     "Record": ("run", "map", "redo", "watch"),
-    "Read": ("logs", "why", "ls", "show", "usage", "grep", "nodes", "serve"),
+    "Read": ("logs", "why", "stacks", "ls", "show", "usage", "grep", "nodes", "serve"),
     "Control": ("wait", "stop", "mark"),
     "Look after": ("doctor", "ship", "export", "rm", "gc", "cache", "template"),
 }

@@ -15,6 +15,7 @@ import click
 from msgspec.structs import replace
 
 from jobtape._base.errors import InvalidArgument
+from jobtape._base.settings import Settings
 from jobtape._base.text import printable, say
 from jobtape._batch.auto_limits import with_auto_limits
 from jobtape._batch.client import SubmitOptions, make_options
@@ -32,6 +33,7 @@ from jobtape._cli.options import (
     engine_options,
     input_options,
     process_options,
+    stall_options,
     store_options,
     tape_options,
 )
@@ -194,6 +196,7 @@ def _print_commands(command: Command, found: Values) -> None:
 @detach_option()
 @engine_options
 @batch_options
+@stall_options
 @store_options
 def redo(refs: tuple[str, ...], detach: bool, store: str | None, credentials: str | None, **options: Any) -> int:
     """Run again what has not succeeded, or the tasks named.
@@ -202,6 +205,8 @@ def redo(refs: tuple[str, ...], detach: bool, store: str | None, credentials: st
     Each task's engine options stay as they were, unless given. A limit of memory or time that it died of is doubled.
     """
     catalog = open_catalog(store, credentials)
+    overrides = {name: value for name in ("stall", "kill_stalled") if (value := options.pop(name)) is not None}
+    Settings(**overrides).stall()  # This refuses a wrong value before anything is submitted.
     named: dict[str, set[int]] = collections.defaultdict(set)
     whole = set()
     for text in refs:
@@ -218,7 +223,9 @@ def redo(refs: tuple[str, ...], detach: bool, store: str | None, credentials: st
     for job, tasks in named.items():
         driver = take_over(catalog, job, say)
         try:
-            change = functools.partial(make_options, **with_auto_limits(options, driver.batch.command, catalog))
+            change = functools.partial(
+                _next_options, overrides, **with_auto_limits(options, driver.batch.command, catalog)
+            )
             if not driver.redo(tasks, job in whole, change) and driver.is_done:
                 say(f"every task of {job} has succeeded; to run one again, name it")
         except BaseException:
@@ -226,3 +233,7 @@ def redo(refs: tuple[str, ...], detach: bool, store: str | None, credentials: st
             raise
         status |= drive(driver, catalog, detach, store, () if job in whole else tasks)
     return status
+
+
+def _next_options(overrides: dict[str, Any], before: BatchOptions, **options: Any) -> BatchOptions:
+    return replace(make_options(before, **options), overrides=before.overrides | overrides)

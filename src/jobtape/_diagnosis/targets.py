@@ -213,6 +213,8 @@ class _JobTargets:
             selection.job = self._catalog.whole(selection.job)
         if counted := selection.job.counted:
             self.unread_successes, self.vanished = counted.attempts.total(), counted.vanished
+        for sighting in tapes.describe_silences(selection.job):
+            self._notify(sighting)
         self._parts.append(self._part(selection))
         self.vanished += sum(task.has_vanished for task in selection.job.tasks)
 
