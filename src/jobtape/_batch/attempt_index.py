@@ -1,7 +1,7 @@
 """Keeps track of a batch's attempts. It reads each pack's index once, and a tape only when it is asked for one."""
 
 import collections
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 
 from msgspec.structs import replace
 
@@ -22,6 +22,8 @@ class AttemptIndex:
     def __init__(self, catalog: Catalog, ledger: Ledger) -> None:
         self._catalog, self._job_key, self._ledger = catalog, ledger.job_key, ledger
         self._summaries: dict[int, list[TapeSummary]] = collections.defaultdict(list)
+        self._by_launch: dict[LaunchId, set[int]] = collections.defaultdict(set)
+        self._running: dict[LaunchId, set[int]] = collections.defaultdict(set)
         self._packs: set[Entry] = set()
         self._pack_of: dict[str, Entry] = {}
         self._loose: dict[str, bool] = {}
@@ -50,8 +52,32 @@ class AttemptIndex:
         return self._summaries.get(task, [])
 
     def of_launch(self, task: int, launch: LaunchId) -> TapeSummary | None:
-        """Returns a task's newest attempt in one launch."""
-        return next((summary for summary in reversed(self.of(task)) if launched(summary).id == launch), None)
+        """Returns a task's newest attempt in a launch, or in whichever of the same submission ran it instead."""
+        return next((one for one in reversed(self.of(task)) if launched(one).submission == launch[0]), None)
+
+    def newest(self, task: int) -> PlaceInBatch | None:
+        """Returns the place of a task's newest attempt."""
+        return summaries[-1].launch if (summaries := self._summaries.get(task)) else None
+
+    def tried_by(self, launch: LaunchId) -> Set[int]:
+        return self._by_launch.get(launch, frozenset())
+
+    def running_in(self, launch: LaunchId) -> Set[int]:
+        """Returns the tasks whose newest attempt in a launch has no record of its end."""
+        return self._running.get(launch, frozenset())
+
+    def launch_of(self, task: int) -> LaunchId | None:
+        """Returns the launch that has a task in its present round."""
+        return self._ledger.schedule.launch_of(task, self.newest(task))
+
+    def is_in_hand(self, task: int) -> bool:
+        """Tells whether a launch that has not ended has a task, or may yet take it."""
+        return self.launch_of(task) is not None and self._ledger.schedule.end_of(task, self.newest(task)) is None
+
+    def awaits_start(self, task: int, submission: int) -> bool:
+        """Tells whether a submission has yet to try a task, and may still do so."""
+        launch = self.launch_of(task)
+        return bool(launch and launch[0] == submission and task not in self.tried_by(launch) and self.is_in_hand(task))
 
     def __iter__(self) -> Iterator[TapeSummary]:
         return (summary for summaries in self._summaries.values() for summary in summaries)
@@ -103,7 +129,13 @@ class AttemptIndex:
             known[:] = [*(one for one in known if one.id != summary.id), summary]
             if len(known) > 1:
                 known[:] = [one for _, one in sorted(zip(_positions(known), known, strict=True))]
-            self._changed.add(summary.launch.task)
+            task, launch = summary.launch.task, summary.launch.id
+            self._changed.add(task)
+            self._by_launch[launch].add(task)
+            if (self.of_launch(task, launch) or summary).state == RUNNING:
+                self._running[launch].add(task)
+            else:
+                self._running[launch].discard(task)
 
 
 def _positions(attempts: list[TapeSummary]) -> list[AttemptOrder]:

@@ -42,7 +42,11 @@ class Round(Record, frozen=True, tag="round"):
 
 
 class Submission(Record, frozen=True, tag="submission"):
-    """Launches that go to an engine together. It is on record before it is sent, and again with its `id`."""
+    """Launches that go to an engine together. It is on record before it is sent, and again with its `id`.
+
+    `launches` has each one's share of the tasks. With `teams`, the launches of a team may run one another's, for as
+    long as each `lasts_s`. In an allocation, `slots_on` has each launch's host and its number of slots.
+    """
 
     number: int
     round: int
@@ -56,23 +60,38 @@ class Submission(Record, frozen=True, tag="submission"):
     at_once: int
     resources: Resources
     id: str | None = None
+    teams: int = 0
+    lasts_s: float | None = None
+    slots_on: tuple[tuple[str, int], ...] = ()
+
+    def team_of(self, index: int) -> range:
+        """Returns the indices in a launch's team. They are far apart, since neighbouring tasks tend to be alike."""
+        return range(index % self.teams, len(self.launches), self.teams) if self.teams > 0 else range(index, index + 1)
+
+    def slots_of(self, index: int) -> int:
+        return self.slots_on[index][1] if self.slots_on else self.slots
 
 
 class WorkerReceipt(Record, frozen=True):
     """A worker's last record, which lists the tasks that it left a tape of.
 
     `finished_on` is its host, if it ended by itself and nothing was killed. Then its scheduler has nothing to add.
+    It `is_spent` if it started all the tasks that it took, and found no more to take.
     """
 
     tasks: Ranges
     finished_on: str | None = None
+    is_spent: bool = False
 
 
 class LaunchEnd(Record, frozen=True, tag="end"):
+    """`returned` has the tasks that a launch in a team did not try, and that the rest of its team will not."""
+
     launch: LaunchId
     time_us: Time
     report: Report
     has_output: bool = False
+    returned: Ranges = ()
 
 
 LedgerEntry = Round | Submission | LaunchEnd

@@ -29,6 +29,30 @@ def spread(ranges: Ranges) -> Iterator[int]:
     return itertools.chain.from_iterable(itertools.starmap(range, ranges))
 
 
+def count(ranges: Ranges) -> int:
+    return sum(end - first for first, end in ranges)
+
+
+def split(ranges: Ranges, size: int) -> tuple[Ranges, Ranges]:
+    """Returns the first `size` numbers, and the rest."""
+    for at, (first, end) in enumerate(ranges):
+        if size < end - first:
+            head = ((first, first + size),) if size else ()
+            return (*ranges[:at], *head), ((first + size, end), *ranges[at + 1 :])
+        size -= end - first
+    return ranges, ()
+
+
+def union(some: Ranges, others: Ranges) -> Ranges:
+    runs: list[tuple[int, int]] = []
+    for first, end in sorted([*some, *others]):
+        if runs and first <= runs[-1][1]:
+            runs[-1] = runs[-1][0], max(runs[-1][1], end)
+        else:
+            runs.append((first, end))
+    return tuple(runs)
+
+
 def cut(ranges: Iterable[tuple[int, int]], edges: list[int]) -> Iterator[tuple[int, int, int]]:
     """Cuts ranges at sorted edges. Each part is how many edges lie at or before it, its first number, and its end."""
     for first, end in ranges:
@@ -76,6 +100,9 @@ class RangeMap(Generic[T]):
 
     def __getitem__(self, number: int) -> T:
         return self._values[bisect.bisect_right(self.edges, number) - 1]
+
+    def set(self, ranges: Ranges, value: T) -> None:
+        self.update(ranges, lambda _: value)
 
     def update(self, ranges: Ranges, change: Callable[[T], T]) -> None:
         for first, end in ranges:

@@ -1,10 +1,13 @@
 """Which round and which launch each task of a batch belongs to. The ledger's entries may be applied in any order."""
 
+import collections
 import functools
+import itertools
 from collections.abc import Iterator
 
 from jobtape._format.batches import Halt, LaunchEnd, LaunchId, LedgerEntry, Round, Submission
 from jobtape._format.ranges import RangeMap, spread
+from jobtape._format.records import PlaceInBatch
 
 
 class Schedule:
@@ -15,13 +18,15 @@ class Schedule:
         self.size = 0
         self._rounds = RangeMap(0)
         self._launches = RangeMap[LaunchId | None](None)
+        self._returned_by = RangeMap[LaunchId | None](None)
+        self._ended = collections.Counter[int]()
         self._halts_of_all: list[Halt] = []
         self._halts = RangeMap[Halt | None](None)
 
     @property
     def edges(self) -> set[int]:
         """The tasks of which it may say something else than of the task before."""
-        return {*self._rounds.edges, *self._launches.edges, *self._halts.edges}
+        return {*self._rounds.edges, *self._launches.edges, *self._returned_by.edges, *self._halts.edges}
 
     def apply(self, entry: LedgerEntry | Halt) -> None:
         match entry:
@@ -30,7 +35,9 @@ class Schedule:
             case Submission():
                 self._assign(entry)
             case LaunchEnd():
+                self._ended[entry.launch[0]] += entry.launch not in self.ends
                 self.ends[entry.launch] = entry
+                self._returned_by.update(entry.returned, functools.partial(_later, entry.launch))
             case Halt(tasks=None):
                 self._halts_of_all.append(entry)
             case Halt():
@@ -39,13 +46,34 @@ class Schedule:
     def round_of(self, task: int) -> int:
         return self._rounds[task]
 
-    def launch_of(self, task: int) -> LaunchId | None:
-        """Returns the launch that a task was last given to in its present round."""
+    def launch_of(self, task: int, newest: PlaceInBatch | None = None) -> LaunchId | None:
+        """Returns the launch that has a task in its present round, given the place of the task's `newest` attempt.
+
+        That is the launch whose share it was last in, unless another of the same team has tried it or returned it.
+        """
         launch = self._launches[task]
-        return launch if launch and self.submissions[launch[0]].round >= self.round_of(task) else None
+        if not launch or self.submissions[launch[0]].round < self.round_of(task):
+            return None
+        return self._holder(task, launch[0], newest) or launch
+
+    def end_of(self, task: int, newest: PlaceInBatch | None = None) -> LaunchEnd | None:
+        """Returns the end of the launch that has a task, unless another of its team may yet run the task."""
+        if (launch := self.launch_of(task, newest)) is None:
+            return None
+        submission = self.submissions[launch[0]]
+        may_move = submission.teams and self._ended[launch[0]] < len(submission.launches)
+        return None if may_move and not self._holder(task, launch[0], newest) else self.ends.get(launch)
 
     def tasks_of(self, launch: LaunchId) -> Iterator[int]:
+        """Yields a launch's own share."""
         return spread(self.submissions[launch[0]].launches[launch[1]])
+
+    def team_of(self, launch: LaunchId) -> list[LaunchId]:
+        return [(launch[0], index) for index in self.submissions[launch[0]].team_of(launch[1])]
+
+    def tasks_open_to(self, launch: LaunchId) -> Iterator[int]:
+        """Yields all the tasks that a launch may run, which are those of its team."""
+        return itertools.chain.from_iterable(map(self.tasks_of, self.team_of(launch)))
 
     def live_submissions(self) -> list[Submission]:
         """Returns the submissions that have a launch which has not been seen to end."""
@@ -68,6 +96,11 @@ class Schedule:
     def was_removed(self, task: int) -> bool:
         halt = self._halts[task]
         return bool(halt and halt.is_removal and halt.round >= self.round_of(task))
+
+    def _holder(self, task: int, submission: int, newest: PlaceInBatch | None) -> LaunchId | None:
+        if newest and newest.submission == submission:
+            return newest.id
+        return launch if (launch := self._returned_by[task]) and launch[0] == submission else None
 
     def _want(self, wanted: Round) -> None:
         self.last_round = max(self.last_round, wanted.number)

@@ -195,9 +195,9 @@ def is_owed_attempt(task: TaskFacts) -> bool:
     schedule, newest = task.batch.schedule, task.attempts[-1]
     if schedule.was_removed(task.place):
         return False
-    if (launch := schedule.launch_of(task.place)) is None:
+    if (launch := schedule.launch_of(task.place, newest.launch)) is None:
         return True
-    end = schedule.ends.get(launch)
+    end = schedule.end_of(task.place, newest.launch)
     if end and task.place in task.batch.given_up:
         return False
     if newest.launch and newest.launch.id != launch:

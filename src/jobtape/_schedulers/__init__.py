@@ -14,6 +14,7 @@ To add a scheduler, give it a folder and add it to SCHEDULERS.
 import importlib
 
 from jobtape._base.errors import InvalidArgument, did_you_mean
+from jobtape._schedulers.allocation import Allocation
 from jobtape._schedulers.interface import DEADLINE_S, Engine, Scheduler
 from jobtape._schedulers.local import Local
 from jobtape._schedulers.lsf import Lsf
@@ -21,7 +22,7 @@ from jobtape._schedulers.ray import Ray
 from jobtape._schedulers.sge import GridEngine
 from jobtape._schedulers.slurm import Slurm
 
-SCHEDULERS = {scheduler.name: scheduler for scheduler in (Local(), Slurm(), Lsf(), GridEngine(), Ray())}
+SCHEDULERS = {scheduler.name: scheduler for scheduler in (Local(), Slurm(), Lsf(), GridEngine(), Ray(), Allocation())}
 
 _UNKNOWN = Scheduler()
 

@@ -8,7 +8,7 @@ submits to the scheduler and asks it about jobs. An engine deals in scripts, and
 import abc
 import contextlib
 import os
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from signal import Signals
 from typing import NamedTuple
 
@@ -43,6 +43,13 @@ class ArrayShape(msgspec.Struct, frozen=True):
         return cls(least, most, len(indices), step if sorted(indices) == list(range(least, most + 1, step)) else 1)
 
 
+class Node(NamedTuple):
+    """What a job has on one host."""
+
+    cpus: int
+    memory_bytes: int | None = None
+
+
 class Scheduler:
     """What jobtape knows of a scheduler without asking it. Each default means that it has no such quirk."""
 
@@ -52,6 +59,8 @@ class Scheduler:
     """The name that messages use."""
     is_local = False
     """Whether its launches are children of their driver, with its descriptors, its host and no listing that lags."""
+    is_allocation = False
+    """Whether its launches start at once, on hosts that the driver chooses among those that it already has."""
 
     # Inside one of its jobs.
 
@@ -109,6 +118,20 @@ class Scheduler:
     def is_served_log(self, fd: int) -> bool:
         """Tells whether `fd` leads to a log that the scheduler serves as UTF-8 text, and never rotates."""
         return False
+
+    def allocation(self, environment: Environment) -> dict[str, Node]:
+        """Returns the hosts that a job has been given, and what it has on each."""
+        return {}
+
+    def command_on(self, host: str, cpus: int, environment: Environment) -> list[str]:
+        """Returns the words that run a command on one of a job's hosts, with all that the job has there.
+
+        The command gets the caller's environment, and runs tasks of `cpus` cores each.
+        """
+        return []
+
+    dead_node_pattern = ""
+    """A pattern for what those words print when the host has died."""
 
     # In a batch that jobtape submits to it.
 
@@ -193,12 +216,14 @@ class QueueFull(Unanswered):
 class Limit(NamedTuple):
     """The most that a site allows. `source` names its rule, as in "the MaxTime of partition short".
 
-    A limit `is_certain` unless the site may route a larger request elsewhere, or make an exception for it.
+    A limit `is_certain` unless the site may route a larger request elsewhere, or make an exception for it. `advice`
+    is what to do other than to ask for less.
     """
 
     amount: int
     source: str
     is_certain: bool = True
+    advice: str = "choose another --queue"
 
 
 _REQUESTS: dict[str, tuple[str, Callable[[int], str]]] = {
@@ -228,7 +253,7 @@ class Limits(NamedTuple):
             if limit.is_certain:
                 flag, show = _REQUESTS[kind]
                 excess = f"{flag} is {show(getattr(task, kind))}, and {limit.source} is {show(limit.amount)}"
-                return f"{excess}; lower {flag}, or choose another --queue"
+                return f"{excess}; lower {flag}, or {limit.advice}"
         return None
 
     def descriptions(self) -> list[str]:
@@ -248,7 +273,7 @@ class Request(NamedTuple):
     `name` is unique, and holds only letters, digits and dashes. `folder` exists, and is for the launches' own output.
     The script gets the caller's environment with `variables` added, and no working folder that it can count on.
     Schedulers store and show a script, so anything secret belongs in `variables`. A local launch also inherits the
-    caller's descriptors `fds`.
+    caller's descriptors `fds`. In an allocation, `hosts` has the host of each launch.
     """
 
     name: str
@@ -259,6 +284,7 @@ class Request(NamedTuple):
     folder: str
     variables: Mapping[str, str] = {}
     fds: Collection[int] = ()
+    hosts: Sequence[str] = ()
 
 
 class Ticket(NamedTuple):
@@ -334,6 +360,14 @@ class Engine(abc.ABC):
         """Returns how many such tasks to run at once unless the user says. None leaves that to the driver."""
         return None
 
+    def slots_by_host(self, resources: Resources) -> dict[str, int]:
+        """Returns how many such tasks fit on each host, if the hosts are the caller's own to fill."""
+        return {}
+
+    def default_time_s(self, resources: Resources) -> int | None:
+        """Returns how long a launch may run if it asks for no time. None means that no limit is known."""
+        return limit.amount if (limit := self.limits(resources).time_s) else None
+
     def hosts(self, resources: Resources) -> list[str] | None:
         """Returns the hosts that are up and could meet such a request, its `exclude` aside. None means unknown."""
         return None
@@ -363,6 +397,15 @@ def number_in(environment: Environment, *names: str) -> int | None:
     """Returns the value of the first of these variables that holds a whole number."""
     values = (environment.get(name, "") for name in names)
     return next((int(value) for value in values if value.isdecimal() and len(value) < 12), None)
+
+
+def nodes_of(slots: Iterable[tuple[str, str]]) -> dict[str, Node]:
+    """Adds up a list of hosts and their numbers of slots, in which a host may come more than once."""
+    nodes: dict[str, Node] = {}
+    for host, count in slots:
+        if count.isdecimal():
+            nodes[host] = Node(nodes.get(host, Node(0)).cpus + int(count))
+    return nodes
 
 
 def leads_to(fd: int, path: str) -> bool:

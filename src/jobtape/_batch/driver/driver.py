@@ -91,10 +91,10 @@ class Driver(OpenBatch):
             self.lease.beat(self._launcher.waiting(), self.task_states.given_up)
             self._launcher.poll()
         self.look()
-        states, live = self.task_states.states, self._launcher.reports
+        states = self.task_states.states
 
         def is_in_hand(task: int) -> bool:
-            return states[task] == RUNNING or (states[task] == PENDING and self.schedule.launch_of(task) in live)
+            return states[task] == RUNNING or (states[task] == PENDING and self.attempt_index.is_in_hand(task))
 
         unsuccessful = (task for task, state in states.items() if all_unsuccessful and state != SUCCEEDED)
         tasks = [task for task in {*named, *unsuccessful} if not is_in_hand(task)]
@@ -128,6 +128,11 @@ class Driver(OpenBatch):
 
     def run(self, goes_on: Callable[[], object] | None = None) -> None:
         """Takes steps until all is done, or for as long as `goes_on` returns true, and then gives up the job."""
+        with self.lease.given_up_if_terminated():
+            self._take_steps(goes_on)
+        self.leave()
+
+    def _take_steps(self, goes_on: Callable[[], object] | None) -> None:
         outage = Outage(self.notify)
         while True:
             self._woken.clear()
@@ -138,7 +143,6 @@ class Driver(OpenBatch):
             if not (goes_on() if goes_on else not self.is_done):
                 break
             self._woken.wait(max(0.002, wake_at - time.monotonic()))
-        self.leave()
 
     def leave(self) -> None:
         self._submitter.close()
@@ -172,8 +176,10 @@ class Driver(OpenBatch):
         self._take_halts()
         news = self.attempt_index.look()
         self._launcher.read_receipts(news)
+        self._launcher.withdraw_spare()
         if later_news := self._closer.step():
             self._launcher.read_receipts(later_news)
+            self._launcher.withdraw_spare()
         news |= later_news
         self._take_halts()
         self.task_states.reconsider(news)

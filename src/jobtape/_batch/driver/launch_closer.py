@@ -1,12 +1,13 @@
 """Records the end of each launch. If a launch ran none of its tasks, each gets a tape that says why.
 
 Those tapes are in the store before the launch's end is in the ledger. So if a launch has ended and a task has no tape
-from it, the task was handed back, and can be given to another launch.
+from it, the task was handed back, and can be given to another launch. In a team, the end lists those tasks.
 """
 
+import collections
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -15,6 +16,7 @@ from jobtape._base.settings import Settings
 from jobtape._base.units import SECOND_US, now_us
 from jobtape._batch.driver.launcher import Launcher
 from jobtape._batch.driver.open_batch import OpenBatch
+from jobtape._batch.shares import DRIVERS_RUN, Shares
 from jobtape._batch.worker import script
 from jobtape._batch.worker.script import LaunchProgress
 from jobtape._format import launches, ranges
@@ -22,7 +24,7 @@ from jobtape._format.batches import Halt, LaunchEnd, LaunchId, Submission, Worke
 from jobtape._format.launches import Report
 from jobtape._format.names import STDERR
 from jobtape._format.pieces import Frame
-from jobtape._format.records import CANCELLED, FAILED, LOST, NOT_LAUNCHED, RUNNING, Outcome, PlaceInBatch
+from jobtape._format.records import CANCELLED, FAILED, LOST, MAX_TASKS, NOT_LAUNCHED, RUNNING, Outcome, PlaceInBatch
 from jobtape._format.states import LISTING_LAG_US
 from jobtape._schedulers import runs_locally
 from jobtape._secrets.detection import values_to_mask
@@ -69,17 +71,58 @@ class LaunchCloser:
         if any(ended.progress.receipt or not ended.receipt for ended in local):
             self._salvage()
         news = self._attempt_index.look()
-        if in_memory := [tape for ended in closing for tape in self._missing_tapes(ended)]:
+        held = self._held_by(closing)
+        if in_memory := [tape for ended in closing for tape in self._missing_tapes(ended, held[ended.launch])]:
             Packer(self._batch.ledger.backend, self._batch.ledger.job_key).add(in_memory)
             news |= self._attempt_index.look()
-        self._halt_cancelled([ended for ended in closing if ended.report.verdict == launches.CANCELLED])
+        self._halt_cancelled([ended for ended in closing if ended.report.verdict == launches.CANCELLED], held)
         outputs = {ended.launch: ended.output for ended in closing if _is_worth_keeping(ended)}
-        ends = [
-            LaunchEnd(ended.launch, now_us(), replace(ended.report, host=ended.host or None), ended.launch in outputs)
-            for ended in closing
-        ]
+        ends = [self._end_of(ended, held[ended.launch], ended.launch in outputs) for ended in closing]
         self._launcher.close(ends, outputs, keeps_output=bool(self._batch.manifest.options.get("no_stdout")))
-        return news.union(*(self._schedule.tasks_of(ended.launch) for ended in closing))
+        spent = {number for number, _ in held} - {number for number, _ in self._launcher.reports}
+        shares = (share for number in spent for share in self._schedule.submissions[number].launches)
+        return news.union(*held.values(), *map(ranges.spread, shares))
+
+    def _end_of(self, ended: _EndedLaunch, held: list[int], has_output: bool) -> LaunchEnd:
+        untried = set(held) - self._attempt_index.tried_by(ended.launch) if ended.submission.teams else ()
+        report = replace(ended.report, host=ended.host or None)
+        return LaunchEnd(ended.launch, now_us(), report, has_output, ranges.gather(untried))
+
+    def _held_by(self, closing: list[_EndedLaunch]) -> dict[LaunchId, list[int]]:
+        """Returns the tasks that each launch has to answer for, whether or not it has tried them."""
+        held: dict[LaunchId, list[int]] = {}
+        teams: dict[LaunchId, list[LaunchId]] = collections.defaultdict(list)
+        for ended in closing:
+            if not (ended.submission.teams and ended.submission.id):
+                held[ended.launch] = list(self._schedule.tasks_of(ended.launch))
+            elif ended.receipt and ended.receipt.is_spent:
+                held[ended.launch] = list(ranges.spread(ended.receipt.tasks))
+            elif ended.report.verdict == launches.WITHDRAWN:
+                held[ended.launch] = []
+            else:
+                teams[self._schedule.team_of(ended.launch)[0]].append(ended.launch)
+        for own in teams.values():
+            held |= self._settle_shares(own, closing=held)
+        return held
+
+    def _settle_shares(self, ended: list[LaunchId], closing: Container[LaunchId]) -> dict[LaunchId, list[int]]:
+        """Reads what some launches of one team held. They also get what is left of every ended launch's share.
+
+        That can then go to new launches, which fill the slots of those that have ended.
+        """
+        (number, first), ledger = ended[0], self._batch.ledger
+        shares = Shares(ledger.backend, ledger.job_key, self._schedule.submissions[number], first)
+        held: dict[LaunchId, list[int]] = {launch: [] for launch in ended}
+        shares.look()
+        for share in shares.team:
+            holders = shares.held(share)
+            if (owner := (number, share)) in held or owner in closing or owner in self._schedule.ends:
+                heir = share if owner in held else first
+                left = shares.take(share, (heir, DRIVERS_RUN), least=MAX_TASKS, most=MAX_TASKS)
+                holders.setdefault(heir, []).extend(ranges.spread(left))
+            for launch, tasks in held.items():
+                tasks += holders.get(launch[1], ())
+        return held
 
     def _ended_launches(self) -> list[LaunchId]:
         return [launch for launch, report in self._launcher.reports.items() if report.phase == launches.ENDED]
@@ -109,8 +152,8 @@ class LaunchCloser:
         if runs_locally(ended.submission.engine):
             return True
         if ended.receipt is None and ended.report.verdict is None:
-            summaries = (index.of_launch(task, ended.launch) for task in self._schedule.tasks_of(ended.launch))
-            return not any(summary and summary.state == RUNNING == index.tape(summary).state for summary in summaries)
+            summaries = (index.of_launch(task, ended.launch) for task in index.running_in(ended.launch))
+            return not any(summary and index.tape(summary).state == RUNNING for summary in summaries)
         if time.monotonic() > self._first_seen_at[ended.launch] + LISTING_LAG_US / SECOND_US:
             return True
         if ended.receipt is None and ended.report.is_unexplained_kill:
@@ -132,25 +175,25 @@ class LaunchCloser:
         for _ in salvage(Spool(Settings(spool=self._batch.manifest.options.get("spool")).spool())):
             pass
 
-    def _halt_cancelled(self, closing: list[_EndedLaunch]) -> None:
+    def _halt_cancelled(self, closing: list[_EndedLaunch], held: dict[LaunchId, list[int]]) -> None:
         """Halts a cancelled launch's other tasks, since whoever cancelled it did not mean them to run elsewhere."""
         schedule = self._schedule
         for number in {ended.submission.round for ended in closing}:
             cancelled = [ended.launch for ended in closing if ended.submission.round == number]
-            tasks = (task for one in cancelled for task in schedule.tasks_of(one) if schedule.launch_of(task) == one)
+            tasks = (task for one in cancelled for task in held[one] if (schedule.launch_of(task) or [0])[0] == one[0])
             if unhalted := ranges.gather(task for task in tasks if not schedule.halt_of(task, number)):
                 self._batch.ledger.halt(Halt(number, "its launch was cancelled", unhalted))
 
-    def _missing_tapes(self, ended: _EndedLaunch) -> Iterator[InMemoryTape]:
-        tasks = list(self._schedule.tasks_of(ended.launch))
-        untaped = [task for task in tasks if self._attempt_index.of_launch(task, ended.launch) is None]
+    def _missing_tapes(self, ended: _EndedLaunch, held: list[int]) -> Iterator[InMemoryTape]:
+        taped = self._attempt_index.tried_by(ended.launch)
+        untaped = sorted(set(held).difference(*map(self._attempt_index.tried_by, self._schedule.team_of(ended.launch))))
         if ended.receipt:
-            missing = sorted(set(ranges.spread(ended.receipt.tasks)).intersection(untaped))
+            missing = sorted(set(ranges.spread(ended.receipt.tasks)) - taped)
             outcome = Outcome(LOST, now_us(), message="it ran, and its tape has not reached the store")
-        elif len(untaped) < len(tasks) or ended.report.verdict == launches.WITHDRAWN:
+        elif taped or ended.report.verdict == launches.WITHDRAWN:
             return
         elif ended.progress.has_worker:
-            missing = untaped[: ended.submission.slots]
+            missing = untaped[: ended.submission.slots_of(ended.launch[1])]
             outcome = Outcome(LOST, now_us(), message="its launch ended before anything was shipped")
         else:
             missing, outcome = untaped[:_MOST_TAPES_PER_LAUNCH], self._never_started(ended)

@@ -7,6 +7,8 @@ outlive it. Workers that come late then find no assignment.
 
 import collections
 import contextlib
+import functools
+import itertools
 import os
 import sys
 import time
@@ -17,17 +19,17 @@ from msgspec.structs import replace
 from jobtape._base.errors import Outage, describe
 from jobtape._base.text import storable
 from jobtape._base.units import KIB, SECOND_US, now_us
+from jobtape._batch import shares
 from jobtape._batch.attempt_index import launched
 from jobtape._batch.driver.open_batch import OpenBatch
 from jobtape._batch.private.manifest import Assignment
-from jobtape._batch.worker.script import launch_script, launch_variables
+from jobtape._batch.worker.script import LISTEN_EVERY_S, launch_script, launch_variables
 from jobtape._format import keys, packs, ranges
 from jobtape._format.batches import LaunchEnd, LaunchId, LedgerEntry, Submission, Waiting
 from jobtape._format.launches import CANCELLED, ENDED, LAUNCH_FAILURE, QUEUED, WITHDRAWN, Report
-from jobtape._format.records import RUNNING
 from jobtape._format.schedule import Schedule
 from jobtape._format.states import LISTING_LAG_US
-from jobtape._schedulers import runs_locally
+from jobtape._schedulers import runs_locally, scheduler_named
 from jobtape._schedulers.interface import QueueFull, Rejected, Request, Ticket, Unanswered
 from jobtape._store.packing import ZipAppender
 
@@ -36,6 +38,7 @@ _LONGEST_PAUSE_S = 30.0
 _TRIES_AT_ONE_SIZE = 2
 _LEAVES_QUEUE_S = 1.0
 _FORGOTTEN = Report(ENDED, "the engine no longer knows of it")
+_NOT_NEEDED = Report(ENDED, "other launches ran its tasks", verdict=WITHDRAWN)
 
 
 class Launcher:
@@ -126,11 +129,10 @@ class Launcher:
         `news` has the tasks whose attempts have changed. Only a launch that is between tasks is looked at.
         """
         index = self._batch.attempt_index
-        for launch in {self._schedule.launch_of(task) for task in news}:
-            if launch and launch in self.reports:
-                summaries = (index.of_launch(task, launch) for task in self._schedule.tasks_of(launch))
-                is_busy = any(summary and summary.state == RUNNING for summary in summaries)
-                self._idle.discard(launch) if is_busy else self._idle.add(launch)
+        concerned = set(filter(None, map(index.launch_of, news)))
+        for launch in {mate for one in concerned for mate in self._schedule.team_of(one)}.intersection(self.reports):
+            if launch in concerned or (self.reports[launch].phase != QUEUED and not index.tried_by(launch)):
+                self._idle.discard(launch) if index.running_in(launch) else self._idle.add(launch)
         self._idle.intersection_update(self.reports)
         for launch in list(self._idle):
             submission = self._schedule.submissions[launch[0]]
@@ -145,6 +147,22 @@ class Launcher:
             with contextlib.suppress(Unanswered):
                 if report := pacer.engine.completion_of(_ticket(submission), launch[1]):
                     self.reports[launch] = replace(report, host=receipt.finished_on)
+
+    def withdraw_spare(self) -> None:
+        """Withdraws the launches that have not begun, once others have begun all the tasks of their submission."""
+        index, spare = self._batch.attempt_index, collections.defaultdict(list)
+        for launch, report in self.reports.items():
+            if report.phase == QUEUED and self._schedule.submissions[launch[0]].teams and not index.tried_by(launch):
+                spare[launch[0]].append(launch)
+        for number, launches in spare.items():
+            submission = self._schedule.submissions[number]
+            # The last task of a share is the likeliest to be waiting.
+            lasts = (share[-1][1] - 1 for share in submission.launches)
+            tasks = itertools.chain(lasts, *map(ranges.spread, submission.launches))
+            if submission.id and not any(index.awaits_start(task, number) for task in tasks):
+                with contextlib.suppress(Unanswered):
+                    self._batch.engine(submission.engine).cancel(_ticket(submission), [one[1] for one in launches])
+                    self.reports |= dict.fromkeys(launches, _NOT_NEEDED)
 
     def expect_news(self) -> None:
         """Has the engines that cost nothing to ask polled soon."""
@@ -191,6 +209,10 @@ class Launcher:
                     self._batch.engine(submission.engine).discard(_ticket(submission))
                     os.rmdir(submission.folder)
         self._batch.private.discard([end.launch for end in ends], spent)
+        for number in (number for number in spent if self._schedule.submissions[number].teams):
+            backend, folder = self._batch.ledger.backend, shares.folder_of(self._batch.ledger.job_key, number)
+            teams = (folder + team for team in backend.names(folder))
+            backend.delete([team + name for team in teams for name in backend.names(team)])
 
     def tidy(self) -> None:
         self._pages.push([], is_last=True)
@@ -294,6 +316,7 @@ class Launcher:
         variables = launch_variables(assignment, self._batch.private.cipher)
         name, size, at_once, folder = submission.name, len(submission.launches), submission.at_once, submission.folder
         request = Request(name, script, size, at_once, assignment.resources, folder, variables, assignment.fds.values())
+        request = request._replace(hosts=[host for host, _ in submission.slots_on])
         engine = self._batch.engine(submission.engine)
         try:
             return engine.submit(request)
@@ -310,6 +333,8 @@ class Launcher:
         """Takes in a poll's answer. A listing may miss a launch for a while, so one absence proves nothing."""
         ids = {submission.number: submission.id or "" for submission in asked}
         for launch in [launch for launch in self.reports if launch[0] in ids]:
+            if self.reports[launch] is _NOT_NEEDED:
+                continue
             if report := heard.get((ids[launch[0]], launch[1])):
                 self._missing_since.pop(launch, None)
                 self.reports[launch] = report
@@ -342,20 +367,28 @@ class Canceller:
         self._has_new_halts = True
 
     def cancel_all_now(self) -> None:
-        """Has every launch cancelled at the next step, with no grace."""
-        self._cancel_at = dict.fromkeys(self._launcher.reports, 0.0)
+        """Has every launch cancelled at the next step, with no grace, unless its worker would get no warning."""
+        self._cancel_at = dict.fromkeys(filter(self._is_warned, self._launcher.reports), 0.0)
 
     def step(self) -> None:
         reports, now = self._launcher.reports, time.monotonic()
+        grace_of_team = functools.cache(self._grace_s)
         for launch in reports if self._has_new_halts else ():
-            in_round = self._schedule.submissions[launch[0]].round
-            halts = [self._schedule.halt_of(task, in_round) for task in self._schedule.tasks_of(launch)]
-            if all(halts):
-                grace_s = max(halt.stop.grace_s if halt and halt.stop else float("inf") for halt in halts)
-                cancel_at = now + grace_s + _CANCEL_AFTER_GRACE_S
+            if (grace_s := grace_of_team(self._schedule.team_of(launch)[0])) is not None:
+                cancel_at = now + grace_s + _CANCEL_AFTER_GRACE_S + (0 if self._is_warned(launch) else LISTEN_EVERY_S)
                 self._cancel_at[launch] = min(self._cancel_at.get(launch, cancel_at), cancel_at)
         if self._has_new_halts and self._cancel_at:
             self._launcher.poll(is_urgent=True)  # One that has just begun must not be taken for one that is queued.
         self._has_new_halts = False
         self._cancel_at = {launch: at for launch, at in self._cancel_at.items() if launch in reports}
         self._launcher.cancel([one for one, at in self._cancel_at.items() if now >= at or reports[one].phase == QUEUED])
+
+    def _grace_s(self, launch: LaunchId) -> float | None:
+        """Returns how long a launch's tasks may take to end, or None unless all that it might run are halted."""
+        in_round = self._schedule.submissions[launch[0]].round
+        halts = [self._schedule.halt_of(task, in_round) for task in self._schedule.tasks_open_to(launch)]
+        return max(one.stop.grace_s if one and one.stop else float("inf") for one in halts) if all(halts) else None
+
+    def _is_warned(self, launch: LaunchId) -> bool:
+        """Tells whether a cancel reaches the worker. In an allocation it ends only the command that started that."""
+        return not scheduler_named(self._schedule.submissions[launch[0]].engine).is_allocation

@@ -3,14 +3,16 @@
 import contextlib
 import functools
 import os
+import signal
 import sys
+import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from jobtape._base.errors import Refused
+from jobtape._base.errors import Error, Refused
 from jobtape._base.text import storable
 from jobtape._base.units import now_us
 from jobtape._batch.attempt_index import AttemptIndex
@@ -31,12 +33,14 @@ from jobtape._schedulers.interface import Engine, Limits, Unanswered
 from jobtape._schedulers.placement import host_name
 from jobtape._store import recent
 from jobtape._system import host
+from jobtape._system.loop import call_within
 
 if TYPE_CHECKING:
     from jobtape._diagnosis.rules import Rulebook
 
 _HOSTS_FRESH_S = 300.0
 _HEARTBEAT_S = 30.0
+_LEAVE_WITHIN_S = 2.0
 _NEWS_AT_MOST_EVERY_S = 0.5
 
 
@@ -84,6 +88,28 @@ class Lease:
 
     def leave(self, is_finished: bool) -> None:
         self._write(replace(self._record, has_left=True, is_finished=is_finished, waiting=(), given_up=()))
+
+    @contextlib.contextmanager
+    def given_up_if_terminated(self) -> Iterator[None]:
+        """Gives up the job before SIGTERM ends this process, as when its allocation ends.
+
+        Otherwise another host would have to wait two minutes to take over.
+        """
+
+        def leave_and_die(number: int, _: object) -> None:
+            signal.signal(number, signal.SIG_DFL)
+            with contextlib.suppress(Error, RuntimeError):
+                call_within(_LEAVE_WITHIN_S, lambda: self.leave(is_finished=False))
+            signal.raise_signal(number)
+
+        is_main = threading.current_thread() is threading.main_thread()
+        if is_ours := is_main and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
+            signal.signal(signal.SIGTERM, leave_and_die)
+        try:
+            yield
+        finally:
+            if is_ours:
+                signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
     def _write(self, record: DriverRecord) -> None:
         self.check()
@@ -186,5 +212,6 @@ class OpenBatch:
             script.FOLDER: need("folder", storable(os.fsdecode(self.manifest.folder))),
             script.PYTHON: need("python", storable(sys.executable)),
             script.STORE: need("store", self.location.url),
+            script.GPUS: need("gpus", str(self.options(round_number).resources.gpus)),
             script.SETUP: need("setup", KeyFile().digest(setup) if setup else ""),
         }

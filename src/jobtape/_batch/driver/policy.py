@@ -1,6 +1,7 @@
 """Decides whether a failed task runs again, and cuts the tasks that are due into launches. It does no I/O."""
 
 import collections
+import itertools
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
@@ -8,8 +9,8 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from jobtape._batch.private.manifest import BatchOptions
-from jobtape._format.launches import CANCELLED, OUT_OF_MEMORY, TIME_LIMIT, Resources
-from jobtape._format.ranges import Ranges, gather
+from jobtape._format.launches import CANCELLED, NODE_FAILURE, OUT_OF_MEMORY, TIME_LIMIT, Resources
+from jobtape._format.ranges import Ranges, count, gather
 from jobtape._format.records import NOT_LAUNCHED
 from jobtape._schedulers import runs_locally
 from jobtape._schedulers.interface import Limit, Limits
@@ -21,6 +22,7 @@ _LAUNCH_S = 3600.0
 _LAUNCH_MARGIN_S = 60.0
 _TASK_MARGIN_S = 6.0  # A task that reaches its limit has a grace, and must be recorded to its end.
 _NEARLY_ALL = 0.9
+_LARGEST_TEAM = 32  # A launch that looks for work may read the share of each of its team.
 _MOST_KINDS_OF_AVOIDANCE = 8
 
 
@@ -57,10 +59,12 @@ def next_request(
     retries: int,
     hosts: Collection[str] | None,
     limits: Limits = _NO_LIMITS,
+    outlives_nodes: bool = False,
 ) -> RetryRequest | None:
     """Returns what the next attempt asks for, or None to give up.
 
     `failures` are the task's in this round, and `hosts` are those that it could run on. What doubles stops at `limits`.
+    In an allocation, which `outlives_nodes`, no scheduler requeues a dead node's tasks, so they move for free.
     """
     request, moves = first, _FREE_MOVES
     for failure in failures:
@@ -70,7 +74,8 @@ def next_request(
             continue
         if failure.cause == CANCELLED and failure.was_cut_off:
             return None
-        if moves and _moves_for_free(failure, request, hosts, limits):
+        lost_its_node = outlives_nodes and failure.cause == NODE_FAILURE
+        if moves and (lost_its_node or _moves_for_free(failure, request, hosts, limits)):
             moves -= 1
         elif retries:
             retries, request = retries - 1, after_failure(failure, request, limits)
@@ -112,12 +117,23 @@ class SubmissionDraft(NamedTuple):
     resources: Resources
     time_s: float | None
     was_shortened: bool = False
+    slots_on: tuple[tuple[str, int], ...] = ()
+
+
+def teams_for(shares: Sequence[Ranges], chunk: int | None) -> int:
+    """Returns how many teams the launches form, or 0 if each runs its own share.
+
+    With one task for each launch, or with `--chunk`, it is the scheduler that gives a free slot its next work.
+    """
+    if len(shares) == 1 or chunk or all(count(share) == 1 for share in shares):
+        return 0
+    return math.ceil(len(shares) / _LARGEST_TEAM)
 
 
 def fair_share(due: Mapping[int, RetryRequest], queued: int, free: int, most: int) -> dict[int, RetryRequest]:
     """Returns the first few due tasks: the free slots' share of all that are left, with those `queued` in busy slots.
 
-    A launch never grows or shrinks, so one free slot must not take all the work while the others are briefly busy.
+    Work moves only within a submission, so one free slot must not take all the work while the others are briefly busy.
     """
     return {task: due[task] for task in sorted(due)[: max(free, math.ceil((len(due) + queued) * free / most))]}
 
@@ -145,6 +161,31 @@ def drafts(
             yield SubmissionDraft([gather(tasks)], share, 1, resources, request.time_s)
         else:
             yield from _arrays(sorted(tasks), options.chunk, share, max_size, resources, request.time_s, limits.time_s)
+
+
+def usable_slots(slots: Mapping[str, int], options: BatchOptions, excluded: Collection[str]) -> dict[str, int]:
+    """Returns the slots that a batch uses on each of an allocation's hosts. `-j` is spread evenly over them."""
+    hosts = [host for host in slots if slots[host] and host not in options.resources.exclude]
+    hosts = [host for host in hosts if host not in excluded] or hosts
+    turns = sorted((turn, at) for at, host in enumerate(hosts) for turn in range(slots[host]))
+    return collections.Counter(hosts[at] for _, at in turns[: options.at_once])
+
+
+def drafts_on_hosts(
+    due: Mapping[int, RetryRequest], options: BatchOptions, slots: Mapping[str, int], busy: Mapping[str, int]
+) -> Iterator[SubmissionDraft]:
+    """Yields submissions for an allocation's free slots, with one launch on each host that is to get tasks."""
+    used = collections.Counter(busy)
+    for request, tasks in _by_request(due, can_avoid=len(slots) > 1).items():
+        hosts = [host for host in slots if host not in request.avoid] or list(slots)
+        turns = sorted((turn, at) for at, host in enumerate(hosts) for turn in range(used[host], slots[host]))
+        if chosen := collections.Counter(hosts[at] for _, at in turns[: len(tasks)]):
+            used += chosen
+            tasks.sort()
+            edges = [len(tasks) * so_far // chosen.total() for so_far in (0, *itertools.accumulate(chosen.values()))]
+            shares = [gather(tasks[first:end]) for first, end in itertools.pairwise(edges)]
+            resources, most = replace(options.resources, memory_bytes=request.memory_bytes), max(chosen.values())
+            yield SubmissionDraft(shares, most, len(shares), resources, request.time_s, slots_on=tuple(chosen.items()))
 
 
 def _arrays(

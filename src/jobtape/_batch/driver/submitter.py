@@ -17,14 +17,15 @@ from jobtape._batch.driver.task_states import TaskStates
 from jobtape._batch.private.manifest import Assignment
 from jobtape._batch.worker.caller import fds_to_lend
 from jobtape._format import keys, ranges
-from jobtape._format.batches import Submission
+from jobtape._format.batches import LaunchId, Submission
 from jobtape._format.launches import Resources
-from jobtape._format.records import RUNNING
+from jobtape._runner.monitor import MemoryCgroup
 from jobtape._runner.spawning import most_open_tapes
 from jobtape._schedulers import runs_locally
 from jobtape._schedulers.interface import Limits, Unanswered
 from jobtape._schedulers.placement import host_name
 from jobtape._system import descriptors
+from jobtape._system.visible_gpus import visible_gpus
 
 _AT_ONCE_ON_A_CLUSTER = 1000
 _SETTLE_BEFORE_RETRY_S = 1.0  # Failures come in bursts, and each submission costs the scheduler.
@@ -51,18 +52,24 @@ class Submitter:
                 limits = self._batch.limits(round_number)
                 most = options.at_once or pacer.engine.capacity(options.resources) or _AT_ONCE_ON_A_CLUSTER
                 max_size = pacer.engine.max_size()
+                slots = pacer.engine.slots_by_host(options.resources)
             except Unanswered as error:
                 self._launcher.outage.note(error)
                 self._submit_at = pacer.allowed_at
                 continue
-            most = self._within_own_limits(most, len(due)) if is_local else self._within(limits, most, len(due))
+            excluded = [] if is_local else self._host_watch.excluded(round_number)
+            if slots := policy.usable_slots(slots, options, excluded):
+                self._fill_hosts(due, round_number, slots)
+                continue
+            if is_local:
+                most = self._within_own_limits(most, len(due), options.resources)
+            most = self._within(limits, most, len(due))
             room = limits.queued.amount - len(self._launcher.reports) if limits.queued else sys.maxsize
-            room, (busy, unfinished) = min(room, self._launcher.most_launches), self._load()
+            room, (busy, _, unfinished) = min(room, self._launcher.most_launches), self._load()
             if (free := most - busy) <= 0 or room <= 0:
                 continue
             # A full queue does not make launches longer, or the batch could not widen again when there is room.
             due, hosts = policy.fair_share(due, unfinished - busy, free, most), self._batch.hosts(round_number)
-            excluded = [] if is_local else self._host_watch.excluded(round_number)
             for draft in policy.drafts(due, options, free, max_size, hosts, excluded, limits):
                 if launches := draft.launches[:room]:
                     room -= len(launches)
@@ -70,6 +77,15 @@ class Submitter:
                     fitted = draft._replace(launches=launches, at_once=min(draft.at_once, len(launches)))
                     self._submit(fitted, round_number, has_choice_of_host=hosts is None or len(hosts) > 1)
             self._submit_at = 0 if is_local else time.monotonic() + _SETTLE_BEFORE_RETRY_S
+
+    def _fill_hosts(self, due: dict[int, policy.RetryRequest], round_number: int, slots: dict[str, int]) -> None:
+        """Gives tasks to the free slots of an allocation."""
+        _, busy, unfinished = self._load()
+        if free := sum(max(slots[host] - busy[host], 0) for host in slots):
+            due = policy.fair_share(due, unfinished - busy.total(), free, sum(slots.values()))
+            for draft in policy.drafts_on_hosts(due, self._batch.options(round_number), slots, busy):
+                self._submit(draft, round_number, has_choice_of_host=len(slots) > 1)
+                self._submit_at = time.monotonic() + _SETTLE_BEFORE_RETRY_S
 
     def _within(self, limits: Limits, wanted: int, due: int) -> int:
         if (limit := limits.queued) and min(wanted, due) > limit.amount:
@@ -85,8 +101,17 @@ class Submitter:
         if memory_limit and asked.memory_bytes != draft.resources.memory_bytes == memory_limit.amount:
             notify(f"a retry gets {format_size(memory_limit.amount)} at most, which is {memory_limit.source}")
 
-    def _within_own_limits(self, wanted: int, due: int) -> int:
-        most, limit = most_open_tapes()
+    def _within_own_limits(self, wanted: int, due: int, each: Resources) -> int:
+        bounds = [most_open_tapes()]
+        if each.memory_bytes:
+            there_is = _own_memory_bytes()
+            reason = f"--mem is {format_size(each.memory_bytes)} and this host has {format_size(there_is)}"
+            bounds.append((max(there_is // each.memory_bytes, 1), reason))
+        if each.gpus and (there_are := len(visible_gpus(os.environ).ids)):
+            bounds.append((max(there_are // each.gpus, 1), f"--gpus is {each.gpus} and this host shows {there_are}"))
+        elif each.gpus:
+            self._batch.notify_once("this host shows no GPU, so --gpus has no effect")
+        most, limit = min(bounds)
         if min(wanted, due) > most:
             self._batch.notify_once(f"running {most} at once and not {wanted}, since {limit}")
         return min(wanted, most)
@@ -106,7 +131,12 @@ class Submitter:
             slots=draft.slots,
             at_once=draft.at_once,
             resources=replace(draft.resources, arguments=()),
+            teams=policy.teams_for(draft.launches, None if draft.slots_on else options.chunk),
+            slots_on=draft.slots_on,
         )
+        if submission.teams and not draft.slots_on:
+            lasts_s = draft.resources.time_s or self._batch.engine(options.engine).default_time_s(options.resources)
+            submission = replace(submission, lasts_s=lasts_s)
         tasks = [task for launch in draft.launches for task in ranges.spread(launch)]
         is_patient = not has_choice_of_host or any(map(self._schedule.launch_of, tasks))
         fds = self._lend_fds(is_first=number == 1) if runs_locally(options.engine) else {}
@@ -120,12 +150,29 @@ class Submitter:
         self._lent_fds |= {fd: descriptors.copy_of(fd) for fd in wanted if fd not in self._lent_fds}
         return {fd: self._lent_fds[fd] for fd in wanted}
 
-    def _load(self) -> tuple[int, int]:
-        """Returns how many slots the launches hold, and how many tasks they have yet to finish."""
-        submissions, busy, in_all = self._schedule.submissions, collections.Counter[int](), 0
+    def _load(self) -> tuple[int, collections.Counter[str], int]:
+        """Returns how many slots the launches hold, in all and by host, and how many tasks they have yet to finish.
+
+        A launch holds those in which tasks run, and as many more as its team has tasks for.
+        """
+        schedule, index, in_all = self._schedule, self._batch.attempt_index, 0
+        busy, by_host, waiting = collections.Counter[int](), collections.Counter[str](), dict[LaunchId, int]()
         for launch in self._launcher.reports:
-            summaries = (self._batch.attempt_index.of_launch(task, launch) for task in self._schedule.tasks_of(launch))
-            unfinished = sum(summary is None or summary.state == RUNNING for summary in summaries)
-            busy[launch[0]] += min(submissions[launch[0]].slots, unfinished)
-            in_all += unfinished
-        return sum(min(used, submissions[one].at_once * submissions[one].slots) for one, used in busy.items()), in_all
+            submission, team = schedule.submissions[launch[0]], schedule.team_of(launch)[0]
+            if team not in waiting:
+                waiting[team] = sum(index.awaits_start(task, launch[0]) for task in schedule.tasks_open_to(launch))
+                in_all += waiting[team]
+            running = len(index.running_in(launch))
+            held = min(submission.slots_of(launch[1]), running + waiting[team])
+            waiting[team] -= max(held - running, 0)
+            in_all += running
+            busy[launch[0]] += held
+            if submission.slots_on:
+                by_host[submission.slots_on[launch[1]][0]] += held
+        most = {number: schedule.submissions[number].at_once * schedule.submissions[number].slots for number in busy}
+        return sum(min(used, most[number]) for number, used in busy.items()), by_host, in_all
+
+
+def _own_memory_bytes() -> int:
+    in_all = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return min(in_all, MemoryCgroup().limit_bytes() or in_all)

@@ -29,7 +29,7 @@ from jobtape._format.records import (
     SUCCEEDED,
 )
 from jobtape._format.states import AttemptFacts, BatchFacts, TaskFacts, task_state
-from jobtape._schedulers import runs_locally
+from jobtape._schedulers import runs_locally, scheduler_named
 from jobtape._schedulers.interface import Limits, Unanswered
 
 
@@ -103,14 +103,14 @@ class TaskStates:
     def _work_out_state(self, task: int) -> str:
         """Returns the task's state, and notes whether it is due for a launch or given up."""
         schedule, facts = self._schedule, TaskFacts(self._attempt_index.facts(task), self._batch_facts, task)
-        state, launch = task_state(facts), schedule.launch_of(task)
+        state = task_state(facts)
         for summary in self._attempt_index.of(task)[:-1]:
             if summary.state in (RUNNING, LOST) and self._attempt_index.was_requeued(summary):
                 self._failure_of(summary)  # It vanished, which may count against its host.
         if state in (RUNNING, SUCCEEDED, CANCELLED):
             return state
         is_halted = schedule.halt_of(task) is not None
-        if launch and launch not in schedule.ends and (state == PENDING or _may_be_requeued(facts.attempts[-1])):
+        if self._attempt_index.is_in_hand(task) and (state == PENDING or _may_be_requeued(facts.attempts[-1])):
             return state if is_halted else PENDING
         round_number = schedule.round_of(task)
         failures, options = list(self._failures_of(task, round_number)), self._batch.options(round_number)
@@ -119,7 +119,8 @@ class TaskStates:
         with contextlib.suppress(Unanswered, Refused):
             limits = self._batch.limits(round_number) if any(one.is_a_limit for one in failures) else limits
         first = self._first_request(task)
-        request = None if is_halted else next_request(failures, first, options.retries, hosts, limits)
+        outlives_nodes = scheduler_named(options.engine).is_allocation
+        request = None if is_halted else next_request(failures, first, options.retries, hosts, limits, outlives_nodes)
         if request:
             self._due[task] = request
             return PENDING
@@ -141,7 +142,7 @@ class TaskStates:
             return request
         earlier = (self._failures_of(task, number) for number in range(1, self._schedule.round_of(task)))
         avoid = {one.host for failures in earlier for one in failures if not one.is_a_limit}
-        launch = self._schedule.launch_of(task)
+        launch = self._attempt_index.launch_of(task)
         if launch and not self._attempt_index.of_launch(task, launch) and (end := self._schedule.ends.get(launch)):
             avoid.add(end.report.host or "" if end.report.verdict != launches.TIME_LIMIT else "")
         return request._replace(avoid=frozenset(avoid - {""}))

@@ -1,17 +1,17 @@
 """The process that a launch runs. It takes its tasks in order, a few at a time, and leaves a receipt.
 
-The tasks that it has not started when it ends are handed back, and the driver gives them to another launch.
+The tasks that it has not started when it ends are handed back, for its team or the driver to pass on.
 """
 
-import collections
 import contextlib
+import functools
 import os
 import signal
 import sys
 import threading
 import time
-from collections.abc import Callable
-from typing import Any, NoReturn
+from collections.abc import Callable, Collection
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from msgspec.structs import replace
 
@@ -22,11 +22,13 @@ from jobtape._base.units import now_us
 from jobtape._batch.commands.template import TemplateValues
 from jobtape._batch.private.encryption import KEY_VARIABLE, Cipher
 from jobtape._batch.private.folder import ROWS_PER_PART, PrivateFolder
-from jobtape._batch.private.manifest import Assignment
+from jobtape._batch.private.manifest import Assignment, OwnCommand
+from jobtape._batch.shares import Shares
 from jobtape._batch.worker import script
 from jobtape._batch.worker.caller import OutputSender, callers_streams
 from jobtape._batch.worker.script import array_variables, tasks_environment
 from jobtape._batch.worker.start_records import KIND, StartRecords
+from jobtape._batch.worker.task_queue import Hooks, SharedQueue, TaskQueue
 from jobtape._format import keys, ranges, records
 from jobtape._format.batches import Halt, HostEviction, Submission, WorkerReceipt
 from jobtape._format.records import CUT_OFF, FAILED, KILLED, LOST, NOT_STARTED, RUNNING, Outcome, PlaceInBatch, Start
@@ -37,7 +39,7 @@ from jobtape._runner.outcomes import EXIT_OWN_FAILURE
 from jobtape._runner.plan import Destination, Plan, make_plan
 from jobtape._runner.recording import RecorderLink
 from jobtape._runner.worker_supervisor import WorkerSupervisor
-from jobtape._schedulers import runs_locally
+from jobtape._schedulers import runs_locally, scheduler_named
 from jobtape._schedulers.interface import INDEX_VARIABLE
 from jobtape._schedulers.placement import host_name
 from jobtape._secrets import detection
@@ -46,15 +48,21 @@ from jobtape._store.backends.interface import NEW_FILE_LAG_S
 from jobtape._system.host import identify
 from jobtape._system.loop import Loop
 from jobtape._system.own_processes import prepare_own_process
+from jobtape._system.visible_gpus import visible_gpus
+
+if TYPE_CHECKING:
+    from jobtape._batch.worker.gpu_bookings import GpuBookings
 
 _FAILURES_THAT_LOOK_LIKE_THE_HOST = 3
 _WAIT_FOR_STORE_S = 300.0
 _WAIT_FOR_SENDER_S = 10.0
 _WAIT_FOR_CHILDREN_S = 10.0
+_WAIT_TO_GIVE_BACK_S = 2.0
+_LOOK_FOR_GPUS_EVERY_S = 0.25
+_TIME_TO_SPARE_S = 30.0
 _SEND_OUTPUT_EVERY_S = 1.0
 _SHIP_LOCALLY_EVERY_S = 0.5  # The driver and the user are both on this host, and waiting.
 
-_LISTEN_EVERY_S = 5.0
 _LISTEN_LOCALLY_EVERY_S = 0.25
 _CATCH_UP_WITHIN_S = 1.0
 
@@ -82,19 +90,21 @@ class Worker:
         self._host = plan.config.start.host
         self._is_handing_back = False
         self._failures, self._has_succeeded, self._has_seen_kill = 0, False, False
+        self._failures_in_a_row, self._has_skipped, self._gpus_awaited_until = 0, False, 0.0
+        self._slots = self._submission.slots_of(index)
+        environment = tasks_environment(is_array=assignment.manifest.array is not None)
+        self._gpus = self._book_gpus(environment, plan.config.start)
+        self._own_size = ranges.count(self._submission.launches[index])
+        self._longest_s, self._last_start_at = 0.0, time.monotonic()
         receipt = private.receipt(self._launch.id) if self._launch.run else None
         self._taped = self._done_before_requeue(location) if self._launch.run else []
         placement = plan.config.start.placement
         is_requeued = self._launch.run or (placement and placement.restarts and not self._is_local)
         # If the driver has heard that the launch ended, or can read that, it may have given the tasks to another.
         is_replaced = (receipt and receipt.finished_on) or (is_requeued and self._launch.id in ledger.schedule.ends)
-        tasks = ranges.spread(() if is_replaced else self._submission.launches[index])
-        self._queue = collections.deque(sorted(set(tasks).difference(self._taped)))
-        self._rows = self._read_rows() if assignment.manifest.columns is not None else {}
-        fed = self._queue if assignment.manifest.is_fed else ()
-        self._own_commands = {task: private.own_command(task, self._submission.round) for task in fed}
-        for first in {*fed, *(task - task % ROWS_PER_PART for task in self._queue)}:
-            ledger.name_of(first)  # This fetches the roster now, so that the store can hold up no task later.
+        self._rows: dict[int, list[list[str]]] = {}
+        self._own_commands: dict[int, OwnCommand] = {}
+        self._queue = TaskQueue(()) if is_replaced else self._open_queue()
         self._listener = HaltListener(
             ledger, self._submission, self._host, lambda: loop.call_from_thread(self._obey_halts)
         )
@@ -102,7 +112,7 @@ class Worker:
         self._supervisor = WorkerSupervisor(
             link,
             plan,
-            tasks_environment(is_array=assignment.manifest.array is not None),
+            environment,
             assignment.caller.destination if assignment.caller else Destination(),
             min(every_s, _SHIP_LOCALLY_EVERY_S) if is_nearby else every_s,
             say,
@@ -120,16 +130,18 @@ class Worker:
         self._loop.on_signal(signal.SIGURG, self._after_nudge)
         with callers_streams(self._assignment, self._sender):
             self._loop.run_until(self._advance)
+            self._pause(_WAIT_TO_GIVE_BACK_S, until=lambda: not self._queue.may_grow)
             if not self._is_local:
                 self._await_children()
         if self._sender:
             self._sender.finish(is_whole=not self._supervisor.has_lost_output)
             if not self._is_local:  # The caller is about to leave, and what the task's children write is only recorded.
                 self._supervisor.mute()
-        if self._queue and self._is_handing_back:
-            say(f"{len(self._queue):,} more tasks are handed back")
+        is_spent = self._queue.is_spent and not (self._queue or self._has_skipped)
+        if self._is_handing_back and not is_spent:
+            say("its other tasks are handed back")
         is_plain_end = not (self._supervisor.is_cut_off or self._has_seen_kill)
-        self._hand_in(WorkerReceipt(ranges.gather(self._taped), self._host if is_plain_end else None))
+        self._hand_in(WorkerReceipt(ranges.gather(self._taped), self._host if is_plain_end else None, is_spent))
         self._supervisor.close()
 
     def _await_children(self) -> None:
@@ -169,23 +181,100 @@ class Worker:
 
     def _advance(self) -> bool:
         """Starts as many tasks as may start, and returns whether the launch has nothing left to do."""
-        supervisor = self._supervisor
-        is_open = not (self._listener.is_evicted or self._is_handing_back or supervisor.is_cut_off)
-        while is_open and self._queue and supervisor.running < self._submission.slots and supervisor.make_room():
-            if not self._listener.halt_of(task := self._queue.popleft()):
+        supervisor, queue = self._supervisor, self._queue
+        while (is_open := self._is_open()) and supervisor.running < self._slots and supervisor.make_room():
+            if not (queue or queue.may_grow) or not self._reserve_gpus():
+                break
+            if (task := queue.pop()) is None:
+                # A host on which everything fails at once must not swallow the tasks of the others.
+                may_help = self._failures_in_a_row < min(_FAILURES_THAT_LOOK_LIKE_THE_HOST, len(self._taped) or 1)
+                queue.ask(self._slots - supervisor.running, may_help)
+                break
+            if self._listener.halt_of(task):
+                self._has_skipped = True
+            else:
                 self._start(task)
-                is_open = not self._is_handing_back
-        return not (is_open and self._queue) and supervisor.is_idle
+        if self._gpus:
+            self._gpus.release(but=supervisor.running_ids)
+        # The order matters, since the queue's own thread may add tasks and then stop.
+        is_done = not (is_open and (queue.may_grow or queue)) and supervisor.is_idle
+        if is_done or not is_open:
+            queue.close()
+        return is_done
+
+    def _is_open(self) -> bool:
+        is_barred = self._listener.is_evicted or self._is_handing_back or self._supervisor.is_cut_off
+        return not (is_barred or self._listener.is_halted) and self._has_time()
+
+    def _has_time(self) -> bool:
+        """Tells whether the launch will outlast another task. It has asked for the time that its own share needs."""
+        if not (lasts_s := self._submission.lasts_s) or len(self._taped) < self._own_size:
+            return True
+        needed_s = self._assignment.time_s or 2 * self._longest_s
+        return time.time() + needed_s + _TIME_TO_SPARE_S < _launch_began_at() + lasts_s
+
+    def _open_queue(self) -> TaskQueue:
+        submission, index, ledger = self._submission, self._launch.index, self._ledger
+        if not submission.teams:
+            return TaskQueue(self._prepare(set(ranges.spread(submission.launches[index])).difference(self._taped)))
+        shares = Shares(ledger.backend, ledger.job_key, submission, index)
+        held = {task for share in shares.team if self._launch.run for task in shares.held(share).get(index, ())}
+        kept = self._prepare(held.difference(self._taped))
+        hooks = Hooks(self._prepare, lambda: self._private.assignment(submission.number) is not None, self._loop.wake)
+        return SharedQueue(shares, (index, self._launch.run), kept, hooks, _WAIT_FOR_STORE_S)
+
+    def _prepare(self, tasks: Collection[int]) -> list[int]:
+        """Fetches the names and values of tasks, so that the store can hold up none later. Returns them in order."""
+        for first in {task - task % ROWS_PER_PART for task in tasks}:
+            self._ledger.name_of(first)
+            if first not in self._rows and self._assignment.manifest.columns is not None:
+                self._rows[first] = self._private.rows(first)
+        for task in set(tasks).difference(self._own_commands) if self._assignment.manifest.is_fed else ():
+            self._ledger.name_of(task)
+            self._own_commands[task] = self._private.own_command(task, self._submission.round)
+        return sorted(tasks)
+
+    def _book_gpus(self, environment: dict[str, str], start: Start) -> "GpuBookings | None":
+        """Returns the bookings, and lowers the slots to fit, if the tasks want GPUs that no scheduler gives out."""
+        engine, each = scheduler_named(self._submission.engine), self._assignment.options.resources.gpus
+        if not (each and (engine.is_local or engine.is_allocation)):
+            return None
+        from jobtape._batch.worker.gpu_bookings import GpuBookings
+
+        gpus = visible_gpus(environment)
+        if engine.is_local and not gpus.ids:  # The driver has said that --gpus has no effect.
+            return None
+        if len(gpus.ids) < each:
+            say(script.failure_line(script.GPUS, f"--gpus is {each}, and {self._host} shows {len(gpus.ids)}"))
+            os._exit(EXIT_OWN_FAILURE)
+        assert start.spool and self._ledger.batch
+        self._slots = min(self._slots, len(gpus.ids) // each)
+        stem = f"{os.path.dirname(start.spool)}/{self._ledger.batch.id}.{keys.key_of(self._host)}"
+        return GpuBookings(gpus, each, start.job, stem)
+
+    def _reserve_gpus(self) -> bool:
+        """Tells whether the next task has GPUs. If not, the loop will wake to look again."""
+        if not self._gpus:
+            return True
+        self._gpus.release(but=self._supervisor.running_ids)
+        if self._gpus.reserve():
+            return True
+        if (now := time.monotonic()) >= self._gpus_awaited_until:
+            self._gpus_awaited_until = now + _LOOK_FOR_GPUS_EVERY_S
+            self._loop.call_later(_LOOK_FOR_GPUS_EVERY_S, self._loop.wake)
+        return False
 
     def _start(self, task: int) -> None:
         self._taped.append(task)
         start = self._start_records.of(replace(self._launch, task=task), self._host, now_us())
+        self._last_start_at, columns = time.monotonic(), self._assignment.manifest.columns
+        gpus = self._gpus.assign(start.id) if self._gpus else {}
         if own := self._own_commands.get(task):
             words = list(map(os.fsdecode, own.words))
-            work = Work(lambda _: words, None, own.variables, detection.values_to_mask(words, own.variables))
+            work = Work(lambda _: words, None, own.variables | gpus, detection.values_to_mask(words, own.variables))
             self._supervisor.start(start, work, own.watch)
             return
-        row, columns = self._rows.get(task, []), self._assignment.manifest.columns
+        row = [] if columns is None else self._rows[task - task % ROWS_PER_PART][task % ROWS_PER_PART]
 
         def fill(text: str) -> str:
             return (
@@ -199,12 +288,15 @@ class Worker:
 
         variables = array_variables(array, row[0]) if (array := self._assignment.manifest.array) else {}
         secrets = detection.hidden_values(row, start.values.values())
-        self._supervisor.start(start, Work(command, fill, variables, secrets))
+        self._supervisor.start(start, Work(command, fill, variables | gpus, secrets))
 
     def _after_end(self, outcome: Outcome, was_short: bool) -> None:
         options = self._assignment.options
-        if self._queue and not was_short:  # A task that was stopped meanwhile must not start.
+        self._queue.note_end()
+        if (self._queue or self._queue.may_grow) and not was_short:  # A task that was stopped meanwhile must not start.
             self._listener.catch_up()
+        self._longest_s = max(self._longest_s, time.monotonic() - self._last_start_at)
+        self._failures_in_a_row = self._failures_in_a_row + 1 if outcome.state == FAILED else 0
         self._has_succeeded |= outcome.state == records.SUCCEEDED
         if outcome.state != FAILED:
             return
@@ -232,10 +324,6 @@ class Worker:
         halt = self._listener.halt_of(start.launch.task) if start.launch else None
         return halt.stop if halt else None
 
-    def _read_rows(self) -> dict[int, list[str]]:
-        parts = {first: self._private.rows(first) for first in {task - task % ROWS_PER_PART for task in self._queue}}
-        return {task: parts[task - task % ROWS_PER_PART][task % ROWS_PER_PART] for task in self._queue}
-
     def _done_before_requeue(self, location: Location) -> list[int]:
         """Returns the tasks that ended by themselves when this launch last ran."""
         from jobtape._batch.attempt_index import AttemptIndex, launched
@@ -246,6 +334,14 @@ class Worker:
         own = (one for one in index if launched(one).id == self._launch.id and one.state not in (RUNNING, LOST))
         outcomes = ((one, index.tape(one).outcome if one.state == FAILED else None) for one in own)
         return [launched(one).task for one, end in outcomes if not end or end.reason not in (CUT_OFF, KILLED)]
+
+
+@functools.cache
+def _launch_began_at() -> float:
+    """Returns when this process began. It was the launch's script before, so that counts `--setup` too."""
+    import psutil
+
+    return float(psutil.Process().create_time())
 
 
 def _shared_plan(assignment: Assignment, location: Location) -> Plan:
@@ -277,6 +373,11 @@ class HaltListener:
         self._listen()
         threading.Thread(target=self._run, name="listener", daemon=True).start()
 
+    @property
+    def is_halted(self) -> bool:
+        """Whether no task at all may start."""
+        return self._halts.is_halted(self._submission.round)
+
     def halt_of(self, task: int) -> Halt | None:
         return self._halts.halt_of(task, self._submission.round)
 
@@ -291,8 +392,9 @@ class HaltListener:
             self._heard.wait_for(lambda: self._began_at >= asked_at, _CATCH_UP_WITHIN_S)
 
     def _run(self) -> None:
+        every_s = _LISTEN_LOCALLY_EVERY_S if runs_locally(self._submission.engine) else script.LISTEN_EVERY_S
         while True:
-            self._nudged.wait(_LISTEN_LOCALLY_EVERY_S if runs_locally(self._submission.engine) else _LISTEN_EVERY_S)
+            self._nudged.wait(every_s)
             self._nudged.clear()
             with contextlib.suppress(Error):
                 if self._listen():

@@ -33,6 +33,8 @@ _RESET_BY_SHELLS = r"IFS|OPTIND|OPTARG|PPID|LINENO|RANDOM|PS[124]|SHELLOPTS|BASH
 _NOT_AN_IDENTIFIER = r"\d.*|.*\W.*"
 
 WORKER_IS_READY = "the worker is ready"
+LISTEN_EVERY_S = 5.0
+"""How often a worker on another host looks for halts."""
 
 _SETUP_VARIABLE = "JOBTAPE_SETUP"
 _FAILED = "the launch failed"
@@ -56,7 +58,7 @@ eval "$_setup" || exit
 {KEY_VARIABLE}=$_key exec "${{_worker[@]}}"
 """
 
-SETUP, FOLDER, PYTHON, STORE = "setup", "folder", "python", "store"
+SETUP, FOLDER, PYTHON, STORE, GPUS = "setup", "folder", "python", "store", "gpus"
 
 
 def array_variables(shape: ArrayShape, index: str) -> dict[str, str]:

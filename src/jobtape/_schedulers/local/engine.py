@@ -19,11 +19,12 @@ from jobtape._base.errors import describe
 from jobtape._base.units import now_us
 from jobtape._format.launches import ACTIVE, CANCELLED, COMPLETED, ENDED, EXITED, NODE_FAILURE, Report, Resources
 from jobtape._schedulers import launch_output
-from jobtape._schedulers.interface import INDEX_VARIABLE, Engine, Rejected, Request, Ticket, Unanswered
+from jobtape._schedulers.interface import INDEX_VARIABLE, Engine, Limit, Limits, Rejected, Request, Ticket, Unanswered
 from jobtape._schedulers.placement import host_name, is_this_host
 from jobtape._system import host
 from jobtape._system.host import Process
 from jobtape._system.own_processes import spawn_apart
+from jobtape._system.visible_gpus import visible_gpus
 
 _STEM_VARIABLE = "JOBTAPE_LOCAL_LAUNCH"
 _KEEPER = f"""
@@ -62,6 +63,11 @@ class LocalEngine(Engine):
     def capacity(self, resources: Resources) -> int | None:
         return max(1, host.usable_cores() // (resources.cpus or 1))
 
+    def limits(self, resources: Resources) -> Limits:
+        count = len(visible_gpus(os.environ).ids) if resources.gpus else 0
+        limit = Limit(count, "the number of GPUs that this host shows", advice="run it elsewhere with --on")
+        return Limits(gpus=limit if count else None)
+
     def hosts(self, resources: Resources) -> list[str] | None:
         return [host_name()]
 
@@ -69,12 +75,12 @@ class LocalEngine(Engine):
         ticket = Ticket(request.name, request.name, request.size, request.folder)
         keepers: list[Process] = []
         try:
-            _write(_path(ticket, "sh"), os.fsencode(request.script))
+            write(path_of(ticket, "sh"), os.fsencode(request.script))
             gate, opener = os.pipe()
             try:
                 keepers.extend(_start_keeper(ticket, index, gate, request) for index in range(ticket.size))
-                _write(_path(ticket, "new"), msgspec.json.encode(_Accepted(host_name(), now_us(), keepers)))
-                os.replace(_path(ticket, "new"), _path(ticket, "json"))
+                write(path_of(ticket, "new"), msgspec.json.encode(_Accepted(host_name(), now_us(), keepers)))
+                os.replace(path_of(ticket, "new"), path_of(ticket, "json"))
                 os.write(opener, b"\n" * ticket.size)
             finally:
                 os.close(gate)
@@ -93,7 +99,7 @@ class LocalEngine(Engine):
         for ticket in tickets:
             if accepted := _read_accepted(ticket):
                 for index, keeper in enumerate(accepted.keepers):
-                    reports[ticket.id, index] = report = _report(accepted, keeper, _path(ticket, index))
+                    reports[ticket.id, index] = report = _report(accepted, keeper, path_of(ticket, index))
                     if report.phase == ENDED:
                         self._reap(keeper)
         return reports
@@ -101,17 +107,17 @@ class LocalEngine(Engine):
     def cancel(self, ticket: Ticket, indices: Collection[int]) -> None:
         accepted = _read_accepted(ticket)
         for index in indices:
-            if accepted and _report(accepted, accepted.keepers[index], _path(ticket, index)).phase != ENDED:
+            if accepted and _report(accepted, accepted.keepers[index], path_of(ticket, index)).phase != ENDED:
                 with contextlib.suppress(OSError):  # A full disk must not prevent a cancel.
-                    _write(_path(ticket, f"{index}.cancel"), b"")
+                    write(path_of(ticket, f"{index}.cancel"), b"")
                 _signal_group(accepted.keepers[index], signal.SIGTERM, signal.SIGCONT)
 
     def output(self, ticket: Ticket, index: int, max_bytes: int) -> bytes | None:
-        return launch_output.read_end(_path(ticket, f"{index}.out"), max_bytes)
+        return launch_output.read_end(path_of(ticket, f"{index}.out"), max_bytes)
 
     def discard(self, ticket: Ticket) -> None:
         endings = [f"{index}.{kind}" for index in range(ticket.size) for kind in ("out", "exit", "cancel")]
-        launch_output.delete(_path(ticket, ending) for ending in ("json", "new", "sh", *endings))
+        launch_output.delete(path_of(ticket, ending) for ending in ("json", "new", "sh", *endings))
 
     def _reap(self, keeper: Process) -> None:
         if keeper in self._children:
@@ -120,20 +126,20 @@ class LocalEngine(Engine):
                 os.waitpid(keeper.pid, os.WNOHANG)
 
 
-def _path(ticket: Ticket, ending: str | int) -> str:
+def path_of(ticket: Ticket, ending: str | int) -> str:
     return f"{ticket.folder}/{ticket.name}.{ending}"
 
 
-def _write(path: str, data: bytes) -> None:
+def write(path: str, data: bytes) -> None:
     with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
         file.write(data)
 
 
 def _start_keeper(ticket: Ticket, index: int, gate: int, request: Request) -> Process:
-    output = _path(ticket, f"{index}.out")
+    output = path_of(ticket, f"{index}.out")
     pid = spawn_apart(
-        ["/bin/sh", "-c", _KEEPER, "jobtape-keeper", _path(ticket, "json"), _path(ticket, "sh")],
-        {**os.environ, **request.variables, INDEX_VARIABLE: str(index), _STEM_VARIABLE: _path(ticket, index)},
+        ["/bin/sh", "-c", _KEEPER, "jobtape-keeper", path_of(ticket, "json"), path_of(ticket, "sh")],
+        {**os.environ, **request.variables, INDEX_VARIABLE: str(index), _STEM_VARIABLE: path_of(ticket, index)},
         file_actions=[
             (os.POSIX_SPAWN_DUP2, gate, 0),
             # A copy there and back is inheritable. Old C libraries do not make it so for a copy onto itself.
@@ -149,12 +155,12 @@ def _start_keeper(ticket: Ticket, index: int, gate: int, request: Request) -> Pr
 
 def _read_accepted(ticket: Ticket) -> _Accepted | None:
     try:
-        with open(_path(ticket, "json"), "rb", buffering=0) as file:
+        with open(path_of(ticket, "json"), "rb", buffering=0) as file:
             return msgspec.json.decode(file.read(), type=_Accepted)
     except (FileNotFoundError, msgspec.DecodeError):  # Only a power cut tears it, and that ended the launches too.
         return None
     except OSError as error:
-        raise Unanswered(f"cannot read {_path(ticket, 'json')}: {describe(error)}") from None
+        raise Unanswered(f"cannot read {path_of(ticket, 'json')}: {describe(error)}") from None
 
 
 def _report(accepted: _Accepted, keeper: Process, stem: str) -> Report:

@@ -14,7 +14,16 @@ from collections.abc import Callable
 
 from jobtape._format.launches import Resources
 from jobtape._format.records import Placement
-from jobtape._schedulers.interface import RANK_VARIABLES, ArrayShape, Environment, Scheduler, leads_to, number_in
+from jobtape._schedulers.interface import (
+    RANK_VARIABLES,
+    ArrayShape,
+    Environment,
+    Node,
+    Scheduler,
+    leads_to,
+    nodes_of,
+    number_in,
+)
 
 
 class Lsf(Scheduler):
@@ -72,6 +81,13 @@ class Lsf(Scheduler):
         # LSF holds a job's output beside its script until it ends, unless the site has it written directly.
         paths = (os.environ.get("LSB_OUTPUTFILE", ""), os.environ.get("LSB_JOBFILENAME", "") + ".out")
         return any(leads_to(fd, path) for path in paths)
+
+    def allocation(self, environment: Environment) -> dict[str, Node]:
+        words = environment.get("LSB_MCPU_HOSTS", "").split()
+        return nodes_of(zip(words[::2], words[1::2], strict=False))
+
+    def command_on(self, host: str, cpus: int, environment: Environment) -> list[str]:
+        return [] if host == self.host_name(environment) else ["blaunch", "-n", host]
 
     def array_variables(self, shape: ArrayShape, index: str) -> dict[str, str]:
         return {"LSB_JOBINDEX": index, "LSB_JOBINDEX_END": str(shape.most), "LSB_JOBINDEX_STEP": str(shape.step)}

@@ -14,7 +14,16 @@ import os
 from collections.abc import Callable
 
 from jobtape._format.records import Placement
-from jobtape._schedulers.interface import RANK_VARIABLES, ArrayShape, Environment, Scheduler, leads_to, number_in
+from jobtape._schedulers.interface import (
+    RANK_VARIABLES,
+    ArrayShape,
+    Environment,
+    Node,
+    Scheduler,
+    leads_to,
+    nodes_of,
+    number_in,
+)
 from jobtape._system import host
 
 _SPOOL_VARIABLE = "SGE_JOB_SPOOL_DIR"
@@ -71,6 +80,14 @@ class GridEngine(Scheduler):
 
     def is_job_output(self, fd: int, is_inherited: Callable[[], bool]) -> bool:
         return leads_to(fd, os.environ.get("SGE_STDOUT_PATH", ""))
+
+    def allocation(self, environment: Environment) -> dict[str, Node]:
+        rows = [line.split() for line in host.read_text(environment.get("PE_HOSTFILE", "")).splitlines()]
+        own = [self.host_name(environment) or "", environment.get("NSLOTS", "1")]
+        return nodes_of((short_name(row[0]), row[1]) for row in rows or [own] if len(row) > 1)
+
+    def command_on(self, host: str, cpus: int, environment: Environment) -> list[str]:
+        return [] if host == self.host_name(environment) else ["qrsh", "-inherit", "-nostdin", "-V", host]
 
     def array_variables(self, shape: ArrayShape, index: str) -> dict[str, str]:
         return dict(zip(_ARRAY_VARIABLES, map(str, (index, shape.least, shape.most, shape.step)), strict=True))

@@ -12,12 +12,17 @@ import os
 import re
 from collections.abc import Callable, Sequence
 
+from jobtape._base.units import MIB
 from jobtape._format.launches import CANCELLED, ENDED, TIME_LIMIT, Report, Resources
 from jobtape._format.records import Placement
-from jobtape._schedulers.interface import RANK_VARIABLES, ArrayShape, Environment, Scheduler, number_in
+from jobtape._schedulers.interface import RANK_VARIABLES, ArrayShape, Environment, Node, Scheduler, number_in
 
 _FIRST_SPECIAL_STEP = 0xFFFFFFF0  # The batch, extern and interactive steps are numbered from here.
 _SHAPE_VARIABLES = tuple(f"SLURM_ARRAY_TASK_{name}" for name in ("MIN", "MAX", "COUNT", "STEP"))
+_STEP_OPTIONS = (
+    r"SRUN_\w+|SLURM_(NTASKS\w*|NPROCS|\w+_PER_(TASK|GPU|SOCKET)|MEM_PER_\w+|GPUS(_PER_NODE)?|\w+_BIND\w*|HINT|EXACT|"
+    r"EXCLUSIVE|DISTRIBUTION|LABELIO|STD(IN|OUT|ERR)MODE)"
+)
 
 
 class Slurm(Scheduler):
@@ -27,6 +32,7 @@ class Slurm(Scheduler):
     job_marker_variable = "SLURM_JOB_ID"
     variable_prefixes = ("SLURM_", "SLURMD_")
     host_name_in_sh = "$SLURMD_NODENAME"
+    dead_node_pattern = r"(?m)^srun: error: Node failure on \S+"
 
     altered_variables = ("SLURM_ARRAY_JOB_ID", "SLURM_ARRAY_TASK_ID", *_SHAPE_VARIABLES, "SLURM_CLUSTERS")
     hidden_variables = r"S(QUEUE|ACCT|CANCEL|INFO|CONTROL)_.*"
@@ -91,6 +97,25 @@ class Slurm(Scheduler):
     def is_job_output(self, fd: int, is_inherited: Callable[[], bool]) -> bool:
         # Slurm appends to its file, and a shell's `>` does not.
         return bool(fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_APPEND) and is_inherited()
+
+    def allocation(self, environment: Environment) -> dict[str, Node]:
+        from jobtape._schedulers.hostlists import expand_hosts
+
+        hosts = expand_hosts(environment.get("SLURM_JOB_NODELIST", ""))
+        runs = re.findall(r"(\d{1,6})(?:\(x(\d{1,6})\))?", environment.get("SLURM_JOB_CPUS_PER_NODE", ""))  # 8(x2),4
+        cpus = [int(count) for count, repeats in runs for _ in range(int(repeats or 1))]
+        per_node, per_cpu = (number_in(environment, f"SLURM_MEM_PER_{unit}") or 0 for unit in ("NODE", "CPU"))
+        return {
+            host: Node(count, (per_node or per_cpu * count) * MIB or None)
+            for host, count in zip(hosts, cpus, strict=False)
+        }
+
+    def command_on(self, host: str, cpus: int, environment: Environment) -> list[str]:
+        # srun reads its options from variables, which describe the job's tasks and not this step.
+        unset = [f"-u{name}" for name in environment if re.fullmatch(_STEP_OPTIONS, name)]
+        step = ("--nodes=1", "--ntasks=1", f"--nodelist={host}", "--overlap", "--whole", "--mem=0", "--cpu-bind=none")
+        srun = ("srun", *step, "--mpi=none", "--export=ALL", "--input=none", "--job-name=jobtape")
+        return ["env", *unset, *srun, "env", f"SLURM_CPUS_PER_TASK={cpus}"]
 
     def array_variables(self, shape: ArrayShape, index: str) -> dict[str, str]:
         numbers = map(str, (shape.least, shape.most, shape.count, shape.step))

@@ -40,6 +40,7 @@ from jobtape._schedulers.slurm.limits import (
     limits_in,
     most_lenient,
     parse_records,
+    seconds_in,
 )
 from jobtape._schedulers.slurm.replies import SACCT_FIELDS, SACCT_PATH_FIELDS, SEPARATOR, SQUEUE_FIELDS, Row
 from jobtape._system.host import user_name
@@ -92,6 +93,10 @@ class SlurmEngine(Engine):
         if sizes and not (found.memory_bytes and found.memory_bytes.amount <= max(sizes)):
             found = found._replace(memory_bytes=Limit(max(sizes), "the memory of the largest node", is_certain=False))
         return Limits(**{**found._asdict(), **dict.fromkeys(options.overridden(resources))})
+
+    def default_time_s(self, resources: Resources) -> int | None:
+        defaults = (seconds_in(partition.get("DefaultTime", "")) for partition in self._partitions(resources))
+        return min(filter(None, (*defaults, super().default_time_s(resources))), default=None)
 
     def advice_on(self, reason: str) -> str | None:
         return advice_on(reason)

@@ -110,7 +110,7 @@ def _limits_of_qos(policy: Policy, name: str) -> list[tuple[str, Limit]]:
 
 def _partition_limits(partition: Fields) -> Iterator[tuple[str, Limit]]:
     for kind, name, amount in (
-        ("time_s", "MaxTime", _seconds(partition.get("MaxTime", ""))),
+        ("time_s", "MaxTime", seconds_in(partition.get("MaxTime", ""))),
         ("memory_bytes", "MaxMemPerNode", (_number(partition.get("MaxMemPerNode", "")) or 0) * MIB),
         ("cpus", "MaxCPUsPerNode", _number(partition.get("MaxCPUsPerNode", ""))),
     ):
@@ -140,7 +140,7 @@ def _number(value: str) -> int | None:
     return int(match[0]) if (match := re.fullmatch(r"[0-9]{1,12}", _without_use(value))) else None
 
 
-def _seconds(value: str) -> int | None:
+def seconds_in(value: str) -> int | None:
     if not (match := re.fullmatch(r"(?:([0-9]{1,6})-)?([0-9]{2}):([0-9]{2}):([0-9]{2})", value)):
         return None
     days, hours, minutes, seconds = (int(part or 0) for part in match.groups())
