@@ -10,7 +10,7 @@ test-slow: .venv/.integrations
 	$(BIN)/pytest -n 2 --dist loadfile -m slow $(ARGS)
 
 soak: .venv/.installed
-	SOAK_ATTEMPTS=10000 $(BIN)/pytest -s tests/scenarios/test_soak.py $(ARGS)
+	SOAK_ATTEMPTS=10000 $(BIN)/pytest -s tests/scenarios/test_soak.py tests/scenarios/test_soak_of_slots.py $(ARGS)
 
 lint: .venv/.integrations
 	$(BIN)/ruff check .

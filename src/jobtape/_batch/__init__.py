@@ -7,6 +7,7 @@ auto_limits     works out `--mem auto` and `--time auto` from earlier runs
 host_survey     counts how each host has done, for `jobtape nodes`
 driver/         is the process that submits launches and decides on retries
 worker/         is the process that runs a launch's tasks
+shares          divides a submission's tasks among its launches as they come free
 attempt_index   learns which attempts a batch has had
 private/        holds what a batch runs, where only its owner can read it
 commands/       turns what the user typed into each task's command

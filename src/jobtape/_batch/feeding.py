@@ -178,7 +178,7 @@ class FedBatch:
         if self._driver.task_states.states[task] in (PENDING, RUNNING):
             return False
         launch = self._schedule.launch_of(task)  # A halted task may yet start, if its worker has not heard in time.
-        return not launch or launch in self._schedule.ends or bool(self._driver.attempt_index.of_launch(task, launch))
+        return not launch or not self._driver.attempt_index.awaits_start(task, launch[0])
 
     def _trouble_of(self, task: int) -> str | None:
         index, launch = self._driver.attempt_index, self._schedule.launch_of(task)

@@ -341,7 +341,7 @@ class DriverThread:
         elif state != PENDING:
             launch = self._schedule.launch_of(task)
             summary = self._driver.attempt_index.of_launch(task, launch) if launch else None
-            if launch and not summary and launch not in self._schedule.ends:
+            if not summary and self._driver.attempt_index.is_in_hand(task):
                 return False  # It is halted, but its worker may not have heard in time.
             if self._schedule.round_of(task) < self._round:
                 return not (summary and state == SUCCEEDED and self._deliver(call, summary))
