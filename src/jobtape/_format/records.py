@@ -83,7 +83,7 @@ class JobScript(Record, frozen=True):
     """What a scheduler's job could see of its own submission, masked. None means that it could not tell.
 
     `path` is the file in the `folder` of submission that had the script's text, and `directives` are its lines for the
-    scheduler. `variables` names those that it reads and that the job began with. `options` are the submit command's.
+    scheduler. `variables` has a check on each that it reads and that was set. `options` are the submit command's.
     """
 
     digest: str
@@ -91,7 +91,7 @@ class JobScript(Record, frozen=True):
     path: str | None = None
     arguments: list[str] | None = None
     directives: list[str] = []
-    variables: list[str] | None = None
+    variables: dict[str, str] | None = None
     options: list[str] | None = None
 
 

@@ -176,6 +176,11 @@ class Scheduler:
     submit_folder_variable = ""
     job_name_variable = ""
 
+    @property
+    def rerun_variable(self) -> str:
+        """The variable that tells a rerun which job it belongs to. With this prefix, it is passed on and recorded."""
+        return "".join(self.variable_prefixes[:1]) + "JOBTAPE_RERUN_OF"
+
     def options_of_job(self, environment: Environment) -> list[str] | None:
         """Returns the options that a job was submitted with, of those that only the running job can find out."""
         return None
