@@ -66,15 +66,15 @@ _LOADS = {
 
 
 @benchmark()
-def memory(bench):
+def memory(bench, places=(True, False), every_s=0.002):
     """Peak memory, under this machine's kind of cgroup."""
     if os.geteuid():
         yield "memory", "not run: needs root", "", ""
         return
     for name, code in _JOBS.items():
-        for is_inside in (True, False):
+        for is_inside in places:
             with _cgroup() as cgroup:
-                true_bytes, our_bytes = _peaks(cgroup, code, is_inside)
+                true_bytes, our_bytes = _peaks(cgroup, code, is_inside, every_s)
                 version = "v2" if (cgroup / "memory.max").exists() else "v1"
             error = our_bytes / true_bytes - 1
             work = f"{name}, cgroup {version}, {'its own' if is_inside else 'from /proc'}"
@@ -85,15 +85,15 @@ def memory(bench):
 
 @benchmark("qemu-system-x86_64")
 def memory_v2(bench):
-    """The same in a virtual machine with cgroup v2. Its clock counts instructions, so that emulation slows no timer."""
+    """The same in a virtual machine with cgroup v2, with jobtape inside the cgroup. /proc is the same under both."""
     script = (
         "mount -t cgroup2 none /sys/fs/cgroup && echo +memory > /sys/fs/cgroup/cgroup.subtree_control && "
         f"exec {sys.executable} -m bench.usage"
     )
-    environment = os.environ | {"VM_MEM": "3G", "VM_STEADY": "1"}
     command = [_LINUX_VM, "sh", "-c", script]
-    output = subprocess.check_output(command, cwd=_LINUX_VM.parents[2], env=environment, text=True)
-    yield from (tuple(json.loads(line)) for line in output.splitlines() if line.startswith("["))
+    with subprocess.Popen(command, cwd=_LINUX_VM.parents[2], stdout=subprocess.PIPE, text=True) as machine:
+        yield from (tuple(json.loads(line)) for line in machine.stdout if line.startswith("["))
+    assert machine.returncode == 0
 
 
 @benchmark()
@@ -144,7 +144,7 @@ def _started(code, procs, job, before_start=lambda: None, **options):
         yield run, job
 
 
-def _peaks(cgroup, code, is_inside):
+def _peaks(cgroup, code, is_inside, every_s):
     """Returns the job's peak by its cgroup, and by its tape."""
     procs, true_bytes, at_first = cgroup / "cgroup.procs", 0, []
 
@@ -165,7 +165,7 @@ def _peaks(cgroup, code, is_inside):
     ):
         while run.poll() is None:
             true_bytes = max(true_bytes, held_bytes() - at_first[0])
-            time.sleep(0.002)
+            time.sleep(every_s)
     assert run.returncode == 0
     shown = json.loads(subprocess.check_output(["jobtape", "show", job, "--json"]))
     return true_bytes, shown["tasks"][0]["attempts"][0]["peak_memory"]
@@ -175,5 +175,5 @@ if __name__ == "__main__":  # `memory_v2` runs this in its virtual machine.
     from bench.harness import Bench
 
     os.chdir(scratch := Path("/var/tmp"))
-    for cells in memory(Bench(scratch)):
+    for cells in memory(Bench(scratch), [True], 0.02):
         print(json.dumps(cells), flush=True)

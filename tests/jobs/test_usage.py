@@ -95,7 +95,7 @@ def test_auto_takes_the_most_of_the_last_runs_of_that_program(capfd):
 def test_auto_reaches_a_batch_and_a_plain_run(jt):
     record(mib=800, start={"command": ["true"]})
     jt("map", "--job", "batch", "--mem", "auto", "--time", "auto", "--", "true", ":::", "1")
-    assert jt.json("usage", "batch")["asked"]["mem_bytes"] == GIB
+    assert jt.json("usage", "batch")["asked"] == {"mem_bytes": GIB, "time_s": 180, "cpus": None, "gpus": None}
     jt("run", "--job", "plain", "--time", "auto", "--", "true")
     assert jt.json("usage", "plain")["asked"]["time_s"] == 180
 

@@ -15,7 +15,7 @@ from msgspec.structs import replace
 
 from jobtape._base.units import now_us
 from jobtape._format.records import ReceivedSignal, ResourceUsage, Sample, Staged
-from jobtape._system.cgroups import MemoryCgroup as MemoryCgroup
+from jobtape._system.cgroups import MemoryCgroup
 from jobtape._system.loop import Loop
 from jobtape._system.meter import Io, Measurement, Meter, io_in
 from jobtape._system.process_tree import ProcessTree

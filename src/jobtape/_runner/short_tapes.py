@@ -152,7 +152,9 @@ class ShortTape:
         writes: WriteWatcher,
         packing: PackingThread,
         cgroup: MemoryCgroup,
+        time_limit_s: float | None,
     ) -> None:
+        self._time_limit_s = time_limit_s
         self.on_filling: Callback | None = None
         self._start, self._config, self._writes, self._packing, self.cgroup = start, config, writes, packing, cgroup
         pipes = {stream: os.pipe2(os.O_CLOEXEC) for stream in start.streams}
@@ -182,7 +184,7 @@ class ShortTape:
             if size := self._sizes[source]:
                 output[stream] = Frame(0, os.read(source, size), self._stamps[source])
             os.close(source)
-        vitals = ResourceUsage(cpu_s=cpu_seconds(usage) if usage else None)
+        vitals = ResourceUsage(cpu_s=cpu_seconds(usage) if usage else None, time_limit_s=self._time_limit_s)
         if outcome.exit_code != 0:
             vitals = replace(
                 vitals, memory_limit_bytes=self.cgroup.limit_bytes(), oom_kills=self.cgroup.new_oom_kills()

@@ -116,7 +116,15 @@ class WorkerSupervisor(Supervisor):
             config = replace(config, watch=WatchSpec(os.getcwdb(), tuple(watch)))
         # A task is most likely as long as the last one, and a long one is best recorded from its first byte.
         if self._writes and self._last_was_short and not watch:
-            short_tape = ShortTape(start, config, bool(self._plan.merge), self._writes, self._packing, self._cgroup)
+            short_tape = ShortTape(
+                start,
+                config,
+                bool(self._plan.merge),
+                self._writes,
+                self._packing,
+                self._cgroup,
+                self._plan.time_limit_s,
+            )
             self._set_timer()
         config = replace(config, start=replace(start, spool=f"{self._spool.path}/{start.id}"))
         plan = replace(self._plan, config=config)
