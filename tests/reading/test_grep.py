@@ -280,6 +280,12 @@ def test_a_gap_is_told_once_and_ends_lines_and_context(jt, capfdbinary, monkeypa
         assert err.count(b"\n") == err.count(b"dropped to stay within --keep") == 1
 
 
+def test_a_match_may_cross_a_colour_code(jt):
+    record(jt, (line := b"\x1b[31mERROR\x1b[0m: disk\n") + b"31 files\n\x1b[0m")
+    assert jt("grep", "^ERROR: d", "j").stdout == jt("grep", "-C0", "-F", "\x1b[31m", "j").stdout == line
+    assert jt("grep", "31|^$", "j").stdout == b"31 files\n\x1b[0m\n"
+
+
 def test_output_cannot_drive_a_terminal(jt):
     line = b"\x1b[31mhit\x1b[0m \x1b]0;title\x07\x1b[2J\xc2\x9b\x9b\rover\r\n"
     record(jt, line)

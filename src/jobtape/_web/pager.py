@@ -186,11 +186,11 @@ def _search_steps(
 
 
 def _matching_lines(stream: str, block: Frame, pattern: Pattern) -> Iterator[Line]:
-    # Colour codes are ignored, since whoever searches cannot see them. Of a long line, each part counts alone.
-    for line in matching_spans(pattern, LineBlock(block.start, block.data), ignores_colours=True):
+    # Of a long line, each part counts alone.
+    for line in matching_spans(pattern, LineBlock(block.start, block.data)):
         for part in cut_lines(block, *line):
             data = block.data[part.start - block.start : part.end - block.start]
-            if part == line or any(matching_spans(pattern, LineBlock(0, data), ignores_colours=True)):
+            if part == line or any(matching_spans(pattern, LineBlock(0, data))):
                 yield Line(block.time_at(part.start), stream, *part, data)
 
 
@@ -199,7 +199,7 @@ def _match_json(line: Line, pattern: Pattern) -> dict[str, object]:
     data = line.content
     assert isinstance(data, bytes)
     if b"\r" in (data := data.rstrip(b"\r\n")):
-        states = list(matching_spans(pattern, LineBlock(0, data.replace(b"\r", b"\n")), ignores_colours=True))
+        states = list(matching_spans(pattern, LineBlock(0, data.replace(b"\r", b"\n"))))
         data = data[slice(*states[-1])] if states else data
     row = Screen().feed(data.removesuffix(b"\n").decode(errors="replace")) or ScreenRow()
     highlights = pattern.highlights(row.text)

@@ -16,7 +16,6 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import BinaryIO, NamedTuple, TypeVar
 
 from jobtape._base.errors import Error
-from jobtape._base.escapes import without_colours
 from jobtape._base.units import KIB, MIB
 from jobtape._format import gaps
 from jobtape._format.keys import Span
@@ -93,14 +92,10 @@ def search(sections: Sequence[Section], pattern: Pattern, detail: Detail) -> Ite
         yield sections[index], result
 
 
-def matching_spans(pattern: Pattern, block: LineBlock, ignores_colours: bool = False) -> Iterator[Span]:
+def matching_spans(pattern: Pattern, block: LineBlock) -> Iterator[Span]:
     """Yields where each matching line lies. Equal lines match alike, so the next line that equals a match is it."""
-    searched = without_colours(block.data) if ignores_colours else block.data
-    if not (lines := pattern.matching_lines(searched)):
+    if not (lines := pattern.matching_lines(block.data)):
         return
-    if len(searched) < len(block.data):
-        pairs, found = zip(block.data.removesuffix(b"\n").split(b"\n"), searched.split(b"\n"), strict=False), set(lines)
-        lines = [coloured for coloured, line in pairs if line in found]
     fenced, end = b"\n%b\n" % block.data, 0
     for line in lines:
         start = fenced.index(b"\n%b\n" % line, end)

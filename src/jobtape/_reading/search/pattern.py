@@ -21,6 +21,7 @@ from typing import NamedTuple
 import re2
 
 from jobtape._base.errors import Error, InvalidArgument, describe
+from jobtape._base.escapes import without_colours
 from jobtape._base.text import is_utf8
 from jobtape._base.units import KIB, MIB
 from jobtape._reading.search import syntax
@@ -195,7 +196,10 @@ class _Matchers(NamedTuple):
 
 
 class Pattern:
-    """A pattern as `grep -a -E` or `grep -a -F` reads it in a UTF-8 locale."""
+    """A pattern as `grep -a -E` or `grep -a -F` reads it in a UTF-8 locale.
+
+    It sees through colour codes, as whoever reads the text does, unless it has an escape character itself.
+    """
 
     def __init__(self, text: str, is_fixed: bool = False, ignores_case: bool = False) -> None:
         self._text, self._is_fixed, self._ignores_case = text, is_fixed, ignores_case
@@ -206,6 +210,16 @@ class Pattern:
 
     def matching_lines(self, data: bytes) -> list[bytes]:
         """Takes whole lines, and returns those that match without their newlines."""
+        if len(seen := self._seen_in(data)) == len(data):
+            return self._matching_as_they_are(data)
+        if not (found := set(self._matching_as_they_are(seen if data.endswith(b"\n") else seen + b"\n"))):
+            return []
+        return [line for line, plain in zip(_split(data), seen.split(b"\n"), strict=False) if plain in found]
+
+    def _seen_in(self, data: bytes) -> bytes:
+        return data if "\x1b" in self._text else without_colours(data)
+
+    def _matching_as_they_are(self, data: bytes) -> list[bytes]:
         lines = self._lines_with_needles(data)
         if lines == [] or (lines and self._is_only_needle):
             return lines
@@ -236,7 +250,7 @@ class Pattern:
         steps, window, start, has_needle = matchers.steps(), b"", 0, False
         may_outreach = any(term.longest >= WINDOW_OVERLAP_CHARS for _, term in steps)
         is_one_step = len(steps) == 1
-        parts = read_parts()
+        parts = map(self._seen_in, read_parts())
         part = next(parts, None)
         while part is not None:
             window, part = window + part, next(parts, None)
@@ -250,7 +264,7 @@ class Pattern:
                     return True
             if (dropped := len(window) - _WINDOW_OVERLAP_BYTES) > 0:
                 window, start = window[dropped:], max(start - dropped, _WINDOW_MARGIN_BYTES)
-        return matchers.exact.matches_long_line(read_parts()) if has_needle and may_outreach else False
+        return has_needle and may_outreach and matchers.exact.matches_long_line(map(self._seen_in, read_parts()))
 
     def _choose_matchers(self, alphabet: int) -> _Matchers:
         try:
