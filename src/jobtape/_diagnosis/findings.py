@@ -90,7 +90,7 @@ def explain(
     by_kind = collections.defaultdict(list)
     for diagnosis in sorted(diagnoses, key=_time_of):
         by_kind[_kind(diagnosis)].append(diagnosis)
-    groups = sorted(by_kind.values(), key=_sort_key)
+    groups = _in_order(list(by_kind.values()))
     places = {_task_of(one): one.host for one in attempts} | {_task_of(one.attempt): one.host for one in diagnoses}
     order = {task: number for number, task in enumerate(places)}
     findings = []
@@ -167,8 +167,23 @@ def _kind(diagnosis: Diagnosis) -> object:
     return is_recovered, explanation[:2], subject if explanation.cause in _NAMED_EXACTLY else template_of(subject)
 
 
-def _sort_key(group: Sequence[Diagnosis]) -> tuple[bool, CauseRank, int, int]:
-    return group[0].attempt.is_recovered, group[0].rank, _time_of(group[0]), -len(group)
+def _in_order(groups: list[list[Diagnosis]]) -> list[list[Diagnosis]]:
+    """Puts the root cause of the newest failures first. A cancel that came after a failure is no cause of it."""
+    failures = [one for group in groups for one in group if not (_is_cancel(one) or one.attempt.is_recovered)]
+    failed_us = min(map(_time_of, failures), default=None)
+    newest_us = dict(sorted((_task_of(one.attempt), one.attempt.start_us) for one in failures))
+
+    def place(group: list[Diagnosis]) -> tuple[bool, bool, bool, CauseRank, int, int]:
+        first = group[0]
+        came_after = _is_cancel(first) and failed_us is not None and failed_us < _time_of(first)
+        is_outdated = all(one.attempt.start_us < newest_us.get(_task_of(one.attempt), 0) for one in group)
+        return first.attempt.is_recovered, came_after, is_outdated, first.rank, _time_of(first), -len(group)
+
+    return sorted(groups, key=place)
+
+
+def _is_cancel(diagnosis: Diagnosis) -> bool:
+    return diagnosis.explanation.cause == "cancelled"
 
 
 def _is_consequence(diagnosis: Diagnosis, root: Diagnosis) -> bool:
@@ -181,12 +196,13 @@ def _is_consequence(diagnosis: Diagnosis, root: Diagnosis) -> bool:
 
 
 def _example(group: Sequence[Diagnosis]) -> Diagnosis:
-    """Picks the earliest, or the latest if they met a limit, since that is the limit still to be raised."""
-    return group[-1 if _is_at_a_limit(group[0]) else 0]
+    """Picks the newest attempt of the task that failed first. At a limit it picks the latest, whose limit stands."""
+    task = _task_of(group[0].attempt)
+    return next(one for one in reversed(group) if _is_at_a_limit(one) or _task_of(one.attempt) == task)
 
 
 def summary_of(group: Sequence[Diagnosis]) -> str:
-    shown, subject = _example(group), _subject(group[0])
+    subject = _subject(shown := _example(group))
     summary = ": ".join(filter(None, (shown.explanation.summary, subject))) or shown.explanation.cause.replace("-", " ")
     differs = (
         _subject(other) != subject or (other.explanation.kind and other.explanation != shown.explanation)
