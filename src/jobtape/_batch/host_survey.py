@@ -65,6 +65,14 @@ def survey(catalog: Catalog, job: StoredJob | None) -> list[Node]:
     return [Node(name, succeeded[name], failed[name], exclusions.get(name)) for name in names]
 
 
+def failures_on(catalog: Catalog, name: str) -> Iterator[StoredTape]:
+    """Yields the attempts that `survey` counts as a host's failures in this user's recent jobs."""
+    for job in _recent_jobs(catalog) if catalog.check() else ():
+        if any(where == name and state != SUCCEEDED for where, state in _attempts_by_host(job)):
+            ended = filter(_counts_for_its_host, catalog.whole(job).tapes)
+            yield from (tape for tape in ended if tape.start.host == name and tape.state != SUCCEEDED)
+
+
 def forgive(catalog: Catalog, name: str) -> None:
     HostExclusions(catalog.backend, host.user_name()).forgive(name)
 
