@@ -9,6 +9,7 @@ import signal
 import socket
 
 import pytest
+from scenes import gpu_task, hang, ranks_of
 from serving import events_in, pack_job, serve
 from support import JOBTAPE, numbered_lines, wait_for
 from tapes import Taping, record
@@ -19,7 +20,7 @@ from jobtape._base.units import now_us
 from jobtape._format.records import Placement
 from jobtape._web import limits
 
-_OURS = "server jobs job tasks overview nodes findings tape read lines search events download"
+_OURS = "server jobs job tasks overview nodes usage stacks findings tape read lines search events download"
 _ROUTES = [
     *(f"/api/v1/{name}" for name in _OURS.split()),
     "/api/version",
@@ -175,6 +176,27 @@ def test_a_job_with_a_bad_host(server, jt):
     assert server.get("tape", ref=evidence["ref"])["task"] == "s0"
     assert server.get("findings", ref="hosts/s1@1")["findings"][0]["recovered"]
     assert server.get("findings", ref="hosts/s1@2")["findings"] == []
+
+
+def test_usage_is_that_of_the_command_with_each_tasks_own(server, jt):
+    gpu_task("used", "a", 2)
+    gpu_task("used", "b", 6)
+    usage, printed = server.get("usage", job="used"), jt.json("usage", "used")
+    assert {name: usage[name] for name in printed} == printed and usage["options"].startswith("--mem 7680M")
+    assert (usage["each"]["memory_bytes"], usage["each"]["gpu_percent"]) == ([2 << 30, 6 << 30], [[84, 0]] * 2)
+
+
+def test_a_running_job_that_hangs_has_a_finding_and_stacks(server):
+    ranks = ranks_of("hung")
+    assert server.get("findings", ref="hung")["findings"] == []
+    assert server.get("tape", ref="hung/rank0")["quiet_s"] >= 900
+    hang(ranks)
+    (finding,) = wait_for(lambda: server.get("findings", ref="hung")["findings"])
+    assert (finding["cause"], finding["tasks"]) == ("hang", ["rank2"])
+    assert [bool(one["ref"]) for one in finding["evidence"][:2]] == [True, False]
+    stacks = server.get("stacks", ref="hung")
+    assert stacks["hung"] and [group["tasks"] for group in stacks["groups"]] == [["rank2"], ["rank0", "rank1", "rank3"]]
+    assert [group["tasks"] for group in server.get("stacks", ref="hung/rank0@1")["groups"]] == [["rank0"]]
 
 
 def test_findings_take_a_bare_attempt_id(server):

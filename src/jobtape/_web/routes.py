@@ -17,12 +17,14 @@ from jobtape._diagnosis import tapes
 from jobtape._diagnosis.findings import Evidence, explain
 from jobtape._diagnosis.rules import load_rules
 from jobtape._diagnosis.targets import MAX_BYTES_PER_LOG
+from jobtape._format import hangs
 from jobtape._format.records import RUNNING
-from jobtape._jobs import summaries
+from jobtape._jobs import stacks, summaries, usage
 from jobtape._jobs.job import StoredJob
-from jobtape._jobs.refs import parse_ref
+from jobtape._jobs.refs import Ref, parse_ref
 from jobtape._jobs.verdict_pages import element_named
 from jobtape._reading.marks import marks_of
+from jobtape._store.tape import StoredTape
 from jobtape._web import limits
 from jobtape._web.guards import Query
 from jobtape._web.pager import Pager
@@ -55,6 +57,8 @@ class JsonRoutes:
             "overview": Route(self._overview, "list", "job"),
             "nodes": Route(self._nodes, "list", "job"),
             "findings": Route(self._findings_json, "diagnose", "ref max_bytes"),
+            "usage": Route(self._usage, "diagnose", "job"),
+            "stacks": Route(self._stacks, "list", "ref"),
             "tape": Route(self._tape, "read", "ref"),
             "read": Route(self._read, "read", "ref stream cursor max_bytes"),
             "lines": Route(self._lines, "read", "ref stream after before in cursor time_us limit q regex"),
@@ -106,19 +110,34 @@ class JsonRoutes:
 
         return self._surveys.get(query.text("job"), nodes)
 
+    def _usage(self, query: Query) -> object:
+        name = query.required("job")
+        return self._surveys.get(("usage", name), lambda _: _usage_of(self._store.whole(name).job))
+
+    def _stacks(self, query: Query) -> object:
+        ref = parse_ref(query.required("ref"))
+
+        def look(_: object) -> object:
+            return _stacks_of(
+                self._store.select(ref).newest if _is_part(ref) else self._store.snapshot(ref.job).job.newest
+            )
+
+        return self._surveys.get(("stacks", ref), look)
+
     def _findings_json(self, query: Query) -> object:
         ref = parse_ref(query.required("ref"))
         max_bytes = query.limit(MAX_BYTES_PER_LOG, MAX_BYTES_PER_LOG, "max_bytes")
         if ref.attempt:
             # This refuses one that is not there, and finds a bare id's job. Whether it was recovered needs the others.
             ref = self._store.select(ref).ref
-        is_part = ref.task or element_named(ref.job)
-        if not is_part and self._store.snapshot(ref.job).job.has_only_successes:
-            return {"findings": [], "stale": False}
-        job = (self._store.select(ref._replace(attempt=None)) if is_part else self._store.whole(ref.job)).job
-        # Only another ending can change the findings.
+        if not _is_part(ref):
+            skimmed = self._store.snapshot(ref.job).job
+            if skimmed.has_only_successes and not _hung(skimmed):
+                return {"findings": [], "stale": False}
+        job = (self._store.select(ref._replace(attempt=None)) if _is_part(ref) else self._store.whole(ref.job)).job
+        # Only another ending, or a hang, can change the findings.
         ended = (tape for tape in job.tapes if tape.state != RUNNING)
-        endings = hash(tuple((tape.prefix, tape.state, tape.is_complete) for tape in ended))
+        endings = hash((*((tape.prefix, tape.state, tape.is_complete) for tape in ended), *_hung(job)))
 
         def find(known: tuple[object, object] | None) -> tuple[object, object]:
             if known and known[0] == endings:
@@ -141,6 +160,7 @@ class JsonRoutes:
             "task": task.name,
             "values": tape.start.values,
             "ending": summaries.ending(tape),
+            "quiet_s": summaries.quiet_s([tape]),
             "ready_cursors": ready and ready.cursors,
             "marks": list(map(summaries.mark_json, marks_of(selection.catalog, selection.job.name))),
             "attempts": _task_json(summaries.task_row(task))["attempts"],
@@ -180,6 +200,38 @@ class JsonRoutes:
         return self._store.snapshot(query.required("job"))
 
 
+def _is_part(ref: Ref) -> bool:
+    return bool(ref.task or ref.attempt or element_named(ref.job))
+
+
+def _hung(job: StoredJob) -> list[int]:
+    """Returns the time of each look that shows a hang."""
+    return [stall.look.time_us for stall in stacks.stalls_in(job.newest) if stall.conclusion.is_hung]
+
+
+def _usage_of(job: StoredJob) -> dict[str, object]:
+    """Returns what `usage --json` does, with each task's own figures in columns."""
+    tasks = usage.task_usages(job.newest)
+    whole = usage.job_usage(tasks)
+    each = {name: [getattr(task, name) for task in tasks] for name in ("task", "memory_bytes", "elapsed_s", "cores")}
+    each["gpu_percent"] = [[gpu.mean_percent for gpu in task.gpus] for task in tasks]
+    return msgspec.structs.asdict(whole) | {"options": usage.as_options(whole.suggest), "each": each}
+
+
+def _stacks_of(tapes: list[StoredTape]) -> dict[str, object]:
+    """Returns the last looks that were taken of some tapes. It asks for no new one, since the server never writes."""
+    looks, stalls = stacks.newest_looks(tapes), list(stacks.stalls_in(tapes))
+    groups = [group for stall in stalls for group in stall.conclusion.groups] or stacks.groups_in(looks)
+    times_us = [stall.look.time_us for stall in stalls] or [look.time_us for look in looks.values()]
+    return {
+        "groups": [stacks.group_json(group) | {"summary": hangs.describe(group)} for group in groups],
+        "time": summaries.rfc3339(max(times_us)) if times_us else None,
+        "stalled": bool(stalls),
+        "hung": any(stall.conclusion.is_hung for stall in stalls),
+        "notes": list(dict.fromkeys(note for look in looks.values() for note in look.notes)),
+    }
+
+
 def _task_json(task: summaries.TaskRow) -> dict[str, object]:
     attempts = [
         {
@@ -216,7 +268,8 @@ def _findings_of(job: StoredJob, attempt: int | str | None, max_bytes: int, stor
         # A name has no "@", so the reference ends at the first space after it.
         names, _, rest = evidence.source.partition("@")
         number, _, stream = rest.partition(" ")
-        ref = f"{names}@{by_source[f'{names}@{number}'].start.id}"
+        tape = by_source.get(f"{names}@{number}")  # The stack of the ranks that wait for a hung one has no one tape.
+        ref = tape and f"{names}@{tape.start.id}"
         return msgspec.structs.asdict(evidence) | {"ref": ref, "stream": None if evidence.cursor is None else stream}
 
     findings = explain(load_rules(), attempts, max(max_bytes // failures, min(max_bytes, _LEAST_BYTES_PER_LOG)))

@@ -128,6 +128,7 @@ class JobSnapshot:
         has_ended = self.summary["state"] not in (PENDING, RUNNING)
         end_us = max((end for _, end in summaries.spans_us(job)), default=job.origin.time_us) if has_ended else None
         self.summary["end_time"] = end_us and summaries.rfc3339(end_us)
+        self.summary["quiet_s"] = summaries.quiet_s(job.newest)
         self.summary["command"] = shlex.join(job.origin.command)
         placement = job.origin.placement if isinstance(job.origin, Start) else None
         self.summary["ray_submission_id"] = submission_id(placement)

@@ -107,6 +107,19 @@ export class Latest {
   }
 }
 
+/** @param {() => Promise<void>} work It runs one at a time, and once more if it is asked for meanwhile. */
+export function serially(work) {
+  let [isWanted, isRunning] = [false, false];
+  return async () => {
+    isWanted = true;
+    while (isWanted && !isRunning) {
+      [isWanted, isRunning] = [false, true];
+      await work();
+      isRunning = false;
+    }
+  };
+}
+
 /** @param {unknown} error */
 export function unlessAborted(error) {
   if (!(error instanceof DOMException && error.name === "AbortError")) throw error;

@@ -1,4 +1,4 @@
-/** What else a tape knows: plots of its memory and CPU, its streams, and how it was run. */
+/** What else a tape knows: plots of its memory, CPU and GPUs, its streams, and how it was run. */
 
 import { urlOf } from "./api.js";
 import { h, svg, update } from "./dom.js";
@@ -26,7 +26,13 @@ export function detailsOf(tape) {
     "OOM kills": Boolean(tape.oom_kills) && h("span", "error", String(tape.oom_kills)),
   };
   const entries = Object.entries(facts).flatMap(([name, fact]) => (fact ? [h("dt", {}, name), h("dd", {}, fact)] : []));
-  return [memoryPlot(tape), cpuPlot(tape), downloads(tape), h("section", {}, h("dl", {}, ...entries))];
+  return [
+    memoryPlot(tape),
+    cpuPlot(tape),
+    ...gpuPlots(tape),
+    downloads(tape),
+    h("section", {}, h("dl", {}, ...entries)),
+  ];
 }
 
 /** @param {Tape} tape */
@@ -68,19 +74,39 @@ function cpuPlot({ samples, start_time }) {
   return plot("CPU", points.length ? `peak ${cores(peakOf(points))}` : "", points, cores, null);
 }
 
+/** @param {Tape} tape */
+function gpuPlots({ samples, gpus }) {
+  if (!gpus.length) return [];
+  const percent = (/** @type {number} */ value) => `${Math.round(value)}%`;
+  const uses = gpus.map(({ index, name, mean_percent, faults }, at) => {
+    const known = samples.filter((sample) => typeof sample.gpu_percents[at] === "number");
+    const points = known.map(({ time, gpu_percents }) => ({ time: Date.parse(time), value: gpu_percents[at] ?? 0 }));
+    const summary = mean_percent === null ? "" : `mean ${percent(mean_percent)}`;
+    const section = plot(`GPU ${index}`, summary, points, percent, null, 100);
+    section.querySelector("h2")?.append(h("span", "muted model", name));
+    section.append(...faults.map(({ xid, time }) => h("p", "error", `Xid ${xid} at ${clock(time)}`)));
+    return section;
+  });
+  const points = samples.map(({ time, gpu_memory_bytes }) => ({ time: Date.parse(time), value: gpu_memory_bytes }));
+  const total = gpus.reduce((sum, gpu) => sum + (gpu.memory_bytes ?? 0), 0) || null;
+  const summary = `peak ${size(peakOf(points))}${total ? ` of ${size(total)}` : ""}`;
+  return [...uses, plot("GPU memory", summary, points, size, total)];
+}
+
 /**
  * @param {string} name
  * @param {string} summary
  * @param {Point[]} points
  * @param {(value: number) => string} spell
  * @param {number | null} limit
+ * @param {number} [top] The value at the top, if the scale is fixed.
  */
-function plot(name, summary, points, spell, limit) {
+function plot(name, summary, points, spell, limit, top) {
   const reading = h("span", "muted", summary);
   const heading = h("div", "pair", h("h2", {}, name), reading);
   if (points.length < 2) return h("section", {}, heading, h("p", "muted", "Too few samples to plot."));
   const [first, last] = [points[0].time, points[points.length - 1].time];
-  const most = Math.max(peakOf(points), limit ?? 0) * 1.2 || 1;
+  const most = top ?? (Math.max(peakOf(points), limit ?? 0) * 1.2 || 1);
   const xOf = (/** @type {number} */ time) => (((time - first) / (last - first || 1)) * WIDTH).toFixed(1);
   const yOf = (/** @type {number} */ value) => (HEIGHT * (1 - value / most)).toFixed(1);
   const line = points.map(({ time, value }) => `${xOf(time)},${yOf(value)}`).join(" ");

@@ -48,7 +48,7 @@ export function headingOf(finding) {
 
 /** @param {Evidence} evidence */
 export function linkToEvidence({ ref, stream, cursor }) {
-  return linkTo({ tape: ref, in: stream, at: cursor });
+  return ref ? linkTo({ tape: ref, in: stream, at: cursor }) : location.hash;
 }
 
 /** @param {Finding} finding @param {boolean} isOpen */
@@ -72,18 +72,13 @@ export function findingCard(finding, isOpen) {
 /** @param {Evidence} evidence */
 function quote(evidence) {
   const href = linkToEvidence(evidence);
-  if (evidence.cursor === null) return h("p", "muted", h("a", { href }, evidence.source), `: ${evidence.text}`);
+  const { source, note, text, ref, cursor } = evidence;
+  if (cursor === null && !note) return h("p", "muted", h("a", { href }, source), `: ${text}`);
   const around = (/** @type {string[]} */ lines) => lines.map((line) => h("span", "muted", line));
-  return h(
-    "a",
-    { className: "quote", href },
-    h(
-      "span",
-      "source",
-      evidence.source,
-      evidence.note && `, ${evidence.note}`,
-      h("span", "open", "Open the log here →"),
-    ),
-    h("pre", {}, ...around(evidence.before), h("mark", {}, evidence.text), ...around(evidence.after)),
-  );
+  const way = ref && h("span", "open", cursor === null ? "Open the log →" : "Open the log here →");
+  const parts = [
+    h("span", "source", source, note && `, ${note}`, way),
+    h("pre", {}, ...around(evidence.before), h("mark", {}, text), ...around(evidence.after)),
+  ];
+  return ref ? h("a", { className: "quote", href }, ...parts) : h("div", "quote pending", ...parts);
 }

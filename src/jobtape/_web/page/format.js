@@ -22,6 +22,11 @@ export function elapsed({ start_time, end_time }) {
   return duration(end_time ? Date.parse(end_time) - start : Math.round((Date.now() - start) / 1000) * 1000);
 }
 
+/** @param {number | null | undefined} seconds A short silence says nothing, since a bucket gets output late. */
+export function quiet(seconds) {
+  return seconds && seconds >= 20 ? `quiet for ${duration(seconds * 1000)}` : "";
+}
+
 /** @param {number | string} time */
 export function clock(time) {
   const date = new Date(time);

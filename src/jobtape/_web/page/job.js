@@ -1,13 +1,15 @@
 /** A job: its findings, its tasks as a grid, its attempts in time, and a table. */
 
-import { get, repeat } from "./api.js";
+import { get, repeat, serially } from "./api.js";
 import { bindKeys, h, redrawOnChange, update } from "./dom.js";
 import { findingCard, findingsOf, linkToEvidence } from "./findings.js";
-import { countOf, elapsed, moment, quoted } from "./format.js";
+import { countOf, elapsed, moment, quiet, quoted } from "./format.js";
 import { gridByHost, gridOfTasks } from "./grid.js";
 import { spotsOf } from "./spots.js";
+import { StackCard } from "./stacks.js";
 import { TaskTable } from "./tasks.js";
 import { timeline } from "./timeline.js";
+import { UsageCard } from "./usage.js";
 import { badge, button, setTrail } from "./widgets.js";
 
 /** @import { Finding, Host, Overview, View, WholeJob } from "./types.js" */
@@ -25,7 +27,9 @@ export async function jobView(root, address, signal) {
   const findings = new Findings(job.job, signal);
   const tasks = new TaskTable(job.job, address, signal);
   const charts = new Charts(signal, (host) => tasks.narrowTo(host));
-  root.replaceChildren(heading, findings.element, charts.element, tasks.element);
+  const stacks = new StackCard(job.job, signal, (isHung) => findings.refresh(isHung));
+  const usage = new UsageCard(job.job, signal);
+  root.replaceChildren(heading, findings.element, stacks.element, charts.element, usage.element, tasks.element);
   bindKeys({ e: () => findings.openFirst(), h: () => charts.group(!charts.isByHost) }, signal);
 
   let version = "";
@@ -38,6 +42,10 @@ export async function jobView(root, address, signal) {
     // The table comes first, since the charts need every task and would hold it up.
     if (hasChanged || !job.end_time) await tasks.refresh(job.counts);
     await charts.refresh(job, hasChanged);
+    if (hasChanged || !job.end_time) {
+      stacks.refresh();
+      usage.refresh(charts.tasks);
+    }
     return job.end_time ? 5000 : 1000;
   }, signal);
 }
@@ -46,9 +54,10 @@ export async function jobView(root, address, signal) {
 function headingOf(job) {
   const tasks = Object.values(job.counts).reduce((sum, count) => sum + count, 0);
   const facts = [countOf(tasks, "task"), `started ${moment(job.start_time)}`, elapsed(job), job.user];
+  const silence = quiet(job.quiet_s) && h("span", "tag cancelled", quiet(job.quiet_s));
   const advice = h("code", {}, `jobtape wait ${quoted(job.job)}`);
   return [
-    h("div", "facts", badge(job.state), ...facts.map((fact) => h("span", {}, fact))),
+    h("div", "facts", badge(job.state), ...facts.map((fact) => h("span", {}, fact)), silence),
     h("pre", "command", job.command),
     job.reason && h("p", "card finding cancelled", job.confirmed ? "" : "This state is not confirmed: ", job.reason),
     job.no_driver &&
@@ -60,8 +69,9 @@ class Findings {
   element = h("section", { className: "findings", ariaLabel: "Findings" });
   /** @type {Finding[]} */
   #findings = [];
-  #isReading = false;
-  #isOutdated = false;
+  #read = serially(async () => {
+    for await (const findings of findingsOf(this.job, this.signal)) this.#show(findings);
+  });
 
   /** @param {string} job @param {AbortSignal} signal */
   constructor(job, signal) {
@@ -69,16 +79,11 @@ class Findings {
     this.signal = signal;
   }
 
-  /** One reading at a time, however often the job changes. @param {boolean} hasFailures */
-  async refresh(hasFailures) {
+  /** @param {boolean} hasFailures */
+  refresh(hasFailures) {
     if (hasFailures && !this.#findings.length)
       update(this.element, h("p", "card finding failed muted", "Looking for the cause…"));
-    this.#isOutdated = true;
-    while (this.#isOutdated && !this.#isReading) {
-      [this.#isOutdated, this.#isReading] = [false, true];
-      for await (const findings of findingsOf(this.job, this.signal)) this.#show(findings);
-      this.#isReading = false;
-    }
+    this.#read();
   }
 
   openFirst() {
@@ -118,6 +123,10 @@ class Charts {
       h("section", "card grid", h("header", {}, h("h2", {}, "Tasks"), this.#choices), this.#grid),
       h("section", "card timeline", h("header", {}, h("h2", {}, "Timeline")), this.#timeline),
     );
+  }
+
+  get tasks() {
+    return this.#shown?.spots.tasks ?? [];
   }
 
   /** Unless the reader has chosen, by host when that might show something. */

@@ -2,7 +2,7 @@
 
 import { get, Latest, list, repeat } from "./api.js";
 import { bindKeys, h, update } from "./dom.js";
-import { ago, countOf, elapsed, moment } from "./format.js";
+import { ago, countOf, elapsed, moment, quiet } from "./format.js";
 import {
   badge,
   button,
@@ -69,6 +69,7 @@ export async function jobsView(root, address, signal) {
 function cellsOf(job) {
   const counts = Object.values(job.counts);
   const isOneTask = counts.length === 1 && counts[0] === 1 && !job.counts.pending && !job.counts.cancelled;
+  const remarks = [quiet(job.quiet_s), job.no_driver && "no driver", !job.confirmed && "not confirmed"];
   return [
     h(
       "a",
@@ -81,7 +82,7 @@ function cellsOf(job) {
       "div",
       "progress",
       meter(job.counts),
-      h("span", "muted", tally(job.counts), job.no_driver && "; no driver", !job.confirmed && "; not confirmed"),
+      h("span", "muted", [tally(job.counts), ...remarks].filter(Boolean).join("; ")),
     ),
     h("span", { title: moment(job.start_time) }, ago(job.start_time)),
     elapsed(job),

@@ -15,6 +15,7 @@ import { badge, linkTo } from "./widgets.js";
  * @property {string} host
  * @property {number} start In milliseconds from the job's start.
  * @property {number | null} end
+ * @property {string} [reading] What a plot shows of it.
  */
 
 /** @param {string} job @param {Overview} overview */
@@ -80,8 +81,8 @@ export function canvasOf(width, height, label, spotAt) {
 const tip = h("div", "tip");
 
 /** @param {Spot} spot @param {PointerEvent} event */
-function tell({ task, state, attempt, host, start, end }, event) {
-  const facts = [attempt && `attempt ${attempt}`, host && `on ${host}`, end !== null && duration(end - start)];
+function tell({ task, state, attempt, host, start, end, reading }, event) {
+  const facts = [reading, attempt && `attempt ${attempt}`, host && `on ${host}`, end !== null && duration(end - start)];
   tip.replaceChildren(h("b", {}, task), badge(state), h("div", "muted", facts.filter(Boolean).join(" · ")));
   document.querySelector("main")?.append(tip);
   tip.style.left = `${Math.max(0, Math.min(event.clientX + 12, innerWidth - tip.offsetWidth - 24))}px`;

@@ -5,10 +5,11 @@ import { detailsOf, environmentOf } from "./details.js";
 import { bindKeys, h, update } from "./dom.js";
 import { Finder } from "./finder.js";
 import { findingsOf, headingOf, toneOf } from "./findings.js";
-import { elapsed, moment, size } from "./format.js";
+import { elapsed, moment, quiet, size } from "./format.js";
 import { goToField } from "./goto.js";
 import { Log } from "./log.js";
 import { Scrubber } from "./scrubber.js";
+import { StackCard } from "./stacks.js";
 import { badge, button, classOf, linkTo, Preference, setTrail, toast } from "./widgets.js";
 
 /** @import { Finding, Place, Tape, View } from "./types.js" */
@@ -59,6 +60,7 @@ class Deck {
     this.finder = new Finder(this.log, signal, (hasList) =>
       this.log.reflow(() => root.classList.toggle("has-matches", hasList)),
     );
+    this.stacks = new StackCard(tape.ref, signal, () => this.#diagnose());
     this.goTo = goToField(this.log, this.scrubber);
     this.switches = {
       w: this.#switch("Wrap", "Wrap long lines (w)", true),
@@ -75,6 +77,7 @@ class Deck {
     root.replaceChildren(
       this.#heading,
       this.#finding,
+      this.stacks.element,
       h("div", "bar tools", this.finder.element, this.#streams, h("div", "segments", ...Object.values(this.switches))),
       h(
         "div",
@@ -95,6 +98,7 @@ class Deck {
   async open(place) {
     this.#hasMoved = place !== null;
     const diagnosis = this.#diagnose();
+    this.stacks.refresh();
     if (place) return this.log.showPlace(place);
     await Promise.race([diagnosis, pause(EVIDENCE_WAIT_MS)]);
     if (!this.log.evidence) await this.log.showEnd();
@@ -106,6 +110,7 @@ class Deck {
     this.log.setTape(tape);
     if (Object.keys(tape.streams).length !== Object.keys(before.streams).length) this.#applyStreams();
     if (tape.state !== before.state) this.#diagnose();
+    if (before.state === "running") this.stacks.refresh();
     if (tape.attempts.length > before.attempts.length) toast(`Attempt ${tape.attempts.length} has begun: press ]`);
     this.#draw();
   }
@@ -114,7 +119,7 @@ class Deck {
   async #diagnose() {
     const { state, ref } = this.log.tape;
     update(this.#finding);
-    if (state === "running" || state === "succeeded") return;
+    if ((state === "running" && !this.stacks.isHung) || state === "succeeded") return;
     const answers = findingsOf(ref, this.signal);
     await this.#showFinding((await answers.next()).value?.[0]);
     (async () => {
@@ -157,6 +162,7 @@ class Deck {
       this.#heading,
       badge(tape.state),
       ...facts.map((fact) => fact && h("span", {}, fact)),
+      quiet(tape.quiet_s) && h("span", "tag cancelled", quiet(tape.quiet_s)),
       tabs.length > 1 && h("nav", { className: "segments", ariaLabel: "Attempts" }, ...tabs),
     );
     const chips = Object.entries(tape.streams).map(([name, stream]) => {

@@ -2,7 +2,7 @@
 
 import { Latest, list, unlessAborted } from "./api.js";
 import { bindKeys, h, update } from "./dom.js";
-import { elapsed, valuesOf } from "./format.js";
+import { elapsed, quiet, valuesOf } from "./format.js";
 import { badge, button, classOf, filterField, linkTo, notice, remember, stateFilters, Table } from "./widgets.js";
 
 /** @import { Task } from "./types.js" */
@@ -70,7 +70,7 @@ export class TaskTable {
   }
 
   /** @param {Task} task */
-  #cellsOf({ task, state, values, reason, attempts }) {
+  #cellsOf({ task, state, values, reason, quiet_s, attempts }) {
     const newest = attempts.at(-1);
     const name = [h("b", {}, task), valuesOf(values) !== task && h("code", {}, valuesOf(values))];
     const pills = attempts.slice(-ATTEMPTS_SHOWN).map(({ attempt, id, state, host, ending }) => {
@@ -84,7 +84,7 @@ export class TaskTable {
       h("span", "pills", ...pills),
       newest?.host,
       newest && elapsed(newest),
-      h("span", "muted", reason ?? newest?.ending),
+      h("span", "muted", reason || newest?.ending || quiet(quiet_s)),
     ];
   }
 }

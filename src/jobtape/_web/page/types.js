@@ -12,6 +12,7 @@
  * @property {boolean} no_driver
  * @property {boolean} confirmed
  * @property {string | null} reason
+ * @property {number | null} quiet_s
  *
  * @typedef {{name: string, time: string}} Mark
  * @typedef {Job & {marks: Mark[], version: string}} WholeJob
@@ -32,10 +33,31 @@
  * @property {string | null} end_time
  * @property {string} ending
  *
- * @typedef {{task: string, state: string, values: Record<string, string>, reason: string | null, attempts: Attempt[]}} Task
+ * @typedef {{task: string, state: string, values: Record<string, string>, reason: string | null, quiet_s?: number, attempts: Attempt[]}} Task
  * @typedef {{host: string, succeeded: number, failed: number, excluded: boolean, reason: string | null, until: string | null}} Host
  * @typedef {{size: number, gaps: {start: number, end: number, reason: string}[]}} Stream
- * @typedef {{time: string, cpu_seconds: number, memory: number}} Sample
+ * @typedef {{time: string, cpu_seconds: number, memory: number, gpu_percents: (number | null)[], gpu_memory_bytes: number}} Sample
+ *
+ * @typedef {object} Gpu
+ * @property {number} index
+ * @property {string} name
+ * @property {number | null} memory_bytes
+ * @property {number | null} mean_percent
+ * @property {{xid: number, time: string}[]} faults
+ *
+ * @typedef {{median: number | null, p95: number | null, max: number | null}} Spread
+ * @typedef {"memory_bytes" | "elapsed_s" | "cores" | "gpu_percent"} Figure
+ * @typedef {object} UsageDetails
+ * @property {number} tasks
+ * @property {{mem_bytes: number | null, time_s: number | null, cpus: number | null}} asked
+ * @property {string} options
+ * @property {string[]} notes
+ * @property {{task: string[]} & Record<Figure, (number | null | (number | null)[])[]>} each
+ * @typedef {UsageDetails & Record<Figure, Spread>} Usage
+ *
+ * @typedef {{function: string, file: string | null, line: number | null, own: boolean}} Frame
+ * @typedef {{summary: string, tasks: string[], program: string, odd: boolean, frames: Frame[]}} StackGroup
+ * @typedef {{groups: StackGroup[], time: string | null, stalled: boolean, hung: boolean, notes: string[]}} Stacks
  *
  * @typedef {object} TapeDetails
  * @property {string} ref
@@ -55,6 +77,8 @@
  * @property {Mark[]} marks
  * @property {Attempt[]} attempts
  * @property {Sample[]} samples
+ * @property {Gpu[]} gpus
+ * @property {number | null} quiet_s
  * @property {number | null} cpu_seconds
  * @property {number | null} peak_memory
  * @property {number | null} memory_limit
@@ -67,7 +91,7 @@
  * @property {string[]} before
  * @property {string[]} after
  * @property {string | null} note
- * @property {string} ref
+ * @property {string | null} ref
  * @property {string | null} stream
  * @property {number | null} cursor
  *
