@@ -3,14 +3,16 @@
 import contextlib
 import itertools
 import os
+from collections.abc import Iterable
 from datetime import datetime
 
 from jobtape._api.tape import Tape, check_at_least
 from jobtape._base.units import to_datetime
 from jobtape._jobs import removal
-from jobtape._jobs.catalog import open_catalog
+from jobtape._jobs.catalog import Catalog, open_catalog
 from jobtape._jobs.job import StoredJob, StoredTask
 from jobtape._jobs.refs import Selection, parse_ref
+from jobtape._jobs.summaries import task_rows
 from jobtape._store.backends.interface import StoreMissing
 from jobtape._system import host
 
@@ -37,7 +39,7 @@ class Task:
 class Job:
     """A job, as it was when it was read."""
 
-    def __init__(self, stored: StoredJob) -> None:
+    def __init__(self, stored: StoredJob, catalog: Catalog) -> None:
         status = stored.status
         self.name = stored.name
         self.user = stored.origin.user
@@ -45,13 +47,22 @@ class Job:
         self.confirmed = status.is_confirmed
         self.start_time: datetime = to_datetime(stored.origin.time_us)
         self.counts = status.counts
-        self._stored = stored
+        self._stored, self._catalog = stored, catalog
 
     def __repr__(self) -> str:
         return f"<jobtape.Job {self.name}: {self.state}>"
 
     def tasks(self) -> list[Task]:
         return [Task(task) for task in self._stored.tasks]
+
+    def results(self, *pick: str, sort: str | Iterable[str] = ()) -> list[dict[str, str | int | float | None]]:
+        """Returns a row for each task, with the columns of `ls --csv`. Each pattern is as for `ls --pick`."""
+        from jobtape._reading.results import columns_of, picker_for, results_of
+
+        picker, order = picker_for(pick), [sort] if isinstance(sort, str) else list(sort)
+        results = results_of(self._catalog, self._stored, task_rows(self._stored), picker, order)
+        columns = columns_of(results, picker.columns if picker else ())
+        return [{name: cell(result) for name, cell in columns.items()} for result in results]
 
 
 class Store:
@@ -72,10 +83,11 @@ class Store:
     def jobs(self, limit: int | None = None) -> list[Job]:
         """Returns the store's jobs, newest first."""
         check_at_least(0, limit=0 if limit is None else limit)
-        return [Job(job) for job in itertools.islice(self._catalog.recent_jobs(at_once=limit or _JOBS_AT_ONCE), limit)]
+        newest = self._catalog.recent_jobs(at_once=limit or _JOBS_AT_ONCE)
+        return [Job(job, self._catalog) for job in itertools.islice(newest, limit)]
 
     def job(self, name: str) -> Job:
-        return Job(self._catalog.job(name))
+        return Job(self._catalog.job(name), self._catalog)
 
     def tape(self, ref: str) -> Tape:
         """Returns the attempt that `ref` names, or its task's newest. `ref` must match just one task."""

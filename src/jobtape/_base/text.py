@@ -4,6 +4,9 @@ import contextlib
 import math
 import os
 
+NUMBER = r"[-+]?(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][-+]?[0-9]+)?"
+"""A pattern for a decimal number, as programs print one."""
+
 _NARROW_ENCODINGS = ("utf_8", "cp1252", "latin_1")
 _WIDE_ENCODINGS = ("utf_16", "utf_16_le", "utf_16_be", "utf_32", "utf_32_le", "utf_32_be")
 _SAMPLE_BYTES = 64  # The library decodes all the data, but scores only this much, since scores only break ties.

@@ -24,12 +24,21 @@ from jobtape._system.own_processes import exit_with
 _FINDINGS_IN_FULL = 3
 
 
-def drive(driver: Driver, catalog: Catalog, detach: bool, store: str | None, named: Collection[int] = ()) -> int:
-    """Runs a batch to its end, or detaches it. The exit status covers the tasks in `named`, or else all of them."""
+def drive(
+    driver: Driver, catalog: Catalog, detach: bool, store: str | None, named: Collection[int] = (), show: bool = False
+) -> int:
+    """Runs a batch to its end, or detaches it. The exit status covers the tasks in `named`, or else all of them.
+
+    With `show`, the tasks' output takes the place of the progress bar.
+    """
     if detach:
         return drive_in_background(driver, catalog)
-    was_interrupted = cancel_on_ctrl_c(driver)
-    if sys.stderr and sys.stderr.isatty():
+    was_interrupted, is_whole = cancel_on_ctrl_c(driver), True
+    if show:
+        from jobtape._cli.shown_output import drive_and_show
+
+        is_whole = drive_and_show(driver, catalog)
+    elif sys.stderr and sys.stderr.isatty():
         with _progress_bar(driver) as update:
             driver.run(lambda: update() or not driver.is_done)
     else:
@@ -38,7 +47,7 @@ def drive(driver: Driver, catalog: Catalog, detach: bool, store: str | None, nam
     if was_interrupted():
         exit_with(-signal.SIGINT)
     states = driver.task_states.states
-    return 0 if all(states[task] == SUCCEEDED for task in named or states) else 1
+    return 0 if is_whole and all(states[task] == SUCCEEDED for task in named or states) else 1
 
 
 def drive_in_background(driver: Driver, catalog: Catalog) -> int:

@@ -2,7 +2,7 @@
 
 import itertools
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
 import click
@@ -18,21 +18,24 @@ from jobtape._cli.printing import (
     elapsed,
     format_values,
     local_time,
+    print_csv,
     print_json,
     print_json_pages,
     print_table,
 )
 from jobtape._format import ranges
-from jobtape._format.records import FAILED, LOST, SUCCEEDED
+from jobtape._format.records import FAILED, LOST, STATES, SUCCEEDED
 from jobtape._jobs import summaries
 from jobtape._jobs.catalog import Catalog, open_catalog
 from jobtape._jobs.job import StoredJob
 from jobtape._jobs.summaries import TaskRow
+from jobtape._reading.results import Result, columns_of, picker_for, results_of
 
 if TYPE_CHECKING:
     from jobtape._batch.host_survey import Node
 
 _JOBS_SHOWN = 20
+_JOB_COLUMNS = ("job", "state", "start_time", "user", *STATES)
 _TASKS_PER_PAGE = 2000
 _QUIET_FROM_S = 20  # An object store gets output only every 15 s.
 
@@ -41,19 +44,39 @@ _QUIET_FROM_S = 20  # An object store gets output only every 15 s.
 @click.argument("job", required=False, shell_complete=complete_ref)
 @state_option()
 @click.option("-n", "limit", metavar="N", type=whole_number(), help="At most N.  [default: 20 jobs; all tasks]")
+@click.option(
+    "--pick",
+    "patterns",
+    metavar="REGEX",
+    multiple=True,
+    help="Add a column from each task's last match. May be repeated.",
+)
+@click.option("--sort", metavar="COLUMN", multiple=True, help="Sort tasks by it; -COLUMN reverses. May be repeated.")
 @json_option()
+@click.option("--csv", "as_csv", is_flag=True, help="Print CSV, with a column for each value.")
 @click.option("--indices", is_flag=True, help="Print the tasks' array indices, as in 3,7-9, for `sbatch --array`.")
 @store_options
 def ls(
     job: str | None,
     states: tuple[str, ...],
     limit: int | None,
+    patterns: tuple[str, ...],
+    sort: tuple[str, ...],
     as_json: bool,
+    as_csv: bool,
     indices: bool,
     store: str | None,
     credentials: str | None,
 ) -> None:
-    """List the newest jobs, or a job's tasks."""
+    """List the newest jobs, or a job's tasks.
+
+    \b
+      jobtape ls sweep --state failed
+      jobtape ls sweep --pick 'acc=(?P<acc>[0-9.]+)' --sort -acc -n 5
+    """
+    if as_csv and (as_json or indices):
+        raise InvalidArgument("--csv, --json and --indices each print in their own way; choose one")
+    picker = picker_for(patterns)
     catalog = open_catalog(store, credentials)
     if job is not None:
         found = select(catalog, job, is_skimmed=True).job
@@ -62,19 +85,26 @@ def ls(
         if found.status.lacks_driver:
             say(f"{found.name} has no driver; to carry on: jobtape wait {shlex.quote(found.name)}")
         wanted = (task for task in summaries.task_rows(found) if not states or task.state in states)
-        tasks = itertools.islice(wanted, limit)
+        results: Iterable[Result] = (Result(task, {}) for task in itertools.islice(wanted, limit))
+        if picker or sort:
+            results = results_of(catalog, found, wanted, picker, sort, limit)
         if FAILED in states and LOST not in states and (lost := found.status.counts.get(LOST)):
             say(f"this leaves out {count_of(lost, 'lost task')}, as after a kill; add --state lost")
         if indices:
-            echo(ranges.spell(ranges.gather(sorted(set(map(_index_of, tasks))))))
+            echo(ranges.spell(ranges.gather(sorted({_index_of(task) for task, _ in results}))))
+        elif as_csv:
+            columns = columns_of(results := list(results), picker.columns if picker else ())
+            print_csv(columns, ([cell(result) for cell in columns.values()] for result in results))
         else:
-            _list_tasks(tasks, as_json)
-    elif indices:
-        raise InvalidArgument("--indices lists a job's tasks; name the job")
+            _list_tasks(iter(results), picker.columns if picker else [], as_json)
+    elif flag := "--indices" if indices else "--pick" if patterns else "--sort" if sort else None:
+        raise InvalidArgument(f"{flag} {'lists' if indices else 'is for'} a job's tasks; name the job")
     else:
         most = _JOBS_SHOWN if limit is None else limit
         jobs = _jobs_in(catalog, states, most) if states else list(itertools.islice(catalog.skimmed_jobs(most), most))
-        if not jobs and not as_json and limit != 0:
+        if as_csv:
+            print_csv(_JOB_COLUMNS, map(_job_cells, jobs))
+        elif not jobs and not as_json and limit != 0:
             say(f"no {' or '.join(states) + ' ' if states else ''}jobs in {catalog.location.url}")
         else:
             _list_jobs(jobs, as_json)
@@ -102,16 +132,27 @@ def _job_row(job: StoredJob) -> list[str]:
     return [job.name, status.state, local_time(origin.time_us), elapsed(summaries.spans_us(job)), origin.user, counts]
 
 
-def _list_tasks(tasks: Iterator[TaskRow], as_json: bool) -> None:
-    pages = iter(lambda: list(itertools.islice(tasks, _TASKS_PER_PAGE)), [])
+def _job_cells(job: StoredJob) -> list[object]:
+    origin, status = job.origin, job.status
+    counts = (status.counts.get(state, 0) for state in STATES)
+    return [job.name, status.state, summaries.rfc3339(origin.time_us), origin.user, *counts]
+
+
+def _list_tasks(results: Iterator[Result], picked_names: list[str], as_json: bool) -> None:
+    pages = iter(lambda: list(itertools.islice(results, _TASKS_PER_PAGE)), [])
     if as_json:
-        print_json_pages(list(map(summaries.task_json, page)) for page in pages)
+        print_json_pages(
+            [summaries.task_json(task) | ({"picked": picked} if picked else {}) for task, picked in page]
+            for page in pages
+        )
         return
     header, first = ("TASK", "STATE", "ATTEMPT", "HOST", "ELAPSED", "END", "VALUES"), next(pages, [])
-    shown = len(header) - (len(first) < _TASKS_PER_PAGE and not any(task.values for task in first))
-    print_table(
-        header[:shown], [_task_row(task)[:shown] for task in first], (list(map(_task_row, page)) for page in pages)
-    )
+    shown = len(header) - (len(first) < _TASKS_PER_PAGE and not any(task.values for task, _ in first))
+
+    def rows_of(page: list[Result]) -> list[tuple[str, ...]]:
+        return [(*_task_row(task)[:shown], *(text or "" for text in picked.values())) for task, picked in page]
+
+    print_table([*header[:shown], *picked_names], rows_of(first), map(rows_of, pages))
 
 
 def _task_row(task: TaskRow) -> tuple[str, ...]:

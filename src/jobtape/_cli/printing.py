@@ -1,7 +1,8 @@
-"""Prints tables, JSON, times and colours. Control characters in names and commands never reach the terminal."""
+"""Prints tables, JSON, CSV, times and colours. Control characters in names and commands never reach the terminal."""
 
 import itertools
 import os
+import re
 import select
 import sys
 from collections.abc import Iterable, Sequence
@@ -9,7 +10,7 @@ from collections.abc import Iterable, Sequence
 import click
 import msgspec
 
-from jobtape._base.text import printable
+from jobtape._base.text import NUMBER, printable
 from jobtape._base.units import SECOND_US, format_duration, to_datetime
 
 _COLOURS = {"succeeded": "green", "failed": "red", "lost": "magenta", "cancelled": "yellow", "running": "cyan"}
@@ -26,6 +27,23 @@ def print_json_pages(pages: Iterable[Sequence[object]]) -> None:
         sys.stdout.buffer.write(opening + msgspec.json.format(msgspec.json.encode(page))[1:-2])
         opening = b","
     sys.stdout.buffer.write(b"[]\n" if opening == b"[" else b"\n]\n")
+
+
+def print_csv(header: Iterable[str], rows: Iterable[Iterable[object]]) -> None:
+    """Prints UTF-8 that a spreadsheet takes for text and numbers, and never for a formula."""
+    import codecs
+    import csv
+
+    writer = csv.writer(codecs.getwriter("utf-8")(sys.stdout.buffer), lineterminator="\n")
+    for row in itertools.chain([header], rows):
+        writer.writerow([_as_csv_text(cell) if isinstance(cell, str) else cell for cell in row])
+
+
+def _as_csv_text(cell: str) -> str:
+    if cell.isalnum() or re.fullmatch(NUMBER, cell):
+        return cell
+    # In much of the world, a spreadsheet also begins a new cell at a semicolon.
+    return re.sub(r"""(^|;)(?=[ "]*[-=+@\uff0b\uff0d\uff1d\uff20])""", r"\1'", printable(cell))
 
 
 def print_table(
@@ -59,14 +77,14 @@ def echo(line: str) -> None:
     click.echo(line, color=False if os.environ.get("NO_COLOR") else None)
 
 
-def write_all(data: bytes | bytearray | memoryview) -> None:
-    """Writes to standard output, and waits for room if that is a non-blocking pipe."""
+def write_all(data: bytes | bytearray | memoryview, fd: int = 1) -> None:
+    """Writes to a descriptor, and waits for room if that is a non-blocking pipe."""
     data = memoryview(data)
     while data:
         try:
-            data = data[os.write(1, data) :]
+            data = data[os.write(fd, data) :]
         except BlockingIOError:
-            select.select([], [1], [])
+            select.select([], [fd], [])
 
 
 def coloured(state: str) -> str:

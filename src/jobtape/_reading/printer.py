@@ -104,7 +104,7 @@ def print_so_far(selection: Selection, window: Window, printer: Printer) -> None
     for tape in selection.newest:
         for passage in MergedReader(tape, window, printer.with_times).read():
             printer.print(tape, passage)
-        _finish_tape(tape, window, printer)
+        finish_tape(tape, window, printer)
 
 
 def print_to_the_end(selection: Selection, window: Window, printer: Printer) -> None:
@@ -118,7 +118,7 @@ def print_to_the_end(selection: Selection, window: Window, printer: Printer) -> 
         if passage:
             printer.print(tape, passage)
         else:
-            _finish_tape(tape, window, printer)
+            finish_tape(tape, window, printer)
     if selection.job.doubt and (note := selection.job.scheduler_note):
         printer.notify(note)
 
@@ -129,7 +129,8 @@ def loss_notice(tape: StoredTape) -> str:
     return f"{tape.ref} was lost on {tape.start.host}, so the end of its output may be missing"
 
 
-def _finish_tape(tape: StoredTape, window: Window, printer: Printer) -> None:
+def finish_tape(tape: StoredTape, window: Window, printer: Printer) -> None:
+    """Ends a tape's output, and tells what it may lack."""
     printer.end_tape(tape)
     if masked := [name for name in tape.masked_streams() if name in (window.streams or [name])]:
         printer.notify(f"{tape.ref} {' and '.join(masked)}: secrets were overwritten with asterisks")
