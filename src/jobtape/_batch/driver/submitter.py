@@ -19,12 +19,12 @@ from jobtape._batch.worker.caller import fds_to_lend
 from jobtape._format import keys, ranges
 from jobtape._format.batches import LaunchId, Submission
 from jobtape._format.launches import Resources
-from jobtape._runner.monitor import MemoryCgroup
 from jobtape._runner.spawning import most_open_tapes
 from jobtape._schedulers import runs_locally
 from jobtape._schedulers.interface import Limits, Unanswered
 from jobtape._schedulers.placement import host_name
 from jobtape._system import descriptors
+from jobtape._system.cgroups import MemoryCgroup
 from jobtape._system.visible_gpus import visible_gpus
 
 _AT_ONCE_ON_A_CLUSTER = 1000
