@@ -35,10 +35,15 @@ class TaskTable(Record, frozen=True):
 
 
 class Round(Record, frozen=True, tag="round"):
-    """Tasks that are wanted. Round 1 has the batch's first `size`, and each `redo` begins another."""
+    """Tasks that are wanted. Round 1 has the batch's first `size`, and each `redo` begins another.
+
+    The round of a `map` that is run again has `listed` all the tasks that the job now has. From then on their commands
+    and values are those of the *edition* that has the round's number, and any other task is *dropped*.
+    """
 
     number: int
     tasks: Ranges
+    listed: Ranges = ()
 
 
 class Submission(Record, frozen=True, tag="submission"):

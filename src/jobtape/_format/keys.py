@@ -224,8 +224,18 @@ def rosters(job_key: str) -> str:
     return f"{job(job_key)}roster/"
 
 
-def roster(job_key: str, first_task: int) -> str:
-    return f"{rosters(job_key)}{first_task:07}.json"
+def roster(job_key: str, first_task: int, edition: int = 1) -> str:
+    return f"{rosters(job_key)}{in_edition(f'{first_task:07}', edition)}.json"
+
+
+def in_edition(name: str, edition: int) -> str:
+    """Returns the name that a roster, a manifest or a part of the values has in an edition of its batch."""
+    return name if edition == 1 else f"{name}.e{edition}"
+
+
+def edition_in(key: str) -> int:
+    number = key.removesuffix(".json").rpartition(".e")[2]
+    return int(number) if number.isdecimal() else 1
 
 
 def first_task_in(roster_key: str) -> int:

@@ -16,6 +16,9 @@ class Schedule:
         self.ends: dict[LaunchId, LaunchEnd] = {}
         self.last_round = 0
         self.size = 0
+        self.edition = 1
+        self._editions = RangeMap(1)
+        self._replanned_in = RangeMap(0)
         self._rounds = RangeMap(0)
         self._launches = RangeMap[LaunchId | None](None)
         self._returned_by = RangeMap[LaunchId | None](None)
@@ -26,7 +29,13 @@ class Schedule:
     @property
     def edges(self) -> set[int]:
         """The tasks of which it may say something else than of the task before."""
-        return {*self._rounds.edges, *self._launches.edges, *self._returned_by.edges, *self._halts.edges}
+        maps = self._rounds, self._launches, self._returned_by, self._halts, self._editions, self._replanned_in
+        return {edge for one in maps for edge in one.edges}
+
+    @property
+    def editions(self) -> set[int]:
+        """The newest edition, and the older ones that dropped tasks were last listed in."""
+        return {self.edition, *(self._editions[edge] for edge in self._editions.edges if edge < self.size)}
 
     def apply(self, entry: LedgerEntry | Halt) -> None:
         match entry:
@@ -45,6 +54,18 @@ class Schedule:
 
     def round_of(self, task: int) -> int:
         return self._rounds[task]
+
+    def edition_of(self, task: int) -> int:
+        """Returns the last edition that listed a task."""
+        return self._editions[task]
+
+    def is_dropped(self, task: int) -> bool:
+        return self.edition > 1 and self._editions[task] < self.edition
+
+    def is_outdated(self, task: int, attempt: PlaceInBatch | None) -> bool:
+        """Tells whether an attempt came before an edition that wanted its task again, perhaps with another command."""
+        submission = self.submissions.get(attempt.submission) if attempt and self.edition > 1 else None
+        return submission is not None and submission.round < self._replanned_in[task]
 
     def launch_of(self, task: int, newest: PlaceInBatch | None = None) -> LaunchId | None:
         """Returns the launch that has a task in its present round, given the place of the task's `newest` attempt.
@@ -105,7 +126,11 @@ class Schedule:
     def _want(self, wanted: Round) -> None:
         self.last_round = max(self.last_round, wanted.number)
         self.size = max([self.size, *(end for _, end in wanted.tasks)])
-        self._rounds.update(wanted.tasks, functools.partial(max, wanted.number))
+        self._rounds.update(wanted.tasks, at_least := functools.partial(max, wanted.number))
+        if wanted.listed:
+            self.edition = at_least(self.edition)
+            self._editions.update(wanted.listed, at_least)
+            self._replanned_in.update(wanted.tasks, at_least)
 
     def _assign(self, submission: Submission) -> None:
         if (known := self.submissions.get(submission.number)) is None:

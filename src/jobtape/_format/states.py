@@ -6,6 +6,7 @@ whoever submitted the job. Their only task is to gather the facts.
 - An attempt has succeeded only if its own record says so. With no record of an end, it is running or lost.
 - A scheduler's verdict does not make a lost attempt a failed one, since `lost` also warns that output may be missing.
 - A task has the state of its newest attempt, unless one still runs, or its batch owes it another.
+- A success under a command that has since been replaced is none. If no later attempt is to be had, the task is lost.
 - A job has the first state in `_PRECEDENCE` that any task has. It runs for as long as more may come of it.
 """
 
@@ -163,6 +164,8 @@ def task_state(task: TaskFacts) -> str:
             return PENDING
         if has_vanished(task):
             return LOST
+    if state == SUCCEEDED and task.batch and task.batch.schedule.is_outdated(task.place, task.attempts[-1].launch):
+        return LOST
     return state
 
 
