@@ -71,7 +71,8 @@ def make_any_batch(chance):
     for number in range(1, chance.randint(2, 4)):
         places = some(1 if number == 1 else 0.2)
         if number > 1 and chance.random() < 0.5:
-            batch.record(Round(round_number := round_number + 1, ranges.gather(places)))
+            listed = ranges.gather([*places, *some(0.7)]) if chance.random() < 0.5 else ()
+            batch.record(Round(round_number := round_number + 1, ranges.gather(places), listed))
         launches = [places[at : at + 8] for at in range(0, len(places), 8)]
         batch.submit(number, list(map(ranges.gather, launches)), round_number)
         for index, launched in enumerate(launches):

@@ -5,6 +5,7 @@ import functools
 import hashlib
 import os
 import time
+from collections.abc import Collection
 from typing import NamedTuple
 
 from jobtape._base.errors import install_hint
@@ -15,8 +16,8 @@ from jobtape._inputs.cache import Cache
 from jobtape._inputs.entry import EXCLUSIVE, SHARED, Lock, try_lock
 from jobtape._inputs.errors import StagingFailed, StartOver, TransientError, source_changed
 from jobtape._inputs.progress import FETCHING, UNPACKING, WAITING, Cancellation, ProgressMeter
-from jobtape._inputs.sources import FILE, FOLDER, FileSource, Source, SourceItem, fingerprint, version_of
-from jobtape._inputs.spec import WEB_SCHEMES, Input
+from jobtape._inputs.sources import FILE, FOLDER, FileSource, Source, SourceItem, fingerprint, stamp_of, version_of
+from jobtape._inputs.spec import WEB_SCHEMES, CacheSpec, Input
 
 STALL_S = 90.0  # A live fetcher is silent for less than this: one time-out and one pause.
 _MAX_POLL_S = 0.05
@@ -24,6 +25,7 @@ _BRIEF_LOCK_S = 1.0
 
 PAUSES_S = (0.25, 0.5, 1, 2, 4)
 _MAX_PAUSE_S = 20
+_SOURCES_ASKED_AT_ONCE = 16
 
 
 class HeldEntry(NamedTuple):
@@ -35,6 +37,8 @@ class HeldEntry(NamedTuple):
 
 
 class InputFetcher:
+    """Once it has the input, `stamp` tells how the source stood, unless a digest identifies the input."""
+
     def __init__(self, cache: Cache, wanted: Input, meter: ProgressMeter) -> None:
         self._cache = cache
         self._wanted = wanted
@@ -42,6 +46,7 @@ class InputFetcher:
         self._name = _file_name(wanted)
         self._asked_us = now_us()
         self._key = ""
+        self.stamp: str | None = None
 
     def obtain(self) -> HeldEntry:
         wanted = self._wanted
@@ -53,6 +58,7 @@ class InputFetcher:
         self._key = self._key or fingerprint((source.identity, self._name, wanted.unpack))
         # Each task asks before it waits for the lock, so that a dead source fails them all at once.
         items = list_source(source, wanted, self._meter)
+        self.stamp = None if wanted.sha256 else stamp_of(items)
         if not self._cache.has_locks:
             return self._fetch(source, items)
         version = version_of(items)
@@ -141,6 +147,21 @@ class InputFetcher:
         except BaseException:
             self._cache.discard(folder)
             raise
+
+
+def present_stamps(inputs: Collection[Input], cache: CacheSpec) -> dict[Input, str | None]:
+    """Asks each source how it stands, and fetches nothing. One that cannot be asked from here has no stamp."""
+    from concurrent.futures import ThreadPoolExecutor
+
+    def ask(wanted: Input) -> str | None:
+        with contextlib.suppress(StagingFailed):
+            return stamp_of(_open_source(wanted, Cache(cache), Cancellation()).list_items())
+        return None
+
+    remote = [one for one in inputs if one.scheme]
+    with ThreadPoolExecutor(_SOURCES_ASKED_AT_ONCE) as pool:
+        stamps = dict(zip(remote, pool.map(ask, remote), strict=True))
+    return stamps | {one: ask(one) for one in inputs if not one.scheme}
 
 
 def _open_source(wanted: Input, cache: Cache, cancellation: Cancellation) -> Source:

@@ -53,6 +53,16 @@ def version_of(items: list[SourceItem]) -> str | None:
     return fingerprint([(item.path, item.kind, item.version) for item in items])
 
 
+def stamp_of(items: list[SourceItem]) -> str | None:
+    """Hashes a source's names, sizes and times, or returns None if it gives no times.
+
+    Unlike a version, this is the same on every host, and holds no ETag from which a short file could be guessed.
+    """
+    if any(item.kind == FILE and item.modified_ns is None for item in items):
+        return None
+    return fingerprint([(item.path, item.size, item.modified_ns, item.kind == LINK and item.version) for item in items])
+
+
 def fingerprint(value: object) -> str:
     return hashlib.sha256(ascii(value).encode()).hexdigest()[:32]
 

@@ -157,15 +157,15 @@ class _StagingThreads:
             self.cancellation.check()
             wanted = wanted.filled(str)  # Braces that are left are part of the name.
             cache = self._staged.cache
-            held = cache.with_room(InputFetcher(cache, wanted, meter).obtain)
+            held = cache.with_room((fetcher := InputFetcher(cache, wanted, meter)).obtain)
             self._staged.add(wanted.name, held)
-            how, size = held.how, held.label.bytes
+            how, size, stamp = held.how, held.label.bytes, fetcher.stamp
         except BaseException as error:
-            how, size = CANCELLED if isinstance(error, StagingCancelled) else FAILED, meter.done_bytes
+            how, size, stamp = CANCELLED if isinstance(error, StagingCancelled) else FAILED, meter.done_bytes, None
             self._errors.append(self._explain(wanted, error))
             self.cancellation.cancel()
         meter.finish()
-        return Staged(wanted.name, wanted.masked, how, size, round(time.monotonic() - began, 4))
+        return Staged(wanted.name, wanted.masked, how, size, round(time.monotonic() - began, 4), stamp)
 
     def _explain(self, wanted: Input, error: BaseException) -> BaseException:
         if isinstance(error, OSError):

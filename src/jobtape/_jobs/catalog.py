@@ -222,8 +222,8 @@ class Catalog:
     def job_with(self, attempt_id: str) -> StoredJob:
         before = (entry for entry in self.recent() if entry.time_us <= time_of_id(attempt_id))
         for job in itertools.islice(self.recorded_jobs_of(before), _JOBS_SEARCHED_FOR_AN_ID):
-            if any(keys.id_in(tape.prefix) == attempt_id for tape in job.tapes):
-                return self.load(job.key, known=job.tapes) or job
+            if any(keys.id_in(tape.prefix) == attempt_id for tape in job.all_tapes):
+                return self.load(job.key, known=job.all_tapes) or job
         raise NotFound(
             f"no such attempt: @{attempt_id}; if it is of an old batch, name its job, as in JOB@{attempt_id}"
         )
@@ -257,7 +257,9 @@ class Catalog:
         if not job or not any(task.has_vanished for task in job.tasks):
             return job
         if self.location.is_export:  # It has only the attempts that were asked for.
-            tasks = (task._replace(ledger=None) if task.has_vanished else task for task in job.tasks)
+            tasks = (
+                task._replace(ledger=None) if task.has_vanished and not task.is_outdated else task for task in job.tasks
+            )
             return job._replace(tasks=[task for task in tasks if task.ledger or task.attempts])
         # The batch may have finished since we listed it. So ask that first this time.
         ledger = self.ledger(job_key)

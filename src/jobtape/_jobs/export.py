@@ -52,7 +52,7 @@ def _members(catalog: Catalog, job: StoredJob) -> Iterator[_Member]:
     newest = RecentEntry.of_job(job.key, "map" if job.ledger else origin.kind, origin.id)
     yield key_of_entry(origin.user, newest), b"", origin.time_us
     readme = [_README]
-    for tape in job.tapes:
+    for tape in job.all_tapes:
         yield from _records(tape)
         damage: dict[str, list[Gap]] = {stream: [] for stream in tape.stream_names()}
         for stream, found in damage.items():

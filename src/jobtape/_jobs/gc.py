@@ -118,7 +118,7 @@ class Collector:
 
     def _clear_debris(self, job_key: str, job: StoredJob | None) -> None:
         """Deletes what a killed packing or a write to a removed job left. Other strays may be evidence, and stay."""
-        tapes = {tape.prefix: tape.listing for tape in job.tapes} if job else {}
+        tapes = {tape.prefix: tape.listing for tape in job.all_tapes} if job else {}
         removed_us = functools.cache(functools.partial(tombstones.removed_us, self._backend))
         entries = list(self._backend.walk(keys.job(job_key)))
         started = {entry.key.removesuffix(keys.START) for entry in entries if entry.key.endswith("/" + keys.START)}
@@ -162,7 +162,7 @@ class Collector:
 
 
 def _candidate_of(job: StoredJob) -> Candidate:
-    tapes = job.tapes
+    tapes = job.all_tapes
     ends = (tape.outcome.time_us if tape.outcome else tape.modified_us for tape in tapes)
     is_driven = job.ledger is not None and job.ledger.claim.is_alive
     is_over = all(states.is_over(tape.facts) for tape in tapes) and job.is_settled and not is_driven

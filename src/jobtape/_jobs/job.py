@@ -2,7 +2,7 @@
 
 import collections
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from jobtape._format import keys, states
@@ -51,6 +51,18 @@ class StoredTask(NamedTuple):
             return False  # This spares reading its tapes.
         return states.has_vanished(self.facts)
 
+    @property
+    def is_dropped(self) -> bool:
+        """Whether its batch's `map` was run again without it."""
+        return self.ledger is not None and self.ledger.schedule.is_dropped(self.place)
+
+    @property
+    def is_outdated(self) -> bool:
+        """Whether its newest attempt came before a `map` that wanted it again."""
+        return bool(
+            self.ledger and self.newest and self.ledger.schedule.is_outdated(self.place, self.newest.start.launch)
+        )
+
     def is_of(self, element: Element) -> bool:
         """Tells whether it ran, or waits to run, in one element of a scheduler's array."""
         is_queued = self.queued is not None and self.queued.element == element
@@ -82,6 +94,8 @@ class StoredJob(NamedTuple):
 
     If it is the whole of a scheduler's job, `open_reason` says why that has not ended, and `doubt` says why the
     scheduler cannot confirm the state that the tapes give. A tape can bring a doubt of its own.
+
+    A batch's `dropped` tasks are no part of its `tasks`, its `tapes` or its state, but the store still has them.
     """
 
     key: str
@@ -93,10 +107,16 @@ class StoredJob(NamedTuple):
     doubt: str | None = None
     is_closed: bool = False  # Its scheduler's job has ended, so no other task will come.
     verdicts: Verdicts | None = None
+    dropped: Sequence[StoredTask] = ()
 
     @property
     def tapes(self) -> list[StoredTape]:
         return [tape for task in self.tasks for tape in task.attempts]
+
+    @property
+    def all_tapes(self) -> list[StoredTape]:
+        """Its tapes, and those of its dropped tasks."""
+        return [tape for task in (*self.tasks, *self.dropped) for tape in task.attempts]
 
     @property
     def newest(self) -> list[StoredTape]:
@@ -165,11 +185,15 @@ def assemble(
         kept = (place for place in untried if not ledger.schedule.was_removed(place))
         tasks += [StoredTask(ledger.name_of(place), [], ledger, place) for place in kept]
     tasks.sort(key=lambda task: (0, task.place) if task.ledger else (1, natural_order(task.name)))
+    dropped = []
+    if ledger and is_whole and ledger.schedule.edition > 1:
+        dropped = [task for task in tasks if task.attempts and task.is_dropped]
+        tasks = [task for task in tasks if not task.is_dropped]
     name = _true_name(job_key, (tape.start.job for tape in tapes))
     if name == job_key and ledger and ledger.batch:
         name = ledger.batch.job
     doubt = _doubt_in(tapes) if is_whole and not ledger else None
-    return StoredJob(job_key, name, tasks, ledger, counted, doubt=doubt, verdicts=verdicts)
+    return StoredJob(job_key, name, tasks, ledger, counted, doubt=doubt, verdicts=verdicts, dropped=dropped)
 
 
 def _doubt_in(tapes: list[StoredTape]) -> str | None:

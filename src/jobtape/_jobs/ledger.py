@@ -1,10 +1,11 @@
 """Reads a batch's own records in the store. Each is fetched when it is first needed."""
 
 import bisect
+import collections
 import contextlib
 import functools
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from typing import NamedTuple
 
 import msgspec
@@ -90,27 +91,37 @@ class Ledger:
         """Says why a task that is not running waits for an attempt, or will get none."""
         if states.has_vanished(task):
             return "its tapes are missing from the store"
+        if self.schedule.is_dropped(task.place):
+            return "the job's `map` was run again without it"
         if not states.is_owed_attempt(task):
-            return None
+            is_outdated = self.schedule.is_outdated(task.place, task.attempts[-1].launch)
+            return "it has no attempt since the job's `map` was run again" if is_outdated else None
         if halt := self.schedule.halt_of(task.place):
             return halt.message
         launch = self.schedule.launch_of(task.place)
         return self.waiting.get(launch) if launch else None
 
-    def name_of(self, task: int) -> str:
-        roster, row = self._row_of(task)
+    def name_of(self, task: int, edition: int | None = None) -> str:
+        """Returns a task's name. Whoever knows the `edition` that has the task is spared reading the schedule."""
+        roster, row = self._row_of(task, edition)
         return roster.names[row] if roster else str(task + 1)
 
-    def values_of(self, task: int) -> dict[str, str]:
-        roster, row = self._row_of(task)
+    def values_of(self, task: int, edition: int | None = None) -> dict[str, str]:
+        roster, row = self._row_of(task, edition)
         return dict(zip(roster.columns, roster.rows[row], strict=False)) if roster else {}
 
     def add_rows(self, first_task: int, roster: TaskTable) -> None:
         """Names tasks that come after all the others. Only the driver may do this, and it is safe to repeat."""
         self.backend.put(key := keys.roster(self.job_key, first_task), [records.encode(roster)])
         self._rosters[key] = roster
-        if not self._roster_keys or self._roster_keys[-1][0] < first_task:
-            self._roster_keys.append((first_task, key))
+        if not (known := self._roster_keys[1]) or known[-1][0] < first_task:
+            known.append((first_task, key))
+
+    def discard_rosters(self, but: Container[int]) -> None:
+        """Deletes the rosters of the other editions, and lists all afresh at their next use. It is the driver's."""
+        others = (known for edition, known in self._roster_keys.items() if edition not in but)
+        self.backend.delete([key for known in others for _, key in known])
+        del self._roster_keys
 
     def change_rows(self, rows: Mapping[int, list[str]]) -> None:
         """Gives tasks other values. Only the driver may do this."""
@@ -166,13 +177,20 @@ class Ledger:
         return [entry.key for entry in self.backend.walk(keys.ledger(self.job_key)) if entry.key.endswith(".zip")]
 
     @functools.cached_property
-    def _roster_keys(self) -> list[tuple[int, str]]:
-        return [(keys.first_task_in(entry.key), entry.key) for entry in self.backend.walk(keys.rosters(self.job_key))]
+    def _roster_keys(self) -> dict[int, list[tuple[int, str]]]:
+        """The first task and the key of each roster, by edition."""
+        found = collections.defaultdict(list)
+        for entry in self.backend.walk(keys.rosters(self.job_key)):
+            found[keys.edition_in(entry.key)].append((keys.first_task_in(entry.key), entry.key))
+        return found
 
-    def _row_of(self, task: int) -> tuple[TaskTable | None, int]:
-        if (at := bisect.bisect_left(self._roster_keys, (task + 1,))) == 0:
+    def _row_of(self, task: int, edition: int | None = None) -> tuple[TaskTable | None, int]:
+        if edition is None:
+            edition = self.schedule.edition_of(task) if max(self._roster_keys, default=1) > 1 else 1
+        known = self._roster_keys[edition]
+        if (at := bisect.bisect_left(known, (task + 1,))) == 0:
             return None, 0
-        first, key = self._roster_keys[at - 1]
+        first, key = known[at - 1]
         if key not in self._rosters:
             self._rosters[key] = records.decode(self.backend.get(key), TaskTable)
         roster = self._rosters[key]

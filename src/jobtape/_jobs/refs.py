@@ -104,11 +104,13 @@ class Selection:
         return job._replace(tasks=tasks)
 
     def _narrow(self, job: StoredJob, is_followed: bool) -> StoredJob:
-        self._known = job.tapes
+        self._known = job.all_tapes
         job = self._only_element(job, self._element, is_followed) if self._element else job
         pattern, attempt, tasks = self.ref.task, self.ref.attempt, job.tasks
+        if pattern is None and isinstance(attempt, str):
+            tasks = [*tasks, *job.dropped]
         if pattern is not None or attempt is not None:
-            job = job._replace(open_reason=None, doubt=None)  # Single tasks go by their tapes.
+            job = job._replace(open_reason=None, doubt=None, dropped=())  # Single tasks go by their tapes.
         if pattern is not None:
             pattern_key = keys.key_of(pattern)  # A task whose start record is damaged has its key for a name.
             tasks = [task for task in job.tasks if task.name in (pattern, pattern_key)]

@@ -33,7 +33,7 @@ def check_removable(job: StoredJob, user: str | None) -> None:
 
 
 def owners(job: StoredJob) -> set[str]:
-    return {job.origin.user, *(tape.start.user for tape in job.tapes)} - {""}
+    return {job.origin.user, *(tape.start.user for tape in job.all_tapes)} - {""}
 
 
 def remove(catalog: Catalog, job: StoredJob, is_whole_job: bool = True, edits_index: bool = True) -> None:
@@ -70,14 +70,14 @@ def finish_interrupted(catalog: Catalog, job_key: str) -> bool:
 
 def _edit_index(catalog: Catalog, job: StoredJob, drops: Callable[[RecentEntry], bool]) -> None:
     """Takes the job's footprint out of the index, and the entries that `drops` picks. gc mends what this misses."""
-    times_us = [job.origin.time_us, *(tape.start.time_us for tape in job.tapes)]
+    times_us = [job.origin.time_us, *(tape.start.time_us for tape in job.all_tapes)]
     for user in owners(job):
         with contextlib.suppress(StoreUnavailable):  # The store may be full.
             catalog.index.of(keys.key_of(user)).edit_job(job.key, min(times_us), max(times_us), drops)
 
 
 def _plan(catalog: Catalog, job: StoredJob, is_whole_job: bool) -> Removal:
-    prefixes, starts = {tape.prefix for tape in job.tapes}, [tape.start for tape in job.tapes]
+    prefixes, starts = {tape.prefix for tape in job.all_tapes}, [tape.start for tape in job.all_tapes]
     time_us = max([now_us(), *(start.time_us for start in starts)])
     removal = Removal(time_us, frozenset(map(keys.id_in, prefixes)), is_whole_job)
     if is_whole_job or (job.ledger and catalog.lister.tapes(job.key).keys() <= prefixes):

@@ -123,7 +123,7 @@ class Survey:
         if found != known:
             self._learnt[job.key] = found
             self._note_entries(job)
-            self.tapes_learnt += len(job.tapes)
+            self.tapes_learnt += len(job.all_tapes)
 
     def forget(self, job_keys: Iterable[str]) -> None:
         """Gives up the footprints of some jobs."""
@@ -200,7 +200,7 @@ def entries_of(job: StoredJob) -> Iterator[tuple[str, RecentEntry]]:
     """Yields the entries that a job should have, each with its user."""
     if job.ledger and (batch := job.ledger.batch):
         yield batch.user, RecentEntry.of_job(job.key, "map", batch.id)
-    for tape in job.tapes:
+    for tape in job.all_tapes:
         if not tape.start.launch:
             yield tape.start.user, RecentEntry.of_tape(tape.prefix, tape.start.kind)
 
@@ -210,7 +210,7 @@ def footprint_of(job: StoredJob, is_confirmed: bool = False, is_tidy: bool = Fal
 
     `is_confirmed` says that the job has its scheduler's word, and `is_tidy` that gc has nothing to do in it.
     """
-    tapes, ledger = job.tapes, job.ledger
+    tapes, ledger = job.all_tapes, job.ledger
     if not tapes or not job.is_settled or (ledger and not ledger.is_finished):
         return None
     if not all(tape.is_complete and tape.state != LOST for tape in tapes) or job.status.counts.get(LOST):

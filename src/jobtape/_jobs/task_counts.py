@@ -2,6 +2,7 @@
 
 Most tasks are counted a range at a time. A pack's index is read only if the digests do not tell in which order a task's
 attempts came. A task's tapes are read only if one of them is loose, damaged or not the batch's own.
+Tasks that a later edition has dropped are not counted.
 """
 
 import bisect
@@ -98,7 +99,7 @@ class CountedTasks:
         self.is_sound = self._read_places == {tape.start.launch.task for tape in self.tapes if tape.start.launch}
         tried = [*_places_in(self._digests.values()), *ranges.gather(self._read_places)]
         for _, first, end in ranges.cut(ranges.missing(tried, ledger.schedule.size), self._edges):
-            if not ledger.schedule.was_removed(first):
+            if not (ledger.schedule.was_removed(first) or ledger.schedule.is_dropped(first)):
                 self.facts.append((TaskFacts([], ledger.facts, first), end - first))
         self._end = max([ledger.schedule.size, *(end for _, end in tried)])
 
@@ -110,8 +111,9 @@ class CountedTasks:
     def __iter__(self) -> Iterator[tuple[int, str, str | None, Sequence[TapeRow]]]:
         """Yields each task's place, state, reason and attempts, in order. An index is read when it is reached."""
         verdicts: dict[object, tuple[str, str | None]] = {}
+        schedule = self._ledger.schedule
         for place, rows in self._rows_by_place():
-            if place in self._read_places or (not rows and self._ledger.schedule.was_removed(place)):
+            if place in self._read_places or schedule.is_dropped(place) or (not rows and schedule.was_removed(place)):
                 continue
             kinds = [(row.launch and row.launch.id, row.state, row.reason) for row in rows]
             if (verdict := verdicts.get(kind := (bisect.bisect_right(self._edges, place), *kinds))) is None:
@@ -156,11 +158,16 @@ class CountedTasks:
             in_pack = (self._fronts.listings(pack) if wanted else None) or {}
             listings |= {prefix: one for prefix, one in in_pack.items() if keys.id_in(prefix) in wanted}
         newest: dict[int, TapeRow | None] = dict.fromkeys(apart)
+        schedule = self._ledger.schedule
         for place, copies in retried.items():
+            if schedule.is_dropped(place):
+                continue
             *_, newest[place] = attempts = _in_order(copies)
             self.facts.append((TaskFacts(list(map(_facts_of, attempts)), self._ledger.facts, place), 1))
             self.attempts.update((row.host, row.state) for row in attempts)
-        self._find_spans(newest)
+        runs = ranges.cut([(0, schedule.size)], self._edges)
+        dropped = tuple((first, end) for _, first, end in runs if schedule.is_dropped(first))
+        self._find_spans(newest | dict.fromkeys(ranges.spread(dropped)))
         return listings
 
     def _count(self, tally: Tally, but: list[int]) -> None:
@@ -169,7 +176,8 @@ class CountedTasks:
             counts[run] += end - first
         counts -= collections.Counter(bisect.bisect_right(self._edges, place) for place in but)
         for run, count in counts.items():  # The ledger says the same of every task from one edge to the next.
-            place = self._edges[run - 1]
+            if self._ledger.schedule.is_dropped(place := self._edges[run - 1]):
+                continue
             self.facts.append((TaskFacts([_facts_of(_row_like(tally, place))], self._ledger.facts, place), count))
             self.attempts[tally.host, tally.state] += count
 
@@ -183,7 +191,7 @@ class CountedTasks:
             last = newest.get(row.launch.task, row) if row.launch else None
             return last is not None and last.id in (row.id, _id_like(row.launch.submission if row.launch else 0))
 
-        places, bounds = list(newest), list[tuple[tuple[int, int], Entry]]()
+        places, bounds = sorted(newest), list[tuple[tuple[int, int], Entry]]()
         for pack, digest in self._digests.items():
             bounds += [(_ALL_TIME_US, pack)] * bool(digest.others)
             for tally in digest.tallies:

@@ -87,12 +87,17 @@ def task_names(values: Values, template: Template | None) -> list[str]:
         return values.names or [str(number) for number in range(1, len(values.rows) + 1)]
     numbers: dict[str, int] = {}
     for number, row in enumerate(values.rows, 1):
-        name = with_name_characters(template.fill(TemplateValues(number, row)).strip())
-        if not name or len(name) > MAX_NAME_CHARS:
-            raise InvalidArgument(f"--name: task {number} would have a name that is {'too long' if name else 'empty'}")
+        name = task_name(template, number, row)
         if numbers.setdefault(name, number) != number:
             raise InvalidArgument(f"--name: tasks {numbers[name]} and {number} would both be {name!r}; add {{#}}")
     return list(numbers)
+
+
+def task_name(template: Template, number: int, row: list[str]) -> str:
+    name = with_name_characters(template.fill(TemplateValues(number, row)).strip())
+    if not name or len(name) > MAX_NAME_CHARS:
+        raise InvalidArgument(f"--name: task {number} would have a name that is {'too long' if name else 'empty'}")
+    return name
 
 
 def checked(rows: Iterator[list[str]], source: str) -> list[list[str]]:

@@ -76,7 +76,7 @@ def create(
         shown, hides_something = manifest.masked_rows(rows)
         has_secret |= hides_something
         if manifest.columns is not None:
-            private.put_rows(first, rows, has_secret)
+            private.put_rows(first, manifest.edition, rows, has_secret)
         roster = TaskTable((values.names or [])[first : first + ROWS_PER_PART], manifest.shown_columns, shown)
         backend.put(keys.roster(job_key, first), [records.encode(roster)])
     private.put_manifest(manifest, has_secret)

@@ -3,10 +3,12 @@
 ID/NAME                    an object that is encrypted with the job's key, where ID tells one key from another
 manifest, values.*, terms.*  clear copies of those that hold no secret, for a machine that lacks the key
 receipt.*, runs.*          numbers of tasks and of runs, in clear, which any driver must be able to read
+
+The manifest and the values of a later edition have its number at the end of their names.
 """
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from typing import TypeVar
 
 import msgspec
@@ -58,11 +60,17 @@ class PrivateFolder:
         read = self.backend.get_own if isinstance(self.backend, FolderBackend) else self.backend.get
         return _decode(read(self.clear_key_of(name)), kind)
 
-    def manifest(self) -> Manifest:
-        return self._need("manifest", Manifest)
+    def manifest(self, edition: int = 1) -> Manifest:
+        return self._need(manifest_name(edition), Manifest)
 
     def put_manifest(self, manifest: Manifest, has_secret: bool) -> None:
-        self._put_with_copy("manifest", manifest, has_secret)
+        self._put_with_copy(manifest_name(manifest.edition), manifest, has_secret)
+
+    def discard_editions(self, but: Container[int]) -> None:
+        """Deletes the manifests and values of the other editions, under every key and in clear."""
+        listed = (entry.key for entry in self.backend.walk(self.clear_key_of("")))
+        found = (key for key in listed if key.rpartition("/")[2].startswith(("manifest", "values.")))
+        self.backend.delete([key for key in found if keys.edition_in(key) not in but])
 
     def options(self, round_number: int) -> BatchOptions:
         """Reads a round's options. One begun on another machine has only a clear copy, used if it holds no commands."""
@@ -76,12 +84,12 @@ class PrivateFolder:
     def put_options(self, round_number: int, options: BatchOptions) -> None:
         self._put_with_copy(f"terms.{round_number}", options, options.may_hold_secret)
 
-    def rows(self, first_task: int) -> list[list[str]]:
+    def rows(self, first_task: int, edition: int = 1) -> list[list[str]]:
         """Reads the part of the tasks' values that begins at `first_task`."""
-        return unpack_rows(self._need(f"values.{first_task}", list[bytes]))
+        return unpack_rows(self._need(values_name(first_task, edition), list[bytes]))
 
-    def put_rows(self, first_task: int, rows: Iterable[Sequence[str]], has_secret: bool) -> None:
-        self._put_with_copy(f"values.{first_task}", [os.fsencode("\0".join(row)) for row in rows], has_secret)
+    def put_rows(self, first_task: int, edition: int, rows: Iterable[Sequence[str]], has_secret: bool) -> None:
+        self._put_with_copy(values_name(first_task, edition), [os.fsencode("\0".join(row)) for row in rows], has_secret)
 
     def own_command(self, task: int, round_number: int) -> OwnCommand:
         return self._need(f"commands/{task}.{round_number}", OwnCommand)
@@ -130,6 +138,14 @@ class PrivateFolder:
         if (found := _decode(self.get(name), kind)) is None:
             raise Refused(f"the job cannot be run: {self.key_of(name)} is missing, damaged or forged")
         return found
+
+
+def manifest_name(edition: int) -> str:
+    return keys.in_edition("manifest", edition)
+
+
+def values_name(first_task: int, edition: int) -> str:
+    return keys.in_edition(f"values.{first_task}", edition)
 
 
 def _name(kind: str, launch: LaunchId) -> str:

@@ -42,7 +42,8 @@ class Manifest(msgspec.Struct, frozen=True):
     `options` are the recording options that were given. `has_escapes` says that `{{word}}` gives `{word}`. It is
     stored, so that a batch which was made without that rule keeps its commands. `secrets` are what masking took out of
     the command that was typed, and must be masked in the tasks' output too. In a batch that `is_fed` by a
-    workflow manager, each task has an `OwnCommand`, and `words` are only for show.
+    workflow manager, each task has an `OwnCommand`, and `words` are only for show. `edition` is the round that
+    brought the manifest and its values.
     """
 
     job: str
@@ -58,6 +59,7 @@ class Manifest(msgspec.Struct, frozen=True):
     input_file: InputFile | None = None
     is_fed: bool = False
     is_grid: bool = False
+    edition: int = 1
 
     @property
     def sources(self) -> list[str]:
