@@ -127,7 +127,8 @@ def _progress_bar(driver: Driver) -> Iterator[Callable[[], None]]:
             counts = driver.task_states.counts
             notes = [f"{counts[state]:,} {state}" for state in (RUNNING, FAILED, LOST, CANCELLED) if counts[state]]
             notes += [f"waiting: {printable(reason)}"] if (reason := driver.waits_for) else []
-            bar.update(row, completed=counts.total() - counts[PENDING] - counts[RUNNING], note=", ".join(notes))
+            ended = counts.total() - counts[PENDING] - counts[RUNNING]
+            bar.update(row, total=counts.total(), completed=ended, note=", ".join(notes))
 
         try:
             yield update

@@ -18,7 +18,7 @@ from jobtape._batch.private.folder import PrivateFolder
 from jobtape._batch.private.manifest import BatchOptions
 from jobtape._format import ranges
 from jobtape._format.batches import Halt, Round
-from jobtape._format.launches import LAUNCH_FAILURE
+from jobtape._format.launches import ENDED, LAUNCH_FAILURE
 from jobtape._format.records import PENDING, RUNNING, SUCCEEDED, Stop
 from jobtape._jobs.catalog import Catalog
 from jobtape._runner.outcomes import GRACE_S
@@ -62,13 +62,26 @@ class Driver(OpenBatch):
         reports = list(self._launcher.reports.values())
         return reports[0].text if reports and all(one.verdict == LAUNCH_FAILURE for one in reports) else None
 
-    def want(self, tasks: Iterable[int], options: BatchOptions | None = None, into: int | None = None) -> None:
-        """Asks for tasks to be run. With options they begin a new round, and without they join `into` or the last."""
-        wanted = Round(into or self.schedule.last_round + (options is not None), ranges.gather(tasks))
+    def want(
+        self,
+        tasks: Iterable[int],
+        options: BatchOptions | None = None,
+        into: int | None = None,
+        listed: ranges.Ranges = (),
+    ) -> None:
+        """Asks for tasks to be run. With options they begin a new round, and without they join `into` or the last.
+
+        `listed` has all the tasks of a new edition, which must be in the store under the new round's number.
+        """
+        wanted = Round(into or self.schedule.last_round + (options is not None), ranges.gather(tasks), listed)
         if options is not None:
             refuse_if_hopeless(self.engine(options.engine), options)
             self.private.put_options(wanted.number, options)
         self._launcher.record([wanted])
+        if listed:
+            self.read_manifest()
+            states, places = self.task_states.states, range(self.schedule.size)
+            self.task_states.reconsider(task for task in places if self.schedule.is_dropped(task) == (task in states))
         if options is not None:
             self.lease.announce()
         self.task_states.reconsider(ranges.spread(wanted.tasks))
@@ -83,14 +96,7 @@ class Driver(OpenBatch):
         """
         change = functools.cache(change)
         change(self.options(self.schedule.last_round))  # Bad options are refused even if there is nothing to run.
-        self._launcher.poll(is_urgent=True)  # Launches may have died with the last driver.
-        if self._launcher.is_in_doubt:
-            self.notify("the engine no longer lists a launch; waiting up to 90 s to be sure that it has ended")
-        while self._launcher.is_in_doubt:
-            time.sleep(max(0, self._launcher.poll_at - time.monotonic()))
-            self.lease.beat(self._launcher.waiting(), self.task_states.given_up)
-            self._launcher.poll()
-        self.look()
+        self._catch_up()
         states = self.task_states.states
 
         def is_in_hand(task: int) -> bool:
@@ -105,6 +111,17 @@ class Driver(OpenBatch):
             self.want(own, options)
         self.rounds_begun = max(len(by_options), 1)
         return tasks
+
+    def close_ended_launches(self) -> bool:
+        """Submits nothing, and returns whether the batch is at rest: none of its tasks runs or is with an engine."""
+        self._catch_up()
+        self._launcher.send()  # What the last driver had not seen taken is looked up, or else withdrawn.
+        while (reports := self._launcher.reports) and all(one.phase == ENDED for one in reports.values()):
+            time.sleep(self._pause_s)
+            self.lease.beat((), self.task_states.given_up)
+            self._launcher.poll()
+            self.look()
+        return not self._launcher.reports and not self.task_states.counts[RUNNING]
 
     def reopen(self) -> None:
         """Reopens a finished batch. A task that now looks due has only lost its tapes, so it is not run again."""
@@ -187,6 +204,16 @@ class Driver(OpenBatch):
         if news and not self.task_states.counts[RUNNING]:
             self._launcher.expect_news()
         self._pause_s = _FIRST_PAUSE_S if news else min(1.2 * self._pause_s, _LONGEST_PAUSE_S)
+
+    def _catch_up(self) -> None:
+        self._launcher.poll(is_urgent=True)  # Launches may have died with the last driver.
+        if self._launcher.is_in_doubt:
+            self.notify("the engine no longer lists a launch; waiting up to 90 s to be sure that it has ended")
+        while self._launcher.is_in_doubt:
+            time.sleep(max(0, self._launcher.poll_at - time.monotonic()))
+            self.lease.beat(self._launcher.waiting(), self.task_states.given_up)
+            self._launcher.poll()
+        self.look()
 
     def _take_halts(self) -> None:
         for halt in self.ledger.new_halts():

@@ -129,20 +129,24 @@ class OpenBatch:
             raise Refused(f"{ledger.batch.job} cannot be run: the record of its launches is damaged")
         self.batch, self.schedule, self.location = ledger.batch, ledger.schedule, catalog.location
         self.private, self.lease, self.on_notice = private, lease, on_notice
-        self.manifest = private.manifest()
         self.options = functools.cache(private.options)
         self.rounds_begun = 1
         self.pacers: dict[str, Pacer] = {}
         self.notify_once = functools.cache(self.notify)
         self.attempt_index = AttemptIndex(catalog, ledger)
-        folder, streams = storable(os.fsdecode(self.manifest.folder)), [names.STDOUT, names.STDERR]
-        model = Start(self.batch.id, self.batch.job, "", KIND, self.batch.user, "", 0, [], folder, streams)
-        self.start_records = StartRecords(model, ledger, self.manifest)
+        self.read_manifest()
         self.caller: Caller | None = None  # Launches send their output to this process.
         self._hosts: dict[int, tuple[float, list[str] | None]] = {}
         self._rounds_with_old_hosts: set[int] = set()
         self.rounds_with_no_host: set[int] = set()
         self._limits: dict[int, Limits] = {}
+
+    def read_manifest(self) -> None:
+        """Reads what the batch's newest edition runs."""
+        self.manifest = self.private.manifest(self.schedule.edition)
+        folder, streams = storable(os.fsdecode(self.manifest.folder)), [names.STDOUT, names.STDERR]
+        model = Start(self.batch.id, self.batch.job, "", KIND, self.batch.user, "", 0, [], folder, streams)
+        self.start_records = StartRecords(model, self.ledger, self.manifest)
 
     @functools.cached_property
     def rulebook(self) -> "Rulebook":

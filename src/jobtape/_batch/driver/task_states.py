@@ -41,11 +41,6 @@ class TaskStates:
         self.states: dict[int, str] = {}
         self.failed_attempts: dict[str, FinishedAttempt] = {}
         self._batch, self._schedule, self._attempt_index = batch, batch.schedule, batch.attempt_index
-        self._would_stop_any = {
-            NOT_LAUNCHED: True,
-            NOT_STARTED: batch.manifest.command().has_one_program,
-            NOT_STAGED: not any("{" in source for source in batch.manifest.sources),
-        }
         self._due: dict[int, RetryRequest] = {}
         self._given_up: dict[int, Failure] = {}
         self._batch_facts = BatchFacts(batch.schedule, has_driver=True, is_finished=False, given_up=self._given_up)
@@ -70,6 +65,11 @@ class TaskStates:
         for task in list(self._stale):
             self._due.pop(task, None)
             self._given_up.pop(task, None)
+            if self._schedule.is_dropped(task):
+                self._stale.remove(task)
+                if task in self.states:
+                    self.counts[self.states.pop(task)] -= 1
+                continue
             before, state = self.states.get(task), self._work_out_state(task)
             if state != RUNNING or not self._awaits_late_record(task):
                 self._stale.remove(task)
@@ -94,7 +94,12 @@ class TaskStates:
             return None
         if (most := self._batch.options(last).max_fails) and len(failures) >= most:
             return Halt(last, f"{count_of(len(failures), 'task')} failed, and --max-fails is {most}")
-        general = next((failure for failure in failures if self._would_stop_any.get(failure.reason or "")), None)
+        would_stop_any = {
+            NOT_LAUNCHED: True,
+            NOT_STARTED: self._batch.manifest.command().has_one_program,
+            NOT_STAGED: not any("{" in source for source in self._batch.manifest.sources),
+        }
+        general = next((failure for failure in failures if would_stop_any.get(failure.reason or "")), None)
         in_last_round = (summary for summary in self._attempt_index if self._round_of(summary) in newest)
         if general and not any(map(self._has_started, in_last_round)):
             return Halt(last, f"nothing starts anywhere: {general.summary}")

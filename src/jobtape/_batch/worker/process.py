@@ -225,10 +225,11 @@ class Worker:
 
     def _prepare(self, tasks: Collection[int]) -> list[int]:
         """Fetches the names and values of tasks, so that the store can hold up none later. Returns them in order."""
+        edition = self._assignment.manifest.edition
         for first in {task - task % ROWS_PER_PART for task in tasks}:
-            self._ledger.name_of(first)
+            self._ledger.name_of(first, edition)
             if first not in self._rows and self._assignment.manifest.columns is not None:
-                self._rows[first] = self._private.rows(first)
+                self._rows[first] = self._private.rows(first, edition)
         for task in set(tasks).difference(self._own_commands) if self._assignment.manifest.is_fed else ():
             self._ledger.name_of(task)
             self._own_commands[task] = self._private.own_command(task, self._submission.round)
