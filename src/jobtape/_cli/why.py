@@ -72,7 +72,8 @@ def _print_findings(findings: list[Finding], is_one_attempt: bool) -> None:
             _print_evidence(evidence)
         if finding.unread_bytes:
             echo(f"\n  Not read: {format_size(finding.unread_bytes)} between the head and the tail.")
-        echo(f"\n  {click.style('Next:', bold=True)} {printable(finding.advice)}")
+        if finding.advice:
+            echo(f"\n  {click.style('Next:', bold=True)} {printable(finding.advice)}")
 
 
 def _print_evidence(evidence: Evidence) -> None:

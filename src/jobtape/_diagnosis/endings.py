@@ -15,7 +15,7 @@ _BY_SIGNAL = {
     signal.SIGSEGV: Explanation("crash", "segmentation fault"),
     signal.SIGBUS: Explanation("crash", "bus error"),
     signal.SIGILL: Explanation("crash", "illegal instruction"),
-    signal.SIGFPE: Explanation("crash", "arithmetic fault"),
+    signal.SIGFPE: Explanation("numerical", "arithmetic fault"),
     signal.SIGABRT: Explanation("crash", "it aborted"),
     signal.SIGTRAP: Explanation("crash", "it hit a trap"),
     signal.SIGSYS: Explanation("crash", "bad system call"),

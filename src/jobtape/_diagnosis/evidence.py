@@ -1,6 +1,6 @@
 """What a diagnosis is given (attempts, their logs and their endings), and the causes that it can find."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from jobtape._format import states
@@ -33,7 +33,12 @@ ADVICE = {
     "disk-full": "Free some space or quota, or write elsewhere. Check the temp folder and the count of files too.",
     "filesystem": "Run it again. If it recurs, give the cluster's administrators the host, path and time.",
     "crash": "Run it under a debugger or a sanitizer, and check that it was built for this host and its libraries.",
-    EXCEPTION: "The program reported this itself: fix its code or its input.",
+    "numerical": "Check its inputs and settings for extreme or missing values, or try a smaller step or rate.",
+    "corrupt-input": "Check that the file is whole and in the format expected. Fetch or make it again if not.",
+    "licence": "Check the licence's server, dates and free seats, and that the compute nodes can reach it.",
+    "process-limit": "Use fewer threads or processes (OMP_NUM_THREADS too), and check ulimit -u and -v in the job.",
+    "rejected": "Change the request to fit the allocation, or the limits of the queue and the account.",
+    EXCEPTION: "",
     UNKNOWN: (
         "If the program writes a log of its own, give that file to `jobtape why`, or record it with --watch. "
         "Or make it say more, as with its verbose option or `set -x`."
@@ -74,6 +79,7 @@ class Explanation(NamedTuple):
     kind: str = ""
     """Explanations of one cause and kind are one finding, whatever their summaries."""
     advice: str = ""
+    is_guess: bool = False
 
 
 class Silence(NamedTuple):
@@ -99,6 +105,8 @@ class EndEvidence(NamedTuple):
     has_verdict: bool = False
     """Whether its scheduler has already said how it ended."""
     lacks_output: bool = False
+    time_us: int = 0
+    """When it ended, if that is known."""
     silence: Silence | None = None
 
 
@@ -120,6 +128,8 @@ class AttemptEvidence(NamedTuple):
     """What a batch gave its task."""
     success: "StoredTape | None" = None
     """The later attempt that succeeded, if it is recovered."""
+    normal: Container[str] = frozenset()
+    """Lines that good runs print too, each as `template_of(body_of(line))`. They are never taken for the cause."""
 
 
 def advice_for(cause: str, ending: EndEvidence, is_recorded: bool) -> str:

@@ -58,6 +58,8 @@ class Finding(msgspec.Struct, frozen=True):
     """It probably follows from the first finding."""
     unread_bytes: int
     """How much of its tasks' logs was passed over."""
+    guess: bool = False
+    """The evidence only suggests the cause. The summary says so too."""
 
 
 def explain(
@@ -110,6 +112,7 @@ def explain(
                 spread=_describe_spread(group, hosts, attempts, places),
                 consequence=_is_consequence(first, groups[0][0]),
                 unread_bytes=sum(one.unread_bytes for one in group),
+                guess=first.explanation.is_guess,
             )
         )
     return findings
@@ -125,7 +128,8 @@ def brief_details(finding: Finding) -> list[str]:
     if finding.cause == UNKNOWN:
         return []
     quotes = [one.text.strip() for one in finding.evidence[:1] if one.command]
-    return [*(f"  > {quote.expandtabs(1)}" for quote in quotes if quote not in finding.summary), f"  {finding.advice}"]
+    lines = [*(f"> {quote.expandtabs(1)}" for quote in quotes if quote not in finding.summary), finding.advice]
+    return [f"  {line}" for line in lines if line]
 
 
 def _task_of(attempt: AttemptEvidence) -> tuple[str, str]:
@@ -208,7 +212,7 @@ def summary_of(group: Sequence[Diagnosis]) -> str:
         _subject(other) != subject or (other.explanation.kind and other.explanation != shown.explanation)
         for other in group
     )
-    return summary + (", and the like" if any(differs) else "")
+    return summary + (", and the like" if any(differs) else "") + (" (a guess)" if shown.explanation.is_guess else "")
 
 
 def _describe_spread(
@@ -226,7 +230,10 @@ def _describe_spread(
     ran = ((_task_of(one), one.host or places[_task_of(one)]) for one in attempts)
     elsewhere = {task for task, host in ran if host and host not in hosts}
     spread += f", {'all ' * (len(group) > 1)}on {', '.join(hosts)}"
-    return spread + (f", none of the {len(elsewhere)} elsewhere" if elsewhere and len(group) > 1 else "")
+    # A task that failed alike after it moved shows that the hosts are not to blame.
+    has_moved = len({(_task_of(one.attempt), one.host) for one in group}) > len(tasks)
+    is_telling = elsewhere and len(group) > 1 and not has_moved
+    return spread + (f", none of the {len(elsewhere)} elsewhere" if is_telling else "")
 
 
 def _evidence(group: Sequence[Diagnosis], successes: Callable[[], Sequence[AttemptEvidence]]) -> list[Evidence]:

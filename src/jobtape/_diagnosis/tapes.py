@@ -216,6 +216,7 @@ def _ending_of(tape: StoredTape) -> EndEvidence:
         scheduler=scheduler,
         was_output_closed=was_closed,
         is_lost=tape.state == LOST,
+        time_us=outcome.time_us if outcome else tape.modified_us,
         has_verdict=bool(end and end.report.verdict),
         lacks_output=bool(outcome and outcome.reason == UNRECORDED and not tape.extent(STDERR).size),
     )

@@ -59,7 +59,7 @@ export function findingCard(finding, isOpen) {
     { className: `card finding ${toneOf(finding)}`, open: isOpen },
     h("summary", {}, headingOf(finding), h("span", "muted spread", finding.spread)),
     ...finding.evidence.map(quote),
-    h("p", {}, h("b", {}, "Next: "), finding.advice),
+    finding.advice !== "" && h("p", {}, h("b", {}, "Next: "), finding.advice),
     h(
       "p",
       "muted",
