@@ -16,8 +16,9 @@ from jobtape._base.units import KIB, MIB, SECOND_US, now_us
 from jobtape._diagnosis import rules
 from jobtape._diagnosis.evidence import AttemptEvidence, EndEvidence, Explanation
 from jobtape._diagnosis.findings import explain
+from jobtape._diagnosis.line_analysis import template_of
 from jobtape._diagnosis.log_files import attempts_in
-from jobtape._format.records import ReceivedSignal, ResourceUsage, Sample
+from jobtape._format.records import OUT_OF_TIME, Outcome, ReceivedSignal, ResourceUsage, Sample
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -346,4 +347,63 @@ def test_a_run_that_succeeds_says_nothing_of_its_errors(jt):
 
 def test_a_quiet_run_shows_its_last_lines_as_they_were(jt):
     told = jt("run", "-q", "--", "sh", "-c", "echo 'these failed:'; echo '  one'; exit 1", status=1).stderr
-    assert b"these failed:\n" in told and b"failed: one" not in told
+    assert b"  these failed:\n    one\n" in told
+
+
+@pytest.mark.parametrize(
+    ("text", "is_guess"),
+    [
+        ("the grid must have an even number of rows\n", True),
+        ("ValueError: no rows\nslurmstepd: error: *** JOB 7 ON n1 CANCELLED AT 10:00:00 DUE TO TIME LIMIT ***\n", True),
+        (LOG + progress(KIB).decode(), True),
+        (LOG, False),
+    ],
+    ids=["by its tone", "before a limit", "outlived", "plain"],
+)
+def test_a_guess_is_worded_as_one(text, is_guess):
+    (finding,) = why_of(text.encode(), exit_code=1)
+    assert (finding.guess, finding.summary.endswith(" (a guess)")) == (is_guess, is_guess)
+
+
+@pytest.mark.parametrize(
+    ("text", "hint"),
+    [
+        ("NameError: name 'lenn' is not defined. Did you mean: 'len'?", "Did you mean: 'len'?"),
+        ("ERROR: no profile 'slurn'\n\nDid you mean one of these?\n    slurm", "Did you mean one of these? slurm"),
+        ("ERROR: out/ is there already\nTo replace it, please use --force", "please use --force"),
+        ("ERROR: bad mesh\nPlease check https://example.org/faq", ""),
+        ("ValueError: no rows", ""),
+    ],
+)
+def test_a_programs_error_gets_its_own_hint_or_no_advice(text, hint):
+    assert why_of(text.encode(), exit_code=1)[0].advice == (hint and f"The program says: {hint}")
+
+
+def test_no_advice_is_no_line(jt):
+    assert b"Next:" not in jt("why", input=b"ValueError: no rows\n").stdout
+
+
+@pytest.mark.parametrize(("error_s", "cause"), [(10, "exception"), (60, "time-limit")])
+def test_an_error_that_a_job_idled_after_beats_its_time_limit(error_s, cause):
+    start_us = now_us()
+    taping = Taping().write(b"ValueError: no rows\n", time_us=start_us + error_s * SECOND_US)
+    taping.tape.finish(Outcome("failed", start_us + 60 * SECOND_US, 143, reason=OUT_OF_TIME))
+    taping.ship()
+    taping.die()
+    assert jobtape.why("j")[0].cause == cause
+
+
+@pytest.mark.parametrize("habit", ["ERROR: the cache at /tmp/7 is cold", "the cache at /tmp/7 cannot be warmed"])
+def test_what_good_runs_print_too_is_never_the_cause(habit):
+    Path("job.out").write_text(f"the sheet does not have a header\nclosing\n{habit}\n")
+    with attempts_in(["job.out"], 1) as (attempt,):
+        normal = {template_of(habit.replace("7", "8"))}
+        found = [explain(rules.load_built_in(), [one], MIB)[0] for one in (attempt, attempt._replace(normal=normal))]
+    assert [one.evidence[0].text for one in found] == [habit, "the sheet does not have a header"]
+
+
+def test_a_task_that_failed_alike_after_it_moved_clears_the_hosts():
+    for host in ("n1", "n2"):
+        record("a", b"cat: a.txt: No such file or directory\n", host=host)
+    record("b", b"", "succeeded", "n3")
+    assert jobtape.why("j")[0].spread == "1 task (2 attempts), all on n1, n2"

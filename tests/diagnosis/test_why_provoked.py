@@ -45,7 +45,7 @@ def cases(program, template, *rows, marks=()):
             ("cd /no/such", "missing-input", "/no/such"),
             ("ulimit -f 1; head -c 9999 /dev/zero > a", "disk-full", "File size limit"),
             ("set -u; echo $SAMPLE", "exception", "SAMPLE"),
-            ("echo plain | gzip -d", "exception", "gzip"),
+            ("echo plain | gzip -d", "corrupt-input", "gzip"),
             ("sh -c 'kill -9 $$'", "unknown", "Killed"),
         ),
         *cases("sh", "sh -c '{}'", ("no-such-tool", "missing-executable", "no-such-tool")),

@@ -4,7 +4,11 @@ evidence                          defines what a diagnosis is given, and the cau
 tapes, log_files, scheduler_jobs  are the sources of evidence
 rules                             says what a line can mean, from the data in rulebook/
 line_analysis                     says what any line shows, and quotes it
-scanner                           finds the lines that the rules match
+layout                            says how lines belong together: frames, records, quotations and messages
+scanner                           finds the messages that the rules match
+timeline                          tells what a job outlived from what it ended in, and the root from its consequences
+last_words                        guesses by tone where no rule speaks
+success                           says whether a log with no exit code shows a success
 endings                           says what an exit code, a signal or an OOM count shows
 diagnosis                         chooses one attempt's cause
 limits                            names the limit that worked in the end

@@ -1,8 +1,9 @@
 """The lines of a log, whatever tool wrote them: their prefixes, their tone, and how to quote them."""
 
+import bisect
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from jobtape._base.escapes import resolve
@@ -14,7 +15,7 @@ QUOTE_CHARS = 500
 
 _ZONE_AND_YEAR = r"(?:\ (?:UTC|GMT|[A-Z][SDE]T|[CEW]EST))?(?:\ 20\d\d(?=[:\]]|\ \D))?"
 _CLOCK = rf"\d\d?:\d\d:\d\d(?:[.,]\d+)?(?:Z|[+-]\d\d:?\d\d|\ [AP]M)?{_ZONE_AND_YEAR}"
-_DATE = r"(?:\d{2,4}[-/]\d\d[-/]\d{2,4}[T _]|(?:[A-Z][a-z]{2}\ ){1,2}[ \d]?\d\ )"
+_DATE = r"(?:\d{2,4}[-/]\d\d[-/]\d{2,4}[T _]|(?:[A-Z][a-z]{2}\ ){1,2}[ \d]?\d\ |[A-Za-z]{3,4}\.?-\d\d\ )"
 _PREFIX = re.compile(
     rf"""(?:(?:
         \[{_DATE}?{_CLOCK}[^\]]{{0,12}}\]:? | {_DATE}?{_CLOCK}(?:\ std(?:out|err)\ [FP]|:|\ [|-])?(?=\s|$)
@@ -30,40 +31,17 @@ _PREFIX = re.compile(
     )[ \t]?)*""",
     re.VERBOSE,
 )
-# A stack frame, a ruled line or a dump belongs to an error's report, and is no sign that work goes on.
-TRACE = re.compile(
-    r"""^\s++(?!.*\d\.\d+\S*\s.*\d\.\d)[^\s\d]              # Indented, and no row of figures.
-    | ^\s*\d+:\s | ^\W*$ | ^[|+\#] | ^\[[\w.-]+:\d+[\]:]
-    | ^(?:at|frame|from|goroutine|Traceback|Calls:|Stack\w*|Backtrace)\b
-    | 0x[0-9a-f]{4} | \b0000[0-9A-F]{12}\b | \.so\b | NCCL\ INFO | _allocator\.cc""",
-    re.VERBOSE,
-)
-# Tracebacks, `set -x` and LSF's report all quote code, which names errors that have not happened.
-SOURCE_CODE = re.compile(
-    r"""\s*(?:\++\ \S | \#(?:SBATCH|BSUB|PBS|\$|!) | >\ \w+(?:\(|\ <-) | (?:raise|throw|assert|except|echo|trap)[ ]
-    | (?:print|printf|stop|warnings\.warn|sys\.exit|log(?:ger|ging)?\.\w+)\( | if\ .*(?::|then|\{)$ | File\ ".*",\ line
-    | at\ [\w.$<>/]+\( | .*(?:\|\||&&)\ (?:\{\ )?echo\ )""",
-    re.VERBOSE,
-)
 _VARIABLE = re.compile(r"""\S*[\d/]\S*|(?<!\w)'[^']*'|"[^"]*\"""")
 PROGRESS_BAR = re.compile(r"\d%\s?[|\[]|\[[=#]+>?[ .]*\]")
 # This is a shell's own message, and not that of a built-in such as `cd`.
 SHELL_MESSAGE = re.compile(r"(?:\S+: (?:line )?\d+|\S*sh): [^\s:]+: ")
-MILD_LEVEL = re.compile(r"(?i:\bwarn(?:ing)?\b)|[a-z]Warning\b|\b(?:INFO|DEBUG|NOTE|Note)\b|^[WI]\d{4} |^[WI] \S+\.cc:")
+# Most Unix tools put their name in front of a complaint.
+TOOL_MESSAGE = re.compile(r"[\w./-]+(?: [a-z]+)?: ")
 RECOVERY = re.compile(
     r"\b(?:retrying|will (?:re)?try|trying again|retry (?:in|\d)|fall(?:ing|s)? ?back|ignor(?:ing|ed)|skipping"
     r"|continuing|recovered|non-?fatal|using (?:the )?defaults?|(?:reducing|halving) (?:the )?batch|reconnect(?:ed|ing)"
-    r"|succeeded (?:after|on)|from scratch)\b(?![=/_(])",
-    re.IGNORECASE,
-)
-_CLOSING_LINE = re.compile(
-    r"(?<!not )\b(?:done|finished|completed?|saved|wrote|written|converged|\d+ passed|bye|goodbye"
-    r"|total (?:\w+ ){0,2}times?|time taken|general timing and accounting)\b|^End$",
-    re.IGNORECASE,
-)
-_SUCCESS = re.compile(
-    r"(?<!not )\b(?:success(?:ful(?:ly)?)?|succeeded|normal termination"
-    r"|(?:terminated|ended) (?:normally|gracefully)|exit(?:ed with)? (?:code|status):? 0|have a nice day)\b",
+    r"|succeeded (?:after|on)|from scratch|is retried|/tmp instead"
+    r"|will (?:attempt to )?create|trying to restart)\b(?![=/_(])",
     re.IGNORECASE,
 )
 # A line without these words only states a fact, such as that there is no checkpoint.
@@ -71,11 +49,7 @@ ALARM = re.compile(
     r"error|exception|fatal|fail|can.?n.t|could ?n.t|unable|denied|no such|: .*not found|not writ|no package",
     re.IGNORECASE,
 )
-_BAD_END = re.compile(r"FAIL|[1-9]\d* failed|[Uu]nsuccess|with (?:an )?error|(?:status|code|rc)\W{1,3}[1-9]")
 FAILED_WRITE = re.compile(r"Broken ?pipe|Input/output error|\b(?:EPIPE|EIO)\b", re.IGNORECASE)
-# Python says that the next error was raised because of the last. Java, R and C++ say that it is the reason for it.
-BEFORE_WRAPPER = re.compile(r"\s*(?:During handling of the above exception|The above exception was the direct cause)")
-BEFORE_REASON = re.compile(r"\s*(?:Caused by|Suppressed:|\[cause\]|caused by:|what\(\):|! |In addition: Warning)")
 _PART_BYTES = 4 * KIB  # A longer line is taken in overlapping parts, which bounds the time of any pattern.
 _PART_STEP_BYTES = 3 * KIB
 _LINES_BEFORE = 3  # Python names the file and line that far above an exception.
@@ -107,22 +81,6 @@ def excerpt(line: str, around: int = 0) -> str:
     return ("…" if start else line[0]) + line[start + 1 : end - 1] + ("…" if end < len(line) else line[-1])
 
 
-def is_closing_line(body: str) -> bool:
-    return declares_success(body) or (_CLOSING_LINE.search(body) is not None and not _BAD_END.search(body))
-
-
-def declares_success(body: str) -> bool:
-    """Scripts say "done" whatever happened, but seldom "successfully"."""
-    return _SUCCESS.search(body) is not None and not _BAD_END.search(body)
-
-
-def continues_on(body: str, next_body: str) -> bool:
-    """Says whether two lines are one message, as when C++ names an exception's type and then its text."""
-    if body.endswith(":") or "FOAM FATAL" in body:
-        return any(map(str.isalpha, next_body))
-    return "terminate called after" in body and next_body.lstrip().startswith("what():")
-
-
 class Quote(NamedTuple):
     """A line with its neighbours, which begin at `context_cursor`. `cursor` is its start, or a long line's match."""
 
@@ -150,6 +108,7 @@ class LogPage:
         self._log, self._start, self._data = log, start, data
         self.raw = data.replace(b"\r", b"\n").split(b"\n")
         self.cursors = list(itertools.accumulate((len(line) + 1 for line in self.raw), initial=start))
+        self._bodies: dict[int, str] = {}
         self.has_parts = max(map(len, self.raw)) > _PART_BYTES
         if self.has_parts:
             parts = [part for whole in zip(self.cursors, self.raw, strict=False) for part in _parts(*whole)]
@@ -159,11 +118,24 @@ class LogPage:
         return decode(self.raw[index])
 
     def body(self, index: int) -> str:
-        return body_of(self.text(index))
+        if (body := self._bodies.get(index)) is None:
+            body = self._bodies[index] = body_of(self.text(index))
+        return body
+
+    def message(self, index: int, rest: Sequence[int]) -> str:
+        return " ".join(self.body(one).strip() for one in (index, *rest))
+
+    def index_at(self, cursor: int) -> int:
+        return bisect.bisect_right(self.cursors, cursor, hi=len(self.raw)) - 1
+
+    def are_adjacent(self, first: int, second: int) -> bool:
+        """Says whether only one line end parts two lines."""
+        end = self.cursors[first] + len(self.raw[first])
+        return self._data[end - self._start : self.cursors[second] - self._start] in (b"\n", b"\r\n")
 
     def skimmed_body(self, index: int) -> str:
         """Returns the body of a line that is only passed over, without the cost of guessing its encoding."""
-        return body_of(decode(self.raw[index], "utf-8"))
+        return self.body(index) if self.raw[index].isascii() else body_of(decode(self.raw[index], "utf-8"))
 
     def lines_before(self, index: int) -> str:
         return "\n".join(self.text(one) for one in itertools.islice(self.visible(index, -1), _LINES_BEFORE))
@@ -173,13 +145,12 @@ class LogPage:
         has_next = index + 1 < len(self.raw) and self.cursors[index + 1] == self.cursors[index] + _PART_STEP_BYTES
         return has_next and len(self.raw[index]) == _PART_BYTES and offset >= _PART_STEP_BYTES + QUOTE_CHARS
 
-    def quote(self, index: int, around: int = 0, may_run_on: bool = True) -> Quote:
+    def quote(self, index: int, around: int = 0, rest: Sequence[int] = ()) -> Quote:
+        """Quotes a line, with the `rest` of its message joined to it."""
         before = list(itertools.islice(self.visible(index, -1), _LINES_BEFORE))[::-1]
-        after = [self.raw[one] for one in itertools.islice(self.visible(index, 1), _LINES_AFTER)]
-        text = self.text(index)
+        after = [self.raw[one] for one in itertools.islice(self.visible(max([index, *rest]), 1), _LINES_AFTER)]
+        text = " ".join([self.text(index), *(self.body(one).strip() for one in rest)])
         offset = len(text[:around].encode()) if len(text) > QUOTE_CHARS else 0
-        if may_run_on and after and continues_on(body_of(text), body_of(decode(after[0], "utf-8"))):
-            text += " " + body_of(decode(after.pop(0))).strip()
         return Quote(
             self._log,
             self.cursors[min([index, *before])],
@@ -206,7 +177,7 @@ def last_lines(log: Log, count: int) -> list[Quote]:
     start = max(log.held[-1].start, log.held[-1].end - _TAIL_BYTES)
     page = LogPage(log, start, log.read(start, log.held[-1].end))
     indices = itertools.islice(page.visible(len(page.raw), -1), count)
-    return [page.quote(index, may_run_on=False) for index in indices][::-1]
+    return [page.quote(index) for index in indices][::-1]
 
 
 def _parts(cursor: int, line: bytes) -> Iterator[tuple[int, bytes]]:

@@ -19,7 +19,7 @@ import string
 import tomllib
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import msgspec
 
@@ -85,9 +85,13 @@ class Rule(msgspec.Struct, frozen=True, eq=False, forbid_unknown_fields=True, re
     survivable: bool = False
     exact_case: bool = False
     heads_traceback: bool = False
+    message: Literal["here", "above", "below"] = "here"
+    guess: bool = False
 
     def search(self, pattern: str, body: str, lines_before: Callable[[], str]) -> re.Match[str] | None:
-        found = _compile(pattern, self.exact_case).search(body)
+        compiled = _compile(pattern, self.exact_case)
+        # A wrapper indents what it quotes, and so does Fortran.
+        found = compiled.search(body) or (compiled.search(body.lstrip()) if body[:1].isspace() else None)
         if not found or (self.unless and re.search(self.unless, body, re.IGNORECASE)):
             return None
         if self.also and not _compile(self.also, self.exact_case).search(body):
@@ -117,11 +121,14 @@ class Rulebook:
         patterns = (self._patterns[number] for number in sorted(numbers))
         return [Match(rule, found) for rule, pattern in patterns if (found := rule.search(pattern, body, lines_before))]
 
+    def matches_in(self, body: str, lines_before: str = "") -> list[Match]:
+        numbers = {number for picked in self.prefilter.candidates(body.encode()).values() for number in picked}
+        return self.matches(body, numbers, lambda: lines_before)
+
     def rule_for(self, example: str) -> Rule | None:
         """Returns the rule that matches an example's last line."""
         before, _, line = example.rstrip().rpartition("\n")
-        numbers = {number for picked in self.prefilter.candidates(line.encode()).values() for number in picked}
-        return next((rule for rule, _ in self.matches(body_of(line), numbers, lambda: before)), None)
+        return next((rule for rule, _ in self.matches_in(body_of(line), before)), None)
 
 
 def load_rules() -> Rulebook:
@@ -138,6 +145,11 @@ def load_rules() -> Rulebook:
 def load_built_in() -> Rulebook:
     """Loads only the built-in rules, for work that a fault in the user's rules must not stop."""
     return Rulebook(_built_in())
+
+
+def load_general() -> Rulebook:
+    """Loads only the rules that know no tool, to measure how a log is read when its tools are new."""
+    return Rulebook(_read(_BUILT_IN / "9-general.toml", "utf-8"))
 
 
 def load_usable_rules() -> Rulebook:
