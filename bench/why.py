@@ -1,10 +1,8 @@
-"""Whether `why` is right on the labelled logs, and whether it slows as a tape or a job grows."""
+"""Whether `why` slows as a tape or a job grows. bench/real_logs says whether it is right."""
 
-import json
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 from msgspec.structs import replace
 from stores import unpack
@@ -14,27 +12,9 @@ from bench.harness import MIB, benchmark, log_text, ratio_row, row
 from jobtape._base.units import now_us
 from jobtape._format import keys, names, records
 
-_FAILURES = Path(__file__).parent.parent / "tests/diagnosis/failures"
 _CAUSE = "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB"
 _CONSEQUENCE = "[Rank 0] Watchdog caught collective operation timeout: WorkNCCL(SeqNum=9, OpType=ALLREDUCE)"
 _SEARCH = ["jobtape", "grep", "CUDA out of memory"]
-
-
-@benchmark()
-def why_accuracy(bench):
-    """The rules were written with these logs in view, so this is no estimate for other logs."""
-    causes, quotes, quiet = [], [], []
-    for case in map(json.loads, (_FAILURES / "index.jsonl").read_text().splitlines()):
-        findings = jobtape.why(_FAILURES / case["file"], exit_code=case["exit_code"])
-        if case["cause"] == "none":
-            quiet.append(not findings)
-        else:
-            causes.append(bool(findings) and findings[0].cause in (case["cause"], case.get("or")))
-        if case["evidence"]:
-            quotes.append(bool(findings) and case["evidence"] in findings[0].evidence[0].text)
-    for work, results, least in (("Right cause", causes, 90), ("Right line", quotes, 85), ("No finding", quiet, 100)):
-        measured, holds = f"{sum(results)} of {len(results)}", sum(results) * 100 >= least * len(results)
-        yield row(f"{work}, on the fixtures (not held out)", measured, f"≥ {least}%", holds)
 
 
 @benchmark()
