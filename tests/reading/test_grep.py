@@ -345,3 +345,21 @@ def test_wrong_calls_exit_2(jt):
     record(jt, b"a(\n")
     assert "bad pattern 'a('" in jt.error("grep", "a(", "j")
     assert "no such job" in jt.error("grep", "a", "j", "nothing")
+
+
+@needs_gnu_grep
+def test_only_matching_gives_the_parts_that_gnu_grep_gives():
+    chance = random.Random(1)
+    for _ in range(60):
+        text, pattern = random_text(chance, 40, chance.random() < 0.4), random_pattern(chance, ANCHORS)
+        found = b"".join(part + b"\n" for part in Pattern(pattern).matches_in(text))
+        assert found == gnu_grep("-o", "-e", pattern, input=text)[1], pattern
+
+
+def test_only_matching_labels_each_match_and_reaches_into_a_very_long_line(jt, grep_here, monkeypatch):
+    record(jt, b"id=1 id=22\nnone\n", task="a")
+    record(jt, b"x" * 3 * MIB + b" id=333\n", task="b")
+    monkeypatch.setattr(lines, "MAX_LINE_BYTES", MIB)
+    assert grep_here("-o", "-C1", "id|id=[0-9]+", "j") == (0, b"j/a:id=1\nj/a:id=22\nj/b:id=333\n")
+    assert grep_here("-oc", "id", "j/a") == (0, b"1\n")
+    assert grep_here("-o", "z*", "j/a") == (0, b"")

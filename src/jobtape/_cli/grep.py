@@ -39,6 +39,7 @@ from jobtape._store.tape import StoredTape
 
 _LINES = whole_number()
 _BUFFER_BYTES = 64 * KIB
+_MATCHES_AT_ONCE = 1000
 
 
 class _TimeRange(NamedTuple):
@@ -58,6 +59,7 @@ class _TimeRange(NamedTuple):
 @click.argument("refs", metavar="[REF]...", nargs=-1, shell_complete=complete_ref)
 @click.option("-i", "--ignore-case", is_flag=True, help="Match capital and small letters alike.")
 @click.option("-F", "--fixed-strings", is_flag=True, help="PATTERN is plain text.")
+@click.option("-o", "--only-matching", is_flag=True, help="Print each match on a line of its own, and nothing else.")
 @click.option("-c", "--count", is_flag=True, help="Print only how many lines match in each attempt.")
 @click.option("-l", "--files-with-matches", "names_only", is_flag=True, help="Print only the attempts that match.")
 @click.option("-A", "--after-context", "after", metavar="N", type=_LINES, help="Also print N lines after a match.")
@@ -72,6 +74,7 @@ def grep(
     refs: tuple[str, ...],
     ignore_case: bool,
     fixed_strings: bool,
+    only_matching: bool,
     count: bool,
     names_only: bool,
     after: int | None,
@@ -90,13 +93,15 @@ def grep(
     """
     compiled = Pattern(pattern, fixed_strings, ignore_case)
     before, after = (context if lines is None else lines for lines in (before, after))
-    has_context = (before, after) != (None, None)
+    has_context = (before, after) != (None, None) and not only_matching
     detail = Detail.ANY if names_only else Detail.COUNT if count else Detail.SPANS if has_context else Detail.TEXT
     catalog = open_catalog(store, credentials)
     named = [select(catalog, ref).job for ref in refs]
     with_labels = names_only or sum(len(job.tapes) for job in named) != 1
     printer = _MatchPrinter(with_separators=has_context)
-    report = _GrepReport(printer, detail, before or 0, after or 0)
+    report = _GrepReport(
+        printer, detail, (before or 0, after or 0) if has_context else (0, 0), compiled if only_matching else None
+    )
     try:
         for job, time_range in _time_ranges(catalog, named, since, until):
             labels = {
@@ -189,13 +194,17 @@ class _MatchPrinter:
 
 
 class _GrepReport:
-    """Searches one job after another, and prints what it finds or misses in order."""
+    """Searches one job after another, and prints what it finds or misses in order.
 
-    def __init__(self, printer: _MatchPrinter, detail: Detail, lines_before: int, lines_after: int) -> None:
+    `context` counts the lines before and after a match. With `only`, just that pattern's matches are printed of a line.
+    """
+
+    def __init__(self, printer: _MatchPrinter, detail: Detail, context: tuple[int, int], only: Pattern | None) -> None:
         self.has_matches = False
         self._printer = printer
         self._detail = detail
-        self._context = lines_before, lines_after
+        self._context = context
+        self._only = only
 
     def search(self, pattern: Pattern, labels: dict[StoredTape, str], time_range: _TimeRange) -> None:
         sections = [section for tape in labels for section in time_range.sections_of(tape)]
@@ -216,7 +225,7 @@ class _GrepReport:
                 continue
             lines += found.lines
             if found.text:
-                self._printer.print_lines(label, [found.text])
+                self._print_excerpts(label, [Excerpt(iter([found.text]), is_match=True, is_apart=False)])
             elif self._detail in (Detail.TEXT, Detail.SPANS):
                 for span in found.spans:
                     self._print_excerpts(label, context.up_to(span))
@@ -226,6 +235,8 @@ class _GrepReport:
 
     def _print_excerpts(self, label: str, excerpts: Iterable[Excerpt]) -> None:
         for excerpt in excerpts:
+            if self._only:
+                excerpt = excerpt._replace(parts=_as_lines(self._only.matches_in(b"".join(excerpt.parts))))
             self._printer.print_excerpt(label, excerpt)
 
     def _end_tape(self, tape: StoredTape, label: str, lines: int, time_range: _TimeRange) -> None:
@@ -237,6 +248,11 @@ class _GrepReport:
             self._printer.notify(loss_notice(tape))
         elif isinstance(time_range.until, int) and not tape.is_readable_up_to(time_range.until):
             self._printer.notify(f"{tape.ref} is running, and some of its output before --until may be yet to come")
+
+
+def _as_lines(matches: Iterator[bytes]) -> Iterator[bytes]:
+    while some := list(itertools.islice(matches, _MATCHES_AT_ONCE)):
+        yield b"\n".join([*some, b""])
 
 
 def _explain(found: UnsureLine | Gap) -> str:

@@ -89,6 +89,16 @@ class Re2Matcher:
     def spans_in(self, text: str, most: int) -> list[tuple[int, int]]:
         return [found.span() for found in itertools.islice(self._regex.finditer(text), most)]
 
+    def matches_in(self, lines: bytes) -> Iterator[bytes]:
+        """Yields the text of each match. Of those that begin at one place it takes the longest, as POSIX asks."""
+        return (found[0] for found in self._compile(self._source, longest_match=True).finditer(lines))
+
+    def _compile(self, source: bytes, **changes: bool) -> "re2._Regexp[bytes]":
+        options = re2.Options()
+        for name in re2.Options.NAMES:
+            setattr(options, name, changes.get(name, getattr(self._options, name)))
+        return re2.compile(source, options)
+
     def end_of_match(self, window: bytes, start: int, end: int) -> int | None:
         """Searches part of a line. Anchors see the bytes on both sides of the part."""
         found = self._regex.search(window, start, end)
@@ -117,10 +127,24 @@ class WordEdgeMatcher(Re2Matcher):
 
     def __init__(self, regex: str, ignores_case: bool, max_memory: int) -> None:
         self._in_step = rf"(?:\C[^\n]\C)*?(?:{regex})"  # A match must not begin inside a wrapping.
+        self._unanchored = f"(?m){regex}".encode(errors="surrogatepass")
         super().__init__(rf"\A{self._in_step}", ignores_case, max_memory)
 
     def matching_lines(self, lines: list[bytes]) -> list[bytes]:
         return [line for line in lines if self._set.Match(_wrap(_decode(line)))]
+
+    def matches_in(self, lines: bytes) -> Iterator[bytes]:
+        before = self._compile(rb"((?:\C[^\n]\C)*?)(?:%b)" % self._unanchored, never_capture=False)
+        longest = self._compile(self._unanchored, longest_match=True)
+        for line in _split(lines):
+            wrapped, at = _wrap(_decode(line)), 0
+            while at < len(wrapped) and (skipped := before.match(wrapped, at)):
+                found = longest.match(wrapped, at := skipped.end(1))
+                if found and found[0]:
+                    yield _encode(found[0].decode(errors="surrogatepass")[1::3])
+                    at = found.end()
+                else:  # It is empty, so the search goes on from the next character.
+                    at += len(one[0]) if (one := _WRAPPED_CHARACTER.match(wrapped, at)) else 1
 
     def end_of_match(self, window: bytes, start: int, end: int) -> int | None:
         text, first, last = _decode_window(window, start, end)
@@ -147,6 +171,9 @@ class BacktrackingMatcher:
     def matching_lines(self, lines: list[bytes]) -> list[bytes]:
         return list(itertools.compress(lines, map(self._regex.search, _decode(b"\n".join(lines)).split("\n"))))
 
+    def matches_in(self, lines: bytes) -> Iterator[bytes]:
+        return (_encode(found[0]) for line in _decode(lines).split("\n") for found in self._regex.finditer(line))
+
     def end_of_match(self, window: bytes, start: int, end: int) -> int | None:
         text, first, last = _decode_window(window, start, end)
         found = self._regex.search(text, first)
@@ -167,6 +194,7 @@ class _WrappedCharacters(dict[int, str]):
 
 
 _WRAPPED = _WrappedCharacters()
+_WRAPPED_CHARACTER = re.compile(rb"..[\x80-\xbf]*.", re.DOTALL)
 
 
 def _wrap(text: str) -> bytes:
@@ -237,6 +265,10 @@ class Pattern:
         others = [line for line in lines if not line.isascii()]  # Only these need the slower matcher.
         found = {*self._matchers_for(ASCII).exact.matching_lines(plain), *matchers.exact.matching_lines(others)}
         return [line for line in lines if line in found]
+
+    def matches_in(self, lines: bytes) -> Iterator[bytes]:
+        """Yields the matches that are not empty, as `grep -o` prints them."""
+        return filter(None, self._matchers_for(ASCII if lines.isascii() else UNICODE).exact.matches_in(lines))
 
     def highlights(self, line: str) -> list[tuple[int, int]]:
         """Returns where a line matches. Beyond ASCII, a line that matches may get too many, as word edges are loose."""

@@ -6,7 +6,7 @@ on RE2 alone, so one from the network is safe.
 
 import collections
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import re2
@@ -14,8 +14,9 @@ import re2
 from jobtape._base.errors import InvalidArgument
 from jobtape._base.escapes import without_colours, without_sequences
 from jobtape._base.units import KIB, MIB
-from jobtape._format import gaps, pieces
+from jobtape._format import gaps, keys, pieces
 from jobtape._format.keys import Span
+from jobtape._format.names import STDERR, STDOUT
 from jobtape._format.pieces import Frame
 from jobtape._format.records import Gap
 from jobtape._store.stream import StreamReader
@@ -42,7 +43,8 @@ class _Block(NamedTuple):
 
     @classmethod
     def of(cls, frame: Frame) -> "_Block":
-        drawn = without_sequences(without_colours(frame.data).replace(b"\x1b[", b"\r\x1b["))
+        if b"\x1b" in (drawn := frame.data):
+            drawn = without_sequences(without_colours(drawn).replace(b"\x1b[", b"\r\x1b["))
         drawn = drawn.translate(_CONTROLS_AS_BREAKS)
         return cls(frame, drawn, drawn.replace(b"\r", b"\n"))
 
@@ -102,10 +104,14 @@ class Picker:
         """Takes the latest match of any stream. Of two at one time, the first stream's wins."""
         picked: Picked = dict.fromkeys(self.columns)
         times_us = dict.fromkeys(self._picks, -1)
-        streams = [(name, size) for name in tape.stream_names() if (size := tape.extent(name).size)]
-        for name, size in streams:
+        streams = _short_streams(tape) or [
+            _lines_backwards(StreamReader(tape, name), max(0, size - (self._max_bytes or size)), size)
+            for name in tape.stream_names()
+            if (size := tape.extent(name).size)
+        ]
+        for frames in streams:
             wanted = self._picks
-            for frame in _lines_backwards(StreamReader(tape, name), max(0, size - (self._max_bytes or size)), size):
+            for frame in frames:
                 if not (wanted := [pick for pick in wanted if times_us[pick] < frame.stamps[-1][1]]):
                     break
                 block = _Block.of(frame)
@@ -119,6 +125,23 @@ class Picker:
                 if not wanted:
                     break
         return picked
+
+
+def _short_streams(tape: StoredTape) -> Sequence[Iterable[Frame]]:
+    """Returns the streams of a packed tape, if each is one short frame of whole lines.
+
+    That spares reading its records, which is most of the time that a batch of short tasks takes.
+    """
+    frames = {}
+    for name, entry in tape.listing.objects.items() if tape.listing.pack else ():
+        if piece := keys.parse_piece(name):
+            stream, span = piece
+            is_short = stream in (STDOUT, STDERR) and span.start == 0 and span.end <= _FIRST_BLOCK_BYTES
+            frame = pieces.decompress(tape.listing.backend.get(entry.key) or b"", span) if is_short else None
+            if not (frame and frame.data.endswith(b"\n")):
+                return []
+            frames[stream] = frame
+    return [[frames[stream]] for stream in (STDOUT, STDERR) if stream in frames]
 
 
 def _lines_backwards(reader: StreamReader, first: int, size: int) -> Iterator[Frame]:

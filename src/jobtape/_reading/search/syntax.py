@@ -1,7 +1,7 @@
 """Translating grep's syntax (POSIX extended, with GNU's additions) for RE2 and for Python's `re`.
 
-A translation is only asked whether a line matches, so POSIX's rule of the longest match does not matter. No part of
-one matches a newline. In decoded text, each byte that is not UTF-8 is a lone surrogate.
+POSIX's rule of the longest match is left to the matchers, since only `grep -o` needs it. No part of a translation
+matches a newline. In decoded text, each byte that is not UTF-8 is a lone surrogate.
 """
 
 import functools
