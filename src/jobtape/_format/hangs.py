@@ -107,8 +107,12 @@ def judge(sightings: Sequence[Sighting]) -> Conclusion:
     looks = [one.look for one in sightings if one.look]
     stacks, groups = [stack for look in looks for stack in look.stacks], group_stacks(sightings)
     ended = [one for one in sightings if one.has_ended]
+    ended += [one._replace(rank=rank) for one in sightings if one.look for rank in one.look.ended_ranks]
     if ended and len(groups) == 1 and groups[0].state == ON_RANKS:
-        groups, suspects = [msgspec.structs.replace(groups[0], is_odd=False)], [one.task for one in ended]
+        groups, suspects = (
+            [msgspec.structs.replace(groups[0], is_odd=False)],
+            list(dict.fromkeys(one.task for one in ended)),
+        )
         who = _name_ranks([one.rank or 0 for one in ended], [one.host for one in ended])
         summary = f"{who} {'has' if len(ended) == 1 else 'have'} ended; {_describe_waiters(groups, len(ended))}"
     else:

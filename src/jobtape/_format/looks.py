@@ -46,7 +46,8 @@ class Look(msgspec.Struct, frozen=True, omit_defaults=True):
 
     It `is_repeat` if nothing had moved since the look before. The silence that it lies in began at `quiet_since_us`,
     and ended at `resumed_us`. `stall_s` is the value of `--stall`. `world_size` is how many ranks there are on all
-    hosts, where that is known. `notes` say what could not be seen.
+    hosts, where that is known, and `ended_ranks` are those that ran on this tape and have gone.
+    `notes` say what could not be seen.
     """
 
     time_us: int
@@ -55,6 +56,7 @@ class Look(msgspec.Struct, frozen=True, omit_defaults=True):
     stacks: tuple[Stack, ...]
     request: str = ""
     world_size: int = 0
+    ended_ranks: tuple[int, ...] = ()
     notes: tuple[str, ...] = ()
     is_repeat: bool = False
     quiet_since_us: int = 0

@@ -24,7 +24,7 @@ from jobtape._recorder.messages import HURRY_AFTER_WARNING_S
 from jobtape._runner.outcomes import GRACE_S, StopReason, out_of_time, outcome_of, stopped
 from jobtape._runner.plan import Destination, Plan
 from jobtape._runner.recording import WAIT_FOR_READER_S, RecorderLink, Recording
-from jobtape._runner.spawning import SHORTAGES, failure_to_start, line_buffering_variables
+from jobtape._runner.spawning import SHORTAGES, failure_to_start, line_buffering_variables, looker_variables
 from jobtape._runner.stall_watch import StallWatch
 from jobtape._system import host
 from jobtape._system.descriptors import close_all
@@ -249,6 +249,7 @@ class Attempt:
             environment |= staging.variables
         if self._plan.line_buffer:
             environment |= line_buffering_variables(environment, self.entrances.values())
+            environment |= {} if self._plan.stall.after_s is None else looker_variables()
         try:
             with staging.sharing_locks() if staging else contextlib.nullcontext():
                 self.pid = owner.spawn(command, self.entrances, environment)

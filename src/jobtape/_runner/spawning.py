@@ -21,9 +21,10 @@ from jobtape._base.units import now_us
 from jobtape._format.records import FAILED, NOT_STARTED, Outcome
 from jobtape._runner.outcomes import EXIT_OWN_FAILURE
 from jobtape._secrets.detection import mask_word
-from jobtape._system import descriptors
+from jobtape._system import descriptors, host
 
 SHORTAGES = (errno.EAGAIN, errno.EMFILE, errno.ENFILE)
+PTRACE_SCOPE = "/proc/sys/kernel/yama/ptrace_scope"
 
 _IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)
 _GIVEN_FILE_LIMITS = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -115,6 +116,14 @@ def line_buffering_variables(environment: Mapping[str, str], pipes: Iterable[int
     # A stream that we leave alone may lead to an outer jobtape.
     outer = environment.get(_PIPES_VARIABLE, "").split()[:_MOST_OUTER_PIPES]
     return {"PYTHONPATH": path, _PIPES_VARIABLE: " ".join([*ours, *outer])}
+
+
+@functools.cache
+def looker_variables() -> dict[str, str]:
+    """Returns the variable by which a job's Python lets this process look into it, if Yama needs that."""
+    if host.read_text(PTRACE_SCOPE).strip() != "1":
+        return {}
+    return {"JOBTAPE_LOOKER": f"{os.getpid()} {host.identify(os.getpid()).born}"}
 
 
 def own_environment() -> dict[str, str]:

@@ -107,12 +107,13 @@ class StallWatch:
 
     def _act_on(self, look: Look) -> None:
         from jobtape._format import hangs
-        from jobtape._jobs.stacks import rank_of
 
         start, was_stuck = self._recording.start, self._was_stuck
         self._was_stuck = bool(look.stacks) and hangs.is_stuck([look], are_ranks_waiting=True)
         if look.trigger != STALL or not self._was_stuck:
             return
+        from jobtape._jobs.stacks import rank_of
+
         if rank_of(start) is not None:
             self._is_consulting = True
             self._loop.start_thread(self._consult_ranks, "consulting")

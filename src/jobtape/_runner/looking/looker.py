@@ -13,6 +13,7 @@ from jobtape._runner.looking import native_stacks, processes, python_stacks, sou
 from jobtape._runner.looking.connections import Connections
 from jobtape._runner.looking.processes import SLEEP
 from jobtape._runner.looking.threads import FOR_A_CONNECTION, Doing, Watched
+from jobtape._runner.spawning import PTRACE_SCOPE
 from jobtape._schedulers.interface import number_in
 from jobtape._system import linux
 from jobtape._system.host import read_text
@@ -30,6 +31,7 @@ _RANKS = (
     ("PMI_RANK", "PMI_SIZE"),
     ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
 )
+_RANKS_ON_HOST = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE")
 
 
 class Looker:
@@ -59,7 +61,7 @@ class Looker:
         if (counters := job.counters()) != self._counters:
             self._counters, self._unmoved_since = counters, began_at
         stacks = _merged(list(job.stacks(is_on_disk=began_at > self._unmoved_since + _DISK_MAY_TAKE_S)))
-        places = [(one.state, one.pids, [frame for frame in one.frames if frame.is_own][1:]) for one in stacks]
+        places = [(one.state, one.pids, [frame for frame in one.frames if frame.is_own]) for one in stacks]
         before, self._fingerprint = self._fingerprint, (places, [one.fingerprint for one in job.members()])
         return Look(
             began_us,
@@ -67,6 +69,7 @@ class Looker:
             trigger,
             tuple(self._storable(stack, has_frames=at < _STACKS_WITH_FRAMES) for at, stack in enumerate(stacks)),
             world_size=job.world_size,
+            ended_ranks=job.ended_ranks,
             notes=tuple(dict.fromkeys(job.notes(may_attach))),
             is_repeat=before == self._fingerprint,
         )
@@ -87,6 +90,7 @@ class _Job:
         self._pids, self.world_size = pids, 0
         samples = {pid: processes.sample(pid) for pid in sorted(pids())}
         self.processes = {pid: Watched(pid, first, may_attach) for pid, first in samples.items() if first}
+        self.ended_ranks: tuple[int, ...] = ()
         self._launchers: set[int] = set()
         self._parents_of_change: set[int] = set()
         self._find_ranks()
@@ -157,10 +161,10 @@ class _Job:
 
     def notes(self, may_attach: bool) -> Iterator[str]:
         """Yields what kept us from seeing more."""
-        scope = read_text("/proc/sys/kernel/yama/ptrace_scope").strip().strip("0")
+        scope = read_text(PTRACE_SCOPE).strip().strip("0")
         for process in self.members():
             name, is_busy = storable(process.program), process.is_busy(process.main)
-            if not process.mappings or not processes.read_memory(process.pid, process.mappings[-2].start, 1):
+            if not process.mappings or not processes.read_memory(process.pid, process.mappings[0].start, 1):
                 why = f"kernel.yama.ptrace_scope is {scope}" if scope else "it is another user's, or is protected"
                 yield f"cannot look into {name}: {why}"
             elif process.is_python and not process.python:
@@ -177,13 +181,18 @@ class _Job:
 
     def _find_ranks(self) -> None:
         """Takes each process's rank from its environment. One is a launcher if a descendant was given another."""
-        places = {pid: _place_in(processes.environment_of(pid)) for pid in self.processes}
+        environments = {pid: processes.environment_of(pid) for pid in self.processes}
+        places = {pid: _place_in(environment) for pid, environment in environments.items()}
         for pid, place in places.items():
             if place:
                 self._launchers.update(one.pid for one in self._above(self.processes[pid]) if places[one.pid] != place)
         for process in self.members():
             if place := places[process.pid]:
                 process.rank, self.world_size = place[0], max(self.world_size, place[1])
+        # If a launcher on this tape started every rank on this host, then one that is missing has ended.
+        sizes = {pid: number_in(environment, *_RANKS_ON_HOST) for pid, environment in environments.items()}
+        if self.world_size in sizes.values() and self._launchers and not any(map(sizes.get, self._launchers)):
+            self.ended_ranks = tuple(sorted({*range(self.world_size)} - {one.rank for one in self.members()}))
 
     def _number_spawned_ranks(self, waiting: set[int]) -> None:
         """Numbers the ranks that multiprocessing started, which have no variables. They were started in order."""

@@ -20,17 +20,7 @@ from typing import NamedTuple
 
 from jobtape._format.looks import StackFrame
 from jobtape._runner.looking import processes, tools
-from jobtape._runner.looking.processes import (
-    CHILD,
-    FILE_LOCK,
-    FUTEX,
-    OPEN,
-    READ,
-    SLEEP,
-    Mapping,
-    ThreadSample,
-    read_memory,
-)
+from jobtape._runner.looking.processes import CHILD, FILE_LOCK, FUTEX, READ, SLEEP, Mapping, ThreadSample, read_memory
 from jobtape._system import linux
 from jobtape._system.host import read_text
 from jobtape._system.loop import call_within
@@ -43,7 +33,7 @@ _SPIN_FOR_S = 0.02
 _TRIES = 8
 
 # The kernel resumes these, and a pipe's read, after a stop. Others may fail with EINTR or return early: see signal(7).
-_RESUMED = (FUTEX, SLEEP, CHILD, OPEN, FILE_LOCK)
+_RESUMED = (FUTEX, SLEEP, CHILD, FILE_LOCK)
 
 _SEIZE, _INTERRUPT, _DETACH, _GET_REGISTERS, _SET_REGISTERS, _GET_SIGNAL = 0x4206, 0x4207, 17, 0x4204, 0x4205, 0x4202
 _EVENT_STOP, _RESTART_UNLESS_HANDLED, _MASK = 128, 514, (1 << 64) - 1

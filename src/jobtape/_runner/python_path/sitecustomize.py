@@ -2,6 +2,8 @@
 
 jobtape puts this folder first on PYTHONPATH. Any version of Python may run this file, and it must never raise.
 PYTHONUNBUFFERED is no substitute: it drops the rest of a write that a signal interrupts, and splits lines.
+
+Under Yama, it also lets the job's supervisor read its stacks.
 """
 
 import os
@@ -43,6 +45,29 @@ for stream in (sys.stdout, sys.stderr):
                 type(stream).__init__(stream, stream.buffer, stream.encoding, stream.errors, "\n", True)  # type: ignore[call-arg]
     except Exception:
         pass
+
+
+def allow_looks():  # type: () -> None
+    """Lets the supervisor's py-spy read this process, which Yama allows only to ancestors. A fork must say so anew."""
+    pid, born = os.environ["JOBTAPE_LOOKER"].split()
+    with open("/proc/" + pid + "/stat", "rb") as file:
+        if file.read().rpartition(b")")[2].split()[19] != born.encode():  # The variable has come from another host.
+            return
+    import _ctypes  # It loads five times as fast as ctypes does.
+
+    prctl = _ctypes.dlsym(_ctypes.dlopen(None), "prctl")  # type: ignore[attr-defined, arg-type, unused-ignore]
+
+    def set_ptracer():  # type: () -> None
+        _ctypes.call_function(prctl, (0x59616D61, int(pid), 0, 0, 0))  # type: ignore[attr-defined, unused-ignore]
+
+    set_ptracer()
+    os.register_at_fork(after_in_child=set_ptracer)
+
+
+try:  # noqa: SIM105
+    allow_looks()
+except Exception:
+    pass
 
 # Now step aside, and let Python find the sitecustomize that it would have found without this one.
 # If there is none, the import fails in the way that Python expects and ignores.
