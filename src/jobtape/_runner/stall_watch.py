@@ -31,6 +31,7 @@ if TYPE_CHECKING:  # Most attempts are never looked at.
 _SHARE_OF_A_CORE = 0.002
 _LEAST_LEAD_S, _MOST_LEAD_S = 5.0, 45.0
 _LOOK_AGAIN_S = 60.0
+_PROMPT_LOOKS = 3
 
 
 class StallWatch:
@@ -118,10 +119,10 @@ class StallWatch:
             self._is_consulting = True
             self._loop.start_thread(self._consult_ranks, "consulting")
         elif self._plan.stall.kills and (found := hangs.judge([hangs.Sighting("", start.host, look)])).is_firm:
-            if not was_stuck:
-                self._due_at = 0
-            elif look.is_repeat:
+            if was_stuck and look.is_repeat:
                 self._on_hang(Stop(start.user, GRACE_S, hang=found.summary))
+            elif not was_stuck or self._repeats < _PROMPT_LOOKS:
+                self._due_at = 0
 
     def _consult_ranks(self) -> None:
         """Has the job's other ranks look too, and ends them all if that is wanted and right. It runs on a thread."""

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from jobtape._base.text import storable
 from jobtape._base.units import now_us
-from jobtape._format.looks import ON_CHILDREN, ON_RANKS, SLEEPING, UNSEEN, WORKING, Look, Stack, StackFrame
+from jobtape._format.looks import ASKED, ON_CHILDREN, ON_RANKS, SLEEPING, UNSEEN, WORKING, Look, Stack, StackFrame
 from jobtape._runner.looking import native_stacks, processes, python_stacks, sources, tools
 from jobtape._runner.looking.connections import Connections
 from jobtape._runner.looking.processes import SLEEP
@@ -48,7 +48,7 @@ class Looker:
         began_us, began_at = now_us(), time.monotonic()
         if not linux.is_available():
             return Look(began_us, 0, trigger, (), notes=("jobtape can look into a job only on Linux",))
-        job = _Job(self._pids, may_attach)
+        job = _Job(self._pids, may_attach, trigger == ASKED)
         job.sample_after(PAUSE_S)
         if unless_working and job.plainly_lives():
             return None
@@ -86,10 +86,10 @@ class Looker:
 class _Job:
     """An attempt's processes over one look. A launcher is a process above its ranks, such as mpirun."""
 
-    def __init__(self, pids: Callable[[], list[int]], may_attach: bool) -> None:
+    def __init__(self, pids: Callable[[], list[int]], may_attach: bool, is_asked: bool) -> None:
         self._pids, self.world_size = pids, 0
         samples = {pid: processes.sample(pid) for pid in sorted(pids())}
-        self.processes = {pid: Watched(pid, first, may_attach) for pid, first in samples.items() if first}
+        self.processes = {pid: Watched(pid, first, may_attach, is_asked) for pid, first in samples.items() if first}
         self.ended_ranks: tuple[int, ...] = ()
         self._launchers: set[int] = set()
         self._parents_of_change: set[int] = set()
@@ -172,7 +172,7 @@ class _Job:
                 yield f"no Python stacks: {why if tools.find('py-spy') else 'py-spy is not installed'}"
             elif not (process.is_python or process.is_shell or native_stacks.unwinder()):
                 yield "no native stacks: install elfutils or gdb"
-            elif is_busy and not process.is_python and not may_attach:
+            elif is_busy and process.has_mpi and not process.is_python and not may_attach:
                 yield f"{name} is running, so its stack needs --stall or `jobtape stacks`"
 
     def _above(self, process: Watched) -> Iterator[Watched]:

@@ -29,7 +29,7 @@ _STACK_BYTES = 1 << 20
 _HEADER_BYTES = 4096
 _MOST_FRAMES = 128
 _WAIT_FOR_STOP_S = 2.0
-_SPIN_FOR_S = 0.02
+_RETRY_S = 0.005
 _TRIES = 8
 
 # The kernel resumes these, and a pipe's read, after a stop. Others may fail with EINTR or return early: see signal(7).
@@ -78,15 +78,20 @@ def unwinder() -> str | None:
     return (tools.find("eu-stack") or tools.find("gdb")) if os.uname().machine in _MACHINES else None
 
 
-def snapshot(pid: int, tid: int, mappings: list[Mapping], may_attach: bool) -> Snapshot | None:
-    """Copies a thread's state. It attaches only if that is allowed, and cannot make a call of the thread's fail."""
+def snapshot(
+    pid: int, tid: int, mappings: list[Mapping], may_attach: bool, earlier: ThreadSample | None = None
+) -> Snapshot | None:
+    """Copies a thread's state. It attaches only if that is allowed, and the thread is in no call that would then fail.
+
+    A running thread is left alone unless it has done nothing but compute since an `earlier` sample.
+    """
     machine = _MACHINES.get(os.uname().machine)
     for _ in range(_TRIES):
         if not (machine and (thread := processes.sample_thread(pid, tid))):
             break
-        if may_attach and _is_safe_to_stop(pid, tid, thread):
+        if may_attach and _is_safe_to_stop(pid, thread, earlier):
             # It attaches from a thread of its own, since the kernel lets go of the job when that ends, however it does.
-            stopped = functools.partial(_snapshot_stopped, pid, tid, machine, mappings)
+            stopped = functools.partial(_snapshot_stopped, pid, tid, thread, machine, mappings)
             if found := call_within(2 * _WAIT_FOR_STOP_S, stopped):
                 return found
             may_attach = False
@@ -94,7 +99,7 @@ def snapshot(pid: int, tid: int, mappings: list[Mapping], may_attach: bool) -> S
             registers = [0] * machine.registers
             registers[machine.stack_pointer], registers[machine.address] = thread.call[-2:]
             return _with_stack(pid, registers, machine, mappings)
-        time.sleep(_SPIN_FOR_S / 4)
+        time.sleep(_RETRY_S)
     return None
 
 
@@ -110,7 +115,8 @@ def unwind(pid: int, state: Snapshot, mappings: list[Mapping], with_lines: bool)
             command = [tool, "--core=/proc/self/fd/0", "-n", str(_MOST_FRAMES), *["-s"] * with_lines]
             rows = _EU_FRAME.findall(tools.output_of(command, core.fileno()))
         else:
-            rows = _GDB_FRAME.findall(tools.output_of(_gdb_command(tool, pid, files), core.fileno()))
+            output = tools.output_of(_gdb_command(tool, pid, files), core.fileno())
+            rows = _GDB_FRAME.findall(output[output.rfind("\n#0 ") + 1 :])  # It shows one frame as it opens the core.
     frames = []
     for digits, function, file, line in rows:
         address = int(digits, 16)
@@ -121,20 +127,24 @@ def unwind(pid: int, state: Snapshot, mappings: list[Mapping], with_lines: bool)
     return frames
 
 
-def _is_safe_to_stop(pid: int, tid: int, thread: ThreadSample) -> bool:
-    """A running thread is safe if it neither sleeps nor does I/O, since it is then in no call that can be cut short."""
+def _is_safe_to_stop(pid: int, thread: ThreadSample, earlier: ThreadSample | None) -> bool:
     if wait := thread.wait:
         is_pipe = wait.kind == READ and processes.link(f"/proc/{pid}/fd/{wait.fds[0][0]}").startswith("pipe:")
         return thread.state == "S" and (wait.kind in _RESUMED or is_pipe)
-    time.sleep(_SPIN_FOR_S)
-    later = processes.sample_thread(pid, tid)
-    return bool(later and (later.state, later.sleeps, later.io_bytes) == ("R", thread.sleeps, thread.io_bytes))
+    if earlier is None or earlier.state != "R":
+        return False
+    return (earlier.sleeps, earlier.io_bytes) == (thread.sleeps, thread.io_bytes)
 
 
-def _snapshot_stopped(pid: int, tid: int, machine: _Machine, mappings: list[Mapping]) -> Snapshot | None:
+def _snapshot_stopped(
+    pid: int, tid: int, checked: ThreadSample, machine: _Machine, mappings: list[Mapping]
+) -> Snapshot | None:
     """Stops one thread for as long as the copy takes. It sends no signal, and waits for no child of the supervisor."""
     with contextlib.suppress(OSError):
-        linux.ptrace(_SEIZE, tid)
+        linux.ptrace(_SEIZE, tid)  # This does not disturb the thread, which is checked again at the last moment.
+        call = read_text(f"/proc/{pid}/task/{tid}/syscall").partition(" ")[0].strip()
+        if call != (str(checked.call[0]) if checked.call else "running"):
+            return None
         linux.ptrace(_INTERRUPT, tid)
         deadline, words = time.monotonic() + _WAIT_FOR_STOP_S, bytearray(8 * machine.registers)
         while "(tracing stop)" not in (status := read_text(f"/proc/{pid}/task/{tid}/status")):

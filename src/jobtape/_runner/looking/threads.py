@@ -81,7 +81,7 @@ class Doing(NamedTuple):
 class Watched:
     """One process over one look. Add `samples`, and call `read_stacks` between them and `conclude` after the last."""
 
-    def __init__(self, pid: int, first: ProcessSample, may_attach: bool) -> None:
+    def __init__(self, pid: int, first: ProcessSample, may_attach: bool, is_asked: bool) -> None:
         self.pid, self.parent, self.samples = pid, first.parent, [first]
         self.program = read_text(f"/proc/{pid}/comm").strip()
         self.mappings = processes.mappings_of(pid)
@@ -93,7 +93,8 @@ class Watched:
         self.native: dict[int, list[StackFrame]] = {}
         self.has_moved = False
         self.fingerprint = self._shared_memory()
-        self._may_attach, self._has_read = may_attach, False
+        self._may_attach, self._is_asked, self._has_read = may_attach, is_asked, False
+        self._spun_from = first.threads.get(pid)
         self._call_stack: tuple[int, bytes | None] | None = None
 
     @property
@@ -145,7 +146,7 @@ class Watched:
         if is_first and (is_spinning or is_napping) and (self.has_mpi or not self.is_python):
             self._read_spinning(main)
         elif self._call_stack:
-            state = native_stacks.snapshot(self.pid, main, self.mappings, self._may_attach)
+            state = self._snapshot_running()
             self.has_moved |= state is not None and state.above(self._call_stack[0]) != self._call_stack[1]
         elif not is_first and is_spinning and self.python and self.may_be_stuck():
             later = python_stacks.read(self.pid, self.samples[-1].threads).get(main, [])
@@ -195,13 +196,22 @@ class Watched:
     def _shared_memory(self) -> int:
         return processes.shared_memory_checksum(self.pid, self.mappings) if self.has_mpi else 0
 
+    def _snapshot_running(self) -> native_stacks.Snapshot | None:
+        """Copies the main thread's state. Only a rank can wait by running, so no other is stopped unasked."""
+        is_needed = self._is_asked or self.has_mpi or self.rank is not None
+        earlier = self._spun_from if is_needed else None
+        state = native_stacks.snapshot(self.pid, self.main, self.mappings, self._may_attach, earlier)
+        if state:  # Being stopped counts as a sleep.
+            self._spun_from = processes.sample_thread(self.pid, self.main)
+        return state
+
     def _read_spinning(self, tid: int) -> None:
         """Unwinds a thread that runs, and notes the part of its stack that stays the same while one call lasts.
 
         A loop of short calls to MPI is nearly always in one, but its counter is in that part.
         """
         for _ in range(_TRIES_TO_UNWIND):
-            if not (state := native_stacks.snapshot(self.pid, tid, self.mappings, self._may_attach)):
+            if not (state := self._snapshot_running()):
                 continue
             found = native_stacks.unwind(self.pid, state, self.mappings, with_lines=not self.is_python)
             self._keep_native(tid, [one.frame for one in found])

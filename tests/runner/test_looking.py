@@ -1,0 +1,182 @@
+"""What a look makes of real processes."""
+
+import contextlib
+import os
+import socket
+import subprocess
+
+import psutil
+import pytest
+from hanging import bash_job, c_job, marked_line, python_job, ranks_job
+from support import needs, needs_linux, wait_for
+
+from jobtape._format import hangs
+from jobtape._format.looks import STALL, StackFrame
+from jobtape._runner.looking import looker, sources, tools
+
+pytestmark = needs_linux
+slow = pytest.mark.slow
+
+DEADLOCK = "lock = threading.Lock(); lock.acquire(); lock.acquire()"
+THREADS_IN_C = """pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+void *inner(void *none) { pthread_mutex_lock(&lock); return 0; } // HERE
+int main() { pthread_t thread; pthread_mutex_lock(&lock); pthread_create(&thread, 0, inner, 0);
+    puts("go"); fflush(stdout); pthread_join(thread, 0); }"""
+MPI_IN_C = """#include <mpi.h>
+int main(int count, char **words) { int rank, n; MPI_Init(0, 0); MPI_Comm_rank(MPI_COMM_WORLD, &rank);
+    MPI_Barrier(MPI_COMM_WORLD); if (!rank) { puts("go"); fflush(stdout); }
+    while (count > 1) MPI_Barrier(MPI_COMM_WORLD);
+    if (rank) MPI_Recv(&n, 1, MPI_INT, 0, 9, MPI_COMM_WORLD, MPI_STATUS_IGNORE); // HERE
+    MPI_Barrier(MPI_COMM_WORLD); }"""
+
+
+@pytest.fixture(autouse=True)
+def quick_looks(monkeypatch):
+    monkeypatch.setattr(looker, "PAUSE_S", 0.1)
+
+
+@contextlib.contextmanager
+def watching(command, may_attach=True, mask=str):
+    """Starts a job, and gives a function that looks at it and judges it."""
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as job:
+        job.stdout.readline()
+        tree = psutil.Process(job.pid)
+        taker = looker.Looker(lambda: [job.pid, *(one.pid for one in tree.children(recursive=True))], mask)
+
+        def judged():
+            look = taker.look(STALL, may_attach)
+            return hangs.judge([hangs.Sighting("main", "n1", look)]), look
+
+        try:
+            yield judged
+        finally:
+            job.kill()
+
+
+def settled(judged):
+    """Returns the first look in which the job has finished starting."""
+
+    def once():
+        found, look = judged()
+        return all(stack.state != "working" for stack in look.stacks) and (found, look)
+
+    return wait_for(once)
+
+
+@pytest.mark.parametrize(
+    ("make", "code"),
+    [
+        (python_job, f"def work(_):\n    {DEADLOCK}  # HERE\nmp.get_context('fork').Pool(2).map(work, [1])"),
+        (python_job, "subprocess.Popen(['seq', '999999'], stdout=subprocess.PIPE).wait()  # HERE"),
+        (
+            python_job,
+            "s = socket.create_server(('127.0.0.1', 0))\nsocket.create_connection(s.getsockname()).recv(1)#HERE",
+        ),
+        (bash_job, "seq 999999 |\ngrep -f fifo | # HERE\nwc -l"),
+        (bash_job, "true\nread word < fifo # HERE\ntrue"),
+        pytest.param(bash_job, "exec 9>lock; flock 9\nflock lock true # HERE\ntrue", marks=needs("flock")),
+        pytest.param(c_job, THREADS_IN_C, marks=needs("gcc", "eu-stack")),
+    ],
+    ids=["pool", "full-pipe", "socket", "pipeline", "builtin", "flock", "threads-in-c"],
+)
+def test_a_hang_is_firm_and_has_its_line(make, code):
+    with watching(make(code)) as judged:
+        found, _ = settled(judged)
+    assert found.is_firm and f"({marked_line()})" in found.summary.partition(";")[0]
+
+
+@pytest.mark.parametrize(
+    ("code", "state"),
+    [
+        ("mp.get_context('fork').Pool(1).map(time.sleep, [600])", "sleeping"),
+        ("event = threading.Event(); threading.Timer(600, event.set).start(); event.wait()", "sleeping"),
+        ("asyncio.run(asyncio.sleep(600))", "sleeping"),
+        ("while not os.path.exists('done'):\n    time.sleep(600)", "polling"),
+        ("input()", "on-outside"),
+        (
+            "t = threading.Thread(target=socket.create_server(('127.0.0.1', 0)).accept); t.start(); t.join()",
+            "on-outside",
+        ),
+    ],
+)
+def test_a_wait_that_may_end_is_no_hang(code, state):
+    with watching(python_job(code)) as judged:
+        found, _ = settled(judged)
+    assert (found.is_hung, found.groups[0].state) == (False, state)
+
+
+@pytest.mark.parametrize(
+    "code",
+    ["sum(range(10**12))", "while True:\n    open('out', 'a').write('x'); time.sleep(0.02)"],
+    ids=["cpu", "file"],
+)
+def test_ranks_that_wait_for_one_that_works_have_not_hung(code):
+    command = ranks_job(f"exec({code!r})")
+    with watching(["sh", "-c", 'export WORLD_SIZE=2; RANK=0 "$@" & RANK=1 "$@"', "-", *command]) as judged:
+        found = wait_for(lambda: (one := judged()[0]).groups[-1].state == "on-ranks" and one)
+    assert not found.is_hung and found.summary.startswith("rank 1 on n1 works in ")
+
+
+def test_a_connection_to_the_outside_may_be_doing_the_work():
+    with (
+        socket.create_server(("127.0.0.1", 0)) as server,
+        watching(python_job(f"link = socket.create_connection({server.getsockname()}); {DEADLOCK}")) as judged,
+    ):
+        found, look = settled(judged)
+    assert not found.is_hung and [(one.state, one.have_links) for one in look.stacks] == [("blocked", True)]
+
+
+def test_a_look_holds_no_value_and_masks_its_text():
+    code = f"def hunter2(password):\n    {DEADLOCK}\nhunter2('correct' + 'horse')"
+    with watching(python_job(code), mask=lambda text: text.replace("hunter2", "***")) as judged:
+        _, look = settled(judged)
+    assert look.stacks[0].frames[0].function == "***" and not any(word in repr(look) for word in ("hunter", "horse"))
+
+
+def test_a_look_says_what_it_lacks(monkeypatch):
+    monkeypatch.setattr(tools, "find", lambda name: None)
+    with watching(python_job(DEADLOCK)) as judged:
+        found, look = settled(judged)
+    assert found.is_hung and look.notes == ("no Python stacks: py-spy is not installed",)
+
+
+@slow
+@needs("gcc", "gdb")
+def test_gdb_unwinds_where_there_is_no_eu_stack(monkeypatch):
+    find = tools.find
+    monkeypatch.setattr(tools, "find", lambda name: None if name == "eu-stack" else find(name))
+    with watching(c_job(THREADS_IN_C)) as judged:
+        assert f"inner ({marked_line()})" in settled(judged)[0].summary
+
+
+@slow
+@needs("mpicc", "mpirun", "eu-stack", "unshare", "ip")
+@pytest.mark.skipif(os.geteuid() != 0, reason="needs root")
+def test_ranks_that_spin_have_hung_unless_they_talk():
+    apart = ["unshare", "--net", "sh", "-c", 'ip link set lo up; exec "$@"', "-"]
+    command = [*apart, "mpirun", "--allow-run-as-root", "--oversubscribe", "-n", "2", *c_job(MPI_IN_C, "mpicc")]
+    with watching(command) as judged:
+        found, _ = settled(judged)
+        assert found.is_firm and judged()[1].is_repeat
+    assert found.summary.startswith(f"rank 1 on n1 waits in main ({marked_line()}), in MPI_Recv; the other one waits")
+    with watching([*command, "loop"]) as judged:
+        assert not any(judged()[0].is_hung for _ in range(3))
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "is_polling"),
+    [
+        ("a.py", "while not ready.is_set():\n    pass", True),
+        ("a.py", "while True:\n    time.sleep(1)", True),
+        ("a.py", "while time.time() < deadline:\n    time.sleep(1)", False),
+        ("a.py", "while tries < 9:\n    time.sleep(1)\n    tries += 1", False),
+        ("a.py", "while step():\n    pass", False),
+        ("a.py", "for _ in range(9):\n    time.sleep(1)", False),
+        ("a.c", 'while (access("done", 0))\n    usleep(100);', True),
+        ("a.c", "while (time(0) < end)\n    sleep(1);", False),
+        ("a.c", "while (more) {\n    work(); sleep(1); }", False),
+    ],
+)
+def test_only_a_loop_that_does_nothing_but_wait_is_polling(tmp_path, name, text, is_polling):
+    (tmp_path / name).write_text(text)
+    assert sources.is_polling(StackFrame("f", str(tmp_path / name), 2, True)) == is_polling

@@ -1,0 +1,105 @@
+"""--stall, --kill-stalled and `stacks`, from the command line to `why`."""
+
+import os
+import time
+
+import pytest
+from hanging import marked_line, python_job, ranks_job
+from support import needs_linux, wait_for
+
+import jobtape
+
+pytestmark = needs_linux
+slow = pytest.mark.slow
+
+DEADLOCK = "lock = threading.Lock(); lock.acquire(); lock.acquire()"
+
+
+def start_ranks(jt, command, *options, size=3, started=(0, 1, 2)):
+    """Starts each rank under a jobtape of its own, as `srun jobtape run` does."""
+    ranks = []
+    for rank in started:
+        variables = {"RANK": str(rank), "WORLD_SIZE": str(size), "JOBTAPE_SHIP_EVERY": "0.3s"}
+        ranks.append(jt.start("run", "--job", "j", *options, "--", *command, env=os.environ | variables))
+    for rank in ranks:
+        rank.stdout.readline()
+    return ranks
+
+
+def findings(ref="j"):
+    time.sleep(0.3)
+    return jobtape.why(ref)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["--stall", "soon"], "--stall: "),
+        (["--stall", "0"], "--stall: must be more than zero"),
+        (["--stall", "off", "--kill-stalled"], "--kill-stalled needs a --stall that is not off"),
+    ],
+)
+def test_a_wrong_option_is_refused(jt, options, message):
+    assert message in jt.error("run", *options, "--", "true", status=None)
+
+
+@slow
+def test_a_hang_across_tapes_is_found_live_and_outranks_what_ended_it(jt):
+    start_ranks(jt, ranks_job(DEADLOCK), "--stall", "1s")
+    (finding,) = wait_for(findings, 60)
+    host = os.uname().nodename
+    assert (
+        finding.summary
+        == f"rank 1 on {host} waits in load_batch ({marked_line()}); the other 2 wait for it in all_reduce"
+    )
+    assert (finding.cause, finding.tasks) == ("hang", ["main.r1"])
+    odd, rest = jt.json("stacks", "j")["groups"]
+    assert (odd["tasks"], odd["frames"][0]["function"], rest["ranks"]) == (["main.r1"], "load_batch", [0, 2])
+    assert all(task["quiet_s"] > 1 for task in jt.json("ls", "j"))
+    assert not list(jt.store.glob("jobs/*/marks/*.asked.look"))
+    jt("stop", "j")
+    assert [(one.summary, one.tasks) for one in findings()] == [(finding.summary, finding.tasks)]
+    assert b"> load_batch (" in jt("stacks", "j").stdout
+
+
+@slow
+def test_every_rank_is_ended_for_a_firm_hang(jt):
+    ranks = start_ranks(jt, ranks_job(DEADLOCK), "--stall", "1s", "--kill-stalled", size=2, started=(0, 1))
+    assert [rank.wait(90) for rank in ranks] == [124, 124]
+    assert jt.attempt("j/main.r0")["reason"] == "hang" and [one.tasks for one in findings()] == [["main.r1"]]
+
+
+@slow
+def test_no_rank_is_ended_while_one_on_another_tape_may_wake(jt):
+    ranks = start_ranks(jt, ranks_job("time.sleep(600)"), "--stall", "1s", "--kill-stalled", size=2, started=(0, 1))
+    wait_for(lambda: b"rank 1 on" in jt("why", "j").stderr, 60)
+    assert b"sleeps in load_batch" in jt("why", "j").stderr
+    assert findings() == [] and [rank.poll() for rank in ranks] == [None, None]
+
+
+@slow
+def test_a_task_that_hangs_is_ended_and_tried_again(jt):
+    command = python_job(f"if not os.path.exists('tried'):\n    os.mkdir('tried'); {DEADLOCK}  # HERE")
+    jt("map", "--job", "j", "--stall", "0.5s", "--kill-stalled", "--retries", "1", "--", *command, ":::", "1")
+    (finding,) = findings()
+    assert (finding.cause, finding.recovered) == ("hang", True) and marked_line() in finding.summary
+
+
+@slow
+@pytest.mark.parametrize(
+    ("code", "cause"),
+    [
+        (DEADLOCK, "hang"),
+        ("time.sleep(600)", "time-limit"),
+        (f"t = threading.Thread(target=lambda: 1 / 0); t.start(); t.join(); {DEADLOCK}", "exception"),
+    ],
+)
+def test_a_job_is_looked_at_before_its_limit(jt, code, cause):
+    jt("run", "--job", "j", "--time", "8s", "--", *python_job(code), status=124)
+    (finding,) = findings()
+    assert finding.cause == cause and any("with no output" in one.text for one in finding.evidence)
+
+
+def test_stacks_refuses_a_job_that_was_never_looked_at(jt):
+    jobtape.run(["true"], job="j")
+    assert "was never looked at" in jt.error("stacks", "j")
