@@ -252,6 +252,16 @@ def test_usage(jt, page):
     assert "idle cores: 3 of the 4" in shown and "Next time: --mem " in shown
 
 
+@slow
+@needs_linux
+@follows_its_page
+def test_hangs(jt, page):
+    Path("train.py").write_text("import queue\ndef load_batch():\n    queue.Queue().get()\nload_batch()\n")
+    page.means["2m"] = "0.1s"
+    assert "> load_batch (" in page.run("jobtape stacks")
+    wait_for(lambda: b"hang: python waits in load_batch (train.py:3)" in jt("why", "train").stdout)
+
+
 @follows_its_page
 def test_grep(jt, page):
     sweep(jt)

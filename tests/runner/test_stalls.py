@@ -5,7 +5,7 @@ import time
 
 import pytest
 from hanging import marked_line, python_job, ranks_job
-from support import needs_linux, wait_for
+from support import needs_linux, python, wait_for
 
 import jobtape
 
@@ -86,18 +86,20 @@ def test_a_task_that_hangs_is_ended_and_tried_again(jt):
 
 
 @slow
-@pytest.mark.parametrize(
-    ("code", "cause"),
-    [
-        (DEADLOCK, "hang"),
-        ("time.sleep(600)", "time-limit"),
-        (f"t = threading.Thread(target=lambda: 1 / 0); t.start(); t.join(); {DEADLOCK}", "exception"),
-    ],
-)
-def test_a_job_is_looked_at_before_its_limit(jt, code, cause):
-    jt("run", "--job", "j", "--time", "8s", "--", *python_job(code), status=124)
-    (finding,) = findings()
-    assert finding.cause == cause and any("with no output" in one.text for one in finding.evidence)
+def test_a_job_is_looked_at_before_its_limit(jt):
+    codes = {
+        "hang": DEADLOCK,
+        "time-limit": "time.sleep(600)",
+        "exception": f"t = threading.Thread(target=lambda: 1 / 0); t.start(); t.join(); {DEADLOCK}",
+    }
+    jobs = [
+        jt.start("run", "--job", cause, "--time", "9s", "--", *python(f"import threading, time; {code}"))
+        for cause, code in codes.items()
+    ]
+    assert [job.wait(60) for job in jobs] == [124] * 3
+    for cause in codes:
+        (finding,) = findings(cause)
+        assert finding.cause == cause and any("with no output" in one.text for one in finding.evidence)
 
 
 def test_stacks_refuses_a_job_that_was_never_looked_at(jt):
