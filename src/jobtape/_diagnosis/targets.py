@@ -260,7 +260,9 @@ class _JobTargets:
             return job if is_whole else selection.catalog.load(job.key, known=job.tapes) or job
 
         # Whether one attempt was recovered from shows only in the others.
-        return _NamedTapes(job if ref.attempt is None else whole(), job.tapes, whole)
+        # So does which rank a hang began with.
+        has_ranks = not is_whole and any(look.world_size for tape in job.tapes for look in tape.status.looks)
+        return _NamedTapes(job if ref.attempt is None and not has_ranks else whole(), job.tapes, whole)
 
     @functools.cached_property
     def _catalog(self) -> Catalog:
