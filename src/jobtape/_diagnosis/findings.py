@@ -149,11 +149,14 @@ def _clipped(text: str) -> str:
 
 
 def _advice(diagnosis: Diagnosis) -> str:
-    own, attempt = diagnosis.hit.rule.advice if diagnosis.hit else diagnosis.explanation.advice, diagnosis.attempt
+    own, attempt = diagnosis.explanation.advice, diagnosis.attempt
     advice = own or advice_for(diagnosis.explanation.cause, attempt.ending, is_recorded=bool(attempt.job))
     if attempt.is_recovered and "it again" in advice:
         return "A later attempt succeeded, so nothing needs to run again."
-    return "Wait: the scheduler has requeued it." if attempt.is_requeued and "it again" in advice else advice
+    if attempt.is_requeued and "it again" in advice:
+        return "Wait: the scheduler has requeued it."
+    hint = diagnosis.hit and diagnosis.hit.hint
+    return f"{advice} The program says: {_clipped(hint)}".lstrip() if hint else advice
 
 
 def _is_at_a_limit(diagnosis: Diagnosis) -> bool:
