@@ -4,6 +4,7 @@ client          checks a batch's options and starts it, for the command line or 
 calls/          runs the Executor's Python calls as tasks
 feeding         runs the commands that a workflow manager hands over one by one
 auto_limits     works out `--mem auto` and `--time auto` from earlier runs
+replanning      works out what a `map` that is run again must run
 host_survey     counts how each host has done, for `jobtape nodes`
 driver/         is the process that submits launches and decides on retries
 worker/         is the process that runs a launch's tasks

@@ -14,7 +14,7 @@ from typing import Any
 import click
 from msgspec.structs import replace
 
-from jobtape._base.errors import InvalidArgument
+from jobtape._base.errors import InvalidArgument, Refused
 from jobtape._base.settings import Settings
 from jobtape._base.text import printable, say
 from jobtape._batch.auto_limits import with_auto_limits
@@ -22,8 +22,9 @@ from jobtape._batch.client import SubmitOptions, make_options
 from jobtape._batch.commands import values
 from jobtape._batch.commands.template import Command, Template, TemplateValues, check_names
 from jobtape._batch.commands.values import Values
-from jobtape._batch.driver.creation import create, make_manifest, take_over
+from jobtape._batch.driver.creation import JobExists, create, make_manifest, plan_again, run_again, take_over
 from jobtape._batch.private.manifest import BatchOptions
+from jobtape._batch.replanning import KIND, Replan, Request
 from jobtape._cli.batch_progress import drive
 from jobtape._cli.lookup import complete_ref, select
 from jobtape._cli.options import (
@@ -53,7 +54,7 @@ _PARALLELS_SEPARATORS = {
 
 
 @click.command(cls=CommandWithHeadings, context_settings={"allow_interspersed_args": False})
-@click.option("--job", metavar="NAME", help="The new job's name.  [default: the program's, with the time]")
+@click.option("--job", metavar="NAME", help="The job's name, new or not.  [default: the program's, with the time]")
 @click.option("--name", metavar="TEMPLATE", help="The tasks' names, such as {/.} or {sample}.  [default: 1, 2, …]")
 @click.option("--each-line", metavar="FILE", type=click.Path(readable=False), help="A task for each line; - is stdin.")
 @click.option("--array", metavar="1-100", help="A task for each index.")
@@ -61,7 +62,7 @@ _PARALLELS_SEPARATORS = {
 @click.option("--columns", metavar="A,B", help="Names for the lists after :::, to use as {A} and {B}.")
 @click.option("--all-rows", is_flag=True, help="Also run the table's rows that look like totals, notes or units.")
 @click.option("--shell", is_flag=True, help="Run it under `bash -e -o pipefail`, with the values quoted.")
-@click.option("--dry-run", is_flag=True, help="Print the commands, and run nothing.")
+@click.option("--dry-run", is_flag=True, help="Print the commands that would run, and run nothing.")
 @detach_option()
 @engine_options
 @batch_options
@@ -94,6 +95,8 @@ def map(
     {} is the value, {.} it without its extension, {/} its last part, {/.} both, {#} the task's number,
     and {COLUMN} a table's cell. With a table, write {{word}} to get {word} itself. With no placeholder, a value
     after ::: or from --each-line is added at the end. Several ::: give every combination, as {1}, {2}, ….
+
+    With the --job of an earlier map, only the tasks that are new, changed or not yet successful run.
 
     Output is recorded and not shown: `jobtape logs` prints it. Exits 1 if any task has not succeeded.
     """
@@ -135,11 +138,18 @@ def map(
     found = found._replace(names=values.task_names(shown, None if name is None else manifest.template(name)))
     for doubt in found.doubts:
         say(doubt)
+    request, location = Request(manifest, batch_options, found, name), plan.config.location
     if dry_run:
-        _print_commands(Command(command, shell, found.columns, (), has_escapes, is_grid), found)
+        _print_plan(request, None if job is None else plan_again(Catalog(location), request))
         return 0
-    catalog = Catalog(plan.config.location)
-    return drive(create(catalog, "map", manifest, batch_options, found, say), catalog, detach, options["store"])
+    catalog = Catalog(location)
+    try:
+        driver = create(catalog, KIND, manifest, batch_options, found, say)
+    except JobExists:
+        if job is None:
+            raise
+        driver = run_again(catalog, request, say)
+    return drive(driver, catalog, detach, options["store"])
 
 
 def _split_at_separators(words: Sequence[str], other_ways: list[str | None]) -> tuple[list[str], list[list[str]]]:
@@ -183,11 +193,18 @@ def _read_table(path: str, command: list[str], name: str | None, sources: list[s
     return found
 
 
-def _print_commands(command: Command, found: Values) -> None:
-    is_shown = sys.stdout.isatty()
-    for number, row in enumerate(found.rows, 1):
-        line = shlex.join(command.fill(TemplateValues(number, row)))
-        sys.stdout.buffer.write(os.fsencode(printable(line) if is_shown else line) + b"\n")
+def _print_plan(request: Request, replan: Replan | None) -> None:
+    """Prints the commands that would run. Their inputs stay as typed, since they have no paths yet."""
+    manifest, rows, is_shown = request.manifest, request.values.rows, sys.stdout.isatty()
+    command = replace(manifest, options={}).command()
+    wanted = replan.wanted if replan else range(len(rows))
+    for place, row in zip(replan.places if replan else wanted, rows, strict=True):
+        if place in wanted:
+            line = shlex.join(command.fill(TemplateValues(place + 1, row)))
+            sys.stdout.buffer.write(os.fsencode(printable(line) if is_shown else line) + b"\n")
+    sys.stdout.buffer.flush()
+    for line in replan.summary(manifest.job) if replan else ():
+        say(line)
 
 
 @click.command(cls=CommandWithHeadings)
@@ -223,6 +240,8 @@ def redo(refs: tuple[str, ...], detach: bool, store: str | None, credentials: st
     for job, tasks in named.items():
         driver = take_over(catalog, job, say)
         try:
+            if dropped := [driver.ledger.name_of(task) for task in tasks if driver.schedule.is_dropped(task)]:
+                raise Refused(f"{job}/{dropped[0]} was left out when its `map` was run again; list it there to run it")
             change = functools.partial(
                 _next_options, overrides, **with_auto_limits(options, driver.batch.command, catalog)
             )
