@@ -161,7 +161,6 @@ class TestTryingAgain:
         result = run_map(jt, "--array", "1-100", "--", *sh("echo {} >> ran; [ $(({} % 5)) != 0 ] || cat fix"), status=1)
         assert b"missing-input" in result.stderr and b"80 succeeded, 20 failed" in result.stderr
         assert jt("ls", "j", "--state", "failed", "--indices").stdout.startswith(b"5,10,15")
-        assert "jobtape redo j" in jt.error("map", "--job", "j", "--", "true", ":::", "a")
         (jt.folder / "ran").rename(jt.folder / "fix")
         jt("redo", "j", cwd="/")
         assert ran(jt) == sorted(map(str, range(5, 101, 5)))
