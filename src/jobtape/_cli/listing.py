@@ -29,10 +29,12 @@ from jobtape._jobs import summaries
 from jobtape._jobs.catalog import Catalog, open_catalog
 from jobtape._jobs.job import StoredJob
 from jobtape._jobs.summaries import TaskRow
-from jobtape._reading.results import Result, columns_of, picker_for, results_of
 
 if TYPE_CHECKING:
     from jobtape._batch.host_survey import Node
+
+_Result = tuple[TaskRow, dict[str, str | None]]
+"""A task, and the text of each column that was picked from its output."""
 
 _JOBS_SHOWN = 20
 _JOB_COLUMNS = ("job", "state", "start_time", "user", *STATES)
@@ -76,7 +78,6 @@ def ls(
     """
     if as_csv and (as_json or indices):
         raise InvalidArgument("--csv, --json and --indices each print in their own way; choose one")
-    picker = picker_for(patterns)
     catalog = open_catalog(store, credentials)
     if job is not None:
         found = select(catalog, job, is_skimmed=True).job
@@ -85,18 +86,23 @@ def ls(
         if found.status.lacks_driver:
             say(f"{found.name} has no driver; to carry on: jobtape wait {shlex.quote(found.name)}")
         wanted = (task for task in summaries.task_rows(found) if not states or task.state in states)
-        results: Iterable[Result] = (Result(task, {}) for task in itertools.islice(wanted, limit))
-        if picker or sort:
-            results = results_of(catalog, found, wanted, picker, sort, limit)
         if FAILED in states and LOST not in states and (lost := found.status.counts.get(LOST)):
             say(f"this leaves out {count_of(lost, 'lost task')}, as after a kill; add --state lost")
-        if indices:
+        results: Iterable[_Result] = ((task, {}) for task in itertools.islice(wanted, limit))
+        picked_names: list[str] = []
+        if patterns or sort or as_csv:
+            from jobtape._reading.results import columns_of, picker_for, results_of
+
+            picker = picker_for(patterns)
+            picked_names = picker.columns if picker else []
+            results = table = results_of(catalog, found, wanted, picker, sort, limit)
+        if as_csv:
+            columns = columns_of(table, picked_names)
+            print_csv(columns, ([cell(result) for cell in columns.values()] for result in table))
+        elif indices:
             echo(ranges.spell(ranges.gather(sorted({_index_of(task) for task, _ in results}))))
-        elif as_csv:
-            columns = columns_of(results := list(results), picker.columns if picker else ())
-            print_csv(columns, ([cell(result) for cell in columns.values()] for result in results))
         else:
-            _list_tasks(iter(results), picker.columns if picker else [], as_json)
+            _list_tasks(iter(results), picked_names, as_json)
     elif flag := "--indices" if indices else "--pick" if patterns else "--sort" if sort else None:
         raise InvalidArgument(f"{flag} {'lists' if indices else 'is for'} a job's tasks; name the job")
     else:
@@ -138,7 +144,7 @@ def _job_cells(job: StoredJob) -> list[object]:
     return [job.name, status.state, summaries.rfc3339(origin.time_us), origin.user, *counts]
 
 
-def _list_tasks(results: Iterator[Result], picked_names: list[str], as_json: bool) -> None:
+def _list_tasks(results: Iterator[_Result], picked_names: list[str], as_json: bool) -> None:
     pages = iter(lambda: list(itertools.islice(results, _TASKS_PER_PAGE)), [])
     if as_json:
         print_json_pages(
@@ -149,7 +155,7 @@ def _list_tasks(results: Iterator[Result], picked_names: list[str], as_json: boo
     header, first = ("TASK", "STATE", "ATTEMPT", "HOST", "ELAPSED", "END", "VALUES"), next(pages, [])
     shown = len(header) - (len(first) < _TASKS_PER_PAGE and not any(task.values for task, _ in first))
 
-    def rows_of(page: list[Result]) -> list[tuple[str, ...]]:
+    def rows_of(page: list[_Result]) -> list[tuple[str, ...]]:
         return [(*_task_row(task)[:shown], *(text or "" for text in picked.values())) for task, picked in page]
 
     print_table([*header[:shown], *picked_names], rows_of(first), map(rows_of, pages))
