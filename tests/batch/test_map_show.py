@@ -13,7 +13,7 @@ def test_output_comes_as_each_task_ends_unmixed_and_only_from_its_last_attempt(j
     assert [batch.stdout.readline(), batch.stdout.readline()] == [b"quick begins\n", b"quick ends\n"]
     (jt.folder / "go").touch()
     assert (batch.stdout.read(), batch.wait()) == (b"slow begins\nslow ends\n", 0)
-    assert batch.stderr.read().startswith(b"quick warns\nslow warns\n")
+    assert b"\nquick warns\nslow warns\njobtape" in batch.stderr.read()
 
 
 def test_a_reader_that_stalls_and_then_leaves_holds_up_no_task(jt):
