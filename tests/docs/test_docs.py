@@ -263,6 +263,12 @@ def test_hangs(jt, page):
 
 
 @follows_its_page
+def test_results(jt, page):
+    assert re.findall(r"lr=.*", page.run("--pick")) == re.findall(r"lr=.*", page.block("VALUES"))
+    assert page.run("import jobtape") == "5 9 0.95\n"
+
+
+@follows_its_page
 def test_grep(jt, page):
     sweep(jt)
     shown = page.run("jobtape grep")

@@ -7,10 +7,11 @@ from support import python, sh
 from tapes import Taping
 
 from jobtape._base.units import GIB, MIB, now_us, parse_duration, parse_size
-from jobtape._batch.auto_limits import program_key, with_auto_limits
+from jobtape._batch.auto_limits import with_auto_limits
 from jobtape._format.keys import key_of
 from jobtape._format.records import Gpu, Placement, ResourceUsage, Sample
 from jobtape._jobs.catalog import open_catalog
+from jobtape._jobs.earlier_runs import program_key
 from jobtape._jobs.usage import Request, Spread, as_options, job_usage, round_size_up, task_usages
 
 

@@ -64,6 +64,7 @@ _PARALLELS_SEPARATORS = {
 @click.option("--shell", is_flag=True, help="Run it under `bash -e -o pipefail`, with the values quoted.")
 @click.option("--dry-run", is_flag=True, help="Print the commands that would run, and run nothing.")
 @detach_option()
+@click.option("--show", is_flag=True, help="Print each task's output when the task ends.")
 @engine_options
 @batch_options
 @process_options
@@ -83,6 +84,7 @@ def map(
     shell: bool,
     dry_run: bool,
     detach: bool,
+    show: bool,
     **options: Any,
 ) -> int:
     """Run a command for each of many values, here or on a cluster.
@@ -98,9 +100,11 @@ def map(
 
     With the --job of an earlier map, only the tasks that are new, changed or not yet successful run.
 
-    Output is recorded and not shown: `jobtape logs` prints it. Exits 1 if any task has not succeeded.
+    Output is recorded: --show or `jobtape logs` prints it. Exits 1 if any task has not succeeded.
     """
     gc.set_threshold(50_000, 20, 20)  # A long table is millions of objects, and few of them are garbage.
+    if show and detach:
+        raise InvalidArgument("--show prints the output here, and --detach leaves; choose one")
     command, lists = _split_at_separators(words, [each_line, array, table])
     options = with_auto_limits(options, command)
     batch_options = make_options(BatchOptions(), **{key: options.pop(key) for key in SubmitOptions.__annotations__})
@@ -149,7 +153,7 @@ def map(
         if job is None:
             raise
         driver = run_again(catalog, request, say)
-    return drive(driver, catalog, detach, options["store"])
+    return drive(driver, catalog, detach, options["store"], show=show)
 
 
 def _split_at_separators(words: Sequence[str], other_ways: list[str | None]) -> tuple[list[str], list[list[str]]]:

@@ -116,6 +116,7 @@ class Start(Record, frozen=True):
     is_overall: bool = False
     doubt: str | None = None
     order_us: Count | None = None
+    commit: str | None = None
     script: JobScript | None = None
 
     @property

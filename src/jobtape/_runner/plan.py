@@ -36,7 +36,7 @@ from jobtape._schedulers.placement import (
 )
 from jobtape._secrets import detection
 from jobtape._spool.folder import RecordingConfig, WatchSpec
-from jobtape._system import host
+from jobtape._system import git, host
 
 Path = str | os.PathLike[str]
 Size = str | int
@@ -144,6 +144,7 @@ def make_plan(
         spool=os.path.join(settings.spool(), attempt_id),
         placement=placement and with_output_file(placement),
         environment=detection.useful_environment(os.environ, JOB_VARIABLE_PREFIXES),
+        commit=git.commit_at(_working_folder()),
         awaits_ready=ready is not None,
         doubt=scheduler_named(placement.scheduler).doubt(is_command) if placement and is_alone else None,
     )
