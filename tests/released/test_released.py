@@ -83,6 +83,16 @@ def test_a_batch_can_be_redone(jt, expected):
 
 @needs_root
 @with_clear_calls
+def test_a_map_can_be_run_again(jt, expected):
+    (table := jt.folder / "table.csv").write_text("sample,lane\nheart,1\nliver,1\n")
+    check = "sh", "-c", 'echo {sample}; [ {lane} = 1 ] || [ -n "$MENDED" ]'
+    said = jt("map", "--job", "table", "--table", table, "--name", "{sample}", "--", *check, cwd="/").stderr
+    assert b"1 new, 0 changed, 0 not yet successful; 1 already succeeded, 1 removed" in said
+    assert [len(task.attempts()) for task in jobtape.Store().job("table").tasks()] == [1, 1]
+
+
+@needs_root
+@with_clear_calls
 def test_an_executors_calls_can_be_redone_and_are_then_encrypted(jt, expected):
     (path,) = jt.store.glob("jobs/calls-*/private/manifest")
     path.write_bytes(msgspec.msgpack.encode(msgspec.msgpack.decode(path.read_bytes()) | {"folder": os.getcwdb()}))
