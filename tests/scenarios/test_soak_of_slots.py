@@ -15,7 +15,9 @@ import psutil
 import pytest
 from support import JOBTAPE, needs, sh, wait_for
 
-import jobtape
+from jobtape._base.settings import Settings
+from jobtape._batch.attempt_index import AttemptIndex
+from jobtape._jobs.catalog import Catalog
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(3600), needs("flock")]
 
@@ -41,7 +43,7 @@ def test_dying_slots_lose_no_task_and_share_no_gpu(jt, request, monkeypatch, on)
     script = f"{shlex.join([JOBTAPE, *map(str, words)])} || until {JOBTAPE} wait j; do sleep 0.2; done; touch over"
     (jt.folder / "script").write_text(f"#!/bin/sh\n{script}\n")
     starter = ["sbatch", "--nodes=3", "--exclusive"] if on == "allocation" else ["sh"]
-    with subprocess.Popen([*starter, "script"], stdout=subprocess.DEVNULL) as process:
+    with subprocess.Popen([*starter, "script"], stdout=subprocess.DEVNULL, stderr=subprocess.STDOUT) as process:
         wait_for((jt.folder / "ran").exists)
         while not (jt.folder / "over").exists() and kills < TASKS // 8:
             with contextlib.suppress(psutil.Error, IndexError):
@@ -52,13 +54,16 @@ def test_dying_slots_lose_no_task_and_share_no_gpu(jt, request, monkeypatch, on)
     assert process.returncode == 0 and not (jt.folder / "booked-twice").exists()
     wait_for(lambda: not (slurm and slurm.run("squeue", "-h")))
 
-    tasks = jobtape.Store().job("j").tasks()
-    assert [task.state for task in tasks] == ["succeeded"] * TASKS
-    runs = collections.Counter(ref.partition("@")[0] for ref in (jt.folder / "ran").read_text().split())
-    attempts = [[tape.state for tape in task.attempts()] for task in tasks]
-    assert len(runs) == TASKS and all(states.count("succeeded") == 1 for states in attempts)
-    # A killed worker's last short tasks have their tapes in its spool alone, so they run again.
     jt("ship")
-    taped = {f"j/{task.name}": len(task.attempts()) for task in jobtape.Store().job("j").tasks()}
-    assert all(count <= taped[task] for task, count in runs.items())
+    (job_key,) = os.listdir(jt.store / "jobs")
+    catalog = Catalog(Settings().location())
+    index = AttemptIndex(catalog, ledger := catalog.ledger(job_key))
+    index.look()
+    runs = collections.Counter(ref.partition("@")[0] for ref in (jt.folder / "ran").read_text().split())
+    for task in range(TASKS):
+        *earlier, last = index.of(task)
+        assert last.state == "succeeded" and 1 <= runs[f"j/{task + 1}"] <= len(earlier) + 1
+        # A killed worker leaves its last short tapes in its node's spool, where the driver cannot see them.
+        ends = [ledger.schedule.ends[one.launch.id] for one in earlier if one.state == "succeeded"]
+        assert all(end.report.verdict != "completed" and on != "local" for end in ends)
     print(f"\n{on}: {TASKS} tasks, {runs.total()} runs, {kills} kills")

@@ -1,5 +1,6 @@
 """Starts batches for the command line and the Python API. It checks their options, and drives `run --on`."""
 
+import contextlib
 import os
 import re
 import threading
@@ -34,6 +35,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
+_LAST_OUTPUT_WITHIN_S = 2.0
 _NOT_FOR_THE_WORKER = ("job", "task", "store", "credentials", "quiet", "echo")
 
 
@@ -124,6 +126,9 @@ def drive_with_output(plan: Plan, driver: Driver) -> bool:
     except BaseException:
         driver.interrupt("cancelled, since its caller was interrupted")
         driving.exception()
+        is_over.set()
+        with contextlib.suppress(TimeoutError):  # If it loaded a module later, Python would forget the Ctrl-C.
+            receiving.exception(_LAST_OUTPUT_WITHIN_S)
         raise
     finally:
         is_over.set()
