@@ -115,7 +115,7 @@ def _guess(
         return None, next(filter(is_a_kill, echoes), None)
     told = next((hit for hit in echoes if hit.rule.cause != UNKNOWN), None)
     words = words_at_echoes(rulebook, echoes, attempt.normal)
-    if not words and not told:
+    if not words and not told and all("exit" in hit.fields for hit in echoes[:1]):
         words = words_at_end(rulebook, scanners, attempt.normal)
     if words and (echoes or attempt.has_failed or words.following.plain_lines < PARTING_LINES):
         return words, next(iter(echoes), None)

@@ -13,7 +13,8 @@ from jobtape._diagnosis.scanner import Hit, LinesAfterHit, LogScanner, ProgressM
 
 _BY_TONE = Rule("", "", EXCEPTION, role=Role.COMPLAINT, survivable=True, guess=True)
 _ALARM = re.compile(
-    r"""\b(?:errors?|fatal|fail(?:s|ed|ure)?|exception|abort(?:ed|ing)?|died|crashed|giving\ up|denied|refused|unable
+    r"""\b(?:errors?|fatal|fail(?:s|ed|ure)?|exception|abort(?:ed|ing)?|abnormal(?:ly)?|died|crashed|giving\ up
+    | denied|refused|unable
     | can\ ?not|(?:ca|could|does|did|is|wo)n.t|(?:could|does|did|must|should|may)\ not|must\ (?:be|have|specify|provide)
     | invalid|illegal|incorrect|inconsisten\w+|incompatible|insufficient|wrong|bad|mismatch|missing|corrupt(?:ed)?
     | not\ (?:an?\ |be\ )?(?:found|exist|valid|supported|defined|set|allowed|recogni[sz]ed|enough|implemented)

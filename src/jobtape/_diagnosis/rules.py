@@ -82,7 +82,7 @@ class Rule(msgspec.Struct, frozen=True, eq=False, forbid_unknown_fields=True, re
     unless: str = ""
     after: str = ""
     counter_example: str | tuple[str, ...] = ()
-    survivable: bool = False
+    survivable: bool | Literal["always"] = False
     exact_case: bool = False
     heads_traceback: bool = False
     message: Literal["here", "above", "below"] = "here"
@@ -91,7 +91,9 @@ class Rule(msgspec.Struct, frozen=True, eq=False, forbid_unknown_fields=True, re
     def search(self, pattern: str, body: str, lines_before: Callable[[], str]) -> re.Match[str] | None:
         compiled = _compile(pattern, self.exact_case)
         # A wrapper indents what it quotes, and so does Fortran.
-        found = compiled.search(body) or (compiled.search(body.lstrip()) if body[:1].isspace() else None)
+        found = compiled.search(body) or (
+            compiled.search(body.lstrip()) if body[:1].isspace() and "^" in pattern else None
+        )
         if not found or (self.unless and re.search(self.unless, body, re.IGNORECASE)):
             return None
         if self.also and not _compile(self.also, self.exact_case).search(body):

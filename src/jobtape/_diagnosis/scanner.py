@@ -202,7 +202,8 @@ def _hit(page: LogPage, index: int, rest: list[int], matches: list[Match], follo
     if "what" in fields and body.endswith(fields["what"]):
         fields["what"] = message[place:]
     # A missing file may be survived, but not when it comes as an uncaught exception.
-    is_survivable = rule.survivable and all(other.survivable or other.role is not Role.ERROR for other, _ in matches)
+    is_uncaught = any(other.role is Role.ERROR and not other.survivable for other, _ in matches)
+    is_survivable = rule.survivable == "always" or (bool(rule.survivable) and not is_uncaught)
     is_handled = rule.role not in (Role.VERDICT, Role.REPORT) and layout.is_handled(page, index)
     is_mild = is_handled or layout.is_mild(message, message.find(found[0].strip()))
     hint = layout.hint_in(message, page, max([index, *rest])) if rule.role in _OF_THE_PROGRAM else ""

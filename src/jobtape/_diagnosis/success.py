@@ -17,12 +17,13 @@ PARTING_LINES = 2  # A script prints about this many lines after its program, ho
 _CLOSING_LINE = re.compile(
     r"(?<!not )\b(?:done|finished|completed?|saved|wrote|written|converged|\d+ passed|bye|goodbye"
     r"|total (?:\w+ ){0,2}times?|time taken|general timing and accounting|thank you for using|end of do-file)\b"
-    r"|^End$|^> proc\.time",
+    r"|^End$",
     re.IGNORECASE,
 )
 _SUCCESS = re.compile(
     r"(?<!not )\b(?:success(?:ful(?:ly)?)?|succeeded|normal termination"
-    r"|(?:terminated|ended) (?:normally|gracefully)|exit(?:ed with)? (?:code|status):? 0|have a nice day)\b",
+    r"|(?:terminated|ended) (?:normally|gracefully)|exit(?:ed with)? (?:code|status):? 0|have a nice day)\b"
+    r"|^> proc\.time",
     re.IGNORECASE,
 )
 _BAD_END = re.compile(r"FAIL|[1-9]\d* failed|[Uu]nsuccess|with (?:an )?error|(?:status|code|rc)\W{1,3}[1-9]")
@@ -75,7 +76,8 @@ def may_be_outlived(hit: Hit, timeline: Timeline, closing: Closing) -> bool:
         return lines_after > PARTING_LINES and closing.says_success
     if closing.says_done and all(one.rule.guess or _TIDYING.match(one.quote.text) for one in troubles):
         return True
-    return lines_after > (0 if hit.rule.guess else _CLOSING_LINES)
+    is_doubtful = hit.rule.guess or (closing.says_success and hit.rule.cause == EXCEPTION)
+    return lines_after > (0 if is_doubtful else _CLOSING_LINES)
 
 
 def _troubles(timeline: Timeline) -> list[Hit]:

@@ -195,19 +195,22 @@ def _first_error(hits: Sequence[Hit]) -> Hit | None:
 
 
 def _is_passed_over(hit: Hit, hits_after: Iterable[Hit]) -> bool:
-    """Says whether an error that a job can outlive has nothing to do with the next."""
+    """Says whether an error that a job can outlive has nothing to do with the gravest after it."""
     if not hit.is_survivable or hit.rule.role is not Role.ERROR:
         return False
     errors = [one for one in hits_after if one.rule.role in _ERROR_AND_ITS_TEXT and not is_played_down(one)]
-    if not (later := next(iter(with_role(errors, Role.ERROR) or errors), None)):
+    if not errors:
         return False
+    later = min(errors, key=lambda one: (one.rule.role is not Role.ERROR, one.is_survivable))
     cause, later_cause = hit.rule.cause, later.rule.cause
     has_gone_on = hit.following.plain_lines >= _LINES_THAT_SHOW_SURVIVAL
     is_a_notice = not line_analysis.ALARM.search(hit.quote.text)
     if later.rule.role is Role.COMPLAINT:
-        return has_gone_on and (is_a_notice or cause == "missing-library")
+        return has_gone_on and (is_a_notice or cause in ("missing-library", EXCEPTION))
     if cause == "missing-library":  # A program that got as far as another kind of error did without it.
         return later_cause not in ("missing-library", "missing-executable")
+    if cause == "missing-executable" and not later.is_survivable:
+        return later_cause != cause and (later_cause != "missing-input" or hit.rule.survivable == "always")
     if has_gone_on and (later_cause in (EXCEPTION, "crash") or cause == later_cause == "missing-input"):
         return True
     return not later.is_survivable and later_cause != cause and (is_a_notice or later_cause == "missing-library")
