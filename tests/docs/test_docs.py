@@ -372,6 +372,15 @@ def test_batches_with_servers(jt, page, slurm):
 
 @slow
 @follows_its_page
+def test_allocations_with_servers(jt, page, slurm):
+    program("simulate", "true")
+    page.run("sbatch")
+    wait_for(lambda: not slurm.run("squeue", "-h"), 90)
+    assert jt.json("show", "sims")["counts"] == {"succeeded": 60}
+
+
+@slow
+@follows_its_page
 def test_clusters_with_servers(jt, page, slurm):
     page.means["/shared/me/jobtape"] = jt.store
     assert "can read and write the store" in page.run("doctor")

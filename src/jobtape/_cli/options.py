@@ -188,5 +188,5 @@ engine_options = _option_group(
 batch_options = _option_group(
     "Engine options",
     _count("-j", "--jobs", help="Tasks that run at once.  [default: the CPUs; 1000 on a cluster]"),
-    _count("--chunk", help="Tasks in each launch (a scheduler's job).  [default: the tasks divided by -j]"),
+    _count("--chunk", help="Tasks in each launch (a scheduler's job).  [default: as many as it gets to]"),
 )

@@ -4,6 +4,7 @@ host            tells of our user, this host's processes, and how much of it we 
 process_tree    finds and ends the processes of a job
 meter           measures their CPU, I/O and memory
 cgroups         reads our memory cgroup
+visible_gpus    lists the GPUs that a process may use
 own_processes   starts and ends jobtape's own processes
 descriptors     looks at file descriptors, and keeps them out of the wrong places
 mounts          tells which file system holds a path
