@@ -310,6 +310,15 @@ class JobInfo(NamedTuple):
     output_paths: tuple[str, ...]
     earlier_runs: tuple[Report, ...] = ()
     """The runs before a requeue, if the scheduler knows how they ended."""
+    name: str = ""
+    """Only `jobs_since` gives it. It may be the job's command, with any secret in that."""
+
+
+class JobListing(NamedTuple):
+    """A user's jobs. If some may be missing, `gap` is a sentence that says which, and why."""
+
+    jobs: list[JobInfo]
+    gap: str | None = None
 
 
 class Engine(abc.ABC):
@@ -396,6 +405,10 @@ class Engine(abc.ABC):
     def inquire(self, ids: Sequence[str]) -> list[JobInfo]:
         """Returns what it remembers of jobs, by their ids as users type them. Each element of an array is apart."""
         return []
+
+    def jobs_since(self, time_us: int) -> JobListing:
+        """Asks in one go for the user's jobs that had not ended by a time. It may return older ones too."""
+        return JobListing([])
 
 
 def number_in(environment: Environment, *names: str) -> int | None:

@@ -13,7 +13,7 @@ from collections.abc import Collection, Sequence
 from msgspec.structs import replace
 
 from jobtape._base.errors import InvalidArgument, Refused
-from jobtape._base.units import MIB
+from jobtape._base.units import MIB, SECOND_US, format_duration, now_us
 from jobtape._format.launches import COMPLETED, ENDED, EXITED, NODE_FAILURE, Report, Resources, cancelled_unstarted
 from jobtape._schedulers import commands, launch_output
 from jobtape._schedulers.commands import CommandResult
@@ -22,6 +22,7 @@ from jobtape._schedulers.interface import (
     DEADLINE_S,
     Engine,
     JobInfo,
+    JobListing,
     Limit,
     Limits,
     QueueFull,
@@ -167,18 +168,36 @@ class SlurmEngine(Engine):
         found = [inquiry for chunk in commands.in_chunks(ids) for inquiry in self._inquire(set(chunk))]
         return sorted(found, key=lambda one: (int(one.id), one.array_index or 0))
 
+    def jobs_since(self, time_us: int) -> JobListing:
+        kept = re.match(r"\d{1,9}", self._config.get("MinJobAge", ""))
+        kept_s, listed = int(kept[0]) if kept else 0, self._squeue("--me")
+        if time_us > now_us() - kept_s * SECOND_US:
+            return JobListing(self._infos(listed, []))
+        start = time.strftime("%Y-%m-%dT%H:%M:%S", time.localtime(max(time_us // SECOND_US, 86400)))
+        jobs = self._infos(listed, self._sacct(f"--user={user_name()}", f"--starttime={start}"))
+        if time.monotonic() >= self._sacct_retry_at or not kept_s:  # With a MinJobAge of 0, squeue forgets nothing.
+            return JobListing(jobs)
+        why = "Slurm keeps no accounts here" if self._sacct_retry_at == float("inf") else "sacct does not answer"
+        return JobListing(
+            jobs, f"{why}, so an unrecorded job is known for only {format_duration(kept_s)} after its end"
+        )
+
     def _inquire(self, ids: set[str]) -> list[JobInfo]:
         listed = self._squeue(f"--jobs={','.join(sorted(ids))}")
         whole = {row.id for row in listed if row.indices == (None,) and not row.restarts}
         wanting = sorted({typed.partition("_")[0] for typed in ids} - whole)
-        remembered = self._sacct(wanting) if wanting else []
+        remembered = self._sacct(f"--jobs={','.join(wanting)}") if wanting else []
         self.is_history_down = time.monotonic() < self._sacct_retry_at < float("inf")
+        return [one._replace(name="") for one in self._infos(listed, remembered, ids)]
+
+    def _infos(self, listed: list[Row], remembered: list[Row], ids: set[str] | None = None) -> list[JobInfo]:
+        """Joins the rows of squeue and sacct, for the jobs with these ids or else for all."""
         rows = {
             (row.id, index): (row, is_listed)
             for some, is_listed in ((remembered, False), (listed, True))
             for row in sorted(some, key=lambda row: -len(row.indices))
             for index in row.indices
-            if not ids.isdisjoint((row.id, row.own_id, f"{row.id}_{index}"))
+            if ids is None or not ids.isdisjoint((row.id, row.own_id, f"{row.id}_{index}"))
         }
         for array_id in {job_id for job_id, index in rows if index is not None}:
             rows.pop((array_id, None), None)  # What is left of the record that its waiting elements shared.
@@ -193,9 +212,8 @@ class SlurmEngine(Engine):
             past = pasts.get((job_id, (index,)))
             runs = [run for run in (*past.earlier, past) if run.restarts < row.restarts] if past else []
             earlier = tuple(self._with_dead_node(run, replies.report_of(run)) for run in runs if run.has_ended)
-            found.append(
-                JobInfo(job_id, index, report if is_listed else self._with_ambiguity_noted(report), paths, earlier)
-            )
+            report = report if is_listed else self._with_ambiguity_noted(report)
+            found.append(JobInfo(job_id, index, report, paths, earlier, row.name))
         return found
 
     def _is_hidden(self, row: Row) -> bool:
@@ -213,7 +231,7 @@ class SlurmEngine(Engine):
         return report
 
     def _add_unlisted(self, found: dict[Ticket, dict[int, Report]], listed: list[Row]) -> None:
-        ended = [row for row in self._sacct([ticket.id for ticket in found]) if row.has_ended]
+        ended = [row for row in self._sacct(f"--jobs={','.join(ticket.id for ticket in found)}") if row.has_ended]
         for ticket, index, row in reversed(_elements(list(found), ended)):
             if index not in found[ticket]:
                 found[ticket][index] = self._with_ambiguity_noted(_report(ticket, index, row))
@@ -316,7 +334,7 @@ class SlurmEngine(Engine):
         reply = self._run("squeue", "--all", "--noheader", "--states=all", f"--Format={fields}", *filters)
         return [] if "Invalid job id" in reply.err else replies.parse_squeue(_checked(reply))
 
-    def _sacct(self, ids: Sequence[str]) -> list[Row]:
+    def _sacct(self, *selection: str) -> list[Row]:
         """Returns nothing if sacct fails, and then leaves it alone for a while, or for good if there is none."""
         if time.monotonic() < self._sacct_retry_at:
             return []
@@ -328,7 +346,7 @@ class SlurmEngine(Engine):
             flags = ["--allocations", "--duplicates", "--noheader", "--parsable", f"--delimiter={SEPARATOR}"]
             if clusters := options.environment().get("SLURM_CLUSTERS"):  # Unlike the others, sacct ignores it.
                 flags.append(f"--clusters={clusters}")
-            reply = self._run("sacct", *flags, f"--format={','.join(fields)}", f"--jobs={','.join(ids)}")
+            reply = self._run("sacct", *flags, f"--format={','.join(fields)}", *selection)
             return replies.parse_sacct(_checked(reply), len(fields))
         except Unanswered as error:
             is_absent = "storage is disabled" in str(error) or str(error).startswith("cannot run")
