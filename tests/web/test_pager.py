@@ -2,6 +2,7 @@
 
 import itertools
 
+import bars
 import msgspec
 import pytest
 from hypothesis import given, settings
@@ -126,6 +127,39 @@ def test_a_page_takes_its_colour_from_the_lines_before_and_tells_which_it_drew_o
     page = pager.page(pager.after(pager.after([0, 0], 2).end, 10), None)
     assert texts(page["lines"]) == ["end"] and page["lines"][0]["spans"][0].fg == 1
     assert [(one["back"], one["spans"][0].text) for one in page["redraws"]] == [(1, "b 2"), (2, "a 2")]
+
+
+@pytest.mark.parametrize("program", [bars.nested_tqdm, bars.rich_bars])
+def test_pages_of_any_size_leave_what_a_terminal_does(program, monkeypatch):
+    """The bars are redrawn for far longer than a page looks back."""
+    monkeypatch.setattr("jobtape._web.pager._WARM_UP_BYTES", 300)
+    writes = list(filter(None, bars.writes_of(program, steps=12)))
+    pager = pager_of([("stdout", data, 1000 * number) for number, (_, data) in enumerate(writes, 1)])
+    for count in (2, 7, 5000):
+        rows, origin, position = {}, 0, [0, 0]
+        while position != pager.settled:
+            page = pager.page(pager.after(position, count), None)
+            rows |= {origin + entry["row"]: entry for entry in page["redraws"] + page["lines"]}
+            origin, position = origin + page["moves"][0], page["end"]
+        entries = [rows[number] for number in sorted(rows)]
+        assert bars.trimmed(texts(entries)) == bars.in_terminal(writes)
+    # Each printed line has the time of its own write, and lies where a search finds it.
+    printed = [entry for entry in entries if texts([entry])[0].startswith("loss")]
+    times = [1000 * number for number, (_, data) in enumerate(writes, 1) if b"loss" in data]
+    assert all(time - 2000 <= entry["time_us"] <= time for time, entry in zip(times, printed, strict=True))
+    matches = pager.search(ViewerPattern("loss", False), None, False, 100)["matches"]
+    assert [(one["start"], one["time_us"]) for one in matches] == [(one["start"], one["time_us"]) for one in printed]
+    assert bars.trimmed(texts(matches)) == bars.trimmed(texts(printed))
+    assert all(pager.at_time(one["time_us"])[0] <= one["start"] for one in printed)
+
+
+def test_an_offset_counts_the_held_bytes_of_every_stream():
+    block = b"x" * 99 + b"\n"
+    pager = pager_of([(stream, block * 10, n * 1000) for n, stream in enumerate(["stderr"] * 50 + ["stdout"] * 50, 1)])
+    for offset, position in {0: [0, 0], 25_000: [0, 25_000], 90_000: [40_000, 50_000], 1 << 40: [50_000] * 2}.items():
+        assert pager.at_offset(offset) == pytest.approx(position, abs=200)
+    pager = pager_of([("stdout", block * 1000, 1)], keep="20000", segment_size=1000)
+    assert pager.at_offset(15_000) == [95_000, 0]
 
 
 def test_a_line_that_has_not_ended_is_kept_apart():

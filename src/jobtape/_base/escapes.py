@@ -138,11 +138,11 @@ _PLAIN = StyledText()
 
 
 class ScreenRow:
-    """A row of the screen, with a style for each character. Each change sets `is_drawn`, and a caller may clear it."""
+    """A row of the screen, with a style for each character. `drawn_by` numbers the line that last changed it."""
 
-    def __init__(self) -> None:
+    def __init__(self, drawn_by: int = -1) -> None:
         self.text = ""
-        self.is_drawn = False
+        self.drawn_by = drawn_by
         self._styles: list[StyledText] = []
 
     def draw(self, column: int, text: str, style: StyledText) -> None:
@@ -150,10 +150,9 @@ class ScreenRow:
         self._styles += [_PLAIN] * (column - len(self.text))
         self._styles[column:end] = [style] * len(text)
         self.text = self.text[:column].ljust(column) + text + self.text[end:]
-        self.is_drawn = True
 
     def erase_from(self, column: int) -> None:
-        self.text, self.is_drawn = self.text[:column], True
+        self.text = self.text[:column]
         del self._styles[column:]
 
     def spans(self, matches: Iterable[tuple[int, int]] = (), columns: slice = slice(None)) -> list[StyledText]:
@@ -174,24 +173,30 @@ class Screen:
 
     def __init__(self) -> None:
         self.rows: list[ScreenRow] = []
+        self.first_row = self.lines_fed = 0
         self._rows_up = -1  # This counts from the last row.
         self._column = 0
         self._style = _PLAIN
 
-    def feed(self, line: str) -> ScreenRow | None:
-        """Draws one line, which has no newline in it. Returns its row, unless it went over an earlier one."""
-        new = None
+    @property
+    def cursor_row(self) -> int:
+        """The row that the next line will begin on. The first line began on row 0, and those above are negative."""
+        return self.first_row + len(self.rows) - 1 - self._rows_up
+
+    def feed(self, line: str) -> None:
+        """Draws one line, which has no newline in it."""
         if self._rows_up < 0:
-            self.rows.append(new := ScreenRow())
+            self.rows.append(ScreenRow(self.lines_fed))
             self._rows_up = 0
         for index, part in enumerate(_ANY_CODE.split(line) if _CONTROL.search(line) else [line]):
             if index % 2:
                 self._apply_code(part)
             elif part:
                 self._row.draw(self._column, part, self._style)
+                self._row.drawn_by = self.lines_fed
                 self._column += len(part)
         self._rows_up, self._column = self._rows_up - 1, 0
-        return new
+        self.lines_fed += 1
 
     @property
     def _row(self) -> ScreenRow:
@@ -211,7 +216,8 @@ class Screen:
         count = max(1, count)
         if command in "AF":
             self._rows_up = min(self._rows_up + count, _MAX_ROWS_UP)
-            self.rows[:0] = [ScreenRow() for _ in range(self._rows_up + 1 - len(self.rows))]
+            self.rows[:0] = added = [ScreenRow() for _ in range(self._rows_up + 1 - len(self.rows))]
+            self.first_row -= len(added)
         elif command in "BE":
             self._rows_up = max(0, self._rows_up - count)
         if command in "AB":  # Without this limit, one long line would pad out every row that the cursor visits.
@@ -228,9 +234,11 @@ class Screen:
         # Clearing the whole screen is ignored: what it would hide is what people come to read.
         if mode == 0 or (mode, command) == (2, "K"):
             self._row.erase_from(0 if mode else self._column)
+            self._row.drawn_by = self.lines_fed
         if (mode, command) == (0, "J"):
             for row in self.rows[len(self.rows) - self._rows_up :]:
                 row.erase_from(0)
+                row.drawn_by = self.lines_fed
 
 
 @functools.lru_cache(maxsize=256)

@@ -30,7 +30,10 @@ class LineBlock(NamedTuple):
 
 
 class Line(NamedTuple):
-    """A line, a part of a long one, or a gap. It `is_drawn_over` if the next part of a progress bar replaces it."""
+    """A line, a part of a long one, or a gap. It `is_drawn_over` if the next part of a progress bar replaces it.
+
+    Its time is that of the text that it leaves on the screen, which follows its last carriage return.
+    """
 
     time_us: int
     stream: str
@@ -148,6 +151,12 @@ class BoundedLineReader(LineReader):
         line = next(self.lines(start, self.size), None) if start < cursor else None
         return line.end if line else start
 
+    def cursor_at(self, time_us: int) -> int:
+        """Returns the start of the first line whose time is no earlier. It may have begun before."""
+        cursor = super().cursor_at(time_us)
+        before = next(self.lines(self.line_start(cursor - 1), cursor), None) if cursor else None
+        return before.start if before and before.time_us >= time_us else cursor
+
     def settled_size(self) -> int:
         """Returns the size without a last line that may yet grow."""
         is_running, size = self.tape.state == RUNNING, self.size
@@ -162,9 +171,8 @@ class BoundedLineReader(LineReader):
                 continue
             bounds = list(cut_lines(block, block.start, block.end))
             for start, end in reversed(bounds) if limit < cursor else bounds:
-                data = block.data[start - block.start : end - block.start]
-                is_drawn_over = not data.endswith(b"\n") and self._is_redrawn_at(end)
-                yield Line(block.time_at(start), self.name, start, end, data, is_drawn_over)
+                is_drawn_over = not block.data.startswith(b"\n", end - 1 - block.start) and self._is_redrawn_at(end)
+                yield line_in(block, self.name, Span(start, end), is_drawn_over)
 
     def blocks(self, cursor: int, limit: int) -> Iterator[Frame | Gap]:
         """Yields what `lines` would, many lines at a time. Blocks begin small, since a reader seldom goes far."""
@@ -195,6 +203,12 @@ class BoundedLineReader(LineReader):
     def _is_redrawn_at(self, cursor: int) -> bool:
         frame = self.frame_at(cursor)
         return isinstance(frame, Frame) and frame.data.startswith(b"\r", cursor - frame.start)
+
+
+def line_in(block: Frame, stream: str, span: Span, is_drawn_over: bool = False) -> Line:
+    data = block.data[span.start - block.start : span.end - block.start]
+    drawn_from = data.rstrip(b"\r\n").rfind(b"\r") + 1
+    return Line(block.time_at(span.start + drawn_from), stream, *span, data, is_drawn_over)
 
 
 def cut_lines(block: Frame, start: int, end: int) -> Iterator[Span]:

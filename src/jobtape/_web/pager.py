@@ -2,19 +2,24 @@
 
 A position is a cursor for each stream, at a line's start. Pages that meet at a position hold each line
 once, in whichever direction they were read and whatever the clocks did.
+
+A line may draw over rows that earlier pages gave. So a page numbers each stream's rows from the one that the terminal's
+cursor is on at its start, and says how far the cursor moves. A row has the time and place of its last drawing.
 """
 
 import heapq
+import re
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from jobtape._base.escapes import Screen, ScreenRow, StyledText
+from jobtape._base.escapes import Screen
 from jobtape._base.units import KIB
 from jobtape._format import gaps
+from jobtape._format.keys import Span
 from jobtape._format.pieces import Frame
 from jobtape._format.records import Gap
-from jobtape._reading.lines import BoundedLineReader, Line, LineBlock, cut_lines
+from jobtape._reading.lines import BoundedLineReader, Line, LineBlock, cut_lines, line_in
 from jobtape._reading.search.matches import matching_spans
 from jobtape._reading.search.pattern import Pattern
 from jobtape._store.tape import StoredTape
@@ -25,6 +30,9 @@ Position = list[int]
 _WARM_UP_BYTES = 8 * KIB
 _EXCERPT_CHARS_BEFORE = 140
 _EXCERPT_CHARS = 400
+_ERASING = re.compile(rb"\x1b|\r(?!\n)")
+_MOST_GUESSES = 24
+_NEAR_ENOUGH_SHARE = 0.002
 
 
 class LineRange(NamedTuple):
@@ -70,6 +78,24 @@ class Pager:
             for reader, is_earlier in zip(self.readers, ties, strict=True)
         )
 
+    def at_offset(self, offset: int) -> Position:
+        """Returns a position that has about so many held bytes before it, in all of the streams together."""
+        held = [
+            gaps.subtract(Span(0, end), one.known_gaps()) for one, end in zip(self.readers, self.settled, strict=True)
+        ]
+        low, high = [0] * len(held), [sum(span.size for span in spans) for spans in held]
+        position, near_enough = self.settled, _NEAR_ENOUGH_SHARE * sum(high)
+        for guess in range(_MOST_GUESSES if offset < sum(high) else 0):
+            # Streams mostly grow in step, so the first guess is mostly right. After it, the widest range is halved.
+            at = max(range(len(held)), key=lambda at: high[at] - low[at])
+            into = (low[at] + high[at]) // 2 if guess else high[at] * offset // sum(high)
+            position = self.at_cursor(self.readers[at].name, _cursor_after(held[at], into))
+            before = list(map(_held_before, held, position))
+            if abs(sum(before) - offset) <= near_enough or (guess and before in (low, high)):
+                break
+            low, high = (before, high) if sum(before) < offset else (low, before)
+        return position
+
     def clamp(self, cursors: Iterable[int]) -> Position:
         return list(map(min, cursors, self.settled))
 
@@ -92,12 +118,19 @@ class Pager:
         screens = {
             one.name: _StreamScreen(one, at, pattern) for one, at in zip(self.readers, line_range.start, strict=True)
         }
-        drawn = [(line, screens[line.stream].feed(line)) for line in (*line_range.lines, *unended)]
-        entries = [screens[line.stream].entries_of(line, row) for line, row in drawn]
+        for line in line_range.lines:
+            screens[line.stream].feed(line)
+        moves = [screen.cursor_row for screen in screens.values()]
+        for line in unended:
+            screens[line.stream].feed(line, is_open=True)
+        rows = heapq.merge(*(screen.entries() for screen in screens.values()), key=lambda entry: entry[1]["time_us"])
+        entries: dict[str, list[object]] = {"lines": [], "open": [], "redraws": []}
+        for kind, entry in rows:
+            entries[kind].append(entry)
         return {
-            "lines": [one for ones in entries[: len(line_range.lines)] for one in ones],
-            "open": [one for ones in entries[len(line_range.lines) :] for one in ones],
-            "redraws": [redraw for screen in screens.values() for redraw in screen.redraws()],
+            **entries,
+            "moves": moves,
+            "open_rows": [screen.open_row for screen in screens.values()],
             "start": line_range.start,
             "end": line_range.end,
             "at_end": is_at_end,
@@ -121,7 +154,7 @@ class Pager:
                 break
         else:
             position = ends
-        return {"matches": matches, "next": None if position == ends else position}
+        return {"matches": matches, "next": None if position == ends else position, "settled": self.settled}
 
     def _open_lines(self, sizes: Position) -> list[Line]:
         tracks = map(BoundedLineReader.lines, self.readers, self.settled, sizes)
@@ -135,41 +168,73 @@ class _StreamScreen:
     """One stream's screen. The lines before the page are drawn first, for the colour and the cursor that they leave."""
 
     def __init__(self, reader: BoundedLineReader, cursor: int, pattern: Pattern | None) -> None:
-        self._stream, self._pattern, self._screen = reader.name, pattern, Screen()
+        self.open_row: int | None = None
+        self._pattern, self._screen = pattern, Screen()
         self._unknown_gaps = reader.unknown_gaps()
         for line in reader.lines(reader.line_start(max(0, cursor - _WARM_UP_BYTES)), cursor) if cursor else ():
-            self.feed(line)
-        for row in self._screen.rows:
-            row.is_drawn = False
-        self._rows_added = 0
+            self._draw(line)
+        self._origin, self._lines_before = self._screen.cursor_row, self._screen.lines_fed
+        self._first_new_row = self._first_open_row = self._row_count()
+        self._lines: list[Line] = []
+        self._gaps: list[tuple[str, dict[str, Any]]] = []
 
-    def feed(self, line: Line) -> ScreenRow | None:
+    @property
+    def cursor_row(self) -> int:
+        return self._screen.cursor_row - self._origin
+
+    def feed(self, line: Line, is_open: bool = False) -> None:
+        known = [line.content] if isinstance(line.content, Gap) else []
+        self._add_gaps(line, [gap for gap in self._unknown_gaps if gap.start == line.start == 0] + known, is_open)
+        if self._draw(line):
+            self._lines.append(line)
+            self.open_row = self.cursor_row - 1 if is_open else None
+        if not is_open:
+            self._first_open_row = self._row_count()
+        self._add_gaps(line, [gap for gap in self._unknown_gaps if line.start < gap.start <= line.end], is_open)
+
+    def entries(self) -> list[tuple[str, dict[str, Any]]]:
+        """Returns the JSON of each gap and of each row that the page drew, in order, with the list that it goes in."""
+        entries = list(self._gaps)
+        for number, row in enumerate(self._screen.rows, self._screen.first_row - self._origin):
+            if row.drawn_by < self._lines_before:
+                continue
+            line = self._lines[row.drawn_by - self._lines_before]
+            spans = row.spans(self._pattern.highlights(row.text) if self._pattern else ())
+            entry = _place_json(line) | {"row": number, "spans": spans}
+            if not row.text.strip() and isinstance(line.content, bytes) and _ERASING.search(line.content):
+                entry["erased"] = True
+            if number < self._first_new_row:
+                entries.append(("redraws", entry | {"back": self._first_new_row - number}))
+            else:
+                entries.append(("lines" if number < self._first_open_row else "open", entry))
+        return sorted(entries, key=lambda entry: entry[1]["row"])
+
+    def _draw(self, line: Line) -> bool:
         if isinstance(line.content, Gap) or line.is_drawn_over:
-            return None
-        return self._screen.feed(line.content.removesuffix(b"\n").decode(errors="replace"))
+            return False
+        self._screen.feed(line.content.removesuffix(b"\n").decode(errors="replace"))
+        return True
 
-    def entries_of(self, line: Line, row: ScreenRow | None) -> list[dict[str, Any]]:
-        """Returns the JSON of a line, unless it left no row, and of any gaps of unknown size that lie in it."""
-        entries = [self._gap(line, gap) for gap in self._unknown_gaps if gap.start == line.start == 0]
-        if isinstance(line.content, Gap):
-            entries.append(self._gap(line, line.content))
-        elif row:
-            self._rows_added += 1
-            entries.append(_place_json(line) | {"spans": self._spans(row)})
-        return entries + [self._gap(line, gap) for gap in self._unknown_gaps if line.start < gap.start <= line.end]
+    def _row_count(self) -> int:
+        return self._screen.first_row + len(self._screen.rows) - self._origin
 
-    def redraws(self) -> Iterator[dict[str, object]]:
-        """Yields the rows of earlier pages that this one drew over. `back` is 1 for the last of them."""
-        earlier = self._screen.rows[: len(self._screen.rows) - self._rows_added]
-        for back, row in enumerate(reversed(earlier), 1):
-            if row.is_drawn:
-                yield {"stream": self._stream, "back": back, "spans": self._spans(row)}
+    def _add_gaps(self, line: Line, found: Iterable[Gap], is_open: bool) -> None:
+        """A gap takes up no row. It stands above the one that the cursor is on."""
+        for gap in found:
+            entry = _place_json(line._replace(start=gap.start, end=gap.end)) | {"gap": gaps.explain(gap)}
+            self._gaps.append(("open" if is_open else "lines", entry | {"row": self.cursor_row}))
 
-    def _spans(self, row: ScreenRow) -> list[StyledText]:
-        return row.spans(self._pattern.highlights(row.text) if self._pattern else ())
 
-    def _gap(self, line: Line, gap: Gap) -> dict[str, Any]:
-        return _place_json(line._replace(start=gap.start, end=gap.end)) | {"gap": gaps.explain(gap)}
+def _held_before(held: Sequence[Span], cursor: int) -> int:
+    return sum(max(0, min(cursor, span.end) - span.start) for span in held)
+
+
+def _cursor_after(held: Sequence[Span], count: int) -> int:
+    for span in held:
+        if count < span.size:
+            return span.start + count
+        count -= span.size
+    return held[-1].end if held else 0
 
 
 def _search_steps(
@@ -188,10 +253,10 @@ def _search_steps(
 def _matching_lines(stream: str, block: Frame, pattern: Pattern) -> Iterator[Line]:
     # Of a long line, each part counts alone.
     for line in matching_spans(pattern, LineBlock(block.start, block.data)):
-        for part in cut_lines(block, *line):
-            data = block.data[part.start - block.start : part.end - block.start]
-            if part == line or any(matching_spans(pattern, LineBlock(0, data))):
-                yield Line(block.time_at(part.start), stream, *part, data)
+        for span in cut_lines(block, *line):
+            part = line_in(block, stream, span)
+            if span == line or (isinstance(part.content, bytes) and pattern.matching_lines(part.content)):
+                yield part
 
 
 def _match_json(line: Line, pattern: Pattern) -> dict[str, object]:
@@ -201,7 +266,8 @@ def _match_json(line: Line, pattern: Pattern) -> dict[str, object]:
     if b"\r" in (data := data.rstrip(b"\r\n")):
         states = list(matching_spans(pattern, LineBlock(0, data.replace(b"\r", b"\n"))))
         data = data[slice(*states[-1])] if states else data
-    row = Screen().feed(data.removesuffix(b"\n").decode(errors="replace")) or ScreenRow()
+    (screen := Screen()).feed(data.removesuffix(b"\n").decode(errors="replace"))
+    row = max(screen.rows, key=lambda row: (bool(pattern.highlights(row.text)), len(row.text)))
     highlights = pattern.highlights(row.text)
     first = max(0, highlights[0][0] - _EXCERPT_CHARS_BEFORE) if highlights else 0
     return _place_json(line) | {"spans": row.spans(highlights, slice(first, first + _EXCERPT_CHARS))}

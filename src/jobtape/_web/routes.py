@@ -61,7 +61,7 @@ class JsonRoutes:
             "stacks": Route(self._stacks, "list", "ref"),
             "tape": Route(self._tape, "read", "ref"),
             "read": Route(self._read, "read", "ref stream cursor max_bytes"),
-            "lines": Route(self._lines, "read", "ref stream after before in cursor time_us limit q regex"),
+            "lines": Route(self._lines, "read", "ref stream after before in cursor time_us offset limit q regex"),
             "search": Route(self._search, "search", "ref stream q regex from backward limit"),
         }
 
@@ -172,8 +172,8 @@ class JsonRoutes:
         return Tape(lambda: stored).read(query.stream(stored), query.number("cursor") or 0, max_bytes)
 
     def _lines(self, query: Query) -> object:
-        if sum(query.text(name) is not None for name in ("after", "before", "cursor", "time_us")) > 1:
-            raise InvalidArgument("give just one of after, before, cursor and time_us")
+        if sum(query.text(name) is not None for name in ("after", "before", "cursor", "time_us", "offset")) > 1:
+            raise InvalidArgument("give just one of after, before, cursor, time_us and offset")
         tape, count = self._store.tape(query.required("ref")), query.limit(200, limits.LINES_PER_PAGE)
         streams, pattern = query.streams(tape), query.pattern(text) if (text := query.text("q")) else None
         pager = Pager(tape, streams)
@@ -185,10 +185,13 @@ class JsonRoutes:
             middle = pager.at_cursor(stream, cursor)
         elif (time_us := query.number("time_us")) is not None:
             middle = pager.at_time(time_us)
+        elif (offset := query.number("offset")) is not None:
+            middle = pager.at_offset(offset)
         else:
             before = pager.clamp(query.position("before", streams) or pager.settled)
             return pager.page(pager.before(before, count), pattern)
-        return pager.page(pager.before(middle, count // 2).then(pager.after(middle, count - count // 2)), pattern)
+        around = pager.before(middle, count // 2).then(pager.after(middle, count - count // 2))
+        return pager.page(around, pattern) | {"middle": middle}
 
     def _search(self, query: Query) -> object:
         tape, pattern = self._store.tape(query.required("ref")), query.pattern(query.required("q"))

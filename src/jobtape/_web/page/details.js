@@ -53,7 +53,7 @@ function downloads({ ref, streams }) {
     );
     return h("div", "pair", link, h("span", "muted", amount));
   });
-  return h("section", {}, h("h2", {}, "Download"), ...rows);
+  return h("section", {}, h("h2", {}, "Download"), h("div", "downloads", ...rows));
 }
 
 /** @param {Tape} tape */

@@ -40,7 +40,7 @@ export function update(parent, ...children) {
     if (!node.isEqualNode(parent.childNodes[index])) parent.childNodes[index].replaceWith(node);
   }
   if (focused && !focused.isConnected) {
-    const alike = [...parent.querySelectorAll("a, button")].find((one) => identity(one) === identity(focused));
+    const alike = [...parent.querySelectorAll("a, button, input")].find((one) => identity(one) === identity(focused));
     if (alike instanceof HTMLElement) alike.focus({ preventScroll: true });
   }
 }

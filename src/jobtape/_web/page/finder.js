@@ -1,6 +1,6 @@
 /** Searching the whole tape: stepping from match to match, as in less, and a list of them all. */
 
-import { get, Latest, Refusal } from "./api.js";
+import { get, Latest, Refusal, repeat, unlessAborted } from "./api.js";
 import { h, update } from "./dom.js";
 import { clock, grouped } from "./format.js";
 import { styled } from "./rows.js";
@@ -10,6 +10,8 @@ import { button, toast } from "./widgets.js";
 /** @import { Line } from "./types.js" */
 
 const MATCHES_LISTED = 200;
+const MOST_LISTED_UNASKED = 2000;
+const RECOUNT_MS = 1000;
 
 export class Finder {
   field = h("input", {
@@ -37,6 +39,8 @@ export class Finder {
   /** @type {Line[]} */
   #matches = [];
   #hasAll = false;
+  /** @type {{settled: number[], bytes: number} | null} How far the list goes, once it has caught up. */
+  #listedTo = null;
   #listedFor = "";
 
   /** @param {Log} log @param {AbortSignal} signal @param {(hasList: boolean) => void} onList */
@@ -45,6 +49,7 @@ export class Finder {
     this.onList = onList;
     this.stepping = new Latest(signal);
     this.listing = new Latest(signal);
+    repeat(() => this.#keepUp(), signal);
     this.field.oninput = () => this.field.value || this.clear();
     this.field.onkeydown = (event) => {
       if (event.key !== "Enter") return;
@@ -104,24 +109,40 @@ export class Finder {
     this.#listFrom(null);
   }
 
-  /** @param {number[] | null} from @returns {Promise<void>} */
-  async #listFrom(from) {
-    const most = this.#matches.length + MATCHES_LISTED;
-    for await (const { matches, next } of this.#scan(
-      this.log.search,
-      from,
-      false,
-      MATCHES_LISTED,
-      this.listing.begin(),
-      this.#below,
-    )) {
+  /** Lists the matches in new output. @returns {Promise<number>} The milliseconds until it is worth asking again. */
+  async #keepUp() {
+    const listed = this.#listedTo;
+    if (!listed || listed.bytes >= sum(this.log.sizes)) return RECOUNT_MS;
+    if (this.#matches.length < MOST_LISTED_UNASKED) await this.#listFrom(listed.settled, false).catch(unlessAborted);
+    else {
+      [this.#hasAll, this.#listedTo] = [false, null];
+      this.#offerMore(listed.settled);
+      this.#count(false);
+    }
+    return RECOUNT_MS;
+  }
+
+  /** @param {number[] | null} from @param {boolean} isAsked Otherwise the list stays put. @returns {Promise<void>} */
+  async #listFrom(from, isAsked = true) {
+    const most = isAsked ? this.#matches.length + MATCHES_LISTED : MOST_LISTED_UNASKED;
+    const [bytes, signal] = [sum(this.log.sizes), this.listing.begin()];
+    this.#listedTo = null;
+    for await (const page of this.#scan(this.log.search, from, false, MATCHES_LISTED, signal, this.#below)) {
+      // A line that had not ended is searched again.
+      const known = new Set(this.#matches.map(({ stream, start }) => `${start} ${stream}`));
+      const matches = page.matches.filter(({ stream, start }) => !known.has(`${start} ${stream}`));
+      const { next, settled } = page;
       this.#matches.push(...matches);
       this.#list.append(...matches.map((match) => this.#entryFor(match)));
-      this.#hasAll = !next;
-      this.#count();
-      if (!next || this.#matches.length >= most)
-        return this.#below.replaceChildren(...(next ? [button("List more", "", () => this.#listFrom(next))] : []));
+      [this.#hasAll, this.#listedTo] = [!next, next ? null : { settled, bytes }];
+      this.#count(isAsked);
+      if (!next || this.#matches.length >= most) return this.#offerMore(next);
     }
+  }
+
+  /** @param {number[] | null} next */
+  #offerMore(next) {
+    this.#below.replaceChildren(...(next ? [button("List more", "", () => this.#listFrom(next))] : []));
   }
 
   /**
@@ -131,7 +152,7 @@ export class Finder {
    * @param {number} limit
    * @param {AbortSignal} signal
    * @param {HTMLElement} progress
-   * @returns {AsyncGenerator<{matches: Line[], next: number[] | null}>}
+   * @returns {AsyncGenerator<{matches: Line[], next: number[] | null, settled: number[]}>}
    */
   async *#scan(search, from, backward, limit, signal, progress) {
     const { tape, streams, sizes } = this.log;
@@ -165,21 +186,21 @@ export class Finder {
     this.#count();
   }
 
-  #count() {
+  #count(isToScroll = true) {
     const { focus } = this.log;
     const at = this.#matches.findIndex(({ stream, start }) => stream === focus?.stream && start === focus.cursor);
     const total = `${grouped(this.#matches.length)}${this.#hasAll ? "" : "+"}`;
     update(this.#status, this.#matches.length > 0 && (at < 0 ? `${total} matches` : `${at + 1} of ${total}`));
     this.#list.querySelector(".current")?.classList.remove("current");
     this.#list.children[at]?.classList.add("current");
-    this.#list.children[at]?.scrollIntoView({ block: "nearest" });
+    if (isToScroll) this.#list.children[at]?.scrollIntoView({ block: "nearest" });
   }
 
   /** @param {string} message */
   #fail(message) {
     this.stepping.begin();
     this.listing.begin();
-    [this.#listedFor, this.#matches] = ["", []];
+    [this.#listedFor, this.#matches, this.#listedTo] = ["", [], null];
     this.onList(false);
     update(this.#status, message && h("span", "error", message));
     if (!this.log.search.q) return;

@@ -23,9 +23,9 @@ export function goToField(log, scrubber) {
     event.preventDefault();
     const text = field.value.trim();
     const mark = marks().find(({ name }) => name === text);
-    const day = moment((log.topRow()?.line.time_us ?? microseconds(log.tape.start_time)) / 1000).slice(0, 10);
-    const spelled = /^\d\d?:\d\d(:\d\d)?$/.test(text) ? `${day} ${text.replace(/^\d:/, "0$&")}` : text;
-    const time = /^\d{4}-\d\d-\d\d[ T]/.test(spelled) ? Date.parse(spelled.replace(" ", "T")) : Number.NaN;
+    const isOfDay = /^\d\d?:\d\d(:\d\d)?$/.test(text);
+    const isDated = /^\d{4}-\d\d-\d\d[ T]/.test(text);
+    const time = isOfDay ? timeOfDay(text, log) : isDated ? Date.parse(text.replace(" ", "T")) : Number.NaN;
     if (mark) log.showTime(microseconds(mark.time));
     else if (/^\d+(\.\d+)?%?$/.test(text)) scrubber.seek(Number.parseFloat(text) / 100);
     else if (time >= 0) log.showTime(time * 1000);
@@ -34,4 +34,17 @@ export function goToField(log, scrubber) {
     log.element.focus();
   };
   return { field, element: h("form", { className: "go-to", onsubmit }, field, options) };
+}
+
+/** Of the days that the attempt ran at that time, this takes the one nearest the view. @param {string} text @param {Log} log */
+function timeOfDay(text, log) {
+  const [start, end] = [log.tape.start_time, log.tape.end_time].map((time) => (time ? Date.parse(time) : Date.now()));
+  const here = (log.topRow()?.line.time_us ?? start * 1000) / 1000;
+  const times = [0, -1, 1].map((days) => {
+    const day = new Date(here);
+    day.setDate(day.getDate() + days);
+    return Date.parse(`${moment(day.getTime()).slice(0, 10)}T${text.replace(/^\d:/, "0$&")}`);
+  });
+  const outside = (/** @type {number} */ time) => Math.max(0, start - time, time - end);
+  return times.sort((one, other) => outside(one) - outside(other) || Math.abs(one - here) - Math.abs(other - here))[0];
 }

@@ -5,15 +5,17 @@
 
 import { get, Latest, repeat, unlessAborted } from "./api.js";
 import { h, update } from "./dom.js";
+import { labelsOf } from "./streams.js";
 import { RowWindow } from "./window.js";
 
 /** @import { Page, Place, Query, Tape } from "./types.js" */
 
 const PAGE_LINES = 200;
 const MOST_PAGE_LINES = 5000;
-const ROWS_BEYOND_VIEW = 500;
+const ROWS_BEYOND_VIEW = 400;
 const MARGIN_PIXELS = 1200;
 const FOCUS_SHARE = 0.4;
+const ANCHOR_ROWS = 30;
 const BUSY_MS = 150;
 const IDLE_MS = 700;
 
@@ -35,6 +37,7 @@ export class Log {
   #isReading = true;
   #scrolledTo = 0;
   #knownState = "";
+  #drawnUpTo = "";
 
   /** @param {Tape} tape @param {string[]} streams @param {AbortSignal} signal @param {() => void} onChange */
   constructor(tape, streams, signal, onChange) {
@@ -88,6 +91,14 @@ export class Log {
     });
   }
 
+  /** @param {number} offset How many held bytes should lie above the view. */
+  showOffset(offset) {
+    return this.#show({ offset }, (window, { middle = [] }) => {
+      const row = window.rows.find(({ line }) => line.start >= middle[window.streams.indexOf(line.stream)]);
+      return this.#topFor(row?.element, 0);
+    });
+  }
+
   /** Reads the same part again, for other streams or another highlight. */
   reload() {
     const line = this.topRow()?.line;
@@ -113,32 +124,37 @@ export class Log {
     if (!window) return null;
     if (!row || this.focus?.end === undefined)
       return isBackward && this.isPinned ? null : window.positionBefore(isBackward ? last + 1 : first);
-    const index = window.rows.includes(row) ? window.rows.indexOf(row) : window.rows.length;
     const { stream, cursor, end } = this.focus;
-    return window.positionBefore(index).with(this.streams.indexOf(stream), isBackward ? cursor : end);
+    return window
+      .positionBefore(window.rows.indexOf(row))
+      .with(this.streams.indexOf(stream), isBackward ? cursor : end);
   }
 
   /** @param {() => void} change Whatever it does to the rows, those in view stay where they are. */
   reflow(change) {
     this.#onScroll();
-    const anchor = (this.focusedRow() ?? this.topRow())?.element;
-    const before = anchor?.getBoundingClientRect().top ?? 0;
+    // A row that is drawn over moves away, so the first one that stays is the anchor.
+    const { first } = this.#indexes();
+    const rows = [this.focusedRow(), ...(this.window?.rows.slice(first, first + ANCHOR_ROWS) ?? [])];
+    const anchors = rows.flatMap((row) => (row ? [{ row, top: row.element.getBoundingClientRect().top }] : []));
     change();
     this.#decorate();
-    const shift = anchor?.isConnected ? anchor.getBoundingClientRect().top - before : 0;
+    const anchor = anchors.find(({ row }) => row.element.isConnected);
+    const shift = anchor ? anchor.row.element.getBoundingClientRect().top - anchor.top : 0;
     if (this.isPinned || shift) this.#scrollTo(this.isPinned ? Infinity : this.element.scrollTop + shift);
     this.onChange();
   }
 
-  /** @param {Query} where @param {(window: RowWindow) => number} topOf @param {() => boolean} isStillWanted */
+  /** @param {Query} where @param {(window: RowWindow, page: Page) => number} topOf @param {() => boolean} isStillWanted */
   async #show(where, topOf, isStillWanted = () => true) {
     const signal = this.latest.begin();
     const page = await this.#read(where, PAGE_LINES, signal);
     if (!page || !isStillWanted()) return;
-    this.window = new RowWindow(this.tape.ref, this.streams, page);
+    this.window = new RowWindow(this.tape.ref, this.streams, labelsOf(this.tape), page);
+    this.#drawnUpTo = String(page.sizes);
     this.element.replaceChildren(this.window.element, this.#below);
     this.#decorate();
-    const top = topOf(this.window);
+    const top = topOf(this.window, page);
     this.#decorate();
     this.#scrollTo(top);
     this.isPinned =
@@ -174,8 +190,8 @@ export class Log {
     if (!window || !this.isLive || this.#isReading || isAway) return BUSY_MS;
     const page = await this.#read({ after: window.end.join() }, PAGE_LINES, this.latest.signal);
     if (!page) return BUSY_MS;
-    const shown = [window.end, window.open.map(({ line }) => line.end)];
-    const hasGrown = String(shown) !== String([page.end, page.open.map((line) => line.end)]);
+    const hasGrown = String(window.end) !== String(page.end) || this.#drawnUpTo !== String(page.sizes);
+    this.#drawnUpTo = String(page.sizes);
     const isPinned = () => this.isPinned;
     if (isPinned() && !page.at_end) await this.#show({}, () => Infinity, isPinned);
     else if (hasGrown || !this.isLive) this.#add(window, page, false);
@@ -187,13 +203,8 @@ export class Log {
   #add(window, page, isUp) {
     this.reflow(() => {
       const { first, last } = this.#indexes();
-      if (isUp) {
-        if (!this.isPinned) window.dropFrom(last + ROWS_BEYOND_VIEW);
-        window.prepend(page);
-      } else {
-        window.dropBefore(first - ROWS_BEYOND_VIEW);
-        window.append(page);
-      }
+      if (isUp) window.prepend(page, this.isPinned ? Infinity : last + ROWS_BEYOND_VIEW);
+      else window.append(page, first - ROWS_BEYOND_VIEW);
     });
   }
 
@@ -215,7 +226,7 @@ export class Log {
       this.element.querySelector(`.${name}`)?.classList.remove(name);
       if (place) window.rowAt(place)?.element.classList.add(name);
     }
-    const isEmpty = window.isAtStart && !window.rows.length && !window.open.length;
+    const isEmpty = window.isAtStart && !window.rows.length;
     this.#below.classList.toggle("nothing", isEmpty);
     update(this.#below, window.isAtEnd && farewell(this.tape, this.isLive, isEmpty));
   }

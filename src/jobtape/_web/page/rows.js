@@ -12,8 +12,8 @@ const SWITCHES = ["bold", "dim", "italic", "underline", "match"];
 export class Row {
   #text = h("span", "text");
 
-  /** @param {Line} line @param {string} ref */
-  constructor(line, ref) {
+  /** @param {Line} line @param {string} ref @param {string} name What a watched file is called. */
+  constructor(line, ref, name) {
     this.line = line;
     const { stream, start, time_us, gap } = line;
     const time = Math.floor(time_us / 1000);
@@ -21,15 +21,10 @@ export class Row {
     const href = linkTo({ tape: ref, in: stream, at: start });
     this.link = h("a", { className: "time", href, title, tabIndex: -1 }, clock(time));
     const isFile = stream.startsWith("file:");
-    const label = isFile && h("span", { className: "file", title: stream }, stream.slice(5).split("/").at(-1));
+    const label = isFile && h("span", { className: "file", title: stream }, name);
     const kind = gap ? "gap" : isFile ? "watched" : stream === "stderr" ? "stderr" : "";
     this.element = h("div", `row ${kind}`, this.link, label, this.#text);
-    this.draw(gap ? [{ text: `${stream}: ${gap}` }] : (line.spans ?? []));
-  }
-
-  /** @param {Span[]} spans */
-  draw(spans) {
-    this.#text.replaceChildren(...spans.map(styled));
+    this.#text.append(...(gap ? [`${stream}: ${gap}`] : (line.spans ?? []).map(styled)));
   }
 
   /** Where a place is on the screen, since a row may be larger than the view. @param {Place & {end?: number}} place */

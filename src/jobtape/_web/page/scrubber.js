@@ -61,10 +61,8 @@ export class Scrubber {
     const top = share * (1 - extent);
     if (start <= top && top + extent <= end)
       return log.element.scrollTo(0, ((top - start) / (end - start)) * log.element.scrollHeight);
-    const main = this.#main();
-    let cursor = Math.floor(top * heldBefore(main, main.size));
-    for (const gap of main.gaps) if (gap.start <= cursor) cursor += gap.end - gap.start;
-    return log.showPlace({ stream: main.name, cursor }, false);
+    const total = this.#streams().reduce((sum, stream) => sum + heldBefore(stream, stream.size), 0);
+    return log.showOffset(Math.floor(top * total));
   }
 
   /** @param {PointerEvent} down */
@@ -112,7 +110,7 @@ export class Scrubber {
     return streams.map((name, at) => ({ name, size: sizes[at] ?? 0, gaps: tape.streams[name]?.gaps ?? [] }));
   }
 
-  /** The largest stream stands for all. */
+  /** The largest stream stands for all, in placing gaps. */
   #main() {
     return this.#streams().reduce((one, other) => (other.size > one.size ? other : one));
   }

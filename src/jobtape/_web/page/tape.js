@@ -10,6 +10,7 @@ import { goToField } from "./goto.js";
 import { Log } from "./log.js";
 import { Scrubber } from "./scrubber.js";
 import { StackCard } from "./stacks.js";
+import { StreamPicker } from "./streams.js";
 import { badge, button, classOf, linkTo, Preference, setTrail, toast } from "./widgets.js";
 
 /** @import { Finding, Place, Tape, View } from "./types.js" */
@@ -43,12 +44,10 @@ export async function tapeView(root, address, signal) {
 class Deck {
   #heading = h("div", "facts");
   #finding = h("div");
-  #streams = h("div", { className: "segments", role: "group", ariaLabel: "Streams" });
+  #streams = new StreamPicker(() => this.#applyStreams());
   #details = h("div");
   #position = h("span", "muted");
   #follow = button("Follow", "Go to the end, and stay there (G)", () => this.log.showEnd(), false);
-  /** @type {Set<string>} */
-  #hiddenStreams = new Set();
   #hasMoved = false;
 
   /** @param {HTMLElement} root @param {Tape} tape @param {AbortSignal} signal */
@@ -64,7 +63,7 @@ class Deck {
     this.goTo = goToField(this.log, this.scrubber);
     this.switches = {
       w: this.#switch("Wrap", "Wrap long lines (w)", true),
-      t: this.#switch("Times", "Show when each line began (t)", true),
+      t: this.#switch("Times", "Show when each line was written (t)", true),
       i: this.#switch("Details", "Plots, downloads and the command (i)", innerWidth >= 1100),
     };
     const ends = h(
@@ -78,7 +77,13 @@ class Deck {
       this.#heading,
       this.#finding,
       this.stacks.element,
-      h("div", "bar tools", this.finder.element, this.#streams, h("div", "segments", ...Object.values(this.switches))),
+      h(
+        "div",
+        "bar tools",
+        this.finder.element,
+        this.#streams.element,
+        h("div", "segments", ...Object.values(this.switches)),
+      ),
       h(
         "div",
         "panes",
@@ -145,7 +150,7 @@ class Deck {
   #showEvidence() {
     const { evidence } = this.log;
     if (!evidence) return;
-    if (this.#hiddenStreams.delete(evidence.stream)) this.#applyStreams();
+    if (this.#streams.hidden.delete(evidence.stream)) this.#applyStreams();
     return this.log.showPlace(evidence);
   }
 
@@ -157,7 +162,8 @@ class Deck {
       const properties = { href, title: `${state} on ${host}`, ariaCurrent: id === tape.id ? "page" : null };
       return h("a", properties, h("span", `badge ${classOf(state)}`), `Attempt ${attempt}`);
     });
-    const facts = [tape.ending, tape.host && `on ${tape.host}`, `started ${moment(tape.start_time)}`, elapsed(tape)];
+    const host = tape.host && h("span", {}, "on ", h("a", { href: linkTo({ host: tape.host }) }, tape.host));
+    const facts = [tape.ending, host, `started ${moment(tape.start_time)}`, elapsed(tape)];
     update(
       this.#heading,
       badge(tape.state),
@@ -165,12 +171,7 @@ class Deck {
       quiet(tape.quiet_s) && h("span", "tag cancelled", quiet(tape.quiet_s)),
       tabs.length > 1 && h("nav", { className: "segments", ariaLabel: "Attempts" }, ...tabs),
     );
-    const chips = Object.entries(tape.streams).map(([name, stream]) => {
-      const chip = button(name, `Show or hide ${name}`, () => this.#toggleStream(name), !this.#hiddenStreams.has(name));
-      chip.append(h("span", "muted", size(stream.size)));
-      return Object.assign(chip, { name });
-    });
-    update(this.#streams, ...chips);
+    this.#streams.draw(tape);
     if (!this.#details.querySelector("svg:hover")) update(this.#details, ...detailsOf(tape));
   }
 
@@ -184,15 +185,8 @@ class Deck {
     this.#follow.ariaPressed = String(log.isLive && log.isPinned);
   }
 
-  /** @param {string} name Hiding the last stream that is shown brings back all the others instead. */
-  #toggleStream(name) {
-    if (this.log.streams.length === 1 && this.log.streams[0] === name) this.#hiddenStreams.clear();
-    else if (!this.#hiddenStreams.delete(name)) this.#hiddenStreams.add(name);
-    this.#applyStreams();
-  }
-
   #applyStreams() {
-    this.log.streams = Object.keys(this.log.tape.streams).filter((name) => !this.#hiddenStreams.has(name));
+    this.log.streams = Object.keys(this.log.tape.streams).filter((name) => !this.#streams.hidden.has(name));
     this.log.reload();
     this.finder.relist();
     this.#draw();
@@ -258,7 +252,7 @@ class Deck {
       signal,
     );
     pane.onclick = (event) => {
-      const row = log.window && [...log.window.rows, ...log.window.open].find(({ link }) => link === event.target);
+      const row = log.window?.rows.find(({ link }) => link === event.target);
       if (!row || event.ctrlKey || event.metaKey) return;
       event.preventDefault();
       this.#copyLink(row);

@@ -108,13 +108,15 @@
  *
  * @typedef {"bold" | "dim" | "italic" | "underline" | "inverse" | "match"} Switch
  * @typedef {{text: string, fg?: number | string, bg?: number | string} & Partial<Record<Switch, boolean>>} Span
- * @typedef {{stream: string, start: number, end: number, time_us: number, spans?: Span[], gap?: string}} Line
- * @typedef {{stream: string, back: number, spans: Span[]}} Redraw
+ * @typedef {{stream: string, start: number, end: number, time_us: number, row: number, spans?: Span[], gap?: string, erased?: boolean}} Line
  *
  * @typedef {object} Page
  * @property {Line[]} lines
  * @property {Line[]} open
- * @property {Redraw[]} redraws
+ * @property {Line[]} redraws
+ * @property {number[]} moves
+ * @property {(number | null)[]} open_rows
+ * @property {number[]} [middle]
  * @property {number[]} start
  * @property {number[]} end
  * @property {number[]} sizes
