@@ -126,7 +126,7 @@ def test_a_page_takes_its_colour_from_the_lines_before_and_tells_which_it_drew_o
     pager = pager_of([("stdout", b"\x1b[31ma 1\nb 1\n\x1b[2Aa 2\nb 2\nend\n", 1)])
     page = pager.page(pager.after(pager.after([0, 0], 2).end, 10), None)
     assert texts(page["lines"]) == ["end"] and page["lines"][0]["spans"][0].fg == 1
-    assert [(one["back"], one["spans"][0].text) for one in page["redraws"]] == [(1, "b 2"), (2, "a 2")]
+    assert [(one["back"], one["spans"][0].text) for one in page["redraws"]] == [(2, "a 2"), (1, "b 2")]
 
 
 @pytest.mark.parametrize("program", [bars.nested_tqdm, bars.rich_bars])

@@ -3,6 +3,7 @@
 server            listening, and routing a request
 guards, limits    who may ask, and for what; what a request may cost
 routes            the routes that answer with one JSON document
+task_lists        a job's tasks: narrowed, sorted, and with picked columns
 pager             pages of a tape's lines, and searching them
 streaming         downloads and server-sent events
 ray               Ray's Jobs protocol

@@ -1,7 +1,9 @@
 """Checks a request's sender and its parameters. Other users share this host, and other sites the browser."""
 
+import base64
 import hashlib
 import hmac
+import importlib.resources
 from collections.abc import Collection
 from urllib.parse import urlsplit
 
@@ -16,8 +18,12 @@ from jobtape._reading.search.pattern import ViewerPattern
 from jobtape._store.tape import StoredTape
 from jobtape._web import limits
 
+# The page has one script within it, which adds a slash to a prefix that lacks one. No file could be found without that.
+_INDEX = importlib.resources.files("jobtape._web").joinpath("page/index.html").read_bytes()
+_SCRIPT_HASH = base64.b64encode(hashlib.sha256(_INDEX.split(b"<script>")[1].split(b"</script>")[0]).digest()).decode()
 _POLICY = (
-    "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "
+    f"default-src 'none'; script-src 'self' 'sha256-{_SCRIPT_HASH}'; "
+    "style-src 'self'; img-src 'self'; connect-src 'self'; "
     "base-uri 'none'; form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'"
 )
 HEADERS = [
@@ -68,7 +74,7 @@ class AccessGuard:
         if any(_equals(cookie, self._cookie) for cookie in cookies):
             return
         if scheme.lower() == "bearer":
-            raise HTTPException(403, "that is not this server's token")
+            raise HTTPException(403, "that is not this server's token", {"www-authenticate": "Bearer"})
         message = "this needs the token that jobtape serve printed, as in: Authorization: Bearer TOKEN"
         raise HTTPException(401, message, {"www-authenticate": "Bearer"})
 
@@ -134,6 +140,16 @@ class Query:
             if state not in STATES:
                 raise InvalidArgument(f"there is no state {state!r}; there are {', '.join(STATES)}")
         return states
+
+    def words(self) -> tuple[str, ...]:
+        return tuple((self.text("q") or "").casefold().split())
+
+    def texts(self, name: str) -> tuple[str, ...]:
+        """Returns the values of a parameter that may be given a few times."""
+        texts = tuple(filter(None, self._parameters.getlist(name)))
+        if len(texts) > limits.COLUMNS or any(len(text) > limits.PATTERN_CHARS for text in texts):
+            raise InvalidArgument(f"{name} can be given {limits.COLUMNS} times, with {limits.PATTERN_CHARS} characters")
+        return texts
 
     def stream(self, tape: StoredTape) -> str:
         tape.check_stream(name := self.text("stream") or STDOUT)

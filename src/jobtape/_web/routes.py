@@ -1,6 +1,6 @@
 """The routes that answer with one JSON document. Each runs on a thread."""
 
-import itertools
+import heapq
 import math
 import time
 from collections.abc import Callable
@@ -12,15 +12,16 @@ import jobtape
 from jobtape._api.tape import Tape
 from jobtape._base.errors import InvalidArgument
 from jobtape._base.units import MIB
-from jobtape._batch.host_survey import node_json, survey
+from jobtape._batch.host_survey import failures_on, node_json, survey
 from jobtape._diagnosis import tapes
-from jobtape._diagnosis.findings import Evidence, explain
-from jobtape._diagnosis.rules import load_rules
+from jobtape._diagnosis.diagnosis import diagnose
+from jobtape._diagnosis.findings import Evidence, explain, summary_of
+from jobtape._diagnosis.rules import Rulebook, load_rules
 from jobtape._diagnosis.targets import MAX_BYTES_PER_LOG
 from jobtape._format import hangs
 from jobtape._format.records import RUNNING
 from jobtape._jobs import stacks, summaries, usage
-from jobtape._jobs.job import StoredJob
+from jobtape._jobs.job import StoredJob, StoredTask
 from jobtape._jobs.refs import Ref, parse_ref
 from jobtape._jobs.verdict_pages import element_named
 from jobtape._reading.marks import marks_of
@@ -29,6 +30,7 @@ from jobtape._web import limits
 from jobtape._web.guards import Query
 from jobtape._web.pager import Pager
 from jobtape._web.shared_store import JobSnapshot, SharedStore, StaleCache
+from jobtape._web.task_lists import TaskChoice, TaskLists, attempt_json, has_all
 
 _SURVEY_FRESH_S = 2.0
 _ANSWERS_HELD = 64
@@ -49,13 +51,15 @@ class JsonRoutes:
         self._store_flag = store_flag
         self._findings = StaleCache[tuple[object, object]](lambda _: 0, _ANSWERS_HELD)
         self._surveys = StaleCache[object](lambda _: _SURVEY_FRESH_S, _ANSWERS_HELD)
+        self._task_lists = TaskLists()
         self.routes = {
             "server": Route(self._server, "read"),
             "jobs": Route(self._jobs, "list", "state q after limit hurry"),
             "job": Route(self._job, "list", "job"),
-            "tasks": Route(self._tasks, "list", "job state host q after limit"),
+            "tasks": Route(self._tasks, "list", "job state host q pick sort after limit"),
             "overview": Route(self._overview, "list", "job"),
             "nodes": Route(self._nodes, "list", "job"),
+            "failures": Route(self._failures, "diagnose", "host"),
             "findings": Route(self._findings_json, "diagnose", "ref max_bytes"),
             "usage": Route(self._usage, "diagnose", "job"),
             "stacks": Route(self._stacks, "list", "ref"),
@@ -70,7 +74,7 @@ class JsonRoutes:
 
     def _jobs(self, query: Query) -> object:
         """Returns a page of jobs. It is cut short if few jobs match and many have to be read."""
-        states, words, count = query.states(), _words(query), query.limit(50, limits.JOBS_PER_PAGE)
+        states, words, count = query.states(), query.words(), query.limit(50, limits.JOBS_PER_PAGE)
         jobs: list[dict[str, Any]] = []
         reached, unread, deadline = None, 0, math.inf
         for place, job in self._store.summaries(query.text("after") or "", query.flag("hurry")):
@@ -79,9 +83,13 @@ class JsonRoutes:
             reached, deadline = place, min(deadline, time.monotonic() + limits.SECONDS_PER_SCAN)
             if job is None:
                 unread += 1
-            elif (not states or job["state"] in states) and _has_all(words, job["job"], job["user"], job["command"]):
+            elif (not states or job["state"] in states) and self._is_found(words, job):
                 jobs.append(job)
         return {"jobs": jobs, "next": None, "unread": unread}
+
+    def _is_found(self, words: tuple[str, ...], job: dict[str, Any]) -> bool:
+        texts = job["job"], job["user"], job["command"]
+        return has_all(words, *texts) or has_all(words, *texts, self._store.text_of(job["job"]))
 
     def _job(self, query: Query) -> object:
         snapshot = self._snapshot(query)
@@ -89,16 +97,11 @@ class JsonRoutes:
         return snapshot.summary | {"marks": list(map(summaries.mark_json, marks)), "version": snapshot.version}
 
     def _tasks(self, query: Query) -> object:
-        states, host, words = query.states(), query.text("host"), _words(query)
-        first, count = query.number("after") or 0, query.limit(100, limits.TASKS_PER_PAGE)
-        wanted = (
-            (index, task)
-            for index, task in self._snapshot(query).tasks_from(first, states)
-            if (not host or any(attempt.host == host for attempt in task.attempts))
-            and (not words or _has_all(words, task.name, *task.values.values()))
+        choice = TaskChoice(
+            tuple(query.states()), query.text("host"), query.words(), *map(query.texts, ("pick", "sort"))
         )
-        page = [_task_json(task) for _, task in itertools.islice(wanted, count)]
-        return {"tasks": page, "next": next((str(index) for index, _ in wanted), None)}
+        first, count = query.number("after") or 0, query.limit(100, limits.TASKS_PER_PAGE)
+        return self._task_lists.page(self._snapshot(query), choice, first, count)
 
     def _overview(self, query: Query) -> object:
         return self._snapshot(query).overview
@@ -109,6 +112,14 @@ class JsonRoutes:
             return {"nodes": list(map(node_json, survey(self._store.catalog(), job)))}
 
         return self._surveys.get(query.text("job"), nodes)
+
+    def _failures(self, query: Query) -> object:
+        def failures(_: object) -> object:
+            found, rulebook = list(failures_on(self._store.catalog(), host)), load_rules()
+            newest = heapq.nlargest(limits.FAILURES_PER_HOST, found, key=lambda tape: tape.start.time_us)
+            return {"failures": [_failure_json(tape, rulebook) for tape in newest], "count": len(found)}
+
+        return self._surveys.get(("failures", host := query.required("host")), failures)
 
     def _usage(self, query: Query) -> object:
         name = query.required("job")
@@ -163,7 +174,7 @@ class JsonRoutes:
             "quiet_s": summaries.quiet_s([tape]),
             "ready_cursors": ready and ready.cursors,
             "marks": list(map(summaries.mark_json, marks_of(selection.catalog, selection.job.name))),
-            "attempts": _task_json(summaries.task_row(task))["attempts"],
+            "attempts": list(map(attempt_json, summaries.task_row(task).attempts)),
         }
 
     def _read(self, query: Query) -> object:
@@ -235,29 +246,16 @@ def _stacks_of(tapes: list[StoredTape]) -> dict[str, object]:
     }
 
 
-def _task_json(task: summaries.TaskRow) -> dict[str, object]:
-    attempts = [
-        {
-            "attempt": one.number,
-            "id": one.id,
-            "state": one.state,
-            "host": one.host,
-            "start_time": summaries.rfc3339(one.start_us),
-            "end_time": None if one.state == RUNNING else summaries.rfc3339(one.end_us),
-            "ending": one.ending,
-        }
-        for one in task.attempts
-    ]
-    return summaries.task_json(task) | {"attempts": attempts}
-
-
-def _words(query: Query) -> list[str]:
-    return (query.text("q") or "").casefold().split()
-
-
-def _has_all(words: list[str], *texts: str) -> bool:
-    text = " ".join(texts).casefold()
-    return all(word in text for word in words)
+def _failure_json(tape: StoredTape, rulebook: Rulebook) -> dict[str, object]:
+    start, diagnosis = tape.start, diagnose(rulebook, tapes.attempt_of(tape), 0)
+    (attempt,) = summaries.task_row(StoredTask(tape.task_name, [tape])).attempts
+    return attempt_json(attempt) | {
+        "ref": f"{start.job}/{tape.task_name}@{start.id}",
+        "job": start.job,
+        "task": tape.task_name,
+        "cause": diagnosis and diagnosis.explanation.cause,
+        "summary": diagnosis and summary_of([diagnosis]),
+    }
 
 
 def _findings_of(job: StoredJob, attempt: int | str | None, max_bytes: int, store_flag: str) -> list[dict[str, Any]]:

@@ -107,10 +107,12 @@ class App:
 
     def _page(self, request: HTTPConnection) -> Response:
         """Serves the page's own files. They hold no data, so they need no token."""
-        found = _PAGE_ROUTE.fullmatch(request.scope["path"])
+        path, is_opened = request.scope["path"], "text/html" in request.headers.get("accept", "")
+        found = _PAGE_ROUTE.fullmatch(path + "/" * (is_opened and not _PAGE_ROUTE.fullmatch(path)))
         if not found or (name := found[1] or "index.html") not in self._files:
             raise NotFound("there is no such page")
-        token = request.query_params.get("token")
+        # Only a browser knows if its address lacks the last slash, so the page sends the token again once it has that.
+        token = None if is_opened else request.query_params.get("token")
         if token is not None and self._guard.is_token(token):
             return Response(None, 303, {"location": "./", "set-cookie": self._guard.cookie_for(request)})
         etag = {"etag": f'"{zlib.crc32(self._files[name]):08x}"'}

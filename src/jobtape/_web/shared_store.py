@@ -38,7 +38,9 @@ _MOST_STALE_S = 20.0
 _WORTH_WAITING_S = 0.3
 _FRESH_S = 0.5
 _ENDED_TAPE_FRESH_S = 10.0
+_TEXT_FRESH_S = 5.0
 _HURRIED_S = 0.4
+_TEXT_CHARS_HELD = 64_000_000
 _TAPES_HELD = 250_000
 _JOBS_HELD = 500
 _SUMMARIES_HELD = 2000
@@ -148,6 +150,12 @@ class JobSnapshot:
         states = [task.state for task in job.tasks], [tape.state for tape in job.tapes], sorted(alike.items())
         return f"{zlib.crc32(msgspec.json.encode([self.summary['state'], self.summary['reason'], states])):08x}"
 
+    def text(self) -> str:
+        """Returns the commands and values of all its tasks, in small letters and each once, for a search."""
+        texts = {shlex.join(tape.start.command) for tape in self.job.tapes}
+        texts.update(f"{name}={value}" for task in summaries.task_rows(self.job) for name, value in task.values.items())
+        return " ".join(texts).casefold()
+
     def tasks_from(self, first: int, states: Collection[str]) -> Iterator[tuple[int, summaries.TaskRow]]:
         """Yields the tasks from an index on, each with its index. If there are `states`, only those in one of them."""
         if states and not self.summary["counts"].keys() & states:
@@ -188,6 +196,7 @@ class SharedStore:
         )
         self._summaries = StaleCache[dict[str, Any]](lambda _: _FRESH_S, _SUMMARIES_HELD)
         self._tapes = StaleCache[StoredTape](lambda tape: _ENDED_TAPE_FRESH_S * tape.is_complete, _OPEN_TAPES_HELD)
+        self._texts = StaleCache[str](lambda _: _TEXT_FRESH_S, _TEXT_CHARS_HELD, lambda text: len(text) + 1000)
         self._readers = ThreadPoolExecutor(limits.THREADS["list"])
         self._readings: dict[str, Future[dict[str, Any]]] = {}
         self._listed: set[str] = set()
@@ -208,6 +217,11 @@ class SharedStore:
         """Returns a snapshot that has every tape of a job."""
         job = (snapshot := self.snapshot(name)).job
         return self._snapshot(job.key, _removed, is_whole=True) if job.counted else snapshot
+
+    def text_of(self, name: str) -> str:
+        with contextlib.suppress(NotFound):
+            return self._texts.get(name, lambda _: self._snapshot(keys.key_of(name), _removed).text())
+        return ""
 
     def select(self, ref: Ref) -> Selection:
         return Selection(self.catalog(), ref)

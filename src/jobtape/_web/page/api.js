@@ -4,11 +4,26 @@
 
 const RETRY_MS = 2000;
 
+const LONGEST_CLICK_MS = 3000;
+
+/** Answers wait for a click to end. If one redrew what is being pressed, the click would be lost. */
+let clickEnded = Promise.resolve();
+
+addEventListener("pointerdown", ({ target, button }) => {
+  if (button || !(target instanceof Element && target.closest("a, button, label, summary, tr, canvas"))) return;
+  clickEnded = new Promise((end) => {
+    const signal = AbortSignal.timeout(LONGEST_CLICK_MS);
+    signal.onabort = () => end();
+    for (const kind of ["click", "pointercancel"]) addEventListener(kind, () => setTimeout(end), { signal });
+  });
+});
+
 export class Refusal extends Error {
   /** @param {string} message @param {number} status 0 if the server could not be reached. */
-  constructor(message, status) {
+  constructor(message, status, wantsToken = false) {
     super(message);
     this.status = status;
+    this.wantsToken = wantsToken;
   }
 
   get mayPass() {
@@ -64,13 +79,16 @@ export async function get(route, query, signal) {
 export async function list(route, query, count, signal) {
   const items = [];
   let [next, unread] = [null, 0];
+  /** @type {import("./types.js").Column[]} */
+  let columns = [];
   do {
     const page = await get(route, { ...query, after: next, limit: Math.min(count - items.length, 1000) }, signal);
     items.push(...page[route]);
     next = page.next;
+    columns = columns.length ? columns : (page.columns ?? []);
     unread += page.unread ?? 0;
   } while (next && items.length < count);
-  return { items, hasMore: next !== null, unread };
+  return { items, hasMore: next !== null, unread, columns };
 }
 
 /**
@@ -136,7 +154,9 @@ async function getOnce(url, signal) {
   const unreachable = () => Promise.reject(new Refusal("the server cannot be reached", 0));
   const response = await fetch(url, { signal }).catch(unreachable);
   const body = await response.json().catch(() => null);
+  await clickEnded;
   signal?.throwIfAborted();
   if (response.ok) return body ?? unreachable();
-  throw new Refusal(body?.error ?? `the server answered ${response.status}`, response.status);
+  const wantsToken = response.headers.get("www-authenticate") === "Bearer";
+  throw new Refusal(body?.error ?? `the server answered ${response.status}`, response.status, wantsToken);
 }

@@ -3,7 +3,7 @@
 import { h } from "./dom.js";
 import { countOf, grouped } from "./format.js";
 import { canvasOf, hasFailed, palette } from "./spots.js";
-import { button } from "./widgets.js";
+import { button, clipper } from "./widgets.js";
 
 /** @import { Spot } from "./spots.js" */
 /** @import { Host } from "./types.js" */
@@ -48,9 +48,11 @@ export function gridByHost({ tasks, attempts }, width, { verdicts, onHost, onAll
   const usual = shown.reduce((sum, group) => sum + group.spots.length, 0) / shown.length || 1;
   const inOneRow = Math.min(LARGEST_PITCH, Math.floor(room / most));
   const pitch = inOneRow >= 10 ? inOneRow : pitchFor(usual, room, Math.max(LARGEST_PITCH, AREA_HEIGHT / shown.length));
+  const clip = clipper(groups.map(({ host }) => host));
   const rows = shown.map(({ host, spots, failed }) => {
     const verdict = verdicts.find((one) => one.host === host && one.excluded);
-    const name = button(host || "no host", `List the tasks that ran on ${host}`, () => onHost(host));
+    const name = button("", `List what ran on ${host}, failures first`, () => onHost(host));
+    name.append(clip(host || "no host"));
     const score = failed
       ? h("span", "error", `${grouped(failed)} of ${grouped(spots.length)} failed`)
       : h("span", "muted", countOf(spots.length, "attempt"));

@@ -1,11 +1,12 @@
-/** Hosts, the worst first. */
+/** Hosts, the worst first, and what failed on one of them. */
 
 import { get, repeat } from "./api.js";
-import { bindKeys, h } from "./dom.js";
-import { grouped, moment } from "./format.js";
-import { filterField, meter, notice, setTrail, Table } from "./widgets.js";
+import { bindKeys, h, update } from "./dom.js";
+import { countOf, elapsed, grouped, moment } from "./format.js";
+import { Table } from "./table.js";
+import { classOf, clipper, filterField, linkTo, meter, notice, setTrail } from "./widgets.js";
 
-/** @import { Host, View } from "./types.js" */
+/** @import { Failure, Host, View } from "./types.js" */
 
 const REFRESH_MS = 5000;
 
@@ -20,8 +21,9 @@ export async function hostsView(root, _address, signal) {
   function draw() {
     const shown = hosts.filter(({ host }) => host.toLowerCase().includes(field.value.trim().toLowerCase()));
     const why = h("p", {}, "A host appears here once an attempt of yours has ended on it.");
+    const clip = clipper(hosts.map(({ host }) => host));
     table.show(
-      shown.map(cellsOf),
+      shown.map((one) => cellsOf(one, clip(one.host))),
       !shown.length && (hosts.length ? notice("No host matches") : notice("No hosts yet", why)),
     );
   }
@@ -33,11 +35,37 @@ export async function hostsView(root, _address, signal) {
     h("code", {}, "jobtape nodes --forgive HOST"),
   );
   root.append(h("div", "bar", field), table.element, footnote);
-  bindKeys({ "/": () => field.select() }, signal);
+  bindKeys({ "/": () => field.select(), j: () => table.move(1), k: () => table.move(-1) }, signal);
+  table.enterFrom(field);
   await repeat(async () => {
     hosts = (await get("nodes", {}, signal)).nodes;
     hosts.sort((one, other) => Number(other.excluded) - Number(one.excluded) || failedShare(other) - failedShare(one));
     draw();
+    return REFRESH_MS;
+  }, signal);
+}
+
+/** @type {View} */
+export async function hostView(root, address, signal) {
+  const host = address.get("host") ?? "";
+  setTrail({ text: "Hosts", href: "#hosts" }, { text: host });
+  const table = new Table("failures", ["Attempt", "Cause", "Started", "Elapsed"]);
+  const heading = h("div", "facts");
+  root.append(heading, table.element);
+  bindKeys({ j: () => table.move(1), k: () => table.move(-1) }, signal);
+  await repeat(async () => {
+    /** @type {{failures: Failure[], count: number}} */
+    const { failures, count } = await get("failures", { host }, signal);
+    const clip = clipper(failures.map(({ job, task }) => `${job}/${task}`));
+    const rows = failures.map((one) => [
+      h("a", { href: linkTo({ tape: one.ref }) }, h("b", {}, clip(`${one.job}/${one.task}`))),
+      h("span", { title: one.summary }, h("span", `tag ${classOf(one.state)}`, one.cause), one.summary),
+      moment(one.start_time),
+      elapsed(one),
+    ]);
+    const older = count > rows.length && h("p", "muted", `These are the newest ${rows.length}.`);
+    update(heading, count > 0 && `${countOf(count, "attempt")} failed here, in your jobs of the last week`);
+    table.show(rows, count ? older : notice("Nothing failed here", h("p", {}, "In your jobs of the last week.")));
     return REFRESH_MS;
   }, signal);
 }
@@ -47,10 +75,10 @@ function failedShare({ succeeded, failed }) {
   return failed / (succeeded + failed || 1);
 }
 
-/** @param {Host} host */
-function cellsOf({ host, succeeded, failed, until, reason }) {
+/** @param {Host} host @param {HTMLElement} name */
+function cellsOf({ host, succeeded, failed, until, reason }, name) {
   return [
-    h("b", {}, host),
+    h("a", { href: linkTo({ host }) }, h("b", {}, name)),
     meter({ succeeded, failed }),
     grouped(succeeded),
     h("span", failed ? "error" : "muted", grouped(failed)),

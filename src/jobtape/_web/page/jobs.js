@@ -3,9 +3,10 @@
 import { get, Latest, list, repeat } from "./api.js";
 import { bindKeys, h, update } from "./dom.js";
 import { ago, countOf, elapsed, moment, quiet } from "./format.js";
+import { Table } from "./table.js";
 import {
   badge,
-  button,
+  clipper,
   filterField,
   linkTo,
   meter,
@@ -13,7 +14,6 @@ import {
   remember,
   setTrail,
   stateFilters,
-  Table,
   tally,
 } from "./widgets.js";
 
@@ -26,21 +26,15 @@ const REFRESH_MS = 1500;
 export async function jobsView(root, address, signal) {
   setTrail({ text: "Jobs" });
   const states = new Set(address.getAll("state"));
-  const table = new Table("jobs", ["Job", "State", "Tasks", "Started", "Elapsed", "User"]);
-  const field = filterField("Search by name, command or user", address.get("q") ?? "", refilter);
+  const table = new Table("jobs", ["Job", "State", "Tasks", "Started", "Elapsed", "User"], PAGE_JOBS);
+  const field = filterField("Search by name, command, value or user", address.get("q") ?? "", refilter);
   const latest = new Latest(signal);
   const store = h("p", "muted footnote");
-  let count = PAGE_JOBS;
 
   function refilter() {
-    count = PAGE_JOBS;
+    table.count = PAGE_JOBS;
     remember({ q: field.value, state: [...states] });
     table.element.ariaBusy = "true";
-    watch();
-  }
-
-  function more() {
-    count += PAGE_JOBS;
     watch();
   }
 
@@ -48,12 +42,10 @@ export async function jobsView(root, address, signal) {
     const own = latest.begin();
     return repeat(async () => {
       const query = { q: field.value, state: [...states], hurry: true };
-      const { items, hasMore, unread } = await list("jobs", query, count, own);
-      const rest = items.length
-        ? hasMore && button("Show more", "", more)
-        : nothing(Boolean(field.value || states.size));
+      const { items, hasMore, unread } = await list("jobs", query, table.count, own);
+      const rest = items.length ? hasMore && table.moreButton(watch) : nothing(Boolean(field.value || states.size));
       table.element.ariaBusy = null;
-      table.show(items.map(cellsOf), unread ? h("p", "muted", `Still reading ${countOf(unread, "large job")}…`) : rest);
+      table.show(rowsOf(items), unread ? h("p", "muted", `Still reading ${countOf(unread, "large job")}…`) : rest);
       return REFRESH_MS;
     }, own);
   }
@@ -65,17 +57,23 @@ export async function jobsView(root, address, signal) {
   await watch();
 }
 
-/** @param {Job} job */
-function cellsOf(job) {
+/** @param {Job[]} jobs */
+function rowsOf(jobs) {
+  const [name, command] = [clipper(jobs.map(({ job }) => job)), clipper(jobs.map(({ command }) => command))];
+  return jobs.map((job) => cellsOf(job, name(job.job), command(job.command)));
+}
+
+/** @param {Job} job @param {HTMLElement} name @param {HTMLElement} command */
+function cellsOf(job, name, command) {
   const counts = Object.values(job.counts);
   const isOneTask = counts.length === 1 && counts[0] === 1 && !job.counts.pending && !job.counts.cancelled;
   const remarks = [quiet(job.quiet_s), job.no_driver && "no driver", !job.confirmed && "not confirmed"];
   return [
     h(
       "a",
-      { href: linkTo(isOneTask ? { tape: job.job } : { job: job.job }), title: job.command },
-      h("b", {}, job.job),
-      h("code", {}, job.command),
+      { href: linkTo(isOneTask ? { tape: job.job } : { job: job.job }) },
+      h("b", {}, name),
+      h("code", {}, command),
     ),
     badge(job.state),
     h(

@@ -2,15 +2,22 @@
 
 import { Refusal, unlessAborted } from "./api.js";
 import { bindKeys, h, update } from "./dom.js";
-import { hostsView } from "./hosts.js";
+import { hostsView, hostView } from "./hosts.js";
 import { jobView } from "./job.js";
 import { jobsView } from "./jobs.js";
 import { tapeView } from "./tape.js";
 import { button, notice, Preference, setTrail, toast } from "./widgets.js";
 
+const VIEWS = { tape: tapeView, job: jobView, host: hostView, hosts: hostsView };
 const KEYS = {
   Anywhere: { "/": "Search", q: "Back up a level", "1 2": "Jobs, hosts", D: "Light or dark", "?": "These keys" },
-  "In a list": { "j k": "Next, previous row", Enter: "Open it", e: "Open the first finding", h: "Group by host" },
+  "In a list": {
+    "j k": "Next, previous row",
+    Enter: "Open it",
+    e: "Open the first finding",
+    h: "Group by host",
+    p: "Add a column",
+  },
   "In a log": {
     "j k": "Down, up a line",
     "Space b": "Down, up a page",
@@ -41,13 +48,7 @@ function show() {
   main = root;
   scrollTo(0, 0);
   const address = new URLSearchParams(location.hash.slice(1));
-  const view = address.has("tape")
-    ? tapeView
-    : address.has("job")
-      ? jobView
-      : address.has("hosts")
-        ? hostsView
-        : jobsView;
+  const view = Object.entries(VIEWS).find(([name]) => address.has(name))?.[1] ?? jobsView;
   view(root, address, leaving.signal).catch(unlessAborted).catch(fail);
 }
 
@@ -57,7 +58,7 @@ function fail(error) {
   main.className = "";
   if (!(error instanceof Refusal)) console.error(error);
   const status = error instanceof Refusal ? error.status : 0;
-  if (status === 401) return signIn();
+  if (status === 401 || (error instanceof Refusal && error.wantsToken)) return signIn();
   const heading = status === 404 ? "Not found" : "This cannot be shown";
   const ways = h("p", "bar", button("Try again", "", show), h("a", { href: "#" }, "All jobs"));
   main.replaceChildren(notice(heading, h("p", {}, error instanceof Error ? error.message : String(error)), ways));
@@ -117,7 +118,12 @@ function goUp() {
 }
 
 const cameWithToken = location.search.includes("token=");
-if (cameWithToken) history.replaceState(null, "", `./${location.hash}`);
+if (cameWithToken) {
+  const signingIn = fetch(`./${location.search}`);
+  history.replaceState(null, "", `./${location.hash}`);
+  await signingIn.catch(() => {});
+}
+history.scrollRestoration = "manual";
 
 document.body.append(
   h(

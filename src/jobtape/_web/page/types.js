@@ -33,7 +33,10 @@
  * @property {string | null} end_time
  * @property {string} ending
  *
- * @typedef {{task: string, state: string, values: Record<string, string>, reason: string | null, quiet_s?: number, attempts: Attempt[]}} Task
+ * @typedef {{task: string, state: string, values: Record<string, string>, reason: string | null, quiet_s?: number, attempts: Attempt[]}} PlainTask
+ * @typedef {PlainTask & {picked?: Record<string, string | null>, on_host?: number}} Task
+ * @typedef {{name: string, of: "task" | "values" | "picked", sort: string}} Column
+ * @typedef {Attempt & {ref: string, job: string, task: string, cause: string, summary: string}} Failure
  * @typedef {{host: string, succeeded: number, failed: number, excluded: boolean, reason: string | null, until: string | null}} Host
  * @typedef {{size: number, gaps: {start: number, end: number, reason: string}[]}} Stream
  * @typedef {{time: string, cpu_seconds: number, memory: number, gpu_percents: (number | null)[], gpu_memory_bytes: number}} Sample

@@ -9,6 +9,7 @@ import { grouped } from "./format.js";
 
 export const STATES = ["running", "pending", "failed", "lost", "cancelled", "succeeded"];
 
+const WORD_CHARS = 10;
 const TYPING_MS = 150;
 const TOAST_MS = 2500;
 
@@ -98,45 +99,26 @@ export function stateFilters(chosen, onChange, counts) {
   });
 }
 
-/** A table whose rows open their first link, by a click or by j, k and Enter. */
-export class Table {
-  #body = h("tbody");
-  #below = h("div", "below");
-
-  /** @param {string} className @param {string[]} headings */
-  constructor(className, headings) {
-    const head = h("thead", {}, h("tr", {}, ...headings.map((heading) => h("th", { scope: "col" }, heading))));
-    this.element = h("div", "card listing", h("table", className, head, this.#body), this.#below);
-    this.#body.onclick = ({ target }) => {
-      const isPlain = target instanceof Element && !target.closest("a") && !String(getSelection());
-      if (isPlain) target.closest("tr")?.querySelector("a")?.click();
-    };
-    this.show([], h("p", "loading", "Reading…"));
-  }
-
-  /** @param {Child[][]} rows @param {Child} below */
-  show(rows, below) {
-    this.element.classList.toggle("empty", !rows.length);
-    update(this.#body, ...rows.map((cells) => h("tr", {}, ...cells.map((cell) => h("td", {}, cell)))));
-    update(this.#below, below);
-  }
-
-  /** @param {HTMLInputElement} field Enter or Down there goes on to the first row. */
-  enterFrom(field) {
-    field.addEventListener("keydown", (event) => {
-      if (event.key !== "Enter" && event.key !== "ArrowDown") return;
-      event.preventDefault();
-      this.move(1);
-    });
-  }
-
-  /** @param {number} step */
-  move(step) {
-    const links = [...this.#body.querySelectorAll("td:first-child > a")];
-    const at = links.findIndex((link) => link.closest("tr")?.contains(document.activeElement));
-    const next = links[at < 0 ? 0 : at + step];
-    if (next instanceof HTMLElement) next.focus();
-  }
+/**
+ * Makes texts that are cut, if they must be, before the place where each differs from the one most like it.
+ * @param {string[]} texts
+ */
+export function clipper(texts) {
+  const sorted = [...new Set(texts)].sort();
+  const shared = sorted.map((text, at) => {
+    const next = sorted[at + 1] ?? "";
+    let length = 0;
+    while (length < text.length && text[length] === next[length]) length++;
+    return length;
+  });
+  const alikeUpTo = new Map(sorted.map((text, at) => [text, Math.max(shared[at], shared[at - 1] ?? 0)]));
+  return (/** @type {string} */ text) => {
+    // The word that differs is kept whole, unless it is long.
+    const alike = text.slice(0, alikeUpTo.get(text) ?? 0);
+    const cut = Math.max(0, alike.length - WORD_CHARS) + alike.slice(-WORD_CHARS).search(/\w*$/);
+    const parts = cut > WORD_CHARS ? [text.slice(0, cut), text.slice(cut)] : [text];
+    return h("span", { className: "clipped", title: text }, ...parts.map((part) => h("span", {}, part)));
+  };
 }
 
 /** @param {string} message */
