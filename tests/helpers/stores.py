@@ -7,9 +7,11 @@ import contextlib
 import http.server
 import os
 import signal
+import ssl
 import subprocess
 import threading
 import zipfile
+from pathlib import Path
 
 import minio
 import psutil
@@ -72,6 +74,30 @@ def small_disk(tmp_path):
         yield Disk(holder, f"/proc/{holder.pid}/root{tmp_path}/disk")
 
 
+@pytest.fixture
+def small_cgroup():
+    """A cgroup of 128 MiB below our own, so that every limit on the tests still holds."""
+    groups = dict(line.split(":", 2)[1:] for line in Path("/proc/self/cgroup").read_text().splitlines())
+    is_v1 = "memory" in groups
+    own = f"/sys/fs/cgroup/memory{groups['memory']}" if is_v1 else f"/sys/fs/cgroup{groups.get('')}"
+    folder = Path(own, f"jobtape-test-{os.getpid()}")
+    try:
+        folder.mkdir()
+    except OSError as error:
+        pytest.skip(f"cannot make a cgroup: {error}")
+    try:
+        limit = folder / ("memory.limit_in_bytes" if is_v1 else "memory.max")
+        if not limit.exists():
+            pytest.skip("our cgroup does not hand down the memory controller")
+        limit.write_text(str(128 << 20))
+        if (swap := folder / ("memory.swappiness" if is_v1 else "memory.swap.max")).exists():
+            swap.write_text("0")
+        yield folder
+    finally:
+        wait_for(lambda: not (folder / "cgroup.procs").read_text())
+        folder.rmdir()
+
+
 class Disk:
     def __init__(self, holder, path):
         self.path = path
@@ -102,6 +128,16 @@ class Mock(http.server.ThreadingHTTPServer):
     def __exit__(self, *_):
         self.shutdown()
         self.server_close()
+
+
+def own_authority():
+    """Returns a server's TLS settings. Only a client that is given the file `cert` trusts them."""
+    names = "-subj /CN=site -addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=CA:FALSE"
+    make = f"openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -keyout key -out cert {names}"
+    subprocess.run(make.split(), check=True, capture_output=True)
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    tls.load_cert_chain("cert", "key")
+    return tls
 
 
 class _Handler(http.server.BaseHTTPRequestHandler):

@@ -2,14 +2,12 @@
 
 import json
 import os
-import ssl
-import subprocess
 import sys
 import urllib.parse
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from stores import Mock, set_variables
+from stores import Mock, own_authority, set_variables
 from support import needs, sh
 
 import jobtape
@@ -49,16 +47,6 @@ def write_profiles(jt, text):
 
 def profile(name, access_key, secret_key):
     return f"[profile {name}]\naws_access_key_id = {access_key}\naws_secret_access_key = {secret_key}\n"
-
-
-def own_authority():
-    """Returns a server's TLS settings. Only a client that is given the file `cert` trusts them."""
-    names = "-subj /CN=site -addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=CA:FALSE"
-    make = f"openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -keyout key -out cert {names}"
-    subprocess.run(make.split(), check=True, capture_output=True)
-    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    tls.load_cert_chain("cert", "key")
-    return tls
 
 
 def check_round_trip(jt, *options):

@@ -20,7 +20,7 @@ from jobtape._base.units import now_us
 from jobtape._format.records import Placement
 from jobtape._web import limits
 
-_OURS = "server jobs job tasks overview nodes usage stacks findings tape read lines search events download"
+_OURS = "server jobs job tasks overview nodes failures usage stacks findings tape read lines search events download"
 _ROUTES = [
     *(f"/api/v1/{name}" for name in _OURS.split()),
     "/api/version",
@@ -176,6 +176,45 @@ def test_a_job_with_a_bad_host(server, jt):
     assert server.get("tape", ref=evidence["ref"])["task"] == "s0"
     assert server.get("findings", ref="hosts/s1@1")["findings"][0]["recovered"]
     assert server.get("findings", ref="hosts/s1@2")["findings"] == []
+
+
+def test_a_host_leads_to_its_failures_although_their_retries_succeeded(server):
+    now = now_us()
+    tried = [("a", "h7", now, now + 10, 0, b""), ("b", "h7", now, now + 10, 127, b"sh: 1: bwa: not found\n")]
+    pack_job("retried", [*tried, ("b", "h8", now + 20, now + 30, 0, b"")])
+    assert [(one["task"], one["on_host"]) for one in server.get("tasks", job="retried", host="h7")["tasks"]] == [
+        ("b", 1),
+        ("a", 1),
+    ]
+    assert [one["task"] for one in server.get("tasks", job="retried", host="h7", state="failed")["tasks"]] == ["b"]
+    (failure,) = server.get("failures", host="h7")["failures"]
+    assert (failure["cause"], server.get("tape", ref=failure["ref"])["attempt"]) == ("missing-executable", 1)
+    assert server.get("failures", host="h8") == {"failures": [], "count": 0}
+
+
+def test_tasks_and_jobs_are_found_by_their_values_and_exact_matches_come_first(server):
+    for task, seed in [("142", "30"), ("7", "42"), ("9", "3"), ("42", "1")]:
+        record("grid", task, values={"lr": "0.01", "seed": seed}, command=["fit", f"--shard=part{task}"])
+
+    def found(text):
+        return [one["task"] for one in server.get("tasks", job="grid", q=text)["tasks"]]
+
+    assert (found("42"), found("lr=0.01 seed=3"), found("seed")) == (["42", "7", "142"], ["9", "142"], [])
+    for text in ("part42", "grid seed=30"):
+        assert [job["job"] for job in server.get("jobs", q=text)["jobs"]] == ["grid"]
+
+
+def test_tasks_are_picked_and_sorted_as_ls_does_it(server, jt):
+    now = now_us()
+    pack_job("picked", [(f"t{n}", "n1", now, now + 9, 0, b"host=%d\n" % (n * 3 % 11)) for n in range(1, 6)])
+    query = {"job": "picked", "pick": r"host=(\d+)", "sort": "-host", "limit": 3}
+    first = server.get("tasks", **query)
+    tasks = first["tasks"] + server.get("tasks", **query, after=first["next"])["tasks"]
+    listed = jt.json("ls", "picked", "--pick", query["pick"], "--sort", "-host")
+    assert [(one["task"], one["picked"]) for one in tasks] == [(one["task"], one["picked"]) for one in listed]
+    assert [one["sort"] for one in first["columns"] if one["name"] in ("host", "sample")] == ["_host", "sample", "host"]
+    assert "no such column" in server.get("tasks", 400, job="picked", sort="acc")["error"]
+    assert "16 times" in server.get("tasks", 400, job="picked", pick=["a"] * 17)["error"]
 
 
 def test_usage_is_that_of_the_command_with_each_tasks_own(server, jt):
