@@ -1,7 +1,6 @@
 """What a tape holds of the job's CPU and memory, and of its cgroup."""
 
 import itertools
-import os
 import signal
 import subprocess
 from pathlib import Path
@@ -147,30 +146,6 @@ class TestCgroup:
         write({} if groups is None else {"proc/cgroup": groups, "proc/mountinfo": mount("/", "ext4")})
         cgroup = MemoryCgroup(proc="proc")
         assert (cgroup.oom_kills(), cgroup.limit_bytes()) == (None, None)
-
-
-@pytest.fixture
-def small_cgroup():
-    """A cgroup of 128 MiB below our own, so that every limit on the tests still holds."""
-    groups = dict(line.split(":", 2)[1:] for line in Path("/proc/self/cgroup").read_text().splitlines())
-    is_v1 = "memory" in groups
-    own = f"/sys/fs/cgroup/memory{groups['memory']}" if is_v1 else f"/sys/fs/cgroup{groups.get('')}"
-    folder = Path(own, f"jobtape-test-{os.getpid()}")
-    try:
-        folder.mkdir()
-    except OSError as error:
-        pytest.skip(f"cannot make a cgroup: {error}")
-    try:
-        limit = folder / ("memory.limit_in_bytes" if is_v1 else "memory.max")
-        if not limit.exists():
-            pytest.skip("our cgroup does not hand down the memory controller")
-        limit.write_text(str(128 * MIB))
-        if (swap := folder / ("memory.swappiness" if is_v1 else "memory.swap.max")).exists():
-            swap.write_text("0")
-        yield folder
-    finally:
-        wait_for(lambda: not (folder / "cgroup.procs").read_text())
-        folder.rmdir()
 
 
 def test_an_oom_kill_from_before_a_late_monitor_counts(tmp_path):
