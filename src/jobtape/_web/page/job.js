@@ -15,6 +15,7 @@ import { badge, button, setTrail } from "./widgets.js";
 /** @import { Finding, Host, Overview, View, WholeJob } from "./types.js" */
 
 const FINDINGS_SHOWN = 20;
+const MOST_STALE_MS = 30_000; // The server may answer from before a change for this long.
 
 /** @type {View} */
 export async function jobView(root, address, signal) {
@@ -32,7 +33,7 @@ export async function jobView(root, address, signal) {
   root.replaceChildren(heading, findings.element, stacks.element, charts.element, usage.element, tasks.element);
   bindKeys({ e: () => findings.openFirst(), h: () => charts.group(!charts.isByHost) }, signal);
 
-  let version = "";
+  let [version, changedAt] = ["", 0];
   await repeat(async () => {
     if (version) job = await get("job", { job: job.job }, signal);
     update(heading, ...headingOf(job));
@@ -42,7 +43,8 @@ export async function jobView(root, address, signal) {
     // The table comes first, since the charts need every task and would hold it up.
     if (hasChanged || !job.end_time) await tasks.refresh(job.counts);
     await charts.refresh(job, hasChanged);
-    if (hasChanged || !job.end_time) {
+    if (hasChanged || !job.end_time) changedAt = Date.now();
+    if (Date.now() - changedAt < MOST_STALE_MS) {
       stacks.refresh();
       usage.refresh(charts.tasks);
     }

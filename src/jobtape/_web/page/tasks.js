@@ -112,7 +112,7 @@ export class TaskTable {
     };
     const label = Object.assign(button(of === "task" ? HEADINGS[name] : name, "Sort by this", onclick), { name: sort });
     const ariaSort = this.sort === sort ? "ascending" : this.sort === orders[1] ? "descending" : null;
-    const heading = h("th", { scope: "col", className: of === "task" ? name : of, ariaSort }, label);
+    const heading = h("th", { scope: "col", className: `of-${of === "task" ? name : of}`, ariaSort }, label);
     heading.style.setProperty("--chars", String(longest));
     return heading;
   }
@@ -147,7 +147,7 @@ export class TaskTable {
   /** @param {string} pick */
   #unpick(pick) {
     this.picks = this.picks.filter((other) => other !== pick);
-    this.sort = this.element.querySelector("th.picked[aria-sort]") ? null : this.sort;
+    this.sort = this.element.querySelector("th.of-picked[aria-sort]") ? null : this.sort;
     this.#refilter();
   }
 
