@@ -66,7 +66,7 @@ _LOADS = {
 
 
 @benchmark()
-def memory(bench, places=(True, False), every_s=0.002):
+def peak_memory(bench, places=(True, False), every_s=0.002):
     """Peak memory, under this machine's kind of cgroup."""
     if os.geteuid():
         yield "memory", "not run: needs root", "", ""
@@ -84,7 +84,7 @@ def memory(bench, places=(True, False), every_s=0.002):
 
 
 @benchmark("qemu-system-x86_64")
-def memory_v2(bench):
+def peak_memory_v2(bench):
     """The same in a virtual machine with cgroup v2, with jobtape inside the cgroup. /proc is the same under both."""
     script = (
         "mount -t cgroup2 none /sys/fs/cgroup && echo +memory > /sys/fs/cgroup/cgroup.subtree_control && "
