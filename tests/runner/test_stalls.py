@@ -1,6 +1,8 @@
 """--stall, --kill-stalled and `stacks`, from the command line to `why`."""
 
 import os
+import signal
+import subprocess
 import time
 
 import pytest
@@ -105,3 +107,10 @@ def test_a_job_is_looked_at_before_its_limit(jt):
 def test_stacks_refuses_a_job_that_was_never_looked_at(jt):
     jobtape.run(["true"], job="j")
     assert "was never looked at" in jt.error("stacks", "j")
+
+
+@slow
+def test_a_capture_that_hangs_is_ended(jt):
+    code = f"import jobtape\nwith jobtape.capture(job='j', stall=0.5, kill_stalled=True):\n    {DEADLOCK}  # HERE"
+    assert subprocess.run(python_job(code), timeout=60).returncode == -signal.SIGTERM
+    assert marked_line() in wait_for(findings)[0].summary

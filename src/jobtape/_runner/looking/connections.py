@@ -85,7 +85,10 @@ class Connections:
         rows = [row for row in map(str.split, lines) if len(row) > 6 and f"socket:[{row[6]}]" in self._holders]
         connected = [row for row in rows if row[5] == _UNIX_CONNECTED]
         unnamed = {int(row[6]) for row in connected if len(row) == 7}
-        single = {inode for inode in unnamed if not unnamed & {inode - 1, inode + 1}}
+        # A process that is captured is connected to its supervisor, which is this process.
+        ours = (link(f"/proc/self/fd/{fd}") for fd in os.listdir("/proc/self/fd"))
+        partners = unnamed | {int(target[8:-1]) for target in ours if target.startswith("socket:")}
+        single = {inode for inode in unnamed if not partners & {inode - 1, inode + 1}}
         clients = {inode for inode in single if any(fd > 2 for _, fd in self._holders[f"socket:[{inode}]"])}
         are_matched = len(clients) == len(connected) - len(unnamed)
         for row in rows:

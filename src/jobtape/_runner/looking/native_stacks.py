@@ -29,8 +29,9 @@ _STACK_BYTES = 1 << 20
 _HEADER_BYTES = 4096
 _MOST_FRAMES = 128
 _WAIT_FOR_STOP_S = 2.0
-_RETRY_S = 0.005
-_TRIES = 8
+_POLL_S = 0.0003
+_WAIT_FOR_NAP_S = 1.0
+_NAP_S = 0.05  # A thread that sleeps for less than this may be anywhere by the time that it stops.
 
 # The kernel resumes these, and a pipe's read, after a stop. Others may fail with EINTR or return early: see signal(7).
 _RESUMED = (FUTEX, SLEEP, CHILD, FILE_LOCK)
@@ -83,24 +84,21 @@ def snapshot(
 ) -> Snapshot | None:
     """Copies a thread's state. It attaches only if that is allowed, and the thread is in no call that would then fail.
 
-    A running thread is left alone unless it has done nothing but compute since an `earlier` sample.
+    A thread that runs or naps is left alone, unless it has done nothing else since an `earlier` sample.
     """
-    machine = _MACHINES.get(os.uname().machine)
-    for _ in range(_TRIES):
-        if not (machine and (thread := processes.sample_thread(pid, tid))):
-            break
-        if may_attach and _is_safe_to_stop(pid, thread, earlier):
-            # It attaches from a thread of its own, since the kernel lets go of the job when that ends, however it does.
-            stopped = functools.partial(_snapshot_stopped, pid, tid, thread, machine, mappings)
-            if found := call_within(2 * _WAIT_FOR_STOP_S, stopped):
-                return found
-            may_attach = False
-        if thread.call:
-            registers = [0] * machine.registers
-            registers[machine.stack_pointer], registers[machine.address] = thread.call[-2:]
-            return _with_stack(pid, registers, machine, mappings)
-        time.sleep(_RETRY_S)
-    return None
+    machine, thread = _MACHINES.get(os.uname().machine), processes.sample_thread(pid, tid)
+    if not (machine and thread):
+        return None
+    if may_attach and (calls := _safe_calls(pid, thread, earlier)):
+        # It attaches from a thread of its own, since the kernel lets go of the job when that ends, however it does.
+        stopped = functools.partial(_snapshot_stopped, pid, tid, calls, machine, mappings)
+        if found := call_within(2 * _WAIT_FOR_STOP_S, stopped):
+            return found
+    if not thread.call:
+        return None
+    registers = [0] * machine.registers
+    registers[machine.stack_pointer], registers[machine.address] = thread.call[-2:]
+    return _with_stack(pid, registers, machine, mappings)
 
 
 def unwind(pid: int, state: Snapshot, mappings: list[Mapping], with_lines: bool) -> list[NativeFrame]:
@@ -127,30 +125,34 @@ def unwind(pid: int, state: Snapshot, mappings: list[Mapping], with_lines: bool)
     return frames
 
 
-def _is_safe_to_stop(pid: int, thread: ThreadSample, earlier: ThreadSample | None) -> bool:
-    if wait := thread.wait:
+def _safe_calls(pid: int, thread: ThreadSample, earlier: ThreadSample | None) -> set[str]:
+    """Returns what /proc must give as a thread's call, for it to be stopped. The set is empty if it may not be."""
+    wait, is_quiet = thread.wait, earlier is not None and earlier.io_bytes == thread.io_bytes
+    if wait and (wait.timeout_s is None or wait.timeout_s > _NAP_S):
         is_pipe = wait.kind == READ and processes.link(f"/proc/{pid}/fd/{wait.fds[0][0]}").startswith("pipe:")
-        return thread.state == "S" and (wait.kind in _RESUMED or is_pipe)
-    if earlier is None or earlier.state != "R":
-        return False
-    return (earlier.sleeps, earlier.io_bytes) == (thread.sleeps, thread.io_bytes)
+        return {str(thread.call[0])} if thread.state == "S" and (wait.kind in _RESUMED or is_pipe) else set()
+    if not (earlier and is_quiet):
+        return set()
+    return {"running"} if (earlier.state, earlier.sleeps) == ("R", thread.sleeps) else processes.sleep_calls()
 
 
 def _snapshot_stopped(
-    pid: int, tid: int, checked: ThreadSample, machine: _Machine, mappings: list[Mapping]
+    pid: int, tid: int, calls: set[str], machine: _Machine, mappings: list[Mapping]
 ) -> Snapshot | None:
     """Stops one thread for as long as the copy takes. It sends no signal, and waits for no child of the supervisor."""
     with contextlib.suppress(OSError):
         linux.ptrace(_SEIZE, tid)  # This does not disturb the thread, which is checked again at the last moment.
-        call = read_text(f"/proc/{pid}/task/{tid}/syscall").partition(" ")[0].strip()
-        if call != (str(checked.call[0]) if checked.call else "running"):
-            return None
+        deadline = time.monotonic() + _WAIT_FOR_NAP_S
+        while read_text(f"/proc/{pid}/task/{tid}/syscall").partition(" ")[0].strip() not in calls:
+            if "running" in calls or time.monotonic() > deadline:
+                return None
+            time.sleep(_POLL_S)
         linux.ptrace(_INTERRUPT, tid)
         deadline, words = time.monotonic() + _WAIT_FOR_STOP_S, bytearray(8 * machine.registers)
         while "(tracing stop)" not in (status := read_text(f"/proc/{pid}/task/{tid}/status")):
             if not status or time.monotonic() > deadline:
                 return None
-            time.sleep(0.0005)
+            time.sleep(_POLL_S)
         details = bytearray(128)
         linux.ptrace(_GET_SIGNAL, tid, 0, details)
         number, _, code = struct.unpack_from("iii", details)
