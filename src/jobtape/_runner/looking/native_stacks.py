@@ -141,12 +141,14 @@ def _snapshot_stopped(
 ) -> Snapshot | None:
     """Stops one thread for as long as the copy takes. It sends no signal, and waits for no child of the supervisor."""
     with contextlib.suppress(OSError):
-        linux.ptrace(_SEIZE, tid)  # This does not disturb the thread, which is checked again at the last moment.
+        linux.ptrace(_DETACH, tid)  # It fails, and loads all that is needed. Nothing slow may follow the last check.
+    with contextlib.suppress(OSError):
         deadline = time.monotonic() + _WAIT_FOR_NAP_S
         while read_text(f"/proc/{pid}/task/{tid}/syscall").partition(" ")[0].strip() not in calls:
             if "running" in calls or time.monotonic() > deadline:
                 return None
             time.sleep(_POLL_S)
+        linux.ptrace(_SEIZE, tid)  # From here on we must see it stop, or a signal that is meant for it could be lost.
         linux.ptrace(_INTERRUPT, tid)
         deadline, words = time.monotonic() + _WAIT_FOR_STOP_S, bytearray(8 * machine.registers)
         while "(tracing stop)" not in (status := read_text(f"/proc/{pid}/task/{tid}/status")):
