@@ -85,6 +85,8 @@ def _facts(tape: StoredTape) -> Iterator[tuple[str, str]]:
     if len(start.values) > 1:
         yield "values", format_values(start.values)
     yield "folder", start.cwd
+    if start.commit:
+        yield "commit", start.commit
     yield "host", start.host
     if start.placement:
         yield start.placement.scheduler, _describe_placement(start.placement)

@@ -17,10 +17,21 @@ _FINDINGS_IN_FULL = 10
 @click.command()
 @click.argument("targets", nargs=-1, type=click.Path(readable=False), metavar="REF...|FILE...|SCHEDULER:ID")
 @click.option("--exit-code", metavar="N", type=int, help="How the job that wrote the files ended, if you know.")
+@click.option(
+    "--like",
+    metavar="REF|FILE",
+    type=click.Path(readable=False),
+    help="A good run to compare with.  [default: the program's last]",
+)
 @json_option()
 @store_options
 def why(
-    targets: tuple[str, ...], exit_code: int | None, as_json: bool, store: str | None, credentials: str | None
+    targets: tuple[str, ...],
+    exit_code: int | None,
+    like: str | None,
+    as_json: bool,
+    store: str | None,
+    credentials: str | None,
 ) -> None:
     """Say why a job failed, and quote the evidence.
 
@@ -34,7 +45,7 @@ def why(
       jobtape why slurm:4711
     """
     is_piped = not targets and not os.isatty(0)
-    result = explain_targets(["-"] if is_piped else targets, exit_code, store, credentials, say)
+    result = explain_targets(["-"] if is_piped else targets, exit_code, store, credentials, say, like)
     if result.running:
         say(f"{count_of(result.running, 'attempt')} still running")
     if result.vanished:
@@ -70,6 +81,9 @@ def _print_findings(findings: list[Finding], is_one_attempt: bool) -> None:
             echo("  " + printable(f"on {finding.hosts[0]}" if is_one_attempt else describe_tasks(finding)))
         for evidence in finding.evidence:
             _print_evidence(evidence)
+        if finding.changes:
+            echo(f"\n  Compared with {printable(finding.like or '')}, which succeeded:")
+            echo("\n".join(f"    {printable(change)}" for change in finding.changes))
         if finding.unread_bytes:
             echo(f"\n  Not read: {format_size(finding.unread_bytes)} between the head and the tail.")
         if finding.advice:

@@ -130,6 +130,9 @@ class AttemptEvidence(NamedTuple):
     """The later attempt that succeeded, if it is recovered."""
     normal: Container[str] = frozenset()
     """Lines that good runs print too, each as `template_of(body_of(line))`. They are never taken for the cause."""
+    set_aside: str = ""
+    """The line that would be taken for the cause, if good runs did not print it too."""
+    tape: "StoredTape | None" = None
 
 
 def advice_for(cause: str, ending: EndEvidence, is_recorded: bool) -> str:

@@ -2,16 +2,18 @@
 
 import collections
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import msgspec
 
-from jobtape._base.units import KIB, count_of
+from jobtape._base.units import count_of
 from jobtape._diagnosis import endings
+from jobtape._diagnosis.changes import what_changed
+from jobtape._diagnosis.comparison import NormalLines, new_lines
 from jobtape._diagnosis.diagnosis import CauseRank, Diagnosis, diagnose
-from jobtape._diagnosis.evidence import HANG, UNKNOWN, AttemptEvidence, Log, Silence, advice_for
+from jobtape._diagnosis.evidence import HANG, UNKNOWN, AttemptEvidence, Silence, advice_for
 from jobtape._diagnosis.limits import limit_that_worked
-from jobtape._diagnosis.line_analysis import LogPage, Quote, last_lines, template_of
+from jobtape._diagnosis.line_analysis import Quote, last_lines, template_of
 from jobtape._diagnosis.rules import Rulebook
 from jobtape._format import hangs
 
@@ -20,9 +22,6 @@ _HOSTS_NAMED = 3
 _TASKS_NAMED = 8
 _LIMITS = ("time-limit", "out-of-memory")
 _NAMED_EXACTLY = ("missing-executable", "missing-library")
-_END_BYTES = 64 * KIB
-_MAX_FAILED, _MAX_SUCCEEDED = 20, 100
-_TEMPLATES_SHOWN = 3
 _STACKS_SHOWN, _CALLS_SHOWN, _CALLERS_SHOWN = 4, 2, 3
 
 
@@ -60,17 +59,22 @@ class Finding(msgspec.Struct, frozen=True):
     """How much of its tasks' logs was passed over."""
     guess: bool = False
     """The evidence only suggests the cause. The summary says so too."""
+    like: str | None = None
+    """The good run that it was compared with."""
+    changes: list[str] = []
+    """What differs from that run, such as "host: n1 → n2"."""
 
 
 def explain(
     rulebook: Rulebook,
     attempts: Sequence[AttemptEvidence],
     max_bytes: int,
-    more_successes: Callable[[], Sequence[AttemptEvidence]] = tuple,
+    good_runs: Callable[[AttemptEvidence], Sequence[AttemptEvidence]] | None = None,
     passed_over: list[AttemptEvidence] | None = None,
 ) -> list[Finding]:
-    """Diagnoses and groups attempts. `more_successes` gives others to compare with, if none of these succeeded.
+    """Diagnoses and groups attempts.
 
+    A failure is compared with what `good_runs` gives for it, or else with those of `attempts` that succeeded.
     `passed_over` receives the attempts that get no finding although nothing shows how they ended.
     """
     diagnoses, successes = [], []
@@ -79,6 +83,13 @@ def explain(
             diagnoses.append(diagnosis)
         else:
             successes.append(attempt)
+    by_good_runs = {id(successes): NormalLines(list(successes))}  # Failures of one job are given one and the same list.
+
+    def normal_for(attempt: AttemptEvidence) -> NormalLines:
+        good = (good_runs and good_runs(attempt)) or successes
+        return by_good_runs.get(id(good)) or by_good_runs.setdefault(id(good), NormalLines(good))
+
+    diagnoses = [normal_for(one.attempt).reconsider(rulebook, one, max_bytes) for one in diagnoses]
     if successes or any(one.rank is not CauseRank.SILENT for one in diagnoses):
         # Among logs that show how they ended, those with no sign of failure most likely had none.
         successes += (silent := [one.attempt for one in diagnoses if one.rank is CauseRank.SILENT])
@@ -100,6 +111,9 @@ def explain(
         first = group[0]
         tasks = sorted({_task_of(one.attempt) for one in group}, key=order.__getitem__)
         hosts = sorted({one.host for one in group if one.host})
+        example = _example(group).attempt
+        good = good_runs(example) if good_runs else ()
+        like, changes = what_changed(good, example) if good and not _is_cancel(first) else (None, [])
         findings.append(
             Finding(
                 cause=first.explanation.cause,
@@ -108,11 +122,13 @@ def explain(
                 recovered=first.attempt.is_recovered,
                 tasks=[task for _, task in tasks],
                 hosts=hosts,
-                evidence=_evidence(group, lambda: successes or more_successes()),
+                evidence=_evidence(group, good or successes),
                 spread=_describe_spread(group, hosts, attempts, places),
                 consequence=_is_consequence(first, groups[0][0]),
                 unread_bytes=sum(one.unread_bytes for one in group),
                 guess=first.explanation.is_guess,
+                like=like,
+                changes=changes,
             )
         )
     return findings
@@ -239,11 +255,13 @@ def _describe_spread(
     return spread + (f", none of the {len(elsewhere)} elsewhere" if is_telling else "")
 
 
-def _evidence(group: Sequence[Diagnosis], successes: Callable[[], Sequence[AttemptEvidence]]) -> list[Evidence]:
+def _evidence(group: Sequence[Diagnosis], good: Sequence[AttemptEvidence]) -> list[Evidence]:
     first = _example(group)
     values = _clipped(" ".join(f"{name}={value}" for name, value in first.attempt.values.items()))
     facts = "; ".join(filter(None, (endings.describe(first.attempt.ending), values and f"with {values}")))
     ending = [Evidence(first.attempt.source, facts)] if facts else []
+    if first.attempt.set_aside:
+        ending.insert(0, Evidence(first.attempt.source, first.attempt.set_aside, note="printed by good runs too"))
     others = [_quoted(first.other.quote, "also in the log")] if first.other else []
     if (silence := first.attempt.ending.silence) and first.explanation.cause == HANG:
         return [*_stacks_in(silence, first.attempt.source), *others, *ending]
@@ -254,7 +272,7 @@ def _evidence(group: Sequence[Diagnosis], successes: Callable[[], Sequence[Attem
     if first.explanation.cause != UNKNOWN:
         said = first.explanation.quote or first.explanation.summary
         return [Evidence(first.attempt.source, "; ".join(filter(None, (said, facts)))), *others]
-    quotes = _failure_only_lines([one.attempt for one in group], successes())
+    quotes = [_quoted(*line) for line in new_lines([one.attempt for one in group], good)]
     last = (_quoted(quote, "its last line") for log in first.attempt.logs() for quote in last_lines(log, 1))
     return [*(quotes or others or last), *ending] or [Evidence(first.attempt.source, first.explanation.summary)]
 
@@ -275,55 +293,3 @@ def _quoted(quote: Quote, note: str | None = None) -> Evidence:
     command = quote.log.command_at(quote.context_cursor)
     cursor = quote.cursor if command else None
     return Evidence(quote.log.source, quote.text, quote.before, quote.after, command, note, cursor)
-
-
-def _failure_only_lines(failed: Sequence[AttemptEvidence], succeeded: Sequence[AttemptEvidence]) -> list[Evidence]:
-    """Finds evidence for a failure that no rule knows, by comparing the heads and tails of a sample of attempts.
-
-    The commonest templates come first, and of those the latest.
-    """
-    if not succeeded:
-        return []
-    failed, succeeded = _sample(failed, _MAX_FAILED), _sample(succeeded, _MAX_SUCCEEDED)
-    counts: collections.Counter[str] = collections.Counter()
-    wanted: dict[str, tuple[LogPage, int]] = {}
-    for attempt in failed:
-        templates = _templates_in(attempt)
-        counts.update(reversed(templates.keys()))
-        wanted = templates | wanted
-    for attempt in succeeded:
-        if not counts:
-            break
-        for template in _templates_in(attempt):
-            counts.pop(template, None)
-    evidence = []
-    for template, count in counts.most_common(_TEMPLATES_SHOWN):
-        if count * 2 >= max(counts.values()):
-            page, index = wanted[template]
-            note = f"in {count} of {len(failed)} failed, and none of {len(succeeded)} that succeeded"
-            evidence.append(_quoted(page.quote(index), note))
-    return evidence
-
-
-def _templates_in(attempt: AttemptEvidence) -> dict[str, tuple[LogPage, int]]:
-    templates = {}
-    for page, indexes in (found for log in attempt.logs() for found in _head_and_tail(log)):
-        for index in indexes:
-            template = template_of(page.skimmed_body(index))
-            if any(map(str.isalpha, template)):
-                templates[template] = page, index
-    return templates
-
-
-def _head_and_tail(log: Log) -> Iterator[tuple[LogPage, range]]:
-    """Yields the whole lines at both ends of a log. A line that is cut would be a template of its own."""
-    for held in dict.fromkeys([*log.held[:1], *log.held[-1:]]):
-        is_short = held.end - held.start <= 2 * _END_BYTES
-        cuts = [held] if is_short else [(held.start, held.start + _END_BYTES), (held.end - _END_BYTES, held.end)]
-        for start, end in cuts:
-            page = LogPage(log, start, log.read(start, end))
-            yield page, range(start > 0, len(page.raw) - (end < log.held[-1].end))
-
-
-def _sample(attempts: Sequence[AttemptEvidence], most: int) -> Sequence[AttemptEvidence]:
-    return attempts[:: -(-len(attempts) // most)]

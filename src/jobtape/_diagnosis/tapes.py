@@ -163,6 +163,7 @@ def _attempt_of(tape: StoredTape, store_flag: str, is_recovered: bool, silence: 
         end_us=outcome.time_us if outcome else tape.modified_us,
         is_recovered=is_recovered,
         values=start.values if start.launch else {},
+        tape=tape,
     )
 
 

@@ -16,6 +16,7 @@ from jobtape._base.units import GIB, count_of
 from jobtape._diagnosis import tapes
 from jobtape._diagnosis.evidence import AttemptEvidence
 from jobtape._diagnosis.findings import Finding, explain
+from jobtape._diagnosis.good_runs import GoodRuns
 from jobtape._diagnosis.rules import Rulebook, load_rules
 from jobtape._format import keys
 from jobtape._format.names import LAST
@@ -59,8 +60,12 @@ def explain_targets(
     store: Target | None,
     credentials: str | None,
     notify: Callable[[str], None],
+    like: Target | None = None,
 ) -> WhyResult:
-    """Diagnoses all the targets together. `notify` receives the notices that are meant for the user."""
+    """Diagnoses all the targets together. `notify` receives the notices that are meant for the user.
+
+    `like` names the good run to compare with, in place of those that would be found.
+    """
     if not targets:
         raise InvalidArgument("name a job or a log file, as in: jobtape why last")
     rulebook = load_rules()
@@ -78,11 +83,12 @@ def explain_targets(
             attempts += job.unrecorded(rulebook, stack, store_flag(store))
         attempts += files.attempts
         passed_over: list[AttemptEvidence] = []
+        named = [] if like is None else _good_run(like, _JobTargets(store, credentials, notify, is_alone=False), stack)
 
-        def successes() -> list[AttemptEvidence]:
-            return [attempt for one in stores for attempt in one.successes()]
+        def good_runs(failed: AttemptEvidence) -> Sequence[AttemptEvidence]:
+            return named or next(filter(None, (one.good_runs(failed) for one in stores)), [])
 
-        findings = explain(rulebook, attempts, MAX_BYTES_PER_LOG, successes, passed_over)
+        findings = explain(rulebook, attempts, MAX_BYTES_PER_LOG, good_runs, passed_over)
         if passed_over:
             names = ", ".join(one.source for one in passed_over[:_LOGS_NAMED]) + ", …" * (
                 len(passed_over) > _LOGS_NAMED
@@ -94,6 +100,17 @@ def explain_targets(
             files.running + sum(one.running() for one in stores),
             sum(one.vanished for one in stores),
         )
+
+
+def _good_run(like: Target, jobs: "_JobTargets", stack: contextlib.ExitStack) -> list[AttemptEvidence]:
+    """A log file is taken for a good run on the user's word. Of a job, only the attempts that succeeded count."""
+    if not jobs.add(like):
+        from jobtape._diagnosis.log_files import LogOpener
+
+        return LogOpener(stack).attempts([os.fspath(like)], 0)
+    if not (good := [attempt for attempt in jobs.attempts() if attempt.has_failed is False]):
+        raise InvalidArgument(f"--like names a good run, and {like} has no recorded attempt that succeeded")
+    return good
 
 
 class _FileTargets:
@@ -148,12 +165,12 @@ class _FileTargets:
 class _NamedTapes(NamedTuple):
     """It holds the tapes of a job that one target names.
 
-    `job` has at least every attempt of their tasks, and `whole` loads the rest of the job.
+    `job` has at least every attempt of their tasks. If it `is_whole`, it has every other task too.
     """
 
     job: StoredJob
     tapes: list[StoredTape]
-    whole: Callable[[], StoredJob]
+    is_whole: bool
 
 
 class _JobTargets:
@@ -170,7 +187,6 @@ class _JobTargets:
         self._is_alone = is_alone
         self._store, self._credentials, self._notify = store, credentials, notify
         self._parts: list[_NamedTapes] = []
-        self._attempts_by_job: dict[str, list[AttemptEvidence]] = {}
 
     def add(self, target: Target) -> bool:
         """Adds a target, or returns False if it is a path.
@@ -226,14 +242,17 @@ class _JobTargets:
             found |= {one.source: one for one in self._attempts_of(part.job) if one.source in named}
         return list(found.values())
 
-    def successes(self) -> list[AttemptEvidence]:
-        """Returns the attempts that succeeded anywhere in these jobs, even where a target named only a part."""
-        for part in self._parts:
-            if part.job.key not in self._attempts_by_job:
-                self._attempts_by_job[part.job.key] = self._attempts_of(part.whole())
-        return [
-            attempt for attempts in self._attempts_by_job.values() for attempt in attempts if not attempt.has_failed
-        ]
+    def good_runs(self, failed: AttemptEvidence) -> Sequence[AttemptEvidence]:
+        """Returns what to compare a failure with, if it is in one of these jobs."""
+        return self._good_runs.like(failed.tape) if failed.tape and failed.tape in self._tapes else []
+
+    @functools.cached_property
+    def _tapes(self) -> set[StoredTape]:
+        return {tape for part in self._parts for tape in part.job.tapes}
+
+    @functools.cached_property
+    def _good_runs(self) -> GoodRuns:
+        return GoodRuns(self._catalog, {part.job.key: part.job for part in self._parts if part.is_whole})
 
     def running(self) -> int:
         return len({tape.prefix for part in self._parts for tape in part.tapes if tape.state == RUNNING})
@@ -248,21 +267,19 @@ class _JobTargets:
 
         self.scheduler_jobs.append(SchedulerJob(scheduler, typed, self._catalog, self._notify))
         for job, own in self.scheduler_jobs[-1].jobs:
-            self._parts.append(_part_of(job, own))
+            self._parts.append(_NamedTapes(job, own, is_whole=True))
             if job.doubt and job.scheduler_note:
                 self._notify(job.scheduler_note)
 
     def _part(self, selection: Selection) -> _NamedTapes:
         job, ref = selection.job, selection.ref
         is_whole = selection.is_whole_job
-
-        def whole() -> StoredJob:
-            return job if is_whole else selection.catalog.load(job.key, known=job.tapes) or job
-
         # Whether one attempt was recovered from shows only in the others.
         # So does which rank a hang began with.
         has_ranks = not is_whole and any(look.world_size for tape in job.tapes for look in tape.status.looks)
-        return _NamedTapes(job if ref.attempt is None and not has_ranks else whole(), job.tapes, whole)
+        if is_whole or (ref.attempt is None and not has_ranks):
+            return _NamedTapes(job, job.tapes, is_whole)
+        return _NamedTapes(selection.catalog.load(job.key, known=job.tapes) or job, job.tapes, is_whole=True)
 
     @functools.cached_property
     def _catalog(self) -> Catalog:
@@ -272,7 +289,3 @@ class _JobTargets:
 
     def _attempts_of(self, job: StoredJob) -> list[AttemptEvidence]:
         return tapes.attempts_of(job, store_flag(self._store))
-
-
-def _part_of(whole: StoredJob, named: list[StoredTape]) -> _NamedTapes:
-    return _NamedTapes(whole, named, lambda: whole)

@@ -170,6 +170,7 @@ def attempt_json(tape: StoredTape) -> dict[str, object]:
         "masked": tape.masked_streams(),
         "command": start.command,
         "cwd": start.cwd,
+        "commit": start.commit,
         "user": start.user,
         "placement": start.placement and msgspec.structs.asdict(start.placement),
         "environment": start.environment,
