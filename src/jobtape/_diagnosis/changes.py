@@ -7,7 +7,8 @@ from collections.abc import Iterator, Sequence
 from jobtape._base.units import count_of
 from jobtape._diagnosis.evidence import AttemptEvidence
 from jobtape._format.records import Start
-from jobtape._schedulers.placement import JOB_VARIABLE_PREFIXES, RANK_VARIABLES, script_name_in
+from jobtape._schedulers.interface import RANK_VARIABLES
+from jobtape._schedulers.placement import JOB_VARIABLE_PREFIXES, script_name_in
 
 _MODULES = "LOADEDMODULES"
 _OF_EVERY_RUN = ("JOB_ID", "TMPDIR", "LOCAL_RANK", "PBS_", "MASTER_", "OMPI_COMM_", "TORCHELASTIC_", *RANK_VARIABLES)

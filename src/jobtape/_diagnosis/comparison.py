@@ -35,7 +35,10 @@ class NormalLines:
         self._sampled = _sample(good, _MAX_SUCCEEDED_FOR_NORMAL)
 
     def reconsider(self, rulebook: Rulebook, first: Diagnosis, max_bytes: int) -> Diagnosis:
-        """Diagnoses an attempt again without the normal lines, if its diagnosis rests on one."""
+        """Diagnoses an attempt again without the normal lines, if its diagnosis rests on one.
+
+        With no other explanation, it keeps an error that its log stops at and that the good runs went on from.
+        """
         if not any(hit and self._is_normal(hit) for hit in (first.hit, first.other)):
             return first
         # A template hides paths and names. If the failure has more kinds of it than any good run, one of them is new.
@@ -46,8 +49,9 @@ class NormalLines:
         if second.hit or not (hit := first.hit):
             return second
         has_stopped_at_it = not (hit.following.plain_lines or hit.following.is_progress)
-        if has_stopped_at_it and _template(hit.quote) not in self._last_templates:
-            return first  # The good runs went on from it, and this one did not.
+        is_grave = hit.rule.role is Role.CAUSE and not hit.is_survivable  # A run can exit 0 in spite of a full disk.
+        if has_stopped_at_it and (is_grave or _template(hit.quote) not in self._last_templates):
+            return first
         return second._replace(
             attempt=second.attempt._replace(set_aside=hit.quote.text), rank=min(second.rank, CauseRank.UNEXPLAINED)
         )

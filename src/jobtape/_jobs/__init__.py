@@ -14,6 +14,7 @@ scheduler_verdicts  turns an answer into a verdict on each run
 verdict_pages       stores the verdicts
 placeholder_tapes   makes a tape for each part of such a job that failed and left none
 summaries           the rows and the JSON that describe jobs, tasks and attempts
+earlier_runs        finds a user's earlier runs of a program
 usage               what tasks used, and what to ask for next time
 stacks              asks running attempts for a look, and judges the looks of those that run together
 stopping            asks running attempts to stop
