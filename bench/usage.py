@@ -69,7 +69,7 @@ _LOADS = {
 def peak_memory(bench, places=(True, False), every_s=0.002):
     """Peak memory, under this machine's kind of cgroup."""
     if os.geteuid():
-        yield "memory", "not run: needs root", "", ""
+        yield "peak_memory", "not run: needs root", "", ""
         return
     for name, code in _JOBS.items():
         for is_inside in places:
@@ -171,9 +171,9 @@ def _peaks(cgroup, code, is_inside, every_s):
     return true_bytes, shown["tasks"][0]["attempts"][0]["peak_memory"]
 
 
-if __name__ == "__main__":  # `memory_v2` runs this in its virtual machine.
+if __name__ == "__main__":  # `peak_memory_v2` runs this in its virtual machine.
     from bench.harness import Bench
 
     os.chdir(scratch := Path("/var/tmp"))
-    for cells in memory(Bench(scratch), [True], 0.02):
+    for cells in peak_memory(Bench(scratch), [True], 0.02):
         print(json.dumps(cells), flush=True)

@@ -13,6 +13,7 @@ endings                           says what an exit code, a signal or an OOM cou
 diagnosis                         chooses one attempt's cause
 limits                            names the limit that worked in the end
 findings                          groups many attempts, and puts the groups in order
+review                            explains many jobs from a sample of each, and groups their causes
 workflows/                        follows a Snakemake or Nextflow run to its steps
 targets                           goes from what a user names (REFs, files, a scheduler's ids) to findings
 """

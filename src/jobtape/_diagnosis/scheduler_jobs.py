@@ -89,9 +89,7 @@ class SchedulerJob:
                     yield _attempt_of(self._scheduler, inquiry, earlier, [])._replace(is_recovered=is_completed)
             if report.phase != ENDED or element in failed or (is_completed and element in scripts):
                 continue
-            paths = [path for path in inquiry.output_paths if os.path.isfile(path) and os.access(path, os.R_OK)]
-            logs = [log for one in stack.enter_context(attempts_in(paths, None)) for log in one.logs()]
-            attempt = _attempt_of(self._scheduler, inquiry, report, logs)
+            attempt = unrecorded_attempt(self._scheduler, inquiry, stack)
             if is_completed and (trouble := self._trouble_in(attempt, rulebook, len(self._inquiries))):
                 yield trouble
             elif not (is_completed and element in taped):
@@ -126,6 +124,13 @@ class SchedulerJob:
             return False
         verdict = self._verdicts.get(element)
         return (not self._only or element[2] in self._only) and (not verdict or is_same_job(verdict, tape.start))
+
+
+def unrecorded_attempt(scheduler: str, inquiry: JobInfo, stack: contextlib.ExitStack) -> AttemptEvidence:
+    """Returns a job's last run, as its scheduler and its output files show it. The files stay open in `stack`."""
+    paths = [path for path in inquiry.output_paths if os.path.isfile(path) and os.access(path, os.R_OK)]
+    logs = [log for one in stack.enter_context(attempts_in(paths, None)) for log in one.logs()]
+    return _attempt_of(scheduler, inquiry, inquiry.report, logs)
 
 
 def _attempt_of(scheduler: str, inquiry: JobInfo, report: Report, logs: list[Log]) -> AttemptEvidence:

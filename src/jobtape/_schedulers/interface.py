@@ -406,6 +406,10 @@ class Engine(abc.ABC):
         """Returns what it remembers of jobs, by their ids as users type them. Each element of an array is apart."""
         return []
 
+    def seems_set_up(self) -> bool:
+        """Tells without asking it whether this host has a cluster, and not only its commands from a distribution."""
+        return True
+
     def jobs_since(self, time_us: int) -> JobListing:
         """Asks in one go for the user's jobs that had not ended by a time. It may return older ones too."""
         return JobListing([])

@@ -168,7 +168,12 @@ def bkill():
 
 
 def bhist():
-    found = [one for word in parse("-l", "-n")[1] for one in select(word, even_forgotten=SITE["has_history"])]
+    options, words = parse("-a -l", "-n -C")
+    words = words or sorted(os.listdir(f"{ROOT}/jobs"))
+    found = [one for word in words for one in select(word, even_forgotten=SITE["has_history"])]
+    if "-C" in options:
+        time.strptime(options["-C"][0], "%Y/%m/%d/%H:%M,")
+        found = [(job, state) for job, state in found if state["stat"] in ("DONE", "EXIT")]
     for job, state in found or fail("No matching job found"):
         files = "".join(
             f", {kind} File <{job[flag]}>" for kind, flag in (("Output", "-o"), ("Error", "-e")) if job[flag]

@@ -109,8 +109,11 @@ def parse_job_report(text: str, job_id: str, index: int) -> Row | None:
     return rows[-1] if rows else None
 
 
-def parse_history(out: str) -> list[Row]:
-    """Parses `bhist -l`, which wraps in mid-word and indents by the width of its time stamps."""
+def parse_history(out: str, asked_us: int | None = None) -> list[Row]:
+    """Parses `bhist -l`, which wraps in mid-word and indents by the width of its time stamps.
+
+    Its times may lack the year, so they are read only if `asked_us` says when it was asked.
+    """
     indent = 26 if re.search(r"(?m)^\w{3} \w{3} [ \d]\d [\d:]{8} \d{4}: ", out) else 21
     rows = []
     for part in re.split(r"(?m)^Job <(?=\d)", out.replace("\n" + " " * indent, ""))[1:]:
@@ -131,6 +134,9 @@ def parse_history(out: str) -> list[Row]:
                 stdout=_first(r"Output ?File ?(?:\(overwrite\) ?)?<([^>\n]*)", part),
                 stderr=_first(r"Error ?File ?(?:\(overwrite\) ?)?<([^>\n]*)", part),
                 restarts=max(len(runs) - 2, 0),
+                submit_us=_event_time_us("Submitted", part, asked_us),
+                start_us=_event_time_us(r"(?:\[\d+\] )?[Dd]ispatched", part, asked_us),
+                end_us=_event_time_us("Done|Exited|Completed", part, asked_us) if outcome else None,
             )
         )
     return rows
@@ -217,8 +223,18 @@ def _tidy(reasons: str) -> str:
     return commands.one_line(reasons.replace(";", "\n"))
 
 
+def _event_time_us(event: str, history: str, asked_us: int | None) -> int | None:
+    """Returns the time of the last such event. One with no year lies in the year before `asked_us`."""
+    stamps = re.findall(rf"(?m)^(\w{{3}} \w{{3}} [ \d]\d [\d:]{{8}})( \d{{4}})?: (?:{event})", history)
+    if not (stamps and asked_us):
+        return None
+    (stamp, year), this_year = stamps[-1], time.localtime(asked_us // SECOND_US).tm_year
+    times_us = (_time_us(f"{stamp} {year or one}") for one in (this_year, this_year - 1))
+    return next((one for one in times_us if one and one < asked_us + 86400 * SECOND_US), None)
+
+
 def _time_us(stamp: str | None) -> int | None:
-    """Parses a report's local time. The times of bjobs and bhist lack seconds or the year, and are not used."""
+    """Parses a local time. The times of bjobs lack seconds, and are not used."""
     try:
         return int(time.mktime(time.strptime((stamp or "").strip(), "%a %b %d %H:%M:%S %Y"))) * SECOND_US
     except (ValueError, OverflowError):

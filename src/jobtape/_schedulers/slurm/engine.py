@@ -6,7 +6,9 @@ only a verdict is lost, since a job that squeue does not list is not running.
 
 import contextlib
 import functools
+import os
 import re
+import shutil
 import time
 from collections.abc import Collection, Sequence
 
@@ -56,6 +58,7 @@ _QUEUE_FULL = re.compile(r"\w*(?:MaxSubmit|GrpSubmit)\w*", re.IGNORECASE)
 _NOT_FOR_USERS = re.compile(r"permission denied|access denied", re.IGNORECASE)
 _ALREADY_OVER = re.compile(r"already (completing|finished)|invalid job id", re.IGNORECASE)
 _SACCT_RETRY_AFTER_S = 60.0
+_PACKAGED = ("/usr/bin/scontrol", "/bin/scontrol")
 
 
 def connect(deadline_s: float) -> Engine:
@@ -167,6 +170,11 @@ class SlurmEngine(Engine):
                 raise InvalidArgument(f"{typed!r} is not a Slurm job id, such as 4711 or 4711_3")
         found = [inquiry for chunk in commands.in_chunks(ids) for inquiry in self._inquire(set(chunk))]
         return sorted(found, key=lambda one: (int(one.id), one.array_index or 0))
+
+    def seems_set_up(self) -> bool:
+        is_named = "SLURM_CONF" in os.environ or "SLURM_CONF_SERVER" in os.environ
+        files = (f"{folder}/slurm.conf" for folder in ("/etc/slurm", "/etc/slurm-llnl", "/run/slurm/conf"))
+        return is_named or any(map(os.path.exists, files)) or shutil.which("scontrol") not in _PACKAGED
 
     def jobs_since(self, time_us: int) -> JobListing:
         kept = re.match(r"\d{1,9}", self._config.get("MinJobAge", ""))
