@@ -263,6 +263,13 @@ def test_hangs(jt, page):
 
 
 @follows_its_page
+def test_comparing(jt, page, monkeypatch):
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    shown = page.run("fit.sh", fails=["1 OMP_NUM_THREADS=64 jobtape run"])
+    assert page.block("Compared with") in shown and "> the loss went to 1e30" in shown
+
+
+@follows_its_page
 def test_results(jt, page):
     assert re.findall(r"lr=.*", page.run("--pick")) == re.findall(r"lr=.*", page.block("VALUES"))
     assert page.run("import jobtape") == "5 9 0.95\n"

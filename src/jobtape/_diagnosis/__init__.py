@@ -11,6 +11,8 @@ last_words                        guesses by tone where no rule speaks
 success                           says whether a log with no exit code shows a success
 endings                           says what an exit code, a signal or an OOM count shows
 diagnosis                         chooses one attempt's cause
+good_runs                         finds the recorded successes to compare a failure with
+comparison, changes               tell what is new in its logs, and what changed since those runs
 limits                            names the limit that worked in the end
 findings                          groups many attempts, and puts the groups in order
 review                            explains many jobs from a sample of each, and groups their causes

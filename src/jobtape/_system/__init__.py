@@ -7,6 +7,7 @@ cgroups         reads our memory cgroup
 visible_gpus    lists the GPUs that a process may use
 own_processes   starts and ends jobtape's own processes
 descriptors     looks at file descriptors, and keeps them out of the wrong places
+git             reads the commit that a folder has checked out
 mounts          tells which file system holds a path
 loop            is a small event loop, and waits for files to change
 linux           has the Linux-only calls that Python lacks
