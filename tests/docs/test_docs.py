@@ -117,7 +117,9 @@ def test_every_example_has_a_test_and_every_block_parses(name):
     for language, text in blocks_of(name):
         if language == "sh":
             subprocess.run(["bash", "-n"], input=text, text=True, check=True)
-            for line in re.findall(r"(?<![\w/.-])jobtape ([^|>&)\n]+)", re.sub(r"\\\n|(?<!\S)#.*", "", text)):
+            for line in re.findall(
+                r"(?<![\w/.-])jobtape ((?:'[^'\n]*'|[^|>&)\n])+)", re.sub(r"\\\n|(?<!\S)#.*", "", text)
+            ):
                 command, context, rest = find_command(shlex.split(line))
                 command.make_context(context.info_name, rest)
         elif language in ("", "text"):
