@@ -118,7 +118,7 @@ def test_every_example_has_a_test_and_every_block_parses(name):
         if language == "sh":
             subprocess.run(["bash", "-n"], input=text, text=True, check=True)
             for line in re.findall(
-                r"(?<![\w/.-])jobtape ((?:'[^'\n]*'|[^|>&)\n])+)", re.sub(r"\\\n|(?<!\S)#.*", "", text)
+                r"(?<![\w/.-])jobtape ((?:'[^'\n]*'|[^|>&)'\n])+)", re.sub(r"\\\n|(?<!\S)#.*", "", text)
             ):
                 command, context, rest = find_command(shlex.split(line))
                 command.make_context(context.info_name, rest)
