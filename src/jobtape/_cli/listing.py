@@ -10,7 +10,7 @@ import click
 from jobtape._base.errors import InvalidArgument
 from jobtape._base.text import printable, say
 from jobtape._base.units import count_of, format_duration
-from jobtape._cli.lookup import complete_ref, select
+from jobtape._cli.lookup import complete_ref, open_store_of, select
 from jobtape._cli.options import json_option, state_option, store_options, whole_number
 from jobtape._cli.printing import (
     duration,
@@ -78,7 +78,7 @@ def ls(
     """
     if as_csv and (as_json or indices):
         raise InvalidArgument("--csv, --json and --indices each print in their own way; choose one")
-    catalog = open_catalog(store, credentials)
+    catalog, job = open_store_of(job, store, credentials)
     if job is not None:
         found = select(catalog, job, is_skimmed=True).job
         if found.scheduler_note:

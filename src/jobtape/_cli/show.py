@@ -58,7 +58,7 @@ def show(ref: str, as_json: bool, store: str | None, credentials: str | None) ->
     for tape in job.tapes:
         how = printable(summaries.ending(tape))
         echo(f"\n{printable(tape.ref)}: {coloured(tape.state)}{f' ({how})' if how else ''}")
-        for label, text in _facts(tape):
+        for label, text in attempt_facts(tape):
             echo(f"  {printable(label):<8} {printable(text)}")
 
 
@@ -76,7 +76,7 @@ def _row(tape: StoredTape) -> list[str]:
     ]
 
 
-def _facts(tape: StoredTape) -> Iterator[tuple[str, str]]:
+def attempt_facts(tape: StoredTape) -> Iterator[tuple[str, str]]:
     """Yields a label and a text for each line that describes one attempt."""
     start, status, outcome = tape.start, tape.status, tape.outcome
     if outcome and outcome.message:

@@ -172,6 +172,13 @@ def ref_of(tape: StoredTape) -> str:
     return tape.ref if tape.listing.objects else tape.start.ref
 
 
+def split_source(source: str) -> tuple[str, str]:
+    """Returns the reference and the stream in a log's source. A name has no "@", so the next space parts them."""
+    names, _, rest = source.partition("@")
+    number, _, stream = rest.partition(" ")
+    return f"{names}@{number}", stream
+
+
 def _logs_of(tape: StoredTape, store_flag: str) -> list[Log]:
     if (outcome := tape.outcome) and outcome.reason == RAISED and outcome.message:
         # It is what ended the capture, whatever else was printed, unless it only tells that a child failed.

@@ -102,6 +102,14 @@ def explain_targets(
         )
 
 
+def explain_selection(selection: Selection, flag: str, notify: Callable[[str], None]) -> WhyResult:
+    """Diagnoses what a REF names, once that has been read. `flag` goes into the commands that show more."""
+    jobs = _JobTargets(None, None, notify, is_alone=True)
+    jobs.adopt(selection, flag)
+    findings = explain(load_rules(), attempts := jobs.attempts(), MAX_BYTES_PER_LOG, jobs.good_runs)
+    return WhyResult(findings, len(attempts) + jobs.unread_successes, jobs.running(), jobs.vanished)
+
+
 def _good_run(like: Target, jobs: "_JobTargets", stack: contextlib.ExitStack) -> list[AttemptEvidence]:
     """A log file is taken for a good run on the user's word. Of a job, only the attempts that succeeded count."""
     if not jobs.add(like):
@@ -218,6 +226,11 @@ class _JobTargets:
     def add_job(self, name: str) -> None:
         self._add_selection(Selection(self._catalog, Ref(name)))
 
+    def adopt(self, selection: Selection, flag: str) -> None:
+        """Adds a job from a store that is open already."""
+        self._catalog, self._store_flag = selection.catalog, flag
+        self._add_selection(selection)
+
     def add_every_job(self) -> None:
         for name in list(self._catalog.recent_names()):
             self.add_job(name)
@@ -287,5 +300,9 @@ class _JobTargets:
         catalog.answers.usual_patience = _PATIENCE
         return catalog
 
+    @functools.cached_property
+    def _store_flag(self) -> str:
+        return store_flag(self._store)
+
     def _attempts_of(self, job: StoredJob) -> list[AttemptEvidence]:
-        return tapes.attempts_of(job, store_flag(self._store))
+        return tapes.attempts_of(job, self._store_flag)

@@ -234,15 +234,13 @@ def _usage_of(job: StoredJob) -> dict[str, object]:
 
 def _stacks_of(tapes: list[StoredTape]) -> dict[str, object]:
     """Returns the last looks that were taken of some tapes. It asks for no new one, since the server never writes."""
-    looks, stalls = stacks.newest_looks(tapes), list(stacks.stalls_in(tapes))
-    groups = [group for stall in stalls for group in stall.conclusion.groups] or stacks.groups_in(looks)
-    times_us = [stall.look.time_us for stall in stalls] or [look.time_us for look in looks.values()]
+    groups, time_us, is_stalled, is_hung, notes = stacks.last_stacks(tapes)
     return {
         "groups": [stacks.group_json(group) | {"summary": hangs.describe(group)} for group in groups],
-        "time": summaries.rfc3339(max(times_us)) if times_us else None,
-        "stalled": bool(stalls),
-        "hung": any(stall.conclusion.is_hung for stall in stalls),
-        "notes": list(dict.fromkeys(note for look in looks.values() for note in look.notes)),
+        "time": None if time_us is None else summaries.rfc3339(time_us),
+        "stalled": is_stalled,
+        "hung": is_hung,
+        "notes": notes,
     }
 
 
@@ -266,11 +264,9 @@ def _findings_of(job: StoredJob, attempt: int | str | None, max_bytes: int, stor
         return []
 
     def placed(evidence: Evidence) -> dict[str, Any]:
-        # A name has no "@", so the reference ends at the first space after it.
-        names, _, rest = evidence.source.partition("@")
-        number, _, stream = rest.partition(" ")
-        tape = by_source.get(f"{names}@{number}")  # The stack of the ranks that wait for a hung one has no one tape.
-        ref = tape and f"{names}@{tape.start.id}"
+        source, stream = tapes.split_source(evidence.source)
+        tape = by_source.get(source)  # The stack of the ranks that wait for a hung one has no one tape.
+        ref = tape and f"{source.partition('@')[0]}@{tape.start.id}"
         return msgspec.structs.asdict(evidence) | {"ref": ref, "stream": None if evidence.cursor is None else stream}
 
     findings = explain(load_rules(), attempts, max(max_bytes // failures, min(max_bytes, _LEAST_BYTES_PER_LOG)))
