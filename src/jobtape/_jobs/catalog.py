@@ -108,12 +108,17 @@ class Catalog:
                 survey.learn(job, is_confirmed=True)
                 yield job
 
-    def recorded_jobs_since(self, time_us: int) -> Iterator[StoredJob]:
+    def recorded_jobs_since(
+        self, time_us: int, user: str | None = None, is_skimmed: bool = False
+    ) -> Iterator[StoredJob]:
         """Yields jobs from the store alone, newest first, less those that are known to have ended before a time."""
         if not self.check():
             return
         with self._survey() as survey:
-            for job in self.recorded_jobs_of(survey.entries_since(time_us)):
+            entries = survey.entries_since(time_us)
+            if user:
+                entries = sorted(set(entries).intersection(survey.entries(keys.key_of(user))))
+            for job in self.recorded_jobs_of(entries, is_skimmed):
                 survey.learn(job)
                 yield job
 

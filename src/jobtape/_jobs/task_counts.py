@@ -8,11 +8,12 @@ Tasks that a later edition has dropped are not counted.
 import bisect
 import collections
 import heapq
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from jobtape._format import keys, packs, ranges, records, states
 from jobtape._format.packs import Digest, Tally, TapeRow
-from jobtape._format.records import PlaceInBatch, Start, TapeEnd
+from jobtape._format.records import FAILED, LOST, PlaceInBatch, Start, TapeEnd
 from jobtape._format.states import AttemptFacts, TaskFacts
 from jobtape._jobs.ledger import Ledger
 from jobtape._store.backends.interface import Entry
@@ -90,7 +91,7 @@ class CountedTasks:
         self.facts: list[tuple[TaskFacts, int]] = []
         self.attempts = collections.Counter[tuple[str, str]]()
         self.spans_us: list[tuple[int, int]] = []
-        self._fronts, self._ledger, self._digests = fronts, ledger, fronts.digests()
+        self._fronts, self._ledger, self._digests, self._read = fronts, ledger, fronts.digests(), read
         given_up = ledger.claim.driver.given_up if ledger.claim.driver else ()
         self._edges = sorted(ledger.schedule.edges.union(*given_up))
         read_keys, self._read_places, doubles = self._irregular(loose)
@@ -107,6 +108,28 @@ class CountedTasks:
     def vanished(self) -> int:
         """How many have no tape from their last round, though their batch has finished."""
         return sum(count for task, count in self.facts if states.has_vanished(task))
+
+    def some_failures(self, most: int, most_packs: int) -> list[StoredTape]:
+        """Reads the last attempts of a few of the tasks that failed or were lost, each tally's in turn."""
+        tallies = [(tally, pack) for pack, digest in self._digests.items() for tally in digest.tallies]
+        tallies.sort(key=lambda one: (-one[0].launch[0], one[0].span_us))
+        failing = [(tally, pack) for tally, pack in tallies if tally.state in (FAILED, LOST)]
+        unseen = sorted({place for tally, _ in failing for place in ranges.spread(tally.tasks)} - self._read_places)
+        last = {place: tally for tally, _ in reversed(tallies) for place in ranges.among(tally.tasks, unseen)}
+        chosen: dict[Entry, list[list[int]]] = collections.defaultdict(list)
+        for tally, pack in failing:
+            own = (place for place in ranges.spread(tally.tasks) if last.get(place) is tally)
+            places = list(itertools.islice(itertools.filterfalse(self._ledger.schedule.is_dropped, own), most))
+            if places and (pack in chosen or len(chosen) < most_packs):
+                chosen[pack].append(places)
+        in_turn = itertools.chain(*itertools.zip_longest(*itertools.chain(*chosen.values())))
+        wanted = set(itertools.islice((place for place in in_turn if place is not None), most))
+        listings: dict[str, Listing] = {}
+        for pack in chosen:
+            ids = {row.id for row in self._fronts.rows(pack) or () if row.launch and row.launch.task in wanted}
+            in_pack = (self._fronts.listings(pack) if ids else None) or {}
+            listings |= {prefix: one for prefix, one in in_pack.items() if keys.id_in(prefix) in ids}
+        return self._read(listings)
 
     def __iter__(self) -> Iterator[tuple[int, str, str | None, Sequence[TapeRow]]]:
         """Yields each task's place, state, reason and attempts, in order. An index is read when it is reached."""

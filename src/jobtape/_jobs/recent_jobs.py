@@ -1,0 +1,188 @@
+"""Lists a user's jobs of some time: those in the store, and those that only a scheduler knows."""
+
+import collections
+import os
+import re
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
+
+from jobtape._base.errors import Error, Refused
+from jobtape._base.units import now_us
+from jobtape._format import states
+from jobtape._format.launches import ENDED, QUEUED, Element, Report
+from jobtape._format.records import FAILED, LOST, PENDING, RUNNING, STATES, SUCCEEDED, Start
+from jobtape._format.states import AttemptFacts, JobStatus, TaskFacts
+from jobtape._jobs import summaries
+from jobtape._jobs.catalog import Catalog
+from jobtape._jobs.job import StoredJob
+from jobtape._jobs.verdict_pages import label_of, plain_placement
+from jobtape._schedulers import engine_named, scheduler_named, schedulers_with_history
+from jobtape._schedulers.interface import DEADLINE_S, Engine, JobInfo
+from jobtape._system import host
+
+FAILING = (FAILED, LOST)
+
+_TITLE_CHARS = 200
+_OWN_LAUNCH = r"jobtape-(?:.*-)?(?:\d+-[0-9a-f]{8}|[0-9a-f]{8,}-[12])"  # A batch's, or a probe of `doctor`.
+_UNTELLING_NAMES = ("wrap", "sbatch", "STDIN", "jobtape", "bash", "sh", "interactive")
+
+
+class RecentJob(NamedTuple):
+    """A job as a list shows it. `name` is what `why` takes, and `title` is its name at its scheduler or its command.
+
+    It is either `stored`, or known only by the `elements` that its `scheduler` lists.
+    """
+
+    name: str
+    title: str
+    user: str
+    status: JobStatus
+    start_us: int
+    spans_us: list[tuple[int, int]]
+    stored: StoredJob | None = None
+    scheduler: str = ""
+    elements: Sequence[JobInfo] = ()
+
+    @classmethod
+    def of(cls, job: StoredJob) -> "RecentJob":
+        origin = job.origin
+        return cls(job.name, title_of(job), origin.user, job.status, origin.time_us, summaries.spans_us(job), job)
+
+    @property
+    def end_us(self) -> int:
+        """When it was last seen to run."""
+        return max((end for _, end in self.spans_us), default=self.start_us)
+
+    @property
+    def failures(self) -> int:
+        """How many of its tasks have failed or been lost."""
+        return sum(self.status.counts.get(state, 0) for state in FAILING)
+
+
+def title_of(job: StoredJob) -> str:
+    """Returns a job's name at its scheduler, or else its command. The store holds both masked."""
+    origin = job.origin
+    if isinstance(origin, Start) and (placement := plain_placement(origin)):
+        name = origin.environment.get(scheduler_named(placement.scheduler).job_name_variable, "")
+        if name and name not in _UNTELLING_NAMES:
+            return _one_line(name)
+    return _one_line(" ".join([*map(os.path.basename, origin.command[:1]), *origin.command[1:]]))
+
+
+def recent_job_json(job: RecentJob) -> dict[str, object]:
+    listed = {
+        "job": job.name,
+        "user": job.user,
+        "state": job.status.state,
+        "start_time": summaries.rfc3339(job.start_us),
+        "counts": job.status.counts,
+        "no_driver": False,
+        "confirmed": True,
+        "reason": None,
+    }
+    return (summaries.job_json(job.stored) if job.stored else listed) | {"name": job.title, "recorded": bool(job.stored)}
+
+
+class SchedulerLists:
+    """Asks each scheduler that this host has for the user's jobs. `notify` is told what the answers lack."""
+
+    def __init__(self, notify: Callable[[str], None], deadline_s: float = DEADLINE_S) -> None:
+        self.is_complete = True
+        """Whether every scheduler answered the last question."""
+        self._notify, self._deadline_s = notify, deadline_s
+        self._engines: dict[str, Engine | None] = {}
+
+    def since(self, time_us: int) -> list[RecentJob]:
+        """Returns the jobs that had not ended by a time, less the launches of jobtape's own batches."""
+        self.is_complete = True
+        found = collections.defaultdict(list)
+        for scheduler in schedulers_with_history():
+            for info in self._ask(scheduler.name, time_us):
+                if not re.fullmatch(_OWN_LAUNCH, info.name):
+                    found[scheduler.name, info.id].append(info)
+        jobs = (_listed_job(scheduler, elements) for (scheduler, _), elements in found.items())
+        return [job for job in jobs if _reaches(job, time_us)]
+
+    def _ask(self, name: str, time_us: int) -> list[JobInfo]:
+        try:
+            if name not in self._engines:
+                self._engines[name] = engine_named(name, self._deadline_s)
+            jobs, gap = engine.jobs_since(time_us) if (engine := self._engines[name]) else ([], None)
+        except Refused:  # This host has no such scheduler.
+            jobs, gap, self._engines[name] = [], None, None
+        except Error as error:
+            self.is_complete = False
+            jobs, gap = [], f"cannot ask {scheduler_named(name).title}, so its unrecorded jobs are left out: {error}"
+        if gap:
+            self._notify(gap)
+        return jobs
+
+
+def jobs_since(catalog: Catalog, time_us: int, lists: SchedulerLists | None) -> list[RecentJob]:
+    """Returns the user's jobs that had not ended by a time, newest first. An export's are all its own."""
+    is_export = catalog.location.is_export
+    listed = lists.since(time_us) if lists and not is_export else []  # A job's tapes come before its end is listed.
+    recorded = catalog.recorded_jobs_since(time_us, None if is_export else host.user_name(), is_skimmed=True)
+    return joined(catalog, [job for job in recorded if _may_reach(job, time_us, listed)], listed, time_us)
+
+
+def joined(catalog: Catalog, recorded: list[StoredJob], listed: list[RecentJob], time_us: int) -> list[RecentJob]:
+    """Confirms recorded jobs, and adds what they do not account for of the jobs that schedulers list."""
+    confirmed = list(catalog.confirmed(recorded, len(recorded)))
+    jobs = [*filter(lambda job: _reaches(job, time_us), map(RecentJob.of, confirmed)), *unrecorded(listed, confirmed)]
+    return sorted(jobs, key=lambda job: job.start_us, reverse=True)
+
+
+def unrecorded(listed: Iterable[RecentJob], recorded: Iterable[StoredJob]) -> list[RecentJob]:
+    """Returns the listed jobs that left no tape, and those elements of the others whose failure no tape shows."""
+    has_failed: dict[Element, bool] = collections.defaultdict(bool)
+    for job in recorded:
+        for tape in job.all_tapes:
+            if place := tape.start.placement:
+                is_well = job.state == SUCCEEDED if tape.start.launch else tape.state == SUCCEEDED
+                has_failed[place.scheduler, place.job_id, place.array_index] |= not is_well
+    taped, found = {element[:2] for element in has_failed}, []
+    for one in listed:
+        if (one.scheduler, one.elements[0].id) not in taped:
+            found.append(one)
+            continue
+        failed = (info for info in one.elements if state_of(info.report) in FAILING)
+        if rest := [info for info in failed if not has_failed[one.scheduler, info.id, info.array_index]]:
+            found.append(_listed_job(one.scheduler, rest))
+    return found
+
+
+def state_of(report: Report) -> str:
+    if report.phase == ENDED:
+        return states.unrecorded_state(report)
+    return PENDING if report.phase == QUEUED else RUNNING
+
+
+def _listed_job(scheduler: str, elements: list[JobInfo]) -> RecentJob:
+    from jobtape._secrets.detection import mask_command
+
+    reports = [info.report for info in elements]
+    counts = collections.Counter(map(state_of, reports))
+    alike = [(TaskFacts([AttemptFacts(None, state)], is_queued=state == PENDING), counts[state]) for state in STATES]
+    status = states.job_status((), None, [one for one in alike if one[1]])
+    ends_us = (one.end_us if one.phase == ENDED else now_us() for one in reports)
+    spans_us = [(one.start_us or end, end) for one, end in zip(reports, ends_us, strict=True) if end and one.phase != QUEUED]
+    starts_us = [start for start, _ in spans_us] or [one.submit_us or now_us() for one in reports]
+    title = _one_line(mask_command(["-c", elements[0].name], os.environ)[1])
+    name = label_of((scheduler, elements[0].id, None))
+    return RecentJob(name, title, host.user_name(), status, min(starts_us), spans_us, None, scheduler, elements)
+
+
+def _reaches(job: RecentJob, time_us: int) -> bool:
+    return not job.status.is_settled or job.end_us >= time_us or not (job.stored or job.spans_us)
+
+
+def _may_reach(job: StoredJob, time_us: int, listed: list[RecentJob]) -> bool:
+    """Tells whether a job is worth asking its scheduler about. Its script may have run on after its last tape."""
+    ids = {(place.scheduler, place.job_id) for tape in job.tapes if (place := tape.start.placement)}
+    return _reaches(RecentJob.of(job), time_us) or any((one.scheduler, one.elements[0].id) in ids for one in listed)
+
+
+def _one_line(text: str) -> str:
+    line = " ".join(text.split())
+    return line if len(line) <= _TITLE_CHARS else line[: _TITLE_CHARS - 1] + "…"
