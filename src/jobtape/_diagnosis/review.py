@@ -69,11 +69,7 @@ class Review(NamedTuple):
 
 
 def review_since(
-    catalog: Catalog,
-    time_us: int,
-    notify: Callable[[str], None],
-    store_flag: str = "",
-    asks_schedulers: bool = True,
+    catalog: Catalog, time_us: int, notify: Callable[[str], None], store_flag: str = "", asks_schedulers: bool = True
 ) -> Review:
     """Explains the user's jobs that had not ended by a time. `notify` is told what may be missing, and why."""
     jobs, rulebook = jobs_since(catalog, time_us, SchedulerLists(notify) if asks_schedulers else None), load_rules()
@@ -88,8 +84,7 @@ def review_since(
 def review_of(job: RecentJob, rulebook: Rulebook, effort: Effort, store_flag: str = "") -> JobReview:
     """Explains a job's failures and hangs, less those that a retry made good or that only followed from another."""
     with contextlib.suppress(NotFound), contextlib.ExitStack() as stack:  # It may be removed meanwhile.
-        attempts = _recorded_failures(job.stored, effort, store_flag) if job.stored else _unrecorded(job, effort, stack)
-        attempts = list(attempts)
+        attempts = _recorded(job.stored, effort, store_flag) if job.stored else _unrecorded(job, effort, stack)
         findings = [one for one in explain(rulebook, attempts, effort.log_bytes) if not one.consequence]
         return JobReview(job, findings, len(attempts) < job.failures)
     return JobReview(job, [])
@@ -133,7 +128,7 @@ def review_json(review: Review) -> dict[str, object]:
     }
 
 
-def _recorded_failures(job: StoredJob, effort: Effort, store_flag: str) -> Iterator[AttemptEvidence]:
+def _recorded(job: StoredJob, effort: Effort, store_flag: str) -> list[AttemptEvidence]:
     tasks = [task for task in job.tasks if task.attempts and task.state in FAILING]
     if job.counted and len(tasks) < effort.tasks and any(state in FAILING for state in job.status.counts):
         counted = job.counted.some_failures(effort.tasks - len(tasks), effort.packs)
@@ -146,17 +141,15 @@ def _recorded_failures(job: StoredJob, effort: Effort, store_flag: str) -> Itera
     chosen |= {task.name: task for task in job.tasks if task.newest in hung}
     newest = {tapes.ref_of(task.attempts[-1]) for task in chosen.values()}
     attempts = tapes.attempts_of(job._replace(tasks=list(chosen.values())), store_flag)
-    return (attempt for attempt in attempts if attempt.source in newest and attempt.has_failed)
+    failed = [attempt for attempt in attempts if attempt.source in newest and attempt.has_failed]
+    return sorted(failed, key=lambda one: not (one.ending.silence and one.ending.silence.is_suspect))[: effort.tasks]
 
 
-def _unrecorded(job: RecentJob, effort: Effort, stack: contextlib.ExitStack) -> Iterator[AttemptEvidence]:
-    from jobtape._diagnosis.log_files import attempts_in
-    from jobtape._diagnosis.scheduler_jobs import _attempt_of
+def _unrecorded(job: RecentJob, effort: Effort, stack: contextlib.ExitStack) -> list[AttemptEvidence]:
+    from jobtape._diagnosis.scheduler_jobs import unrecorded_attempt
 
-    for info in _sample([one for one in job.elements if state_of(one.report) in FAILING], effort.tasks):
-        paths = [path for path in info.output_paths if os.path.isfile(path) and os.access(path, os.R_OK)]
-        logs = [log for one in stack.enter_context(attempts_in(paths, None)) for log in one.logs()]
-        yield _attempt_of(job.scheduler, info, info.report, logs)
+    failed = [info for info in job.elements if state_of(info.report) in FAILING]
+    return [unrecorded_attempt(job.scheduler, info, stack) for info in _sample(failed, effort.tasks)]
 
 
 def _sample(failures: Sequence[T], most: int) -> list[T]:

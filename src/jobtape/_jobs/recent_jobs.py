@@ -23,7 +23,7 @@ from jobtape._system import host
 FAILING = (FAILED, LOST)
 
 _TITLE_CHARS = 200
-_OWN_LAUNCH = r"jobtape-(?:.*-)?(?:\d+-[0-9a-f]{8}|[0-9a-f]{8,}-[12])"  # A batch's, or a probe of `doctor`.
+_OWN_LAUNCH = r"jobtape-(?:.+-\d+-[0-9a-f]{8}|doctor-[0-9a-f]{12}-\d)"
 _UNTELLING_NAMES = ("wrap", "sbatch", "STDIN", "jobtape", "bash", "sh", "interactive")
 
 
@@ -80,7 +80,8 @@ def recent_job_json(job: RecentJob) -> dict[str, object]:
         "confirmed": True,
         "reason": None,
     }
-    return (summaries.job_json(job.stored) if job.stored else listed) | {"name": job.title, "recorded": bool(job.stored)}
+    own = summaries.job_json(job.stored) if job.stored else listed
+    return own | {"name": job.title, "recorded": bool(job.stored)}
 
 
 class SchedulerLists:
@@ -91,6 +92,16 @@ class SchedulerLists:
         """Whether every scheduler answered the last question."""
         self._notify, self._deadline_s = notify, deadline_s
         self._engines: dict[str, Engine | None] = {}
+        self._used: set[str] = set()
+
+    def expect(self, jobs: Iterable[StoredJob]) -> bool:
+        """Notes the schedulers that jobs ran under, which are asked even if they do not seem to be set up here.
+
+        Returns whether that adds one.
+        """
+        new = {place.scheduler for job in jobs for tape in job.tapes[:1] if (place := tape.start.placement)} - self._used
+        self._used |= new
+        return any((engine := self._engines.get(name)) and not engine.seems_set_up() for name in new)
 
     def since(self, time_us: int) -> list[RecentJob]:
         """Returns the jobs that had not ended by a time, less the launches of jobtape's own batches."""
@@ -107,7 +118,9 @@ class SchedulerLists:
         try:
             if name not in self._engines:
                 self._engines[name] = engine_named(name, self._deadline_s)
-            jobs, gap = engine.jobs_since(time_us) if (engine := self._engines[name]) else ([], None)
+            if not (engine := self._engines[name]) or not (name in self._used or engine.seems_set_up()):
+                return []
+            jobs, gap = engine.jobs_since(time_us)
         except Refused:  # This host has no such scheduler.
             jobs, gap, self._engines[name] = [], None, None
         except Error as error:
@@ -122,7 +135,9 @@ def jobs_since(catalog: Catalog, time_us: int, lists: SchedulerLists | None) -> 
     """Returns the user's jobs that had not ended by a time, newest first. An export's are all its own."""
     is_export = catalog.location.is_export
     listed = lists.since(time_us) if lists and not is_export else []  # A job's tapes come before its end is listed.
-    recorded = catalog.recorded_jobs_since(time_us, None if is_export else host.user_name(), is_skimmed=True)
+    recorded = list(catalog.recorded_jobs_since(time_us, None if is_export else host.user_name(), is_skimmed=True))
+    if lists and lists.expect(recorded):
+        listed = lists.since(time_us)
     return joined(catalog, [job for job in recorded if _may_reach(job, time_us, listed)], listed, time_us)
 
 
@@ -165,8 +180,8 @@ def _listed_job(scheduler: str, elements: list[JobInfo]) -> RecentJob:
     counts = collections.Counter(map(state_of, reports))
     alike = [(TaskFacts([AttemptFacts(None, state)], is_queued=state == PENDING), counts[state]) for state in STATES]
     status = states.job_status((), None, [one for one in alike if one[1]])
-    ends_us = (one.end_us if one.phase == ENDED else now_us() for one in reports)
-    spans_us = [(one.start_us or end, end) for one, end in zip(reports, ends_us, strict=True) if end and one.phase != QUEUED]
+    times = ((one.start_us, one.end_us if one.phase == ENDED else now_us()) for one in reports if one.phase != QUEUED)
+    spans_us = [(start or end, end) for start, end in times if end]
     starts_us = [start for start, _ in spans_us] or [one.submit_us or now_us() for one in reports]
     title = _one_line(mask_command(["-c", elements[0].name], os.environ)[1])
     name = label_of((scheduler, elements[0].id, None))

@@ -2,10 +2,12 @@
 
 import functools
 import re
+import time
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from jobtape._base.errors import Refused
+from jobtape._base.units import SECOND_US, now_us
 from jobtape._format.launches import Resources
 from jobtape._schedulers import commands
 from jobtape._schedulers.commands import CommandResult
@@ -21,6 +23,7 @@ TEMPORARY = re.compile(
 )
 
 _UNKNOWN_OPTION = re.compile(r"valid field name|(illegal|invalid) option|illegal job id|Usage:", re.IGNORECASE)
+_DAY_S = 86400
 _UP = re.compile(r"ok|closed_(Full|Busy|Excl|cu_excl)", re.IGNORECASE)
 
 
@@ -93,6 +96,15 @@ class Client:
             return replies.parse_history(self.run("bhist", "-l", "-n", "3", *ids).out) if ids else []
         except Unanswered:
             return []
+
+    def ended_since(self, time_us: int) -> list[Row]:
+        """Returns the user's jobs that have ended since about then, with their times."""
+        start = time.strftime("%Y/%m/%d/%H:%M", time.localtime(max(time_us // SECOND_US, _DAY_S)))
+        logs = "2" if time_us > now_us() - _DAY_S * SECOND_US // 24 else "0"  # 0 is all of them.
+        reply = self.run("bhist", "-a", "-l", "-n", logs, "-C", f"{start},")
+        if not (rows := replies.parse_history(reply.out, now_us())) and not NOT_FOUND.search(reply.out + reply.err):
+            raise Unanswered(reply.complaint)
+        return rows
 
     def described_queues(self, wanted: Resources) -> str:
         """Returns what `bqueues -l` says of the queues that a request may go to."""

@@ -18,6 +18,7 @@ from jobtape._schedulers.interface import (
     DEADLINE_S,
     Engine,
     JobInfo,
+    JobListing,
     Limit,
     Limits,
     QueueFull,
@@ -147,11 +148,25 @@ class LsfEngine(Engine):
             forgotten = {key: row for key, row in past.items() if known.isdisjoint(_selections_of(row) & set(chunk))}
             for key, row in (forgotten | listed).items():
                 if not _selections_of(row).isdisjoint(chunk):
-                    paths = _output_paths(row := row.filled_from(past.get(key)))
-                    row = _with_job_report(row, paths[0]) if paths and row.has_ended else row
-                    report = replies.report_of(row, self._client.gives_kill_reasons)
-                    found[row.id, row.element] = JobInfo(row.id, row.element or None, report, paths)
+                    found[row.id, row.element] = self._info(row.filled_from(past.get(key)))
         return sorted(found.values(), key=lambda one: (int(one.id), one.array_index or 0))
+
+    def jobs_since(self, time_us: int) -> JobListing:
+        listed, past, gap = list(_by_key(self._client.jobs()).values()), {}, None
+        try:
+            past = {(row.id, row.element): row for row in self._client.ended_since(time_us)}
+            # bjobs gives no times, and what bhist leaves out ended earlier.
+            listed = [row for row in listed if not row.has_ended or (row.id, row.element) in past]
+        except Unanswered as error:
+            gap = f"an unrecorded job is known only while bjobs lists it, since {error}"
+        now = {(row.id, row.element): row for row in listed}
+        rows = past | {key: row.filled_from(past.get(key)) if row.has_ended else row for key, row in now.items()}
+        return JobListing([self._info(row)._replace(name=row.name) for row in rows.values()], gap)
+
+    def _info(self, row: Row) -> JobInfo:
+        paths = _output_paths(row)
+        row = _with_job_report(row, paths[0]) if paths and row.has_ended else row
+        return JobInfo(row.id, row.element or None, replies.report_of(row, self._client.gives_kill_reasons), paths)
 
     def _leaves_no_host(self, wanted: Resources) -> bool:
         with contextlib.suppress(Unanswered):

@@ -1,11 +1,14 @@
 """Runs Grid Engine's commands, and remembers what they say of the site's configuration."""
 
+import collections
 import functools
 import os
 import re
+import time
 from typing import NamedTuple
 
 from jobtape._base.errors import Refused
+from jobtape._base.units import SECOND_US
 from jobtape._schedulers import commands
 from jobtape._schedulers.commands import CommandResult
 from jobtape._schedulers.interface import Unanswered
@@ -21,6 +24,7 @@ _NEEDED_VARIABLES = re.compile(
 _PLAIN_REPLIES = {"TZ": "UTC0", "LC_ALL": "C", "SGE_SINGLE_LINE": "1"}
 _NO_CELL = re.compile(r"SGE_ROOT|act_qmaster|cell directory|bootstrap")
 _USUAL_FLUSH_S = 15
+_LONGEST_RUN_S = 31 * 86400
 
 
 class Resource(NamedTuple):
@@ -59,6 +63,19 @@ class Client:
         if reply.status or not (runs := replies.parse_accounting(reply.out)):
             raise Unanswered(reply._replace(out="" if reply.err or "submit_cmd" in reply.out else reply.out).complaint)
         return replies.runs_of_newest_job(runs)
+
+    def accounting_since(self, time_us: int) -> dict[str, list[Run]]:
+        """Returns the user's recorded runs by their job's id, if they ended since then. Older ones may come too."""
+        by_end = ("-E",) if "[-E]" in self._qacct_help else ()  # Without it, -b goes by the start.
+        first_s = max(time_us // SECOND_US - (0 if by_end else _LONGEST_RUN_S), 86400)
+        window = (*by_end, "-b", time.strftime("%Y%m%d%H%M", time.gmtime(first_s)))
+        reply = self.run("qacct", *self._qacct_options, "-o", host.user_name(), *window, "-j")
+        if reply.status and not re.search("no jobs running since startup|not found", reply.err + reply.out):
+            raise Unanswered(reply._replace(out="").complaint)
+        by_id = collections.defaultdict(list)
+        for run in replies.parse_accounting(reply.out):
+            by_id[run.fields.get("jobnumber", "")].append(run)
+        return {job_id: replies.runs_of_newest_job(runs) for job_id, runs in by_id.items() if job_id.isdecimal()}
 
     def queue_instances(self, *filters: str) -> list[tuple[str, str]]:
         """Returns the queue and the host of each match. qselect fails without a word if there is none."""
@@ -120,8 +137,12 @@ class Client:
     @functools.cached_property
     def _qacct_options(self) -> tuple[str, ...]:
         """Son of Grid Engine does not mark the records of a parallel job's other processes, but can leave them out."""
+        return ("-m",) if re.search(r"\[-m\].*master", self._qacct_help) else ()
+
+    @functools.cached_property
+    def _qacct_help(self) -> str:
         reply = self.run("qacct", "-help")
-        return ("-m",) if re.search(r"\[-m\].*master", reply.out + reply.err) else ()
+        return reply.out + reply.err
 
     def _names(self, option: str) -> list[str]:
         """Returns one of qconf's lists. qconf takes an empty one for an error."""

@@ -8,6 +8,7 @@ Grid Engine keeps none.
 import contextlib
 import os
 import re
+import shutil
 import time
 from collections.abc import Collection, Sequence
 
@@ -21,6 +22,7 @@ from jobtape._schedulers.interface import (
     DEADLINE_S,
     Engine,
     JobInfo,
+    JobListing,
     Limit,
     Limits,
     QueueFull,
@@ -146,6 +148,12 @@ class SgeEngine(Engine):
 
     def inquire(self, ids: Sequence[str]) -> list[JobInfo]:
         return history.inquire(self._client, ids)
+
+    def seems_set_up(self) -> bool:
+        return "SGE_ROOT" in os.environ or shutil.which("qconf") not in ("/usr/bin/qconf", "/bin/qconf")
+
+    def jobs_since(self, time_us: int) -> JobListing:
+        return history.jobs_since(self._client, time_us)
 
     def _known_reports(self, ticket: Ticket, listed: dict[int, Entry]) -> tuple[dict[int, Report], list[int]]:
         """Returns what qstat and the launch folder tell, and the launches about which qacct may know more."""

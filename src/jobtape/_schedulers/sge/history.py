@@ -19,10 +19,11 @@ from jobtape._base.settings import state_path
 from jobtape._format import keys
 from jobtape._format.launches import ACTIVE, ENDED, LAUNCH_FAILURE, UNRECORDED, Report, cancelled_unstarted
 from jobtape._schedulers import commands
-from jobtape._schedulers.interface import JobInfo, Unanswered
+from jobtape._schedulers.interface import JobInfo, JobListing, Unanswered
 from jobtape._schedulers.sge import GridEngine, replies
 from jobtape._schedulers.sge.client import Client
 from jobtape._schedulers.sge.replies import Details, Entry, Run
+from jobtape._system import host
 
 _PAUSE_S = 1.0
 _KEPT_FOR_S = 86400
@@ -41,9 +42,26 @@ def inquire(client: Client, ids: Sequence[str]) -> list[JobInfo]:
     return [
         inquiry
         for job_id in sorted(wanted, key=int)
-        for inquiry in _Job(client, job_id, [entry for entry in listing if entry.id == job_id], listed_at).inquiries()
+        for job in [_Job(client, job_id, [entry for entry in listing if entry.id == job_id], listed_at)]
+        for inquiry in job.inquiries(_likely_folders())
         if not wanted[job_id].isdisjoint((None, inquiry.array_index))
     ]
+
+
+def jobs_since(client: Client, time_us: int) -> JobListing:
+    """Returns the user's jobs, from one qstat and one qacct. One that has just ended is in neither for some seconds."""
+    has_accounts, entries, runs, gap = client.keeps_accounts, collections.defaultdict(list), {}, None
+    for entry in client.listing(host.user_name()):
+        entries[entry.id].append(entry)
+    try:
+        runs = client.accounting_since(time_us) if has_accounts else {}
+    except Unanswered as error:
+        gap = f"unrecorded jobs that have ended are left out, since {error}"
+    if not has_accounts:
+        gap = "Grid Engine keeps no accounts here, so unrecorded jobs that have ended are left out"
+    jobs = [_Job(client, one, entries[one], time.time(), runs.get(one, [])) for one in sorted({*entries, *runs}, key=int)]
+    folders = _likely_folders()
+    return JobListing([info._replace(name=job.name) for job in jobs for info in job.inquiries(folders)], gap)
 
 
 def by_task(runs: Iterable[Run]) -> dict[int | None, list[Run]]:
@@ -54,31 +72,40 @@ def by_task(runs: Iterable[Run]) -> dict[int | None, list[Run]]:
 
 
 class _Job:
-    """What Grid Engine knows of the newest job with one id. `entries` are its part of a listing made at `listed_at`."""
+    """What Grid Engine knows of the newest job with one id. `entries` are its part of a listing made at `listed_at`.
 
-    def __init__(self, client: Client, job_id: str, entries: list[Entry], listed_at: float) -> None:
+    If its `runs` are given, nothing more is asked about it, unless it is in the error state.
+    """
+
+    def __init__(
+        self, client: Client, job_id: str, entries: list[Entry], listed_at: float, runs: list[Run] | None = None
+    ) -> None:
         self._client, self._id, self._entries = client, job_id, entries
         self._ended = {task for entry in entries if entry.has_ended for task in entry.tasks}
         self._live = {task: entry for entry in entries for task in entry.tasks if task not in self._ended}
-        self._details = client.details(job_id) if self._live else Details()
+        self._has_details = any(runs is None or entry.is_in_error for entry in self._live.values())
+        self._details = client.details(job_id) if self._has_details else Details()
         self._runs: dict[int | None, list[Run]] = {}
         self._has_all_records = False
         try:
-            self._read_accounts(listed_at)
+            self._read_accounts(listed_at, runs)
         except Unanswered:
             if not self._live:
                 raise
 
-    def inquiries(self) -> list[JobInfo]:
+    @property
+    def name(self) -> str:
+        return self._entries[0].name if self._entries else next(iter(self._runs.values()))[-1].name
+
+    def inquiries(self, folders: dict[str, set[str]]) -> list[JobInfo]:
         tasks = sorted({*self._live, *self._ended, *self._runs}, key=lambda task: task or 0)
-        folders = _likely_folders()
         return [self._inquiry(task, folders) for task in tasks]
 
-    def _read_accounts(self, listed_at: float) -> None:
+    def _read_accounts(self, listed_at: float, given: list[Run] | None) -> None:
         """Reads qacct's records. It waits for missing ones only if it can wait until they must have come."""
         patience_s = self._client.deadline_s * (0.5 if self._live else 2)  # A large array always has some to come.
         while True:
-            asked_at, runs = time.time(), self._client.accounting(self._id)
+            asked_at, runs = time.time(), self._client.accounting(self._id) if given is None else given
             submit_us = self._details.submit_us or max((entry.submit_us or 0 for entry in self._entries), default=0)
             is_stale = self._entries and replies.is_of_older_job(runs, self._entries[0].name, submit_us)
             self._runs = {} if is_stale else by_task(runs)
@@ -106,7 +133,10 @@ class _Job:
         else:
             report = reports[-1]
         name = runs[-1].name if runs else self._entries[0].name
-        paths = self._output_paths(name, task, report) if self._live else _guess_paths(self._id, name, task, folders)
+        if self._has_details:
+            paths = self._output_paths(name, task, report)
+        else:
+            paths = _guess_paths(self._id, name, task, folders)
         return JobInfo(self._id, task, report, paths, tuple(reports[: report.restarts]))
 
     def _report_without_record(self) -> Report:
@@ -117,7 +147,7 @@ class _Job:
     def _report_of_entry(self, entry: Entry, task: int | None, recorded: list[Report]) -> Report:
         # A job in the error state counts as ended, since it will not start until somebody clears it.
         error = self._details.errors.get(task or 1, "")
-        report = replace(replies.report_of_entry(entry, error), submit_us=self._details.submit_us)
+        report = replace(replies.report_of_entry(entry, error), submit_us=self._details.submit_us or entry.submit_us)
         if not entry.is_in_error:
             return replace(report, restarts=max(report.restarts, len(recorded)))
         last = recorded[-1] if recorded else replace(report, phase=ENDED, reason=None, verdict=LAUNCH_FAILURE)
