@@ -3,9 +3,8 @@
 import collections
 import contextlib
 import itertools
-import os
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeVar
 
 from jobtape._base.errors import NotFound

@@ -99,7 +99,9 @@ class SchedulerLists:
 
         Returns whether that adds one.
         """
-        new = {place.scheduler for job in jobs for tape in job.tapes[:1] if (place := tape.start.placement)} - self._used
+        new = {
+            place.scheduler for job in jobs for tape in job.tapes[:1] if (place := tape.start.placement)
+        } - self._used
         self._used |= new
         return any((engine := self._engines.get(name)) and not engine.seems_set_up() for name in new)
 

@@ -59,7 +59,9 @@ def jobs_since(client: Client, time_us: int) -> JobListing:
         gap = f"unrecorded jobs that have ended are left out, since {error}"
     if not has_accounts:
         gap = "Grid Engine keeps no accounts here, so unrecorded jobs that have ended are left out"
-    jobs = [_Job(client, one, entries[one], time.time(), runs.get(one, [])) for one in sorted({*entries, *runs}, key=int)]
+    jobs = [
+        _Job(client, one, entries[one], time.time(), runs.get(one, [])) for one in sorted({*entries, *runs}, key=int)
+    ]
     folders = _likely_folders()
     return JobListing([info._replace(name=job.name) for job in jobs for info in job.inquiries(folders)], gap)
 
