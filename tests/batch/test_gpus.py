@@ -1,4 +1,4 @@
-"""GPUs of a task's own, and memory, on this host."""
+"""GPUs of a task's own, memory, and what an allocation has."""
 
 import os
 import subprocess
@@ -7,6 +7,8 @@ import pytest
 from support import sh, wait_for
 
 from jobtape._batch.worker.gpu_bookings import GpuBookings
+from jobtape._schedulers import scheduler_named
+from jobtape._schedulers.interface import Node
 from jobtape._system.visible_gpus import VisibleGpus, visible_gpus
 
 CUDA, HIP, ROCR = (f"{name}_VISIBLE_DEVICES" for name in ("CUDA", "HIP", "ROCR"))
@@ -67,3 +69,24 @@ def test_memory_limits_how_many_run_at_once(jt, monkeypatch):
     monkeypatch.setenv(CUDA, "")
     result = jt("map", "--mem", "100000G", "--gpus", "1", "-j", "3", "--array", "1-3", "--", *sh(ALONE))
     assert b"running 1 at once and not 3, since --mem is" in result.stderr and b"shows no GPU" in result.stderr
+
+
+def test_a_slurm_step_asks_for_the_gpus_that_its_job_has_on_that_node(fake_command):
+    lines = ("Nodes=n[1-2] CPU_IDs=0-3 Mem=0 GRES=gpu:a100:2(IDX:0-1),gpu:1(IDX:2)", "Nodes=n3 CPU_IDs=0 Mem=0 GRES=")
+    fake_command("scontrol", "\n".join(f"echo '   {line}'" for line in lines))
+    job = {"SLURM_JOB_ID": "4711", "SLURM_GPUS": "6"}
+    assert {"--gres=gpu:3", "-uSLURM_GPUS"} <= set(scheduler_named("slurm").command_on("n2", 1, job))
+    assert "--gres=none" in scheduler_named("slurm").command_on("n3", 1, job)
+
+
+@pytest.mark.parametrize(
+    ("name", "job"),
+    [
+        ("slurm", {"SLURM_JOB_NODELIST": "n[1-3]", "SLURM_JOB_CPUS_PER_NODE": "8(x2),4"}),
+        ("lsf", {"LSB_MCPU_HOSTS": "n1 8 n2 8 n3 4 "}),
+        ("sge", {"PE_HOSTFILE": "hosts"}),
+    ],
+)
+def test_the_nodes_of_an_allocation(tmp_path, name, job):
+    (tmp_path / "hosts").write_text("n1.lab 6 a.q@n1 <NULL>\nn1.lab 2 b.q@n1 <NULL>\nn2 8 a.q@n2 <NULL>\nn3 4 a.q@n3\n")
+    assert scheduler_named(name).allocation(job) == {"n1": Node(8), "n2": Node(8), "n3": Node(4)}

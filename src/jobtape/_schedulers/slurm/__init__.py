@@ -4,6 +4,7 @@ engine    submits job arrays, and asks squeue and sacct about them
 limits    what a site allows, and which waits never end
 options   what to say to sbatch
 replies   what Slurm's answers mean
+steps     what a job has on each node, and what to say to srun
 resubmit  submits the user's own script again
 """
 
@@ -12,17 +13,12 @@ import os
 import re
 from collections.abc import Callable, Sequence
 
-from jobtape._base.units import MIB
 from jobtape._format.launches import CANCELLED, ENDED, TIME_LIMIT, Report, Resources
 from jobtape._format.records import Placement
 from jobtape._schedulers.interface import RANK_VARIABLES, ArrayShape, Environment, Node, Scheduler, number_in
 
 _FIRST_SPECIAL_STEP = 0xFFFFFFF0  # The batch, extern and interactive steps are numbered from here.
 _SHAPE_VARIABLES = tuple(f"SLURM_ARRAY_TASK_{name}" for name in ("MIN", "MAX", "COUNT", "STEP"))
-_STEP_OPTIONS = (
-    r"SRUN_\w+|SLURM_(NTASKS\w*|NPROCS|\w+_PER_(TASK|GPU|SOCKET)|MEM_PER_\w+|GPUS(_PER_NODE)?|\w+_BIND\w*|HINT|EXACT|"
-    r"EXCLUSIVE|DISTRIBUTION|LABELIO|STD(IN|OUT|ERR)MODE)"
-)
 
 
 class Slurm(Scheduler):
@@ -99,23 +95,14 @@ class Slurm(Scheduler):
         return bool(fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_APPEND) and is_inherited()
 
     def allocation(self, environment: Environment) -> dict[str, Node]:
-        from jobtape._schedulers.hostlists import expand_hosts
+        from jobtape._schedulers.slurm.steps import nodes_in
 
-        hosts = expand_hosts(environment.get("SLURM_JOB_NODELIST", ""))
-        runs = re.findall(r"(\d{1,6})(?:\(x(\d{1,6})\))?", environment.get("SLURM_JOB_CPUS_PER_NODE", ""))  # 8(x2),4
-        cpus = [int(count) for count, repeats in runs for _ in range(int(repeats or 1))]
-        per_node, per_cpu = (number_in(environment, f"SLURM_MEM_PER_{unit}") or 0 for unit in ("NODE", "CPU"))
-        return {
-            host: Node(count, (per_node or per_cpu * count) * MIB or None)
-            for host, count in zip(hosts, cpus, strict=False)
-        }
+        return nodes_in(environment)
 
     def command_on(self, host: str, cpus: int, environment: Environment) -> list[str]:
-        # srun reads its options from variables, which describe the job's tasks and not this step.
-        unset = [f"-u{name}" for name in environment if re.fullmatch(_STEP_OPTIONS, name)]
-        step = ("--nodes=1", "--ntasks=1", f"--nodelist={host}", "--overlap", "--whole", "--mem=0", "--cpu-bind=none")
-        srun = ("srun", *step, "--mpi=none", "--export=ALL", "--input=none", "--job-name=jobtape")
-        return ["env", *unset, *srun, "env", f"SLURM_CPUS_PER_TASK={cpus}"]
+        from jobtape._schedulers.slurm.steps import srun_command
+
+        return srun_command(host, cpus, environment)
 
     def array_variables(self, shape: ArrayShape, index: str) -> dict[str, str]:
         numbers = map(str, (shape.least, shape.most, shape.count, shape.step))
