@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import os
 
 import click
 
@@ -22,6 +23,16 @@ def select(catalog: Catalog, text: str, is_skimmed: bool = False) -> Selection:
     if ref.job == LAST:
         say(f"last is {selection.job.name}")
     return selection
+
+
+def open_store_of(text: str | None, store: str | None, credentials: str | None) -> tuple[Catalog, str | None]:
+    """Returns the store that a REF is in, and the REF. The path of an export stands for the job that it holds."""
+    if text is None or not (text.lower().endswith(".zip") and os.path.isfile(text)):
+        return open_catalog(store, credentials), text
+    catalog = open_catalog(text, credentials)
+    if (name := next(catalog.recent_names(), None)) is None:
+        raise NotFound(f"{text} holds no job")
+    return catalog, name
 
 
 def check_was_ready(name: str, tapes: list[StoredTape]) -> None:

@@ -34,6 +34,26 @@ class Stall(NamedTuple):
     look: Look
 
 
+class LastStacks(NamedTuple):
+    """What the last looks at some tapes showed. `time_us` is None if there were none."""
+
+    groups: list[Group]
+    time_us: int | None
+    is_stalled: bool
+    is_hung: bool
+    notes: list[str]
+
+
+def last_stacks(tapes: Sequence[StoredTape]) -> LastStacks:
+    """Returns the stacks of a silence that lasted, or else the newest. It asks for no new look."""
+    looks, stalls = newest_looks(tapes), list(stalls_in(tapes))
+    groups = [group for stall in stalls for group in stall.conclusion.groups] or groups_in(looks)
+    times_us = [stall.look.time_us for stall in stalls] or [look.time_us for look in looks.values()]
+    notes = list(dict.fromkeys(note for look in looks.values() for note in look.notes))
+    is_hung = any(stall.conclusion.is_hung for stall in stalls)
+    return LastStacks(groups, max(times_us, default=None), bool(stalls), is_hung, notes)
+
+
 def newest_looks(tapes: Iterable[StoredTape]) -> dict[StoredTape, Look]:
     """Returns the last look that each tape has. It asks for no new one."""
     return {tape: tape.status.looks[-1] for tape in tapes if tape.status.looks}
