@@ -134,7 +134,7 @@ class LsfStandIns(Cluster):
     def __init__(self, folder):
         self.folder = folder
         (folder / "jobs").mkdir(parents=True)
-        for command in ("bsub", "bjobs", "bkill", "bhist", "bparams", "bqueues", "bhosts", "lshosts"):
+        for command in ("bsub", "bjobs", "bkill", "bresume", "bhist", "bparams", "bqueues", "bhosts", "lshosts"):
             words = shlex.join([sys.executable, "-E", "-S", STAND_INS, str(folder), command])
             _write_program(folder / "bin" / command, f'exec {words} "$@"')
         self._site = {"dead": [], "forgotten": [], "has_history": True, "max_array_size": 1000}

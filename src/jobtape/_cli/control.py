@@ -32,7 +32,7 @@ from jobtape._system.host import REF_VARIABLE
 
 _MENTION_MISSING_AFTER_S = 2.0
 _TASKS_NAMED = 10
-_EXIT_NOT_CONFIRMED = 3
+EXIT_NOT_CONFIRMED = 3
 
 
 @click.command()
@@ -122,7 +122,7 @@ def wait(
     doubtful = [one.job for one in waiter.selections if not (ready or one.job.status.is_confirmed)]
     for job in doubtful:
         say(job.scheduler_note or "")
-    return 1 if failures or never_coming() else _EXIT_NOT_CONFIRMED if doubtful else 0
+    return 1 if failures or never_coming() else EXIT_NOT_CONFIRMED if doubtful else 0
 
 
 if TYPE_CHECKING:

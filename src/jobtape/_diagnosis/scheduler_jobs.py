@@ -54,7 +54,7 @@ class SchedulerJob:
         with contextlib.suppress(StoreUnavailable):
             candidates = self._candidates(catalog)
             for job in catalog.confirmed(candidates, len(candidates)):
-                if own := list(filter(self._ran, job.tapes)):
+                if own := [tape for tape in job.tapes if self._ran(tape, job)]:
                     self.jobs.append((job, own))
         trouble, name = (
             (found := catalog.answers.trouble.get(scheduler)) and found.error,
@@ -118,8 +118,11 @@ class SchedulerJob:
             )
         return list({job.key: job for job in found}.values())
 
-    def _ran(self, tape: StoredTape) -> bool:
+    def _ran(self, tape: StoredTape, job: StoredJob) -> bool:
         element = element_of(tape.start)
+        first = job.verdicts.first_of(element) if element and job.verdicts else element
+        if first and first != element and first[0] == self._scheduler and first[1] in self._ids:
+            return not self._only or first[2] in self._only  # It is of a rerun.
         if not element or element[0] != self._scheduler or element[1] not in self._ids:
             return False
         verdict = self._verdicts.get(element)

@@ -13,7 +13,7 @@ from jobtape._base.settings import Location
 from jobtape._base.units import KIB, SECOND_US, now_us
 from jobtape._format import keys, launches, names, states
 from jobtape._format.launches import UNRECORDED, Element, Report, Verdict
-from jobtape._format.records import SUCCEEDED, Gap, Outcome, Placement, Start
+from jobtape._format.records import SUCCEEDED, Gap, JobScript, Outcome, Placement, Start
 from jobtape._jobs.job import StoredJob
 from jobtape._jobs.scheduler_answers import SchedulerAnswers
 from jobtape._jobs.verdict_pages import Verdicts, element_of, is_about, label_of
@@ -76,43 +76,95 @@ def covers_whole_job(catalog: RecordedJobs, job: StoredJob, tapes: Sequence[Stor
 
 
 def jobs_in(
-    catalog: RecordedJobs, user: str, scheduler: str, ids: set[str], since_us: int, until_us: int
+    catalog: RecordedJobs,
+    user: str,
+    scheduler: str,
+    ids: set[str],
+    since_us: int,
+    until_us: int,
+    with_reruns: bool = False,
 ) -> Iterator[StoredJob]:
-    """Yields those of a user's newest jobs in that time that have tapes from these jobs of a scheduler."""
+    """Yields those of a user's newest jobs in that time that have tapes from these jobs of a scheduler.
+
+    A job that ran again as one of them counts even before its first tape, if it is asked for `with_reruns`.
+    """
     entries = itertools.takewhile(lambda entry: entry.time_us >= since_us, catalog.recent(user))
     likely = (entry for entry in entries if entry.time_us <= until_us and entry.kind not in ("map", "executor"))
     for job in itertools.islice(catalog.recorded_jobs_of(likely), _JOBS_SEARCHED):
-        if any(one and one[0] == scheduler and one[1] in ids for one in (element_of(tape.start) for tape in job.tapes)):
+        elements = [element for tape in job.tapes if (element := element_of(tape.start)) and element[0] == scheduler]
+        reruns = job.verdicts.reruns if with_reruns and elements and job.verdicts else ()
+        if not ids.isdisjoint(
+            [*(element[1] for element in elements), *(one for rerun in reruns for one in rerun.jobs)]
+        ):
             yield job
 
 
-def missing(job: StoredJob, verdicts: Verdicts, outputs: Mapping[Element, Sequence[str]]) -> "list[InMemoryTape]":
-    """Returns the placeholders that a job lacks. `outputs` has the elements that it covers, with their output files."""
+def missing(
+    job: StoredJob,
+    verdicts: Verdicts,
+    outputs: Mapping[Element, Sequence[str]],
+    reruns: Mapping[tuple[str, str], Start],
+) -> "list[InMemoryTape]":
+    """Returns the placeholders that a job lacks. `outputs` has the elements that it covers, with their output files.
+
+    `reruns` has a start record for each job that `redo` submitted, since such a job may have no tape at all.
+    """
     by_element = collections.defaultdict(list)
     siblings: dict[tuple[str, str], Start] = {}
     for tape in sorted(job.tapes, key=lambda tape: tape.start.id):
         if element := element_of(tape.start):
             by_element[element].append(tape)
-            if not _is_placeholder(tape):
+            if not is_placeholder(tape):
                 siblings.setdefault(element[:2], tape.start)
+    # A job that jobtape first saw in `redo` has only placeholders, and so gets one for each success too.
+    rerun = {(one.scheduler, one.of) for one in verdicts.reruns} - siblings.keys()
+    unseen = {element[:2]: tapes[0].start for element, tapes in reversed(by_element.items()) if element[:2] in rerun}
+    siblings = {**unseen, **siblings, **reruns}
+    stale = {key: superseded(job, verdicts, key[1]) for key in reruns}
     newest = {task.name: task.attempts[-1] for task in job.tasks if task.attempts}
-    recorded_names = {tape.task_name for tape in job.tapes if not _is_placeholder(tape)}
+    recorded_names = {tape.task_name for tape in job.tapes if not is_placeholder(tape)}
     in_memory = []
-    for element, paths in outputs.items():
+    is_secret = any(_had_unknown_secret(one.script) for one in verdicts.reruns)
+    for element, files in outputs.items():
+        paths = () if is_secret else files
         verdict, sibling = verdicts.runs_of(element)[0], siblings.get(element[:2])
         tapes = [tape for tape in by_element[element] if is_about(verdict, tape.start)]
         if sibling is None or verdict.report.phase != launches.ENDED:
             continue
         script = _script_name(element[2], recorded_names)
-        if verdict.report.verdict == launches.COMPLETED:
+        earlier = stale.get(element[:2], {}).get(element[2], [])
+        if verdict.report.verdict == launches.COMPLETED and (earlier or (element[:2] in unseen and not tapes)):
+            if _explains_nothing(tapes):
+                in_memory += [
+                    make_placeholder(verdict, sibling, name, tapes, () if tapes else paths)
+                    for name in earlier or [script]
+                ]
+        elif verdict.report.verdict == launches.COMPLETED:
             # The same index has now succeeded, so an earlier submission's or run's failure must not be the last word.
             last = newest.get(script)
             if last and last.state != SUCCEEDED and _is_earlier(last.start, verdict, sibling):
                 in_memory.append(make_placeholder(verdict, sibling, script, tapes, ()))
         elif _explains_nothing(tapes) and (verdict.report.verdict or not tapes):
-            name = script if tapes else task_name(sibling, element[2], recorded_names)
+            name = script if tapes else earlier[0] if earlier else task_name(sibling, element[2], recorded_names)
             in_memory.append(make_placeholder(verdict, sibling, name, tapes, paths))
     return in_memory
+
+
+def _had_unknown_secret(script: JobScript) -> bool:
+    """Tells whether a rerun was given a secret that this process could not mask in its output."""
+    unchecked = (name for name, check in (script.variables or {}).items() if not check)
+    words = (*(script.options or ()), *(script.arguments or ()))
+    return any(detection.MASK in word for word in words) or any(name not in os.environ for name in unchecked)
+
+
+def superseded(job: StoredJob, verdicts: Verdicts, rerun_id: str) -> dict[int | None, list[str]]:
+    """Returns, by index, the unsuccessful tasks that this rerun is the latest to run, and has left no tape of."""
+    found = collections.defaultdict(list)
+    for task in job.tasks:
+        element = element_of(task.newest.start) if task.newest and task.newest.state != SUCCEEDED else None
+        if element and element[1] != rerun_id == verdicts.latest_of(element)[1]:
+            found[element[2]].append(task.name)
+    return found
 
 
 def outcome_of(report: Report, has_started: bool, has_output: bool) -> Outcome:
@@ -123,7 +175,7 @@ def outcome_of(report: Report, has_started: bool, has_output: bool) -> Outcome:
         report.end_us or now_us(),
         report.exit_code,
         report.signal,
-        started=has_started,
+        started=has_started or report.verdict == launches.COMPLETED,
         reason=UNRECORDED,
         message=report.text if report.verdict == launches.LAUNCH_FAILURE else message,
         cause="missing-input" if lacks_folder else None,
@@ -223,7 +275,7 @@ def _explains_nothing(tapes: list[StoredTape]) -> bool:
     return all(tape.state == SUCCEEDED for tape in {tape.task_name: tape for tape in tapes}.values())
 
 
-def _is_placeholder(tape: StoredTape) -> bool:
+def is_placeholder(tape: StoredTape) -> bool:
     return bool(tape.outcome and tape.outcome.reason == UNRECORDED)
 
 

@@ -1,7 +1,8 @@
 """Turns a scheduler's answer into a verdict on each run of each element, and fills in what it leaves unsaid."""
 
 import collections
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -51,15 +52,28 @@ def is_same_job(verdict: Verdict, start: Start) -> bool:
     return was_requeued or spans(verdict, start.time_us)
 
 
-def verdicts_from(
-    scheduler: str, job_id: str, answer: Answer, tapes: list[StoredTape], known: Verdicts
-) -> list[Verdict]:
+class Submitted(NamedTuple):
+    """One job of a scheduler's, with the tapes that a job of ours has from it, oldest first.
+
+    A rerun may have none yet. Its `first` stands in for one, and it knows its `indices`, as a plain range's tapes do.
+    """
+
+    scheduler: str
+    id: str
+    tapes: list[StoredTape]
+    first: Start
+    indices: Sequence[int]
+    is_rerun: bool = False
+
+
+def verdicts_from(submitted: Submitted, answer: Answer, known: Verdicts) -> list[Verdict]:
     """Turns an answer into a verdict on each run of each element, or none if the id is another job's by now."""
+    scheduler, tapes = submitted.scheduler, submitted.tapes
     by_index = collections.defaultdict(list)
     for tape in tapes:
         by_index[tape.start.placement.array_index if tape.start.placement else None].append(tape)
     latest = [verdict_of(scheduler, inquiry, known) for inquiry in answer.inquiries]
-    if latest and not _is_ours(latest, by_index, tapes[0].start):
+    if latest and not _is_ours(latest, by_index, submitted):
         return []
     found = []
     for inquiry, verdict in zip(answer.inquiries, latest, strict=True):
@@ -69,17 +83,17 @@ def verdicts_from(
         own = by_index.get(inquiry.array_index, [])
         found += [replace(verdict, report=_with_dead_node(report, own), lines=()) for report in earlier.values()]
         found.append(replace(verdict, report=_with_dead_node(verdict.report, own)))
-    if answer.is_complete and (latest or _is_forgotten(scheduler_named(scheduler), answer, tapes)):
-        found += _unlisted(scheduler_named(scheduler), job_id, latest, tapes, known)
+    if answer.is_complete and (latest or _is_forgotten(scheduler_named(scheduler), answer, submitted)):
+        found += _unlisted(scheduler_named(scheduler), submitted, latest, known)
     return [replace(verdict, is_final=_is_final(verdict, known)) for verdict in found]
 
 
-def _is_ours(latest: list[Verdict], by_index: Mapping[int | None, list[StoredTape]], first: Start) -> bool:
+def _is_ours(latest: list[Verdict], by_index: Mapping[int | None, list[StoredTape]], submitted: Submitted) -> bool:
     pairs = [(verdict, tape.start) for verdict in latest for tape in by_index.get(verdict.array_index, ())]
     if pairs or None in by_index:
         return any(is_same_job(verdict, start) for verdict, start in pairs)
     # The elements that have tapes are forgotten. The rest were submitted with them, and so before they began.
-    return latest[-1].array_index is not None and is_same_job(latest[-1], first)
+    return (submitted.is_rerun or latest[-1].array_index is not None) and is_same_job(latest[-1], submitted.first)
 
 
 def _with_dead_node(report: Report, tapes: list[StoredTape]) -> Report:
@@ -92,27 +106,27 @@ def _with_dead_node(report: Report, tapes: list[StoredTape]) -> Report:
     return replace(report, host=silent.pop()) if len(silent) == 1 and has_witness else report
 
 
-def _is_forgotten(scheduler: Scheduler, answer: Answer, tapes: list[StoredTape]) -> bool:
+def _is_forgotten(scheduler: Scheduler, answer: Answer, submitted: Submitted) -> bool:
     """Tells whether a job that is not listed has been forgotten. If not, it is another cluster that has answered."""
+    tapes = submitted.tapes
     clusters = {answer.cluster, *(tape.start.placement.cluster for tape in tapes if tape.start.placement)} - {None}
     forgotten_before_us = now_us() - (scheduler.remembers_s or 0) * SECOND_US
     is_recent = any(tape.state == RUNNING or last_seen_us(tape) > forgotten_before_us for tape in tapes)
-    return len(clusters) <= 1 and not is_recent
+    return len(clusters) <= 1 and not is_recent and submitted.first.time_us <= forgotten_before_us
 
 
-def _unlisted(
-    scheduler: Scheduler, job_id: str, latest: list[Verdict], tapes: list[StoredTape], known: Verdicts
-) -> Iterator[Verdict]:
+def _unlisted(scheduler: Scheduler, submitted: Submitted, latest: list[Verdict], known: Verdicts) -> Iterator[Verdict]:
     """Yields a verdict for each element that the scheduler has dropped: cancelled while it waited, or forgotten."""
     if scheduler.remembers_s is None:
         return
+    job_id, tapes, indices = submitted.id, submitted.tapes, submitted.indices
     forgotten_before_us = now_us() - scheduler.remembers_s * SECOND_US
     is_young = min((one.report.submit_us or 0 for one in latest), default=0) > forgotten_before_us
     forgotten = Report(ENDED, f"{scheduler.title} has no record of it any more")
     placements = {element_of(tape.start): tape.start.placement for tape in sorted(tapes, key=lambda one: one.start.id)}
-    indices = scheduler.array_indices(tapes[0].start.environment)
     expected = {one.element for one in known if one.job_id == job_id} | set(filter(None, placements))
     expected |= {(scheduler.name, job_id, index) for index in (indices if len(indices) <= MAX_TASKS else ())}
+    expected |= {(scheduler.name, job_id, None)} if submitted.is_rerun and not indices else set()
     for element in expected - {one.element for one in latest}:
         last, placement = known.last_run(element), placements.get(element)
         restarts = max(last.report.restarts if last else 0, placement.restarts if placement else 0)

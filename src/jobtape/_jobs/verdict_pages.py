@@ -1,7 +1,7 @@
 """What schedulers have said of a job that jobtape did not submit, and which tapes that is about.
 
 One page holds all of a job's verdicts, and is never changed. Whoever learns more writes a new page, and then deletes
-the pages that it read.
+the pages that it read. The records of the job's reruns lie beside them, and are found by the same listing.
 """
 
 import functools
@@ -14,6 +14,7 @@ from jobtape._base.units import SECOND_US, now_us
 from jobtape._format import keys, names, records
 from jobtape._format.launches import COMPLETED, ENDED, EXITED, REQUEUED, SUSPENDED, Element, Verdict
 from jobtape._format.records import Placement, Record, Start
+from jobtape._format.reruns import Rerun
 from jobtape._format.states import SchedulerEnd
 from jobtape._jobs.scheduler_answers import JOB_ID
 from jobtape._schedulers import launch_output, scheduler_named
@@ -34,6 +35,7 @@ class Verdicts:
         self._backend = backend
         self._job_key = job_key
         self._pages_read: list[str] = []
+        self._rerun_keys: list[str] = []
         self._going: dict[Element, Verdict] = {}
 
     def __iter__(self) -> Iterator[Verdict]:
@@ -46,6 +48,36 @@ class Verdicts:
 
     def last_run(self, element: Element) -> Verdict | None:
         return next(iter(self.runs_of(element)), None)
+
+    @property
+    def rerun_count(self) -> int:
+        """How many reruns the job has had, with any whose record is damaged."""
+        _ = self._runs
+        return len(self._rerun_keys)
+
+    @functools.cached_property
+    def reruns(self) -> list[Rerun]:
+        """The job's reruns, oldest first."""
+        found = (records.decode(self._backend.get(key), Rerun) for key in self._rerun_keys) if self.rerun_count else ()
+        return list(filter(None, found))
+
+    def first_of(self, element: Element) -> Element:
+        """Returns the element that this one is a rerun of, or else itself."""
+        reruns = (one for one in self.reruns if one.scheduler == element[0] and element[1] in one.jobs)
+        return next(((element[0], one.of, element[2]) for one in reruns), element)
+
+    def latest_of(self, element: Element) -> Element:
+        """Returns the latest rerun of an element, or else itself."""
+        return self._latest.get(self.first_of(element), element)
+
+    @functools.cached_property
+    def _latest(self) -> dict[Element, Element]:
+        return {
+            (rerun.scheduler, rerun.of, index): (rerun.scheduler, job_id, index)
+            for rerun in self.reruns
+            for job_id, indices in rerun.jobs.items()
+            for index in indices or (None,)
+        }
 
     def going(self) -> list[Verdict]:
         """Returns what has just been learnt of runs that have not ended. A stored verdict on one may be stale."""
@@ -104,6 +136,7 @@ class Verdicts:
             folder = keys.job(self._job_key)
             listed = [folder + name for name in self._backend.names(folder)]
             found = list(filter(keys.is_verdict_page, listed))
+            self._rerun_keys = sorted(filter(keys.is_rerun, listed))
             if (older := keys.format_1_verdicts(self._job_key)) in listed:
                 found += [entry.key for entry in self._backend.walk(older)]
             pages = {key: self._backend.get(key) for key in found}

@@ -1,6 +1,7 @@
 """Settles an attempt's names with the store, before anything of it is recorded."""
 
 import contextlib
+import itertools
 import os
 
 from msgspec.structs import replace
@@ -67,6 +68,8 @@ def _claim_job(backend: Backend, start: Start, claim: str | None) -> tuple[str, 
     """
     if not start.placement or start.job != names.default_job("", start.placement):
         return start.job, _Owner()
+    if first := _job_of_rerun(backend, start.placement):
+        return first, _Owner()
     ours, newest = _owner_for(start.placement, claim), None
     for name in names.names_in_turn(start.job):
         if (data := _first_found(backend, keys.owner(name), keys.format_1_owner(name))) is None:
@@ -81,6 +84,20 @@ def _claim_job(backend: Backend, start: Start, claim: str | None) -> tuple[str, 
         if _may_be_equal(ours.cluster, theirs.cluster) and _may_be_equal(ours.began, theirs.began):
             newest = name, theirs
     return name, None
+
+
+def _job_of_rerun(backend: Backend, placement: Placement) -> str | None:
+    """Returns the job that `redo` submitted this one for. Its record decides, since a rerun may submit jobs too."""
+    if not (job := os.environ.get(scheduler_named(placement.scheduler).rerun_variable)):
+        return None
+    from jobtape._format.reruns import Rerun
+
+    for number in itertools.count(1):
+        if (data := backend.get(keys.rerun(keys.key_of(job), number))) is None:
+            break
+        if (rerun := records.decode(data, Rerun)) and placement.job_id in rerun.jobs:
+            return job
+    return None
 
 
 def _first_found(backend: Backend, *places: str) -> bytes | None:
@@ -131,7 +148,7 @@ def _order_us(backend: Backend, plan: Plan, job: str, task: str) -> int | None:
     """Returns a time that sorts after all of a task's attempts, if this host's clock would not give one."""
     start = plan.config.start
     is_counted = plan.allocation and start.placement and scheduler_named(start.placement.scheduler).counts_restarts
-    if plan.is_new_job or (is_counted and start.job == names.default_job("", start.placement)):
+    if plan.is_new_job or (is_counted and job.partition(".")[0] == names.default_job("", start.placement)):
         return None
     from jobtape._store.listing import TapeLister
 

@@ -58,12 +58,18 @@ def time_left_s() -> float:
     return _DUE_AT.get() - time.monotonic()
 
 
-def run(command: Sequence[str], environment: Mapping[str, str], deadline_s: float, stdin: str = "") -> CommandResult:
+def run(
+    command: Sequence[str],
+    environment: Mapping[str, str],
+    deadline_s: float,
+    stdin: str = "",
+    folder: str | None = None,
+) -> CommandResult:
     """Runs a command in its own session, so that Ctrl-C cannot cut a cancel short and a wrapper is killed whole."""
     pipe = subprocess.PIPE
     try:
         process = subprocess.Popen(
-            command, stdin=pipe, stdout=pipe, stderr=pipe, env=environment, start_new_session=True
+            command, stdin=pipe, stdout=pipe, stderr=pipe, env=environment, cwd=folder, start_new_session=True
         )
     except (OSError, ValueError) as error:
         raise Unanswered(f"cannot run {command[0]}: {describe(error)}") from None

@@ -30,9 +30,10 @@ class Element:
         environment = os.environ | {"LSB_JOBID": job["id"], "LSB_JOBINDEX": str(self.index), "LSB_JOBNAME": job["name"]}
         environment |= {"LSB_HOSTS": " ".join([host] * job["slots"]), "LSB_MCPU_HOSTS": f"{host} {job['slots']} "}
         environment |= {"LSB_QUEUE": job["queue"], "PATH": f"{self.root}/hosts/{host}/local/bin:{os.environ['PATH']}"}
+        environment |= {"LS_SUBCWD": job["cwd"]}
         with open(f"{self.stem}.out", "w") as out, open(f"{self.stem}.err", "w") as err:
             self.process = subprocess.Popen(
-                ["/bin/sh", "-c", JOB_FILE, f"{self.root}/jobs/{job['id']}/shell"],
+                ["/bin/sh", "-c", JOB_FILE, f"{self.root}/jobs/{job['id']}/0.{job['id']}.shell"],
                 env=environment,
                 cwd=job["cwd"] if os.path.isdir(job["cwd"]) else "/tmp",
                 stdout=out,
@@ -136,7 +137,8 @@ def dispatch(root, job):
         for element in elements:
             element.step(site)
         hosts = [host for host in HOSTS if host not in job["avoided"] + site["dead"]]
-        for element in (one for one in elements if one.state["stat"] == "PEND" and not job["is_held"]):
+        is_held = job["is_held"] and not load(f"{root}/jobs/{job['id']}/resumed")
+        for element in (one for one in elements if one.state["stat"] == "PEND" and not is_held):
             if sum(one.state["stat"] in ("RUN", "UNKWN") for one in elements) >= job["at_once"]:
                 element.state["reason"] = "The job array has reached its running element limit"
             elif not hosts:

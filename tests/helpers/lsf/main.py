@@ -1,5 +1,6 @@
 """Stand-ins for LSF's commands: `main.py FOLDER COMMAND ARGUMENT...`. tests/helpers/clusters.py sets them up."""
 
+import getpass
 import itertools
 import json
 import os
@@ -60,18 +61,19 @@ def bsub():
         fail('Error near "select" : duplicate section. Job not submitted.')
     if SITE["flavour"] != "10.1" and not last.get("-M", "1").isdecimal():
         fail(f"{last['-M']}: MEMLIMIT value should be a positive integer. Job not submitted.")
-    array = re.search(r"\[(\d+)-(\d+)\](?:%(\d+))?$", last.get("-J", ""))
-    indices = list(range(int(array[1]), int(array[2]) + 1)) if array else [0]
+    array = re.search(r"\[([\d,-]+)\](?:%(\d+))?$", last.get("-J", ""))
+    runs = [part.split("-") for part in array[1].split(",")] if array else ["0"]
+    indices = [index for run in runs for index in range(int(run[0]), int(run[-1]) + 1)]
     if array and not 1 <= indices[0] <= indices[-1] <= SITE["max_array_size"]:
         indices = [0] if IS_VOLCLAVA else fail("Job array index too large. Job not submitted.")
     unnamed = script.strip().replace("\n", ";") if IS_VOLCLAVA else "NONAME"
     job = {"id": new_id(), "name": last.get("-J", unnamed), "indices": indices, "arguments": ARGUMENTS}
-    job |= {"at_once": int((array and array[3]) or len(indices)), "slots": int(last.get("-n", 1)), "queue": "normal"}
+    job |= {"at_once": int((array and array[2]) or len(indices)), "slots": int(last.get("-n", 1)), "queue": "normal"}
     job |= {"avoided": re.findall(r"hname *!= *'?([\w.-]+)", " ".join(requirements)), "is_held": "-H" in last}
     job |= {"-o": last.get("-o"), "-e": last.get("-e"), "minutes": int(last.get("-W", 0)), "script": script}
     job["avoided"] += [host for host in HOSTS if host not in last.get("-m", host).split()]
-    job |= {"cwd": os.getcwd(), "time": time.time(), "is_named": "-J" in last}
-    with open(os.open(f"{ROOT}/jobs/{job['id']}/shell", os.O_WRONLY | os.O_CREAT, 0o700), "w") as file:
+    job |= {"cwd": os.getcwd(), "time": time.time(), "is_named": "-J" in last, "requirements": requirements}
+    with open(os.open(f"{ROOT}/jobs/{job['id']}/0.{job['id']}.shell", os.O_WRONLY | os.O_CREAT, 0o700), "w") as file:
         file.write(script)
     save(f"{ROOT}/jobs/{job['id']}/job.json", job)
     if os.fork() == 0:
@@ -167,6 +169,12 @@ def bkill():
         fail("\n".join(complaints))
 
 
+def bresume():
+    for job_id in parse("", "")[1]:
+        save(f"{ROOT}/jobs/{job_id}/resumed", True)
+        print(f"Job <{job_id}> is being resumed")
+
+
 def bhist():
     options, words = parse("-a -l", "-n -C")
     words = words or sorted(os.listdir(f"{ROOT}/jobs"))
@@ -178,6 +186,8 @@ def bhist():
         files = "".join(
             f", {kind} File <{job[flag]}>" for kind, flag in (("Output", "-o"), ("Error", "-e")) if job[flag]
         )
+        files += f", {job['slots']} Task(s)" * (job["slots"] > 1)
+        files += f", Requested Resources <{' '.join(job['requirements'])}>" * bool(job["requirements"])
         events = [f"Submitted from host <login>, to Queue <normal>, CWD <{job['cwd']}>{files}"]
         events += [f"Dispatched to <{host}>" for host in state["runs"]]
         events += ["Pending: Job has been requeued"] * (state["stat"] == "PEND" and bool(state["runs"]))
@@ -190,8 +200,11 @@ def bhist():
             events += [f"Completed <exit>; {cause(state)}"] * bool(cause(state))
         label = f"{job['id']}[{state['index']}]" if state["index"] else job["id"]
         name = f", Job Name <{name_of(job, state)}>" if job["is_named"] else ""
-        head = f"Job <{label}>{name}, User <me>, Project <default>, Command <#!/bin/sh>"
-        for line in ["", head, *(f"{time.ctime()[:19]}: {event};" for event in events), ""]:
+        command = re.sub(r"\n\n+", "; ", job["script"].strip()).replace("\n", ";")
+        head = f"Job <{label}>{name}, User <{getpass.getuser()}>, Project <default>, Command <{command}>"
+        lines = [f"{time.ctime()[:19]}: {event};" for event in events]
+        lines[1:1] = ["", " RUNLIMIT", f" {job['minutes']:.1f} min of n1"] * bool(job["minutes"])
+        for line in ["", head, *lines, ""]:
             print(line[:79], *(" " * 21 + line[start : start + 58] for start in range(79, len(line), 58)), sep="\n")
 
 

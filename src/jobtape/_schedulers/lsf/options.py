@@ -72,7 +72,19 @@ def bsub_command(request: Request, rules: MemoryRules) -> list[str]:
     if "%J" in request.folder or "%I" in request.folder:
         raise Rejected(f"LSF cannot write output to a path that holds %J or %I: {request.folder}")
     given, arguments = commands.take_option(wanted.arguments, "-R")
-    resources = {
+    stem = f"{request.folder}/{request.name}.%J"  # %I goes last, or volclava's bhist garbles what follows it.
+    options = {flag: value for flag, value in resource_options(wanted, rules).items() if flag not in arguments} | {
+        "-J": f"{request.name}[1-{request.size}]%{request.at_once}" if request.size > 1 else request.name,
+        "-o": f"{stem}.report.%I",
+        "-e": f"{stem}.out.%I",
+    }
+    options_given = [word for flag, value in options.items() if value for word in (flag, str(value))]
+    required = [word for text in requirements(given, wanted, rules) for word in ("-R", text)]
+    return ["bsub", *options_given, *required, *arguments]
+
+
+def resource_options(wanted: Resources, rules: MemoryRules) -> dict[str, object]:
+    return {
         "-n": wanted.cpus,
         "-M": _memory(wanted, rules.limit_unit_bytes, rules.limits_per_slot, rules.suffix),
         "-gpu": wanted.gpus and f"num={wanted.gpus}",
@@ -80,15 +92,6 @@ def bsub_command(request: Request, rules: MemoryRules) -> list[str]:
         "-q": wanted.queue,
         "-P": wanted.account,
     }
-    stem = f"{request.folder}/{request.name}.%J"  # %I goes last, or volclava's bhist garbles what follows it.
-    options = {flag: value for flag, value in resources.items() if flag not in arguments} | {
-        "-J": f"{request.name}[1-{request.size}]%{request.at_once}" if request.size > 1 else request.name,
-        "-o": f"{stem}.report.%I",
-        "-e": f"{stem}.out.%I",
-    }
-    options_given = [word for flag, value in options.items() if value for word in (flag, str(value))]
-    requirements = [word for text in _requirements(given, wanted, rules) for word in ("-R", text)]
-    return ["bsub", *options_given, *requirements, *arguments]
 
 
 def _memory(wanted: Resources, unit_bytes: int, is_per_slot: bool, suffix: str) -> str | None:
@@ -96,7 +99,7 @@ def _memory(wanted: Resources, unit_bytes: int, is_per_slot: bool, suffix: str) 
     return f"{math.ceil(wanted.memory_bytes / slots / unit_bytes)}{suffix}" if wanted.memory_bytes else None
 
 
-def _requirements(given: list[str], wanted: Resources, rules: MemoryRules) -> list[str]:
+def requirements(given: list[str], wanted: Resources, rules: MemoryRules) -> list[str]:
     """Merges all requirements into one string, since LSF refuses a second section and volclava a second -R."""
     avoided = [f"hname!='{name}'" for name in wanted.exclude if re.fullmatch(r"[\w.-]+", name)]
     memory = _memory(wanted, rules.reserve_unit_bytes, rules.reserves_per_slot, rules.suffix)

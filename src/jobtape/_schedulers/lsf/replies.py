@@ -109,14 +109,19 @@ def parse_job_report(text: str, job_id: str, index: int) -> Row | None:
     return rows[-1] if rows else None
 
 
+def unwrapped(out: str) -> str:
+    """Joins the lines of `bhist -l`, which wraps in mid-word and indents by the width of its time stamps."""
+    indent = 26 if re.search(r"(?m)^\w{3} \w{3} [ \d]\d [\d:]{8} \d{4}: ", out) else 21
+    return out.replace("\n" + " " * indent, "")
+
+
 def parse_history(out: str, asked_us: int | None = None) -> list[Row]:
-    """Parses `bhist -l`, which wraps in mid-word and indents by the width of its time stamps.
+    """Parses `bhist -l`.
 
     Its times may lack the year, so they are read only if `asked_us` says when it was asked.
     """
-    indent = 26 if re.search(r"(?m)^\w{3} \w{3} [ \d]\d [\d:]{8} \d{4}: ", out) else 21
     rows = []
-    for part in re.split(r"(?m)^Job <(?=\d)", out.replace("\n" + " " * indent, ""))[1:]:
+    for part in re.split(r"(?m)^Job <(?=\d)", unwrapped(out))[1:]:
         if not (head := re.match(_JOB, part)):
             continue
         runs = re.split(r": (?:\[\d+\] )?[Dd]ispatched ", part)

@@ -29,7 +29,7 @@ _PLACEHOLDER = re.compile(r"\$(HOME|USER|JOB_ID|JOB_NAME|TASK_ID|HOSTNAME)")
 
 def qsub_command(request: Request, site: Client) -> list[str]:
     # Later options win, over the site's sge_request files too. With `-b y -shell n`, no login shell is run.
-    arguments = _users_arguments(request.resources)
+    arguments = users_arguments(request.resources)
     for advice, flags in _UNFIT_OPTIONS.items():
         if unfit := next((word for word in arguments if word in flags.split()), None):
             raise Rejected(f"--engine-arg {unfit} cannot be used: {advice}")
@@ -40,16 +40,16 @@ def qsub_command(request: Request, site: Client) -> list[str]:
         *("qsub", "-terse", "-b", "y", "-shell", "n", "-now", "n", "-N", request.name),
         *("-t", f"1-{request.size}", "-tc", str(request.at_once)),
         *("-wd", request.folder, "-i", "/dev/null", "-j", "y", "-o", output),
-        *("-hard", *_resource_options(request.resources, arguments, site)),
+        *("-hard", *resource_options(request.resources, arguments, site)),
         *arguments,
-        *_exclusion_options(excluded_hosts(request.resources), arguments),
+        *exclusion_options(excluded_hosts(request.resources), arguments),
         *("/bin/sh", script.file_name(request.name)),
     ]
 
 
 def qselect_filters(wanted: Resources, site: Client) -> list[str] | None:
     """Returns the filters for the queue instances that could meet a request, or None if there is no telling."""
-    if wanted.gpus or not _NARROWING_OPTIONS.isdisjoint(_users_arguments(wanted)):
+    if wanted.gpus or not _NARROWING_OPTIONS.isdisjoint(users_arguments(wanted)):
         return None
     # qselect ignores the values that hosts report as they change, so mem_free would match no host.
     limits = {
@@ -70,7 +70,7 @@ def excluded_hosts(wanted: Resources) -> list[str]:
     return [short_name(name) for name in expand_hosts(",".join(wanted.exclude)) if re.fullmatch(r"\w[\w.-]*", name)]
 
 
-def _users_arguments(wanted: Resources) -> list[str]:
+def users_arguments(wanted: Resources) -> list[str]:
     # qsub has no `--option=value` form, so one --engine-arg may hold both, as in `-l gpu=1`.
     try:
         return [word for one in wanted.arguments for word in (shlex.split(one) if re.match(r"-\w+ ", one) else [one])]
@@ -78,7 +78,7 @@ def _users_arguments(wanted: Resources) -> list[str]:
         raise Rejected(f"--engine-arg cannot be split into words: {error}") from None
 
 
-def _resource_options(wanted: Resources, arguments: list[str], site: Client) -> list[str]:
+def resource_options(wanted: Resources, arguments: list[str], site: Client) -> list[str]:
     slots, environment = wanted.cpus or 1, []
     if own := re.search(r"(?:^| )-pe \S+ (\d{0,9})", " ".join(arguments)):
         slots = int(own[1] or 1) or 1
@@ -125,7 +125,7 @@ def _share(amount: float, slots: int, name: str, site: Client) -> int:
     return math.ceil(amount / slots if is_per_slot else amount)
 
 
-def _exclusion_options(excluded: Sequence[str], arguments: list[str]) -> list[str]:
+def exclusion_options(excluded: Sequence[str], arguments: list[str]) -> list[str]:
     # A job has one request for `hostname`, so the user's own is joined to the exclusions.
     if not excluded:
         return []

@@ -20,7 +20,8 @@ def options_in(folder: str) -> list[str] | None:
     if not environment or not {"cwd", "shell_path", "stdout_path", "stderr_path", "stdin_path"} <= config.keys():
         return None
     is_merged = config.get("merge_stderr") == "1"
-    options = ["-wd", config["cwd"], "-S", config["shell_path"], "-j", "y" if is_merged else "n"]
+    options = ["-wd", config["cwd"], "-j", "y" if is_merged else "n"]
+    options += ["-S", config["shell_path"]] if config.get("shell_start_mode") == "posix_compliant" else []
     for flag, stream in (("-i", "stdin"), ("-o", "stdout"), ("-e", "stderr"))[: 3 - is_merged]:
         if (path := config[f"{stream}_path"]) != (os.devnull if flag == "-i" else config["cwd"]):
             options += [flag, path]

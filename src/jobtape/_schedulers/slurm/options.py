@@ -66,14 +66,6 @@ def sbatch_command(request: Request, known_hosts: Collection[str]) -> list[str]:
     if request.variables and export != "ALL":  # The request's own variables must get through, whatever else does.
         export = ",".join([*([] if export.upper() in ("NONE", "NIL") else [export]), *request.variables])
     excluded += [host for host in expand_hosts(",".join(wanted.exclude)) if host in known_hosts]
-    resources = {
-        "cpus-per-task": wanted.cpus,
-        "mem": wanted.memory_bytes and f"{math.ceil(wanted.memory_bytes / MIB)}M",
-        "gres": wanted.gpus and f"gpu:{wanted.gpus}",  # --gpus needs a select plugin that not every site has.
-        "time": wanted.time_s and math.ceil(wanted.time_s / 60),
-        "partition": wanted.queue,
-        "account": wanted.account,
-    }
     # A single launch is no array, since a site may forbid them.
     output = f"{request.folder.replace('%', '%%')}/{request.name}.{'%A.%a' if request.size > 1 else '%j.0'}.out"
     tracking = {
@@ -86,10 +78,22 @@ def sbatch_command(request: Request, known_hosts: Collection[str]) -> list[str]:
     }
     return [
         *("sbatch", "--parsable", "--ignore-pbs", f"--export={export}", "--nodes=1", "--ntasks=1"),
-        *(f"--{name}={value}" for name, value in resources.items() if value),
+        *resource_options(wanted),
         *arguments,
         *(f"--{name}={value}" for name, value in tracking.items() if value),
     ]
+
+
+def resource_options(wanted: Resources) -> list[str]:
+    resources = {
+        "cpus-per-task": wanted.cpus,
+        "mem": wanted.memory_bytes and f"{math.ceil(wanted.memory_bytes / MIB)}M",
+        "gres": wanted.gpus and f"gpu:{wanted.gpus}",  # --gpus needs a select plugin that not every site has.
+        "time": wanted.time_s and math.ceil(wanted.time_s / 60),
+        "partition": wanted.queue,
+        "account": wanted.account,
+    }
+    return [f"--{name}={value}" for name, value in resources.items() if value]
 
 
 def chosen(wanted: Resources, name: str, own_value: str | None, *short: str) -> str | None:
