@@ -13,7 +13,6 @@ from stores import kill_all
 from support import JOBTAPE
 
 import jobtape
-from jobtape._base.errors import NotFound
 from jobtape._base.units import now_us
 from jobtape._cli.control import wait
 from jobtape._cli.listing import ls
@@ -71,8 +70,7 @@ def test_the_spellings_of_an_id(name, element):
 def test_an_id_names_its_job_unless_a_job_has_that_name(jt, said):
     jt("run", "--", "true", env=os.environ | IN_JOB)
     assert selected("slurm:5").name == selected("slurm:5/true").name == "slurm-5"
-    with pytest.raises(NotFound, match=r"did you mean 'slurm-5'\?"):
-        selected("5")
+    assert selected("5").name == selected("5/true").name == "slurm-5"
     jt("run", "--job", "slurm:5", "--", "false", status=1)
     assert selected("slurm:5").name == "slurm:5" and jobtape.why("slurm:5")[0].tasks == ["main"]
 

@@ -5,6 +5,7 @@ calls/          runs the Executor's Python calls as tasks
 feeding         runs the commands that a workflow manager hands over one by one
 auto_limits     works out `--mem auto` and `--time auto` from earlier runs
 replanning      works out what a `map` that is run again must run
+own_scripts     submits again the failed elements of a script that the user submitted
 host_survey     counts how each host has done, for `jobtape nodes`
 driver/         is the process that submits launches and decides on retries
 worker/         is the process that runs a launch's tasks

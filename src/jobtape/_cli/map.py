@@ -214,18 +214,37 @@ def _print_plan(request: Request, replan: Replan | None) -> None:
 @click.command(cls=CommandWithHeadings)
 @click.argument("refs", metavar="REF...", nargs=-1, required=True, shell_complete=complete_ref)
 @click.option("--time", metavar="DURATION", help="A new limit for each task, or auto.")
+@click.option("--submit", metavar="COMMAND", help="How you submitted your own script, as in 'sbatch fit.sh liver'.")
+@click.option("--dry-run", is_flag=True, help="Print the command for your own script, and submit nothing.")
 @detach_option()
 @engine_options
 @batch_options
 @stall_options
 @store_options
-def redo(refs: tuple[str, ...], detach: bool, store: str | None, credentials: str | None, **options: Any) -> int:
+def redo(
+    refs: tuple[str, ...],
+    submit: str | None,
+    dry_run: bool,
+    detach: bool,
+    store: str | None,
+    credentials: str | None,
+    **options: Any,
+) -> int:
     """Run again what has not succeeded, or the tasks named.
 
     It is for the jobs of `map`, `run --on` and the Executor. Tasks keep away from the hosts that they failed on.
     Each task's engine options stay as they were, unless given. A limit of memory or time that it died of is doubled.
+
+    It is also for a script or an array that you submitted yourself, as in `redo 4711`. The elements that failed are
+    submitted again as they were, with the script as it now stands.
     """
+    from jobtape._cli.own_scripts import own_scripts_among, redo_own_scripts
+
     catalog = open_catalog(store, credentials)
+    if scripts := own_scripts_among(catalog, refs):
+        return redo_own_scripts(catalog, scripts, submit, dry_run, detach, store, options)
+    if submit or dry_run:
+        raise InvalidArgument("--submit and --dry-run are for a script that you submitted to a scheduler yourself")
     overrides = {name: value for name in ("stall", "kill_stalled") if (value := options.pop(name)) is not None}
     Settings(**overrides).stall()  # This refuses a wrong value before anything is submitted.
     named: dict[str, set[int]] = collections.defaultdict(set)

@@ -64,9 +64,9 @@ class StoredTask(NamedTuple):
         )
 
     def is_of(self, element: Element) -> bool:
-        """Tells whether it ran, or waits to run, in one element of a scheduler's array."""
-        is_queued = self.queued is not None and self.queued.element == element
-        return is_queued or any(element_of(tape.start) == element for tape in self.attempts)
+        """Tells whether it ran, or waits to run, in one element of a scheduler's array, or with no index in any."""
+        own = (self.queued and self.queued.element, *(element_of(tape.start) for tape in self.attempts))
+        return any(one and one[:2] == element[:2] and element[2] in (None, one[2]) for one in own)
 
     @property
     def is_settled(self) -> bool:

@@ -1,7 +1,8 @@
 """References to jobs: `JOB`, `JOB/TASK` with a glob if need be, and `JOB/TASK@N` or `JOB/TASK@ID` for one attempt.
 
 A bare `@ID` is looked for in the jobs that began most recently before it. Unless a job has that very name,
-`slurm:5` is the job `slurm-5`, and `slurm:5_3` or `slurm-5_3` is the tasks of one element of its array.
+`slurm:5` is the job `slurm-5`, and `slurm:5_3` or `slurm-5_3` is the tasks of one element of its array. `5` and `5_3`
+will do too. If the tapes of `slurm:5` are in a job of another name, it is those tasks of that job.
 """
 
 import fnmatch
@@ -14,6 +15,7 @@ from jobtape._format.launches import Element
 from jobtape._format.names import LAST, is_id
 from jobtape._jobs.catalog import Catalog, NotRecorded
 from jobtape._jobs.job import StoredJob, StoredTask
+from jobtape._jobs.scheduler_ids import holder_of, with_scheduler
 from jobtape._jobs.verdict_pages import default_name_of, element_named
 from jobtape._store.tape import StoredTape
 
@@ -48,7 +50,7 @@ class Selection:
 
     def __init__(self, catalog: Catalog, ref: Ref, is_followed: bool = False, is_skimmed: bool = False) -> None:
         self.catalog = catalog
-        self.ref = ref
+        self.ref = ref = ref._replace(job=with_scheduler(catalog, ref.job))
         self._known: list[StoredTape] = []
         if ref.job == LAST:
             self.ref = ref._replace(job=catalog.last_name())
@@ -58,6 +60,8 @@ class Selection:
         # Ids come round again, and whoever waits on a default name has most likely just submitted that job.
         if named and (is_followed if is_default_name else not catalog.load_recorded(keys.key_of(ref.job))):
             self._job_name, self._element = catalog.newest_name_of(named), None if named[2] is None else named
+            if not is_default_name and (holder := holder_of(catalog, named)):
+                self._job_name, self._element = holder, named
         if is_skimmed and self.is_whole_job:
             self.job = catalog.skimmed_job(keys.key_of(self._job_name)) or catalog.job(self._job_name)
         elif ref.job:
@@ -99,7 +103,7 @@ class Selection:
         if not (tasks := [task for task in job.tasks if task.is_of(element)]):
             self.catalog.ask_about_unrecorded(self.ref.job, is_followed)
             raise NotFound(f"no such task: {str(self.ref)!r}; {job.name} has none from that element")
-        if job.verdicts and (last := job.verdicts.last_run(element)) and last.report.verdict:
+        if job.verdicts and (last := job.verdicts.last_run(job.verdicts.latest_of(element))) and last.report.verdict:
             job = job._replace(open_reason=None, doubt=None)
         return job._replace(tasks=tasks)
 

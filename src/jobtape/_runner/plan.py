@@ -24,6 +24,7 @@ from jobtape._format.records import Outcome, Placement, Start
 from jobtape._inputs.spec import CacheSpec, Input, parse_inputs
 from jobtape._recorder.messages import Channel, Message
 from jobtape._schedulers import scheduler_named
+from jobtape._schedulers.job_script import note_script
 from jobtape._schedulers.placement import (
     JOB_VARIABLE_PREFIXES,
     find_placement,
@@ -146,6 +147,7 @@ def make_plan(
         environment=detection.useful_environment(os.environ, JOB_VARIABLE_PREFIXES),
         commit=git.commit_at(_working_folder()),
         awaits_ready=ready is not None,
+        script=note_script(placement) if placement else None,
         doubt=scheduler_named(placement.scheduler).doubt(is_command) if placement and is_alone else None,
     )
     inputs = parse_inputs(as_pairs(options.get("input")), as_pairs(options.get("archive")))
