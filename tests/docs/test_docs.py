@@ -426,10 +426,10 @@ def test_slurm_with_servers(jt, page, slurm):
     assert "ExitCode=3:0" in slurm.run("scontrol", "show", "job", f"{job}_2")
     assert Path(f"slurm-{job}_1.out").read_text() == "aligning a b.bam\nindex of a b.bam on 2 CPUs\ndone\n"
 
-    program("sweep.sbatch", "exec jobtape run -- true")
-    page.run("--indices")
-    wait_for(lambda: not slurm.run("squeue", "-h"), 90)
-    assert [task["task"] for task in jt.json("ls", "last")] == ["true.a2"]
+    program("sweep.sbatch", 'exec jobtape run -- test -e mended -o "$SLURM_ARRAY_TASK_ID" = 1')
+    submit(page, slurm, "", "--array=1-2", "sweep.sbatch")
+    Path("mended").touch()
+    assert "--array=2 sweep.sbatch" in page.run("redo 4711")
 
     program("bin/apptainer", 'shift 2; exec "$@"')
     program("bin/torchrun", 'until [ "$1" = --no-python ]; do shift; done; shift; RANK=$SLURM_PROCID exec "$@"')
@@ -437,6 +437,18 @@ def test_slurm_with_servers(jt, page, slurm):
         job = submit(page, slurm, page.take(part), f"--nodes={nodes}")
         assert [task["state"] for task in jt.json("ls", f"slurm-{job}")] == ["succeeded"] * nodes
     assert jt("logs", f"slurm-{job}").stdout.count(b"] step 1 loss 0.5\n") == 3
+
+
+@slow
+@follows_its_page
+def test_arrays_with_servers(jt, page, slurm):
+    program("sweep.sbatch", '[ "$SLURM_ARRAY_TASK_ID" != 13 ] || [ -e tried ] || ! touch tried')
+    # A reader sees the id, and waits for the job to end.
+    submit_and_wait = 'sbatch() { id=$(command sbatch --parsable "$@"); while [ "$(squeue -h)" ]; do sleep 0.2; done; }'
+    page.means |= {"4711": "${id}", "1-100": "12-13"}
+    jt("run", "--", "true")
+    assert "--array=13 sweep.sbatch liver" in page.run("--dry-run", before=submit_and_wait)
+    page.means["4711"] = jt.json("ls")[0]["job"]
 
 
 @slow
@@ -450,9 +462,9 @@ def test_lsf_with_servers(jt, page, lsf):
     }"""
     page.means |= {"lsf:88": "lsf:$id", "lsf-88": "lsf-$id"}
     assert page.run("why lsf:88", before=submit_and_wait).endswith("\n2-3\n")
-    page.means["lsf-88"] = jt.json("ls")[0]["job"]
-    page.run("again=", before=submit_and_wait)
-    assert [task["task"] for task in jt.json("ls", "last") if task["task"].endswith(".a3")] == ["python3.a3"]
+    page.means["redo 88"] = f"redo {jt.json('ls')[0]['job']}"
+    Path("array.bsub").symlink_to("examples/lsf/array.bsub")
+    assert "-J 'samples[2-3]'" in page.run("redo 88", fails=["1 jobtape redo"])
 
 
 @slow
@@ -470,13 +482,9 @@ def test_sge_with_servers(jt, page, sge):
     page.means |= {"sge:88": "sge:$id", "sge-88": "sge-$id"}
     shown = page.run("why sge:88", before=submit_and_wait)
     assert shown.startswith("aligning sample3.fastq\n") and shown.endswith("\n2-3\n")
-    page.means["sge-88"] = jt.json("ls")[0]["job"]
+    page.means["redo 88"] = f"redo {jt.json('ls')[0]['job']}"
     Path("mended").touch()
-    page.run("for range in", before=submit_and_wait)
-    assert {task["task"]: task["state"] for task in jt.json("ls", "last")} == {
-        "align.a2": "succeeded",
-        "align.a3": "succeeded",
-    }
+    assert "-t 2-3 align.sh" in page.run("redo 88")
     Path("a.fastq").touch()
     page.means["--mem 8G"] = "--mem 100M"
 

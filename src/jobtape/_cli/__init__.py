@@ -15,6 +15,7 @@ What they share
   lookup           finds the job that a REF names
   printing         prints tables, JSON, times and colours
   batch_progress   drives a batch for `map`, `redo` and `run --on`, and reports on it
+  own_scripts      is the part of `redo` for scripts that the user submitted
   shown_output     prints each task's output as it ends, for `map --show`
   failure_summary  has the last lines of a `run`, which explain a failure
 """

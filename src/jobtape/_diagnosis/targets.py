@@ -19,12 +19,14 @@ from jobtape._diagnosis.findings import Finding, explain
 from jobtape._diagnosis.good_runs import GoodRuns
 from jobtape._diagnosis.rules import Rulebook, load_rules
 from jobtape._format import keys
+from jobtape._format.launches import Element
 from jobtape._format.names import LAST
 from jobtape._format.records import RUNNING
 from jobtape._jobs.catalog import Catalog, open_catalog
 from jobtape._jobs.job import StoredJob
 from jobtape._jobs.refs import Ref, Selection, parse_ref
 from jobtape._jobs.scheduler_answers import Patience
+from jobtape._jobs.scheduler_ids import with_scheduler
 from jobtape._jobs.verdict_pages import element_named, label_of
 from jobtape._schedulers import schedulers_with_history
 from jobtape._store.backends.interface import StoreMissing
@@ -214,7 +216,7 @@ class _JobTargets:
                 return False
             if _LOOKS_LIKE_A_PATH.search(target):
                 raise NotFound(f"no such file or job: {target!r}") from error
-            if isinstance(error, NotFound | StoreMissing) and (element := element_named(target)):
+            if isinstance(error, NotFound | StoreMissing) and (element := self._element_named(target)):
                 self._add_scheduler_job(*label_of(element).split(":"))
                 return True
             raise
@@ -269,6 +271,11 @@ class _JobTargets:
 
     def running(self) -> int:
         return len({tape.prefix for part in self._parts for tape in part.tapes if tape.state == RUNNING})
+
+    def _element_named(self, target: str) -> Element | None:
+        with contextlib.suppress(StoreUnavailable):
+            target = with_scheduler(self._catalog, target)
+        return element_named(target)
 
     def _has_job(self, name: str) -> bool:
         with contextlib.suppress(StoreUnavailable):

@@ -6,6 +6,7 @@ survey              reads the whole index, so that most jobs need not be opened
 missing_tapes       notices a tape that the index knows and the store has lost
 upkeep              joins packs and folds the index, as recorders end
 refs                what a user's reference, such as JOB/TASK@2, selects
+scheduler_ids       finds the job behind an id such as 4711
 ledger              a batch's own records
 task_counts         counts and lists a large batch's tasks without reading its tapes
 confirmation        adds the scheduler's word to a job that jobtape did not submit
