@@ -45,8 +45,10 @@ class StallWatch:
         began_at: float,
         is_over: Callable[[], bool],
         on_hang: Callable[[Stop], None],
+        on_stuck: Callable[[], None] = lambda: None,
     ) -> None:
         self._loop, self._plan, self._recording, self._is_over, self._on_hang = loop, plan, recording, is_over, on_hang
+        self._on_stuck = on_stuck
         self._looker: Looker | None = None
         self._wanted: collections.deque[tuple[str, str]] = collections.deque()
         self._is_looking = self._is_consulting = self._was_stuck = False
@@ -115,6 +117,7 @@ class StallWatch:
             return
         from jobtape._jobs.stacks import rank_of
 
+        self._on_stuck()
         if rank_of(start) is not None:
             self._is_consulting = True
             self._loop.start_thread(self._consult_ranks, "consulting")
