@@ -1,5 +1,8 @@
 """The commands that take jobs out of a store: `rm`, `gc` and `export`."""
 
+import os
+import shlex
+
 import click
 
 from jobtape._base.errors import Error, InvalidArgument, describe
@@ -82,15 +85,19 @@ def rm(refs: tuple[str, ...], all_users: bool, store: str | None, credentials: s
 def export(ref: str, output: str, store: str | None, credentials: str | None) -> None:
     """Write a job's tapes to one zip file.
 
-    `--store FILE.zip` opens it, and so do unzip and zstdcat. It has every attempt, with secrets
-    masked as they are in the store.
+    It has every attempt, with secrets masked as they are in the store, and the page that `report` writes.
+    `why FILE.zip`, `ls FILE.zip` and `--store FILE.zip` open it, and so do unzip and zstdcat.
     """
+    from jobtape._cli.reports.content import report_on
+    from jobtape._cli.reports.page import as_page
+
     if not output.lower().endswith(".zip"):
         raise InvalidArgument(f"{output!r} must end in .zip, which is how --store knows an export")
     catalog = open_catalog(store, credentials)
-    job = select(catalog, ref).job
+    job = (selection := select(catalog, ref)).job
+    page = as_page(report_on(selection, f" --store {shlex.quote(os.path.basename(output))}"))
     try:
-        exporting.export(catalog, job, output)
+        exporting.export(catalog, job, page, output)
     except OSError as error:
         raise Error(f"cannot write {output}: {describe(error)}") from None
     if unfinished := [tape.ref for tape in job.tapes if not tape.outcome]:

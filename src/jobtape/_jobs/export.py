@@ -24,20 +24,24 @@ from jobtape._store.stream import StreamReader
 from jobtape._store.tape import StoredTape
 
 _README = """\
-Job output recorded by jobtape. To read it with jobtape:
+Job output recorded by jobtape. Open REPORT.html in a browser to see what failed, where and why.
+With jobtape, there is no need to unzip it:
 
-    jobtape ls --store THIS.zip
+    jobtape why THIS.zip
+    jobtape ls THIS.zip
+    jobtape logs last --store THIS.zip
 
-Or unzip it and run the commands below. In each attempt's folder, start.json says what ran and where,
-and end.json says how it ended. Times there are microseconds since 1970.
+Without it, the commands below print the output. In each attempt's folder, start.json says what
+ran and where, and end.json says how it ended. Times there are microseconds since 1970.
 """
 
 _Member = tuple[str, bytes, int]
 
 
-def export(catalog: Catalog, job: StoredJob, path: str) -> None:
-    """Writes a job to a zip file. The file appears whole or not at all, and only its owner can read it."""
+def export(catalog: Catalog, job: StoredJob, page: bytes, path: str) -> None:
+    """Writes a job to a zip file, after its report. It appears whole or not at all, and only its owner can read it."""
     with new_private_file(path, os.replace) as file, zipfile.ZipFile(file, "w") as archive:
+        add_member(archive, "REPORT.html", page, now_us())
         for member in _members(catalog, job):
             add_member(archive, *member)
 
