@@ -99,9 +99,8 @@ class SchedulerLists:
 
         Returns whether that adds one.
         """
-        new = {
-            place.scheduler for job in jobs for tape in job.tapes[:1] if (place := tape.start.placement)
-        } - self._used
+        places = (tape.start.placement for job in jobs for tape in job.tapes[:1])
+        new = {place.scheduler for place in places if place} - self._used
         self._used |= new
         return any((engine := self._engines.get(name)) and not engine.seems_set_up() for name in new)
 
@@ -113,7 +112,7 @@ class SchedulerLists:
             for info in self._ask(scheduler.name, time_us):
                 if not re.fullmatch(_OWN_LAUNCH, info.name):
                     found[scheduler.name, info.id].append(info)
-        jobs = (_listed_job(scheduler, elements) for (scheduler, _), elements in found.items())
+        jobs = (listed_job(scheduler, elements) for (scheduler, _), elements in found.items())
         return [job for job in jobs if _reaches(job, time_us)]
 
     def _ask(self, name: str, time_us: int) -> list[JobInfo]:
@@ -137,10 +136,12 @@ def jobs_since(catalog: Catalog, time_us: int, lists: SchedulerLists | None) -> 
     """Returns the user's jobs that had not ended by a time, newest first. An export's are all its own."""
     is_export = catalog.location.is_export
     listed = lists.since(time_us) if lists and not is_export else []  # A job's tapes come before its end is listed.
-    recorded = list(catalog.recorded_jobs_since(time_us, None if is_export else host.user_name(), is_skimmed=True))
+    first_us = min([time_us, *(job.start_us for job in listed)])  # A script may run on for long after its last tape.
+    recorded = list(catalog.recorded_jobs_since(first_us, None if is_export else host.user_name(), is_skimmed=True))
     if lists and lists.expect(recorded):
         listed = lists.since(time_us)
-    return joined(catalog, [job for job in recorded if _may_reach(job, time_us, listed)], listed, time_us)
+    ids = {(job.scheduler, job.elements[0].id) for job in listed}
+    return joined(catalog, [job for job in recorded if _may_reach(job, time_us, ids)], listed, time_us)
 
 
 def joined(catalog: Catalog, recorded: list[StoredJob], listed: list[RecentJob], time_us: int) -> list[RecentJob]:
@@ -165,7 +166,7 @@ def unrecorded(listed: Iterable[RecentJob], recorded: Iterable[StoredJob]) -> li
             continue
         failed = (info for info in one.elements if state_of(info.report) in FAILING)
         if rest := [info for info in failed if not has_failed[one.scheduler, info.id, info.array_index]]:
-            found.append(_listed_job(one.scheduler, rest))
+            found.append(listed_job(one.scheduler, rest))
     return found
 
 
@@ -175,7 +176,7 @@ def state_of(report: Report) -> str:
     return PENDING if report.phase == QUEUED else RUNNING
 
 
-def _listed_job(scheduler: str, elements: list[JobInfo]) -> RecentJob:
+def listed_job(scheduler: str, elements: list[JobInfo]) -> RecentJob:
     from jobtape._secrets.detection import mask_command
 
     reports = [info.report for info in elements]
@@ -194,10 +195,10 @@ def _reaches(job: RecentJob, time_us: int) -> bool:
     return not job.status.is_settled or job.end_us >= time_us or not (job.stored or job.spans_us)
 
 
-def _may_reach(job: StoredJob, time_us: int, listed: list[RecentJob]) -> bool:
-    """Tells whether a job is worth asking its scheduler about. Its script may have run on after its last tape."""
+def _may_reach(job: StoredJob, time_us: int, listed_ids: set[tuple[str, str]]) -> bool:
+    """Tells whether a job is worth asking its scheduler about."""
     ids = {(place.scheduler, place.job_id) for tape in job.tapes if (place := tape.start.placement)}
-    return _reaches(RecentJob.of(job), time_us) or any((one.scheduler, one.elements[0].id) in ids for one in listed)
+    return not ids.isdisjoint(listed_ids) or _reaches(RecentJob.of(job), time_us)
 
 
 def _one_line(text: str) -> str:

@@ -59,10 +59,8 @@ def jobs_since(client: Client, time_us: int) -> JobListing:
         gap = f"unrecorded jobs that have ended are left out, since {error}"
     if not has_accounts:
         gap = "Grid Engine keeps no accounts here, so unrecorded jobs that have ended are left out"
-    jobs = [
-        _Job(client, one, entries[one], time.time(), runs.get(one, [])) for one in sorted({*entries, *runs}, key=int)
-    ]
-    folders = _likely_folders()
+    ids, folders = sorted({*entries, *runs}, key=int), _likely_folders()
+    jobs = [_Job(client, job_id, entries[job_id], time.time(), runs.get(job_id, [])) for job_id in ids]
     return JobListing([info._replace(name=job.name) for job in jobs for info in job.inquiries(folders)], gap)
 
 
