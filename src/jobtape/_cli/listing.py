@@ -11,7 +11,7 @@ from jobtape._base.errors import InvalidArgument
 from jobtape._base.text import printable, say
 from jobtape._base.units import count_of, format_duration
 from jobtape._cli.lookup import complete_ref, open_store_of, select
-from jobtape._cli.options import json_option, state_option, store_options, whole_number
+from jobtape._cli.options import json_option, since_option, state_option, store_options, whole_number
 from jobtape._cli.printing import (
     duration,
     echo,
@@ -23,11 +23,13 @@ from jobtape._cli.printing import (
     print_json_pages,
     print_table,
 )
+from jobtape._cli.recent import describe_quiet, parse_since, print_jobs
 from jobtape._format import ranges
 from jobtape._format.records import FAILED, LOST, STATES, SUCCEEDED
 from jobtape._jobs import summaries
 from jobtape._jobs.catalog import Catalog, open_catalog
 from jobtape._jobs.job import StoredJob
+from jobtape._jobs.recent_jobs import RecentJob, SchedulerLists, jobs_since
 from jobtape._jobs.summaries import TaskRow
 
 if TYPE_CHECKING:
@@ -37,14 +39,13 @@ _Result = tuple[TaskRow, dict[str, str | None]]
 """A task, and the text of each column that was picked from its output."""
 
 _JOBS_SHOWN = 20
-_JOB_COLUMNS = ("job", "state", "start_time", "user", *STATES)
 _TASKS_PER_PAGE = 2000
-_QUIET_FROM_S = 20  # An object store gets output only every 15 s.
 
 
 @click.command()
 @click.argument("job", required=False, shell_complete=complete_ref)
 @state_option()
+@since_option(help="All your jobs of the last 3d, or since a date, with those that only a scheduler knows.")
 @click.option("-n", "limit", metavar="N", type=whole_number(), help="At most N.  [default: 20 jobs; all tasks]")
 @click.option(
     "--pick",
@@ -61,6 +62,7 @@ _QUIET_FROM_S = 20  # An object store gets output only every 15 s.
 def ls(
     job: str | None,
     states: tuple[str, ...],
+    since: str | None,
     limit: int | None,
     patterns: tuple[str, ...],
     sort: tuple[str, ...],
@@ -73,11 +75,14 @@ def ls(
     """List the newest jobs, or a job's tasks.
 
     \b
+      jobtape ls --since 3d
       jobtape ls sweep --state failed
       jobtape ls sweep --pick 'acc=(?P<acc>[0-9.]+)' --sort -acc -n 5
     """
     if as_csv and (as_json or indices):
         raise InvalidArgument("--csv, --json and --indices each print in their own way; choose one")
+    if since is not None and job is not None and not job.lower().endswith(".zip"):
+        raise InvalidArgument("--since lists jobs, and not a job's tasks; leave the job out")
     catalog, job = open_store_of(job, store, credentials)
     if job is not None:
         found = select(catalog, job, is_skimmed=True).job
@@ -106,42 +111,24 @@ def ls(
     elif flag := "--indices" if indices else "--pick" if patterns else "--sort" if sort else None:
         raise InvalidArgument(f"{flag} {'lists' if indices else 'is for'} a job's tasks; name the job")
     else:
-        most = _JOBS_SHOWN if limit is None else limit
-        jobs = _jobs_in(catalog, states, most) if states else list(itertools.islice(catalog.skimmed_jobs(most), most))
-        if as_csv:
-            print_csv(_JOB_COLUMNS, map(_job_cells, jobs))
-        elif not jobs and not as_json and limit != 0:
-            say(f"no {' or '.join(states) + ' ' if states else ''}jobs in {catalog.location.url}")
+        if since is not None:
+            every = jobs_since(catalog, parse_since(since), SchedulerLists(say))
+            jobs = [one for one in every if not states or one.status.state in states][:limit]
         else:
-            _list_jobs(jobs, as_json)
+            most = _JOBS_SHOWN if limit is None else limit
+            newest = _jobs_in(catalog, states, most) if states else itertools.islice(catalog.skimmed_jobs(most), most)
+            jobs = list(map(RecentJob.of, newest))
+        if jobs or as_json or as_csv or limit == 0:
+            print_jobs(jobs, as_json, as_csv)
+        else:
+            where = f"in {catalog.location.url}" if since is None else "in that time"
+            say(f"no {' or '.join(states) + ' ' if states else ''}jobs {where}")
 
 
 def _jobs_in(catalog: Catalog, states: tuple[str, ...], most: int) -> list[StoredJob]:
     at_once = max(most, _JOBS_SHOWN)
     newest = (catalog.skimmed_jobs if SUCCEEDED in states else catalog.jobs_not_all_well)(at_once)
     return list(itertools.islice((job for job in newest if job.state in states), most))
-
-
-def _list_jobs(jobs: list[StoredJob], as_json: bool) -> None:
-    if as_json:
-        print_json([summaries.job_json(job) for job in jobs])
-    else:
-        print_table(("JOB", "STATE", "STARTED", "ELAPSED", "USER", "TASKS"), [_job_row(job) for job in jobs])
-
-
-def _job_row(job: StoredJob) -> list[str]:
-    origin, status = job.origin, job.status
-    counts = ", ".join(f"{n} {state}" for state, n in status.counts.items())
-    counts += "; no driver" * status.lacks_driver + "; not confirmed" * (not status.is_confirmed)
-    if quiet := _describe_quiet(summaries.quiet_s(job.newest)):
-        counts += f"; {quiet}"
-    return [job.name, status.state, local_time(origin.time_us), elapsed(summaries.spans_us(job)), origin.user, counts]
-
-
-def _job_cells(job: StoredJob) -> list[object]:
-    origin, status = job.origin, job.status
-    counts = (status.counts.get(state, 0) for state in STATES)
-    return [job.name, status.state, summaries.rfc3339(origin.time_us), origin.user, *counts]
 
 
 def _list_tasks(results: Iterator[_Result], picked_names: list[str], as_json: bool) -> None:
@@ -166,12 +153,8 @@ def _task_row(task: TaskRow) -> tuple[str, ...]:
     if not task.attempts:
         return task.name, task.state, "", "", "", task.reason or "", values
     last = task.attempts[-1]
-    took, note = duration(last.start_us, last.end_us), task.reason or last.ending or _describe_quiet(task.quiet_s)
+    took, note = duration(last.start_us, last.end_us), task.reason or last.ending or describe_quiet(task.quiet_s)
     return task.name, task.state, str(last.number), last.host, took, note, values
-
-
-def _describe_quiet(quiet_s: int | None) -> str:
-    return f"quiet for {format_duration(quiet_s)}" if quiet_s and quiet_s >= _QUIET_FROM_S else ""
 
 
 def _index_of(task: TaskRow) -> int:

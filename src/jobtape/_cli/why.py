@@ -4,18 +4,22 @@ import os
 
 import click
 
+from jobtape._base.errors import InvalidArgument
+from jobtape._base.settings import store_flag
 from jobtape._base.text import printable, say
 from jobtape._base.units import count_of, format_size
-from jobtape._cli.options import json_option, store_options
+from jobtape._cli.options import json_option, since_option, store_options
 from jobtape._cli.printing import echo, print_json
 from jobtape._diagnosis.findings import Evidence, Finding, describe_tasks
 from jobtape._diagnosis.targets import WhyResult, explain_targets
+from jobtape._jobs.catalog import open_catalog
 
 _FINDINGS_IN_FULL = 10
 
 
 @click.command()
 @click.argument("targets", nargs=-1, type=click.Path(readable=False), metavar="REF...|FILE...|SCHEDULER:ID")
+@since_option(help="Explain all your jobs of the last 3d, or since a date, grouped by cause.")
 @click.option("--exit-code", metavar="N", type=int, help="How the job that wrote the files ended, if you know.")
 @click.option(
     "--like",
@@ -27,6 +31,7 @@ _FINDINGS_IN_FULL = 10
 @store_options
 def why(
     targets: tuple[str, ...],
+    since: str | None,
     exit_code: int | None,
     like: str | None,
     as_json: bool,
@@ -41,9 +46,14 @@ def why(
 
     \b
       jobtape why last
+      jobtape why --since 3d
       jobtape why slurm-4711.out
       jobtape why slurm:4711
     """
+    if since is not None:
+        if targets or like or exit_code is not None:
+            raise InvalidArgument("--since covers all your jobs, so it takes no job, file, --like or --exit-code")
+        return _review(since, as_json, store, credentials)
     is_piped = not targets and not os.isatty(0)
     result = explain_targets(["-"] if is_piped else targets, exit_code, store, credentials, say, like)
     if result.running:
@@ -56,6 +66,18 @@ def why(
         echo(_no_failure_message(result))
     else:
         _print_findings(result.findings, is_one_attempt=result.attempts == 1)
+
+
+def _review(since: str, as_json: bool, store: str | None, credentials: str | None) -> None:
+    from jobtape._cli.recent import parse_since, print_review
+    from jobtape._diagnosis.review import review_json, review_since
+
+    since_us, options = parse_since(since), store_flag(store)
+    review = review_since(open_catalog(store, credentials), since_us, say, options)
+    if as_json:
+        print_json(review_json(review))
+    else:
+        print_review(review, since_us, options, _print_evidence)
 
 
 def _no_failure_message(result: WhyResult) -> str:

@@ -24,6 +24,7 @@ from jobtape._format.names import LAST
 from jobtape._format.records import RUNNING
 from jobtape._jobs.catalog import Catalog, open_catalog
 from jobtape._jobs.job import StoredJob
+from jobtape._jobs.recent_jobs import newer_failures
 from jobtape._jobs.refs import Ref, Selection, parse_ref
 from jobtape._jobs.scheduler_answers import Patience
 from jobtape._jobs.scheduler_ids import with_scheduler
@@ -219,11 +220,18 @@ class _JobTargets:
             if isinstance(error, NotFound | StoreMissing) and (element := self._element_named(target)):
                 self._add_scheduler_job(*label_of(element).split(":"))
                 return True
+            if target == LAST and isinstance(error, NotFound | StoreMissing):
+                self._mention_newer_failures(None)
             raise
         if ref.job == LAST:
             self._notify(f"last is {selection.job.name}")
+            self._mention_newer_failures(selection.job)
         self._add_selection(selection)
         return True
+
+    def _mention_newer_failures(self, last: StoredJob | None) -> None:
+        if note := newer_failures(self._catalog, last):
+            self._notify(note)
 
     def add_job(self, name: str) -> None:
         self._add_selection(Selection(self._catalog, Ref(name)))

@@ -21,5 +21,6 @@ usage               what tasks used, and what to ask for next time
 stacks              asks running attempts for a look, and judges the looks of those that run together
 stopping            asks running attempts to stop
 removal, gc         remove jobs, by name or by age and size
+disk_usage          what a store takes, by job and by age
 export              writes a job to a zip file
 """

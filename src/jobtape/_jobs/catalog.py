@@ -161,6 +161,11 @@ class Catalog:
     def recent_names(self) -> Iterator[str]:
         return self._names_of(self.recent())
 
+    def name_of(self, job_key: str) -> str:
+        """Returns a job's name, from one record if it can. A job that has gone goes by its key."""
+        batch = self.ledger(job_key).batch
+        return (batch.job if batch else self._name_in_any_tape(job_key)) or job_key
+
     def last_name(self) -> str:
         user = host.user_name()
         entries = (

@@ -59,12 +59,8 @@ class Collector:
         if not self._is_dry_run:
             self._catalog.upgrade()
         survey, user_key = Survey(self._catalog), self._user and keys.key_of(self._user)
-        known = {key: survey.footprint(key) for key in survey.jobs_only_of(user_key)}
-        tidy = {key: one for key, one in known.items() if one and one.is_tidy}
-        if max_bytes is not None:  # One job's size decides what becomes of others.
-            tidy = {key: one for key, one in tidy.items() if survey.is_current(key)}
-        candidates = {key: Candidate(key, one.state, True, one.ended_us, one.stored_bytes) for key, one in tidy.items()}
-        candidates |= {key: found for key in survey.job_keys if key not in tidy and (found := self._measure(key))}
+        # With a limit on size, one job's decides what becomes of others.
+        candidates, tidy = self._candidates_in(survey, checks_sizes=max_bytes is not None)
         ended_before_us = None if older_than_s is None else now_us() - round(older_than_s * SECOND_US)
         chosen = to_remove(candidates.values(), ended_before_us, max_bytes)
         if chosen and not self._is_dry_run:
@@ -92,6 +88,20 @@ class Collector:
                         survey.learn(job, is_tidy=True)
         if not self._is_dry_run:
             self._clear_leftovers(survey, user_key)
+
+    def candidates(self) -> list[Candidate]:
+        """Returns all the jobs that it may touch."""
+        return list(self._candidates_in(Survey(self._catalog), checks_sizes=True)[0].values())
+
+    def _candidates_in(self, survey: Survey, checks_sizes: bool) -> tuple[dict[str, Candidate], set[str]]:
+        """Returns the jobs by their keys, and the keys of those that the index calls tidy."""
+        known = {key: survey.footprint(key) for key in survey.jobs_only_of(self._user and keys.key_of(self._user))}
+        tidy = {key: one for key, one in known.items() if one and one.is_tidy}
+        if checks_sizes:
+            tidy = {key: one for key, one in tidy.items() if survey.is_current(key)}
+        candidates = {key: Candidate(key, one.state, True, one.ended_us, one.stored_bytes) for key, one in tidy.items()}
+        candidates |= {key: found for key in survey.job_keys if key not in tidy and (found := self._measure(key))}
+        return candidates, set(tidy)
 
     def _measure(self, job_key: str) -> Candidate | None:
         with contextlib.suppress(NotFound):

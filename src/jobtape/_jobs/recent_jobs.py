@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from jobtape._base.errors import Error, Refused
-from jobtape._base.units import now_us
+from jobtape._base.units import SECOND_US, count_of, now_us
 from jobtape._format import states
 from jobtape._format.launches import ENDED, QUEUED, Element, Report
 from jobtape._format.records import FAILED, LOST, PENDING, RUNNING, STATES, SUCCEEDED, Start
@@ -23,6 +23,8 @@ from jobtape._system import host
 FAILING = (FAILED, LOST)
 
 _TITLE_CHARS = 200
+_JOBS_NAMED = 3
+_ASIDE_DEADLINE_S = 5.0
 _OWN_LAUNCH = r"jobtape-(?:.+-\d+-[0-9a-f]{8}|doctor-[0-9a-f]{12}-\d)"
 _UNTELLING_NAMES = ("wrap", "sbatch", "STDIN", "jobtape", "bash", "sh", "interactive")
 
@@ -142,6 +144,29 @@ def jobs_since(catalog: Catalog, time_us: int, lists: SchedulerLists | None) -> 
         listed = lists.since(time_us)
     ids = {(job.scheduler, job.elements[0].id) for job in listed}
     return joined(catalog, [job for job in recorded if _may_reach(job, time_us, ids)], listed, time_us)
+
+
+def newer_failures(catalog: Catalog, last: StoredJob | None) -> str | None:
+    """Names the jobs that failed and left no tape since the `last` recorded one began, or else in the last day."""
+    if catalog.location.is_export:
+        return None
+    lists, since_us = SchedulerLists(lambda _: None, _ASIDE_DEADLINE_S), now_us() - 86400 * SECOND_US
+    if last:
+        lists.expect([last])
+        since_us = min((start for start, _ in summaries.spans_us(last)), default=last.origin.time_us)
+        since_us -= since_us % SECOND_US  # Schedulers give whole seconds.
+    from jobtape._schedulers import commands
+
+    with commands.within(_ASIDE_DEADLINE_S):
+        newer = [job for job in lists.since(since_us) if job.failures and job.spans_us and job.start_us >= since_us]
+    if newer and last:
+        newer = unrecorded(newer, [last, *catalog.recorded_jobs_since(since_us, host.user_name(), is_skimmed=True)])
+    if not newer:
+        return None
+    newer.sort(key=lambda job: job.start_us, reverse=True)
+    names = ", ".join(f"{job.name} ({job.title})" for job in newer[:_JOBS_NAMED]) + ", …" * (len(newer) > _JOBS_NAMED)
+    count = count_of(len(newer), "newer job" if last else "job")
+    return f"{count} failed and left no tape: {names}; to see why: jobtape why {newer[0].name}"
 
 
 def joined(catalog: Catalog, recorded: list[StoredJob], listed: list[RecentJob], time_us: int) -> list[RecentJob]:
