@@ -118,7 +118,7 @@ def test_ls_filters_and_counts(jt):
     last = {"task": "10", "state": "succeeded", "values": {}, "reason": None, "host": os.uname().nodename}
     assert jt.json("ls", "mixed")[9] == last
     assert jt("ls", "mixed", "--state", "failed", "--indices").stdout == b"3,7-9\n"
-    assert re.search(r"(?m)^mixed +failed .* 6 succeeded, 4 failed$", jt("ls").stdout.decode())
+    assert re.search(r"(?m)^mixed +failed .* 6 succeeded, 4 failed  unknown  test$", jt("ls").stdout.decode())
     assert len(jt("show", "mixed").stdout.splitlines()) == 13
 
 

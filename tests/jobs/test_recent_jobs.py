@@ -20,7 +20,9 @@ HOUR_US = 3600 * SECOND_US
 
 
 def listed(notes=None):
-    return {job.name: job for job in SchedulerLists((notes if notes is not None else []).append).since(now_us() - HOUR_US)}
+    return {
+        job.name: job for job in SchedulerLists((notes if notes is not None else []).append).since(now_us() - HOUR_US)
+    }
 
 
 def ended(*names):
@@ -130,14 +132,18 @@ def test_grid_engine_lists_jobs_that_left_no_tape(jt, sge):
     early, held = (f"sge:{sge.submit('nosuchtool', *options)}" for options in (("-N", "early", "-cwd"), ("-h",)))
     ended(early)
     jobs = {job["job"]: job for job in jt.json("ls", "--since", "1h")}
-    assert (jobs[early]["name"], jobs[early]["cause"], jobs[held]["state"]) == ("early", "missing-executable", "pending")
+    assert (jobs[early]["name"], jobs[early]["cause"], jobs[held]["state"]) == (
+        "early",
+        "missing-executable",
+        "pending",
+    )
     assert early not in [job.name for job in jobs_since(open_catalog(None, None), now_us(), SchedulerLists(print))]
 
 
 def test_du_counts_what_the_disk_does_and_what_gc_would_free(jt, monkeypatch):
     jt("run", "--job", "Large one", "--", *python("import os; print(os.urandom(99_999).hex())"))
     jt("run", "--job", "small", "--", "true")
-    paths = [os.path.join(folder, name) for folder, *names in os.walk(jt.store) for name in sum(names, [])]
+    paths = [os.path.join(folder, name) for folder, subs, files in os.walk(jt.store) for name in subs + files]
     usage = jt.json("du")
     assert (usage["files"], usage["bytes"]) == (len(paths), sum(os.stat(path).st_blocks * 512 for path in paths))
     assert [job["job"] for job in usage["jobs"]] == ["Large one", "small"]

@@ -14,7 +14,9 @@ from jobtape._system import host
 
 
 @click.command()
-@click.option("-n", "limit", metavar="N", type=whole_number(), default=10, help="List the N largest jobs.  [default: 10]")
+@click.option(
+    "-n", "limit", metavar="N", type=whole_number(), default=10, help="List the N largest jobs.  [default: 10]"
+)
 @click.option("--all-users", is_flag=True, help="Also list other users' jobs.")
 @json_option()
 @store_options
@@ -29,7 +31,9 @@ def du(limit: int, all_users: bool, as_json: bool, store: str | None, credential
     options = " --all-users" * all_users + store_flag(store)
 
     def command_for(band: AgeBand) -> str | None:
-        return f"jobtape gc --older-than {band.days}d{options}" if band.days and not catalog.location.is_export else None
+        return (
+            f"jobtape gc --older-than {band.days}d{options}" if band.days and not catalog.location.is_export else None
+        )
 
     if as_json:
         jobs = [
@@ -37,7 +41,13 @@ def du(limit: int, all_users: bool, as_json: bool, store: str | None, credential
             for name, job, amount in largest
         ]
         ages = [
-            {"days": one.days, "jobs": one.jobs, **one.amount._asdict(), "gc": command_for(one), "frees": one.freed._asdict()}
+            {
+                "days": one.days,
+                "jobs": one.jobs,
+                **one.amount._asdict(),
+                "gc": command_for(one),
+                "frees": one.freed._asdict(),
+            }
             for one in usage.ages
         ]
         parts = {"other_users": usage.others._asdict(), "index": usage.rest._asdict()}
@@ -52,7 +62,9 @@ def du(limit: int, all_users: bool, as_json: bool, store: str | None, credential
         print_table(("JOB", "STATE", "ENDED", "SIZE", "FILES"), rows)
     if usage.ages:
         echo("")
-        print_table(("AGE", "JOBS", "SIZE", "FILES", "TO FREE"), [_age_row(one, command_for(one)) for one in usage.ages])
+        print_table(
+            ("AGE", "JOBS", "SIZE", "FILES", "TO FREE"), [_age_row(one, command_for(one)) for one in usage.ages]
+        )
 
 
 def _age_row(band: AgeBand, command: str | None) -> list[str]:

@@ -9,13 +9,12 @@ import click
 
 from jobtape._base.errors import InvalidArgument
 from jobtape._base.text import printable, say
-from jobtape._base.units import count_of, format_duration
+from jobtape._base.units import count_of
 from jobtape._cli.lookup import complete_ref, open_store_of, select
 from jobtape._cli.options import json_option, since_option, state_option, store_options, whole_number
 from jobtape._cli.printing import (
     duration,
     echo,
-    elapsed,
     format_values,
     local_time,
     print_csv,
@@ -25,7 +24,7 @@ from jobtape._cli.printing import (
 )
 from jobtape._cli.recent import describe_quiet, parse_since, print_jobs
 from jobtape._format import ranges
-from jobtape._format.records import FAILED, LOST, STATES, SUCCEEDED
+from jobtape._format.records import FAILED, LOST, SUCCEEDED
 from jobtape._jobs import summaries
 from jobtape._jobs.catalog import Catalog, open_catalog
 from jobtape._jobs.job import StoredJob

@@ -71,7 +71,16 @@ def _row(job: RecentJob, finding: "Finding | None") -> list[str]:
         counts += f"; {note}"
     error = finding and finding.cause == "exception" and re.match(r"[\w.]+(Error|Exception)\b", finding.summary)
     cause = error[0] if error else finding.cause if finding else ""
-    return [job.name, status.state, local_time(job.start_us), elapsed(job.spans_us), job.user, counts, cause, _title(job)]
+    return [
+        job.name,
+        status.state,
+        local_time(job.start_us),
+        elapsed(job.spans_us),
+        job.user,
+        counts,
+        cause,
+        _title(job),
+    ]
 
 
 def _cells(job: RecentJob, finding: "Finding | None") -> list[object]:
@@ -84,7 +93,9 @@ def _title(job: RecentJob) -> str:
     return job.title if len(job.title) <= _TITLE_CHARS else job.title[: _TITLE_CHARS - 1] + "…"
 
 
-def print_review(review: "Review", since_us: int, store_flag: str, print_evidence: "Callable[[Evidence], None]") -> None:
+def print_review(
+    review: "Review", since_us: int, store_flag: str, print_evidence: "Callable[[Evidence], None]"
+) -> None:
     states = [one.job.status.state for one in review.jobs]
     counts = ", ".join(f"{states.count(state):,} {state}" for state in STATES if state in states)
     echo(f"{count_of(len(states), 'job')} since {local_time(since_us)}" + (f": {counts}" if counts else ""))
