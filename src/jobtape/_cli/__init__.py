@@ -7,7 +7,7 @@ Commands, each loaded only when it is used
   control          `wait`, `stop` and `mark`
   cleanup          `rm`, `gc` and `export`
   setup            `doctor` and `template`
-  logs, grep, why, show, serve, ship and cache each have the command of that name
+  logs, grep, why, show, serve, ship, report and cache each have the command of that name
   bplapply         the unlisted command through which R reports on a call
 What they share
   main             lists the commands, and turns an error into one line and an exit status
@@ -17,6 +17,7 @@ What they share
   batch_progress   drives a batch for `map`, `redo` and `run --on`, and reports on it
   own_scripts      is the part of `redo` for scripts that the user submitted
   shown_output     prints each task's output as it ends, for `map --show`
+  reports/         writes the page and the Markdown of `report`, and the page in an export
   failure_summary  has the last lines of a `run`, which explain a failure
 """
 

@@ -20,7 +20,7 @@ SECTIONS = {
     "Record": ("run", "map", "redo", "watch"),
     "Read": ("logs", "why", "stacks", "ls", "show", "usage", "grep", "nodes", "serve"),
     "Control": ("wait", "stop", "mark"),
-    "Look after": ("doctor", "ship", "export", "rm", "gc", "cache", "template"),
+    "Look after": ("doctor", "ship", "report", "export", "du", "rm", "gc", "cache", "template"),
 }
 _COMMANDS = [name for names in SECTIONS.values() for name in names]
 _UNLISTED = ("bplapply",)  # The batchtools templates run this one.
