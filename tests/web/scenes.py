@@ -1,4 +1,6 @@
-"""Jobs with use and stacks on their tapes, for the tests of the server and of the page."""
+"""Jobs with use and stacks on their tapes, and one that only a scheduler knows."""
+
+import time
 
 from tapes import Taping
 
@@ -40,3 +42,32 @@ def hang(ranks, function="load_batch"):
         taping.tape.output_us = taping.config.start.time_us
         taping.tape.add_look(Look(now_us(), 1, RANKS, (odd if rank == 2 else waiting,), "asked", 4), 600)
         taping.ship()
+
+
+def stand_in_slurm(folder, name, output):
+    """Fills a folder for PATH with Slurm's commands. They know of job 4711 alone, which has just exited with 127."""
+    (log := folder / "slurm-4711.out").write_text(output)
+    now = time.strftime("%Y-%m-%dT%H:%M:%S")
+    row = [
+        "4711",
+        "N/A",
+        "0",
+        "4711",
+        "FAILED",
+        "32512",
+        "0:0",
+        "None",
+        "n9",
+        now,
+        now,
+        now,
+        name,
+        "me",
+        folder,
+        log,
+        log,
+    ]
+    answers = {"squeue": "".join(f"{field}\x1f" for field in row), "scontrol": "MaxArraySize = 9\nMinJobAge = 0"}
+    for command in ("sbatch", "squeue", "scancel", "scontrol", "sinfo"):
+        (folder / command).write_text(f"#!/bin/sh\necho '{answers.get(command, '')}'\n")
+        (folder / command).chmod(0o755)

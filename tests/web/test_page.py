@@ -2,13 +2,14 @@
 
 import contextlib
 import datetime
+import os
 import re
 import signal
 import sys
 
 import bars
 import pytest
-from scenes import gpu_task, hang, ranks_of
+from scenes import gpu_task, hang, ranks_of, stand_in_slurm
 from serving import chromium, pack_job, serve
 from stores import OTHER_HOST, Cat, Mock, own_authority, wait_until_announced
 from support import JOBTAPE, needs, needs_linux, needs_root, numbered_lines, python, wait_for
@@ -32,12 +33,14 @@ def browser():
 
 
 @pytest.fixture
-def viewer(monkeypatch, request):
+def viewer(monkeypatch, request, tmp_path):
+    """Its PATH has only the folder `bin`, so that it asks no scheduler of this host."""
+    (tmp_path / "bin").mkdir()
     if "s3" in request.fixturenames:
         request.getfixturevalue("s3")
     else:
         monkeypatch.delenv("JOBTAPE_STORE")
-    viewer = serve(program=JOBTAPE)
+    viewer = serve(program=JOBTAPE, env=os.environ | {"PATH": str(tmp_path / "bin")})
     yield viewer
     viewer.stop()
 
@@ -106,6 +109,25 @@ def test_jobs_appear_as_they_run_and_names_stay_text(page, viewer):
     press(page, "j", "Enter")
     expect(page.locator(".failures tbody b")).to_have_text(f"{_MARKUP}/{_MARKUP}")
     assert page.locator("main img").count() == 0
+
+
+def test_the_first_page_says_what_needs_attention_and_why(page, viewer, tmp_path):
+    stand_in_slurm(tmp_path / "bin", _MARKUP, f"{_MARKUP}\nsh: 1: conda: not found\n")
+    record("old", output=b"MemoryError\n", state="failed", age_s=5 * 86400)
+    for job in ("a", "b"):
+        record(job, output=b"saving\nOSError: No space left on device\n", state="failed")
+    record("fine")
+    hang(ranks_of("train"))
+    page.goto(viewer.url)
+    expect(page.get_by_role("heading", name="4 jobs need attention")).to_be_visible()
+    expect(page.locator(".attention .tag")).to_have_text(["disk-full", "missing-executable", "hang"])
+    expect(page.locator(".attention li").nth(2)).to_contain_text(f"slurm:4711{_MARKUP}not recorded")
+    expect(page.locator("tbody tr", has_text="train")).to_contain_text("hang")
+    page.get_by_role("button", name="Week").click()
+    expect(page.locator(".attention .tag").last).to_have_text("out-of-memory")
+    assert page.locator("main img").count() == 0
+    page.locator(".attention a.quote").first.click()
+    expect(page.locator(".focus .text")).to_have_text("OSError: No space left on device")
 
 
 def test_a_failed_tape_opens_at_evidence_far_from_its_end(page, viewer, jt):
@@ -330,9 +352,9 @@ def test_a_table_is_sorted_by_a_picked_column_and_back_returns_to_the_row(page, 
     results = [b"acc=%d %b\n" % (n * 7 % 200, _MARKUP.encode()) for n in range(200)]
     pack_job("j", [(str(n), name.format(n % 3), now, now + 9000, 0, text) for n, text in enumerate(results)])
     page.goto(f"{viewer.url}#job=j")
-    expect(column(page, 5).first.get_by_text("node0.")).to_be_visible()
-    difference = column(page, 5).first.get_by_text("node0.").bounding_box()
-    assert difference["width"] > 80
+    # Although the name is too long, the part that differs has room.
+    assert (cell := column(page, 5).first).bounding_box()["width"] < 8 * len(name)
+    assert cell.get_by_text(re.compile("^node0")).bounding_box()["width"] > 80
     enter(page, "p", "acc=(")
     expect(page.get_by_role("alert")).to_contain_text("bad pattern")
     page.keyboard.type(r"?P<acc>\d+) (?P<rest>.*)")

@@ -20,7 +20,9 @@ from jobtape._base.units import now_us
 from jobtape._format.records import Placement
 from jobtape._web import limits
 
-_OURS = "server jobs job tasks overview nodes failures usage stacks findings tape read lines search events download"
+_OURS = (
+    "server jobs review job tasks overview nodes failures usage stacks findings tape read lines search events download"
+)
 _ROUTES = [
     *(f"/api/v1/{name}" for name in _OURS.split()),
     "/api/version",
@@ -33,7 +35,7 @@ _ROUTES = [
 @pytest.fixture(scope="module")
 def running(tmp_path_factory):
     folder = tmp_path_factory.mktemp("served")
-    environment = {"XDG_DATA_HOME": str(folder), "XDG_CONFIG_HOME": str(folder)}
+    environment = {"XDG_DATA_HOME": str(folder), "XDG_CONFIG_HOME": str(folder), "PATH": str(folder)}
     server = serve("--allow-host", "portal.example", program=JOBTAPE, env=environment)
     assert server.get("jobs") == {"jobs": [], "next": None, "unread": 0}
     yield server, folder / "jobtape"
@@ -215,6 +217,14 @@ def test_tasks_are_picked_and_sorted_as_ls_does_it(server, jt):
     assert [one["sort"] for one in first["columns"] if one["name"] in ("host", "sample")] == ["_host", "sample", "host"]
     assert "no such column" in server.get("tasks", 400, job="picked", sort="acc")["error"]
     assert "16 times" in server.get("tasks", 400, job="picked", pick=["a"] * 17)["error"]
+
+
+def test_a_review_groups_the_failures_of_some_time_by_cause(server):
+    for job, age_s in {"review old": 7200, "review a": 0, "review b": 0}.items():
+        record(job, output=b"sh: 1: reviewer: not found\n", state="failed", age_s=age_s)
+    (cause,) = (one for one in server.get("review", since="1h")["causes"] if "reviewer" in one["summary"])
+    assert [one["job"] for one in cause["jobs"]] == ["review b", "review a"]
+    assert "soon" in server.get("review", 400, since="soon")["error"]
 
 
 def test_usage_is_that_of_the_command_with_each_tasks_own(server, jt):

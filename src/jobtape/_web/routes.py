@@ -11,11 +11,12 @@ import msgspec
 import jobtape
 from jobtape._api.tape import Tape
 from jobtape._base.errors import InvalidArgument
-from jobtape._base.units import MIB
+from jobtape._base.units import MIB, SECOND_US, now_us, parse_duration
 from jobtape._batch.host_survey import failures_on, node_json, survey
 from jobtape._diagnosis import tapes
 from jobtape._diagnosis.diagnosis import diagnose
 from jobtape._diagnosis.findings import Evidence, explain, summary_of
+from jobtape._diagnosis.review import review_json, review_since
 from jobtape._diagnosis.rules import Rulebook, load_rules
 from jobtape._diagnosis.targets import MAX_BYTES_PER_LOG
 from jobtape._format import hangs
@@ -33,6 +34,7 @@ from jobtape._web.shared_store import JobSnapshot, SharedStore, StaleCache
 from jobtape._web.task_lists import TaskChoice, TaskLists, attempt_json, has_all
 
 _SURVEY_FRESH_S = 2.0
+_REVIEW_FRESH_S = 30.0  # Each one asks the schedulers.
 _ANSWERS_HELD = 64
 _LEAST_BYTES_PER_LOG = 4 * MIB
 
@@ -51,10 +53,12 @@ class JsonRoutes:
         self._store_flag = store_flag
         self._findings = StaleCache[tuple[object, object]](lambda _: 0, _ANSWERS_HELD)
         self._surveys = StaleCache[object](lambda _: _SURVEY_FRESH_S, _ANSWERS_HELD)
+        self._reviews = StaleCache[object](lambda _: _REVIEW_FRESH_S, _ANSWERS_HELD)
         self._task_lists = TaskLists()
         self.routes = {
             "server": Route(self._server, "read"),
             "jobs": Route(self._jobs, "list", "state q after limit hurry"),
+            "review": Route(self._review, "diagnose", "since"),
             "job": Route(self._job, "list", "job"),
             "tasks": Route(self._tasks, "list", "job state host q pick sort after limit"),
             "overview": Route(self._overview, "list", "job"),
@@ -90,6 +94,17 @@ class JsonRoutes:
     def _is_found(self, words: tuple[str, ...], job: dict[str, Any]) -> bool:
         texts = job["job"], job["user"], job["command"]
         return has_all(words, *texts) or has_all(words, *texts, self._store.text_of(job["job"]))
+
+    def _review(self, query: Query) -> object:
+        since_s = parse_duration(query.text("since") or "3d")
+
+        def review(_: object) -> object:
+            notes: list[str] = []
+            time_us = max(0, now_us() - int(since_s * SECOND_US))
+            found = review_since(self._store.catalog(), time_us, notes.append, self._store_flag)
+            return review_json(found) | {"notes": notes}
+
+        return self._reviews.get(since_s, review)
 
     def _job(self, query: Query) -> object:
         snapshot = self._snapshot(query)

@@ -70,15 +70,17 @@ export function findingCard(finding, isOpen) {
 }
 
 /** @param {Evidence} evidence */
-function quote(evidence) {
+export function quote(evidence) {
   const href = linkToEvidence(evidence);
   const { source, note, text, ref, cursor } = evidence;
-  if (cursor === null && !note) return h("p", "muted", h("a", { href }, source), `: ${text}`);
+  if (cursor === null && !note) return h("p", "muted", ref ? h("a", { href }, source) : source, `: ${text}`);
   const around = (/** @type {string[]} */ lines) => lines.map((line) => h("span", "muted", line));
   const way = ref && h("span", "open", cursor === null ? "Open the log →" : "Open the log here →");
   const parts = [
     h("span", "source", source, note && `, ${note}`, way),
     h("pre", {}, ...around(evidence.before), h("mark", {}, text), ...around(evidence.after)),
   ];
-  return ref ? h("a", { className: "quote", href }, ...parts) : h("div", "quote pending", ...parts);
+  return ref
+    ? h("a", { className: "quote", href }, ...parts)
+    : h("div", `quote ${source === "meanwhile" ? "pending" : ""}`, ...parts);
 }

@@ -1,6 +1,7 @@
-/** The newest jobs. */
+/** The first page: what needs attention, and below it the newest jobs. */
 
 import { get, Latest, list, repeat } from "./api.js";
+import { Attention } from "./attention.js";
 import { bindKeys, h, update } from "./dom.js";
 import { ago, countOf, elapsed, moment, quiet } from "./format.js";
 import { Table } from "./table.js";
@@ -28,6 +29,7 @@ export async function jobsView(root, address, signal) {
   const states = new Set(address.getAll("state"));
   const table = new Table("jobs", ["Job", "State", "Tasks", "Started", "Elapsed", "User"], PAGE_JOBS);
   const field = filterField("Search by name, command, value or user", address.get("q") ?? "", refilter);
+  const attention = new Attention(signal);
   const latest = new Latest(signal);
   const store = h("p", "muted footnote");
 
@@ -45,26 +47,29 @@ export async function jobsView(root, address, signal) {
       const { items, hasMore, unread } = await list("jobs", query, table.count, own);
       const rest = items.length ? hasMore && table.moreButton(watch) : nothing(Boolean(field.value || states.size));
       table.element.ariaBusy = null;
-      table.show(rowsOf(items), unread ? h("p", "muted", `Still reading ${countOf(unread, "large job")}…`) : rest);
+      table.show(
+        rowsOf(items, attention),
+        unread ? h("p", "muted", `Still reading ${countOf(unread, "large job")}…`) : rest,
+      );
       return REFRESH_MS;
     }, own);
   }
 
-  root.append(h("div", "bar", field, ...stateFilters(states, refilter)), table.element, store);
+  root.append(attention.element, h("div", "bar", field, ...stateFilters(states, refilter)), table.element, store);
   bindKeys({ "/": () => field.select(), j: () => table.move(1), k: () => table.move(-1) }, signal);
   table.enterFrom(field);
   get("server", {}, signal).then((server) => update(store, `Store: ${server.store}`));
   await watch();
 }
 
-/** @param {Job[]} jobs */
-function rowsOf(jobs) {
+/** @param {Job[]} jobs @param {Attention} attention */
+function rowsOf(jobs, attention) {
   const [name, command] = [clipper(jobs.map(({ job }) => job)), clipper(jobs.map(({ command }) => command))];
-  return jobs.map((job) => cellsOf(job, name(job.job), command(job.command)));
+  return jobs.map((job) => cellsOf(job, name(job.job), command(job.command), attention.causeOf(job)));
 }
 
-/** @param {Job} job @param {HTMLElement} name @param {HTMLElement} command */
-function cellsOf(job, name, command) {
+/** @param {Job} job @param {HTMLElement} name @param {HTMLElement} command @param {string} [cause] */
+function cellsOf(job, name, command, cause) {
   const counts = Object.values(job.counts);
   const isOneTask = counts.length === 1 && counts[0] === 1 && !job.counts.pending && !job.counts.cancelled;
   const remarks = [quiet(job.quiet_s), job.no_driver && "no driver", !job.confirmed && "not confirmed"];
@@ -75,7 +80,7 @@ function cellsOf(job, name, command) {
       h("b", {}, name),
       h("code", {}, command),
     ),
-    badge(job.state),
+    h("div", "state", badge(job.state), cause && h("span", "muted", cause)),
     h(
       "div",
       "progress",

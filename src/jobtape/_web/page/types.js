@@ -109,6 +109,11 @@
  * @property {Evidence[]} evidence
  * @property {number} unread_bytes
  *
+ * @typedef {{job: string, name: string, sampled: boolean, finding: Finding}} FailedJob
+ * @typedef {{cause: string, summary: string, hosts: string[], jobs: FailedJob[]}} SharedCause
+ * @typedef {Job & {name: string, recorded: boolean, cause: string | null}} ReviewedJob
+ * @typedef {{jobs: ReviewedJob[], causes: SharedCause[], notes: string[]}} Review
+ *
  * @typedef {"bold" | "dim" | "italic" | "underline" | "inverse" | "match"} Switch
  * @typedef {{text: string, fg?: number | string, bg?: number | string} & Partial<Record<Switch, boolean>>} Span
  * @typedef {{stream: string, start: number, end: number, time_us: number, row: number, spans?: Span[], gap?: string, erased?: boolean}} Line
