@@ -286,6 +286,14 @@ def test_a_match_may_cross_a_colour_code(jt):
     assert jt("grep", "31|^$", "j").stdout == b"31 files\n\x1b[0m\n"
 
 
+@pytest.mark.parametrize(("text", "ignores_case"), [("no spéce", False), ("O SP.CE|zzz", True), ("^.o", False)])
+def test_colours_anywhere_in_a_line_change_no_match(text, ignores_case):
+    plain = "no spéce".encode()
+    coloured = [plain[:at] + b"\x1b[1;31m\x1b[K" + plain[at:] for at in range(len(plain) + 1)]
+    data = b"".join(b"\x1b[32mfine\x1b[0m\n" * 100 + line + b"\n" for line in coloured)
+    assert Pattern(text, False, ignores_case).matching_lines(data) == coloured
+
+
 def test_output_cannot_drive_a_terminal(jt):
     line = b"\x1b[31mhit\x1b[0m \x1b]0;title\x07\x1b[2J\xc2\x9b\x9b\rover\r\n"
     record(jt, line)

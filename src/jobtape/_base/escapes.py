@@ -21,7 +21,7 @@ _MAX_ROWS_UP = 200
 _MAX_COLUMNS_MOVED = 500
 
 _CSI = r"\x1b\[[0-?]*[ -/]*[@-~]"  # A control sequence sets colours, erases or moves the cursor.
-_COLOUR = r"\x1b\[[0-9;:]*[mK]"  # Compilers and grep follow each colour with the code that erases to the right.
+COLOUR = r"\x1b\[[0-9;:]*[mK]"  # Compilers and grep follow each colour with the code that erases to the right.
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _ANY_CODE = re.compile(
     rf"({_CSI}"
@@ -52,8 +52,8 @@ _STYLE_CHANGES: dict[int, dict[str, object]] = {
 
 def without_colours(text: AnyStr) -> AnyStr:
     if isinstance(text, str):
-        return re.sub(_COLOUR, "", text) if "\x1b" in text else text
-    return re.sub(_COLOUR.encode(), b"", text) if b"\x1b" in text else text
+        return re.sub(COLOUR, "", text) if "\x1b" in text else text
+    return re.sub(COLOUR.encode(), b"", text) if b"\x1b" in text else text
 
 
 def without_sequences(data: bytes) -> bytes:

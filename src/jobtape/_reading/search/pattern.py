@@ -21,7 +21,7 @@ from typing import NamedTuple
 import re2
 
 from jobtape._base.errors import Error, InvalidArgument, describe
-from jobtape._base.escapes import without_colours
+from jobtape._base.escapes import COLOUR, without_colours
 from jobtape._base.text import is_utf8
 from jobtape._base.units import KIB, MIB
 from jobtape._reading.search import syntax
@@ -48,6 +48,7 @@ _WINDOW_OVERLAP_BYTES = 4 * WINDOW_OVERLAP_CHARS + 2 * _WINDOW_MARGIN_BYTES
 _BYTES_PER_NEEDLE = 400  # Where needles or matches are commoner than these, it is faster to try every line.
 _BYTES_PER_MATCH = 1000
 _MAX_NEEDLES = 5
+_LOOSE_NEEDLE_BYTES = 32
 _LONG_TEXT_BYTES = 64 * KIB
 _MAX_HIGHLIGHTS = 200
 _FOLD_INTO_ASCII = tuple(char.encode() for char in "\u0130\u0131\u017f\u212a")  # These are forms of i, s and k.
@@ -238,11 +239,19 @@ class Pattern:
 
     def matching_lines(self, data: bytes) -> list[bytes]:
         """Takes whole lines, and returns those that match without their newlines."""
-        if len(seen := self._seen_in(data)) == len(data):
+        if b"\x1b" not in data or "\x1b" in self._text:
             return self._matching_as_they_are(data)
-        if not (found := set(self._matching_as_they_are(seen if data.endswith(b"\n") else seen + b"\n"))):
+        if not (lines := _split(data) if (few := self._coloured_lines_with_needles(data)) is None else few):
             return []
-        return [line for line, plain in zip(_split(data), seen.split(b"\n"), strict=False) if plain in found]
+        found = set(self._matching_as_they_are(seen := without_colours(b"\n".join([*lines, b""]))))
+        return [line for line, plain in zip(lines, _split(seen), strict=True) if plain in found] if found else []
+
+    def _coloured_lines_with_needles(self, data: bytes) -> list[bytes] | None:
+        """Returns None if needles do not narrow the lines down. Dropping every code would take far longer."""
+        if not self._needles or (self._ignores_case and _may_fold_into_ascii(data)):
+            return None
+        search = _needles_among_colours(tuple(self._needles), self._ignores_case).search
+        return _rare_lines(data, [lambda at: found.start() if (found := search(data, at)) else -1], _BYTES_PER_MATCH)
 
     def _seen_in(self, data: bytes) -> bytes:
         return data if "\x1b" in self._text else without_colours(data)
@@ -379,6 +388,14 @@ class ViewerPattern(Pattern):
             reason = error.args[0] if isinstance(error.args[0], str) else error.args[0].decode(errors="replace")
             raise InvalidArgument(f"bad pattern: {reason.replace('(?m)', '')}") from None
         return _Matchers(matcher, matcher)
+
+
+@functools.lru_cache(maxsize=16)
+def _needles_among_colours(needles: tuple[bytes, ...], ignores_case: bool) -> "re2._Regexp[bytes]":
+    options = re2.Options()
+    options.encoding, options.case_sensitive, options.log_errors = re2.Options.Encoding.LATIN1, not ignores_case, False
+    loose = (f"(?:{COLOUR})*".join(f"\\x{byte:02x}" for byte in needle[:_LOOSE_NEEDLE_BYTES]) for needle in needles)
+    return re2.compile("|".join(loose).encode(), options)
 
 
 def _rare_lines(data: bytes, finders: list[_Finder], bytes_per_line: int) -> list[bytes] | None:
