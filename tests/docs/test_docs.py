@@ -306,6 +306,7 @@ def test_watching(jt, page):
 def test_housekeeping(jt, page):
     sweep(jt)
     jobtape.run(["true"], job="old-run", task="7", quiet=True)
+    assert "loss is nan" in page.run("jobtape report") and "loss is nan" in Path("sweep.html").read_text()
     assert "loss is nan" in page.run("jobtape export")
     page.run("jobtape rm")
     assert jobtape.Store().jobs() == []

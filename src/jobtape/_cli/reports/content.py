@@ -7,7 +7,7 @@ from typing import NamedTuple
 from jobtape._base.text import printable, storable
 from jobtape._base.units import count_of, to_datetime
 from jobtape._cli.printing import elapsed
-from jobtape._diagnosis.findings import Finding
+from jobtape._diagnosis.findings import Evidence, Finding
 from jobtape._diagnosis.targets import explain_selection
 from jobtape._format.states import JobStatus
 from jobtape._jobs import summaries
@@ -58,6 +58,11 @@ def report_on(selection: Selection, store_flag: str) -> Report:
     job = selection.job
     title = job.name if selection.is_whole_job else str(selection.ref)
     return Report(selection.catalog, job, title, job.status, result.findings, notes)
+
+
+def is_fact(evidence: Evidence) -> bool:
+    """Tells whether it is one sentence about an attempt, and no quotation."""
+    return evidence.cursor is None and not (evidence.before or evidence.after or evidence.note)
 
 
 def remark_on(finding: Finding) -> str:

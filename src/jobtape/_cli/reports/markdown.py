@@ -8,11 +8,11 @@ import textwrap
 from collections.abc import Iterable, Iterator
 
 from jobtape._base.units import count_of
-from jobtape._cli.reports.content import Report, remark_on, shareable
+from jobtape._cli.reports.content import Report, is_fact, remark_on, shareable
 from jobtape._diagnosis.findings import Evidence, Finding, describe_tasks
 
 _LINE_CHARS, _PROSE_CHARS, _PROSE_COLUMNS = 200, 400, 100
-_FINDINGS_SHOWN, _EVIDENCE_SHOWN, _CHANGES_SHOWN, _NOTES_SHOWN = 3, 3, 3, 2
+_FINDINGS_SHOWN, _QUOTES_SHOWN, _FACTS_SHOWN, _CHANGES_SHOWN, _NOTES_SHOWN = 3, 3, 2, 3, 2
 _MOST_CHARS = 7800  # The first finding always fits.
 
 
@@ -33,8 +33,10 @@ def as_markdown(report: Report) -> str:
 def _lines_of(finding: Finding) -> Iterator[str]:
     yield from _wrapped(finding.summary)
     yield describe_tasks(finding)
-    for evidence in finding.evidence[:_EVIDENCE_SHOWN]:
-        yield from ("", *_quoted(evidence))
+    quotes, facts = ([one for one in finding.evidence if is_fact(one) == wanted] for wanted in (False, True))
+    for quote in quotes[:_QUOTES_SHOWN]:
+        yield from ("", *_quoted(quote))
+    yield from [""] * bool(facts) + [f"{fact.source}: {fact.text}" for fact in facts[:_FACTS_SHOWN]]
     if finding.changes:
         yield from ("", f"Compared with {finding.like}, which succeeded:")
         yield from (f"  {change}" for change in finding.changes[:_CHANGES_SHOWN])
@@ -44,8 +46,6 @@ def _lines_of(finding: Finding) -> Iterator[str]:
 
 
 def _quoted(evidence: Evidence) -> list[str]:
-    if evidence.cursor is None and not (evidence.before or evidence.after or evidence.note):
-        return [f"{evidence.source}: {evidence.text}"]
     before, after = ([f"  {line}" for line in lines] for lines in (evidence.before, evidence.after))
     return [", ".join(filter(None, (evidence.source, evidence.note))) + ":", *before, f"> {evidence.text}", *after]
 

@@ -17,7 +17,7 @@ from jobtape._base.units import KIB, count_of, format_size, now_us
 from jobtape._batch.host_survey import Node, survey
 from jobtape._cli.printing import duration, format_values, local_time
 from jobtape._cli.reports import plots
-from jobtape._cli.reports.content import Report, remark_on, zoned_time
+from jobtape._cli.reports.content import Report, is_fact, remark_on, zoned_time
 from jobtape._cli.reports.markup import Markup, fitting, h, joined, left_out, text
 from jobtape._cli.show import attempt_facts
 from jobtape._diagnosis import tapes
@@ -131,7 +131,7 @@ class _Page:
         def row(node: Node) -> Sequence[str]:
             other = attempts[node.host] - node.succeeded - node.failed
             meter = _meter({FAILED: node.failed, SUCCEEDED: node.succeeded, "pending": other})
-            counts = (f"{count:,}" if count else "" for count in (node.succeeded, node.failed, other))
+            counts = (f"{count:,}" if count > 0 else "" for count in (node.succeeded, node.failed, other))
             held = h("div muted", f"Excluded: {node.exclusion.reason}") if node.exclusion else None
             return h("b", node.host), meter, *counts, joined([*map(_cause, causes[node.host].values()), held])
 
@@ -189,7 +189,7 @@ class _Page:
         )
 
     def _evidence(self, evidence: Evidence) -> Markup:
-        if evidence.cursor is None and not (evidence.before or evidence.after or evidence.note):
+        if is_fact(evidence):
             return h("p muted", f"{evidence.source}: {evidence.text}")
         source, stream = tapes.split_source(evidence.source)
         before = evidence.before
@@ -261,7 +261,7 @@ def _stack(group: Group, is_hung: bool) -> Markup:
 
 
 def _task_cells(task: TaskRow) -> Sequence[str]:
-    name, values = h("b", task.name), h("code", format_values(task.values))
+    name, values = h("b", task.name), h("code", format_values(task.values)) if task.values else ""
     if not task.attempts:
         return name, _badge(task.state), "", "", "", task.reason or "", values
     last = task.attempts[-1]
@@ -277,12 +277,15 @@ def _table(
     command: str,
     most_bytes: int = _TABLE_BYTES,
 ) -> Markup | None:
-    """Draws the rows that fit, and folds all but the first few away."""
-    if not (drawn := fitting(rows, lambda cells: h("tr", *(h("td", cell) for cell in cells)), most_bytes)):
+    """Draws the rows that fit, and folds all but the first few away. A column that is empty is dropped."""
+    columns = [column for column in zip(header, *rows, strict=True) if any(column[1:])]
+    if not columns:
         return None
+    header, *rows = zip(*columns, strict=True)
+    drawn = fitting(rows, lambda cells: h("tr", *(h("td", cell) for cell in cells)), most_bytes)
     table = h("table", h("thead", h("tr", *(h("th", name) for name in header))), h("tbody", *drawn))
     unfold = h("details", h("summary", f"Show {len(drawn):,} rows")) if len(drawn) > _ROWS_UNFOLDED else None
-    return h(f"div card listing {noun}-table", table, unfold, left_out(total - len(drawn), noun, command))
+    return h("div card listing", table, unfold, left_out(total - len(drawn), noun, command))
 
 
 def _some(opening: str, items: Sequence[T], draw: Callable[[T], Markup], most_bytes: int, noun: str) -> Markup:
