@@ -12,6 +12,7 @@ from tapes import record
 import jobtape
 from jobtape._base.errors import InvalidArgument, StoreUnavailable
 from jobtape._diagnosis import good_runs, rules, targets
+from jobtape._format.records import Placement
 from jobtape._jobs.catalog import Catalog
 from jobtape._system.git import commit_at
 
@@ -77,6 +78,19 @@ def test_changes_are_told_briefly_and_what_differs_in_every_run_is_left_out():
         "PATH: in another order",
         f"folder: …{'/x' * 12}/v1 → …{'/x' * 13}",
     ]
+
+
+def test_limits_that_differ_come_first():
+    def given(mib, seconds):
+        limits = {"SLURM_MEM_PER_NODE": str(mib), "SLURM_JOB_START_TIME": "1", "SLURM_JOB_END_TIME": str(1 + seconds)}
+        return {"placement": Placement("slurm", "1"), "environment": {"ENVIRONMENT": "BATCH"} | limits}
+
+    run("good", age_s=9, host="n1", **given(400, 120))
+    run("bad", state="failed", host="n2", **given(200, 60))
+    run("alike", state="failed", host="n1", **given(400, 120))
+    run("unknown", state="failed", host="n1", environment={})
+    changes = ["memory limit: 400 MiB → 200 MiB", "time limit: 2m00s → 1m00s", "host: n1 → n2"]
+    assert [finding_of(job).changes for job in ("bad", "alike", "unknown")] == [changes, [], []]
 
 
 def test_an_error_that_the_good_run_prints_too_is_not_the_cause():

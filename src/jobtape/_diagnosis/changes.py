@@ -4,11 +4,12 @@ import re
 import shlex
 from collections.abc import Iterator, Sequence
 
-from jobtape._base.units import count_of
+from jobtape._base.units import count_of, format_duration, format_size
 from jobtape._diagnosis.evidence import AttemptEvidence
 from jobtape._format.records import Start
 from jobtape._schedulers.interface import RANK_VARIABLES
 from jobtape._schedulers.placement import JOB_VARIABLE_PREFIXES, script_name_in
+from jobtape._store.tape import StoredTape
 
 _MODULES = "LOADEDMODULES"
 _OF_EVERY_RUN = ("JOB_ID", "TMPDIR", "LOCAL_RANK", "PBS_", "MASTER_", "OMPI_COMM_", "TORCHELASTIC_", *RANK_VARIABLES)
@@ -26,7 +27,21 @@ def what_changed(good: Sequence[AttemptEvidence], failed: AttemptEvidence) -> tu
         return has_its_values, one.task == failed.task, one.host == failed.host, is_earlier, one.start_us
 
     like = max(good, key=likeness)
-    return like.source, _changes_between(like.tape.start, failed.tape.start) if like.tape and failed.tape else []
+    if not (like.tape and failed.tape):
+        return like.source, []
+    changes = _changes_between(like.tape.start, failed.tape.start)
+    return like.source, [*_changed_limits(like.tape, failed.tape), *changes]
+
+
+def _changed_limits(good: StoredTape, failed: StoredTape) -> Iterator[str]:
+    """Yields a line for each limit that both runs are known to have had, and that differs."""
+    from jobtape._jobs.usage import given_to
+
+    old, new = given_to(good), given_to(failed)
+    if old.mem_bytes and new.mem_bytes and (change := _replaced(*map(format_size, (old.mem_bytes, new.mem_bytes)))):
+        yield f"memory limit: {change}"
+    if old.time_s and new.time_s and (change := _replaced(*map(format_duration, (old.time_s, new.time_s)))):
+        yield f"time limit: {change}"
 
 
 def _changes_between(good: Start, failed: Start) -> list[str]:
