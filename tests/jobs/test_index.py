@@ -174,9 +174,18 @@ def test_a_lost_pack_reads_lost_until_it_is_removed(jt, ask, monkeypatch, is_fol
         assert [job["state"] for job in json.loads(ask(question))] == ["lost"]
     assert [task["state"] for task in json.loads(ask("show j --json"))["tasks"]] == ["lost", "succeeded"]
     jt("wait", "j", status=1)
-    assert "missing from the store" in ask("why j")
-    remove(jt.store, f"j/{keys.key_of('gone')}")
+    assert "missing from the store" in (said := ask("why j")) and "what deleted files" in said
+    remove(jt.store, "j/gone")
     assert jobtape.Store().job("j").state == "succeeded"
+
+
+@pytest.mark.parametrize("job", ["slurm-4711", "my_run.2", "train-20261231-042716-23d6", "Capitals"])
+def test_a_lost_tape_keeps_the_names_that_its_keys_show(jt, ask, job):
+    record(job, "fit.s0.r12")
+    packs(jt.store, job)[0].unlink()
+    (found,) = json.loads(ask("ls --json"))
+    assert found["job"] == (job if job.islower() else keys.key_of(job))
+    assert [task["task"] for task in json.loads(ask(f"ls {found['job']} --json"))] == ["fit.s0.r12"]
 
 
 @pytest.mark.parametrize("is_index_huge", [False, True])

@@ -33,6 +33,7 @@ from jobtape._format.records import (
     RUNNING,
     STOPPED,
     SUCCEEDED,
+    TAPE_MISSING,
     TASKS_FAILED,
 )
 from jobtape._format.states import SchedulerEnd
@@ -43,6 +44,10 @@ from jobtape._store.stream import StreamReader
 from jobtape._store.tape import StoredTape
 
 _STAGING_ADVICE = "Check the input's source and its digest, and that the nodes can reach it."
+_MISSING_TAPE_ADVICE = (
+    "The job itself may have gone well. See what deleted files from the store, such as a purge of scratch space. "
+    "Restore them from a backup, or forget the attempt with `jobtape rm`."
+)
 _CAUSE_OF_REASON = {OUT_OF_TIME: "time-limit", STOPPED: "cancelled", HUNG: HANG}
 _SILENCES_TOLD = 3
 _VERDICT_SUMMARIES = {
@@ -246,6 +251,8 @@ def _explanation_of(tape: StoredTape, end: SchedulerEnd | None) -> Explanation |
     if outcome and outcome.reason == NOT_STAGED and outcome.cause:
         advice = _STAGING_ADVICE if outcome.cause == "missing-input" else ""
         return Explanation(outcome.cause, outcome.message or outcome.cause, kind=NOT_STAGED, advice=advice)
+    if outcome and outcome.reason == TAPE_MISSING:
+        return Explanation(UNKNOWN, outcome.message or TAPE_MISSING, kind=TAPE_MISSING, advice=_MISSING_TAPE_ADVICE)
     if outcome and (own := outcome.cause or _CAUSE_OF_REASON.get(outcome.reason or "")):
         return Explanation(own, outcome.message or own)
     if end and end.report.verdict == NODE_FAILURE and is_bystander(tape):

@@ -1,5 +1,6 @@
 """Notices a tape that the index knows and the store has lost, so that its job cannot pass for a success."""
 
+import itertools
 import time
 
 from jobtape._format import keys, records
@@ -13,6 +14,7 @@ from jobtape._system import host
 
 _NEWEST_PAGES = 32
 _LIST_AGAIN_S = 5.0
+_NAMES_TRIED = 81
 
 
 class MissingTapes:
@@ -40,7 +42,7 @@ class MissingTapes:
         """Returns a lost tape for each attempt that has not been removed."""
         removed = removed_among(self._backend, job_key, missing)
         names = {keys.task_key_in(tape.prefix): tape.start.task for tape in others}
-        job = others[0].start.job if others else job_key
+        job = others[0].start.job if others else _name_of(job_key)
         return [_stand_in(prefix, *missing[prefix], job, names) for prefix in missing if prefix not in removed]
 
     def _entries(self, user: str, job_key: str, task_key: str, span_us: tuple[int, int] | None) -> set[RecentEntry]:
@@ -62,9 +64,17 @@ class MissingTapes:
 
 
 def _stand_in(prefix: str, user: str, entry: RecentEntry, job: str, task_names: dict[str, str]) -> StoredTape:
-    """Makes a tape that says that it is lost. Keys stand in for the names that no other tape has."""
-    task = task_names.get(entry.task_key, entry.task_key)
+    """Makes a tape that says that it is lost."""
+    task = task_names.get(entry.task_key) or _name_of(entry.task_key)
     start = Start(entry.attempt_id, job, task, entry.kind, user, "", entry.time_us, [], "", [STDOUT, STDERR])
     outcome = Outcome(LOST, entry.time_us, reason=TAPE_MISSING, message="its tape is missing from the store")
     objects = {keys.START: records.encode(start), keys.END: records.encode(TapeEnd(outcome, Heartbeat()))}
     return StoredTape.in_memory(prefix, objects, entry.time_us)
+
+
+def _name_of(key: str) -> str:
+    """Returns the name that has a key, if it is the key's slug with the usual punctuation. Else the key stands in."""
+    first, *words = keys.slug_of(key).split("-")
+    spellings = itertools.product(*([mark + word for mark in ".-_"] for word in words))
+    names = (first + "".join(rest) for rest in itertools.islice(spellings, _NAMES_TRIED))
+    return next((name for name in names if keys.key_of(name) == key), key)
