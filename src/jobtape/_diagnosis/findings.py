@@ -1,6 +1,7 @@
 """Turns attempts into findings. Those that failed alike are grouped, and the root cause comes first."""
 
 import collections
+import itertools
 import re
 from collections.abc import Callable, Iterable, Sequence
 
@@ -106,7 +107,7 @@ def explain(
     groups = _in_order(list(by_kind.values()))
     places = {_task_of(one): one.host for one in attempts} | {_task_of(one.attempt): one.host for one in diagnoses}
     order = {task: number for number, task in enumerate(places)}
-    findings = []
+    findings, tasks_on = [], _count_tasks_by_hosts(attempts, places)
     for group in groups:
         first = group[0]
         tasks = sorted({_task_of(one.attempt) for one in group}, key=order.__getitem__)
@@ -123,7 +124,7 @@ def explain(
                 tasks=[task for _, task in tasks],
                 hosts=hosts,
                 evidence=_evidence(group, good or successes),
-                spread=_describe_spread(group, hosts, attempts, places),
+                spread=_describe_spread(group, hosts, tasks_on),
                 consequence=_is_consequence(first, groups[0][0]),
                 unread_bytes=sum(one.unread_bytes for one in group),
                 guess=first.explanation.is_guess,
@@ -234,11 +235,19 @@ def summary_of(group: Sequence[Diagnosis]) -> str:
     return summary + (", and the like" if any(differs) else "") + (" (a guess)" if shown.explanation.is_guess else "")
 
 
+def _count_tasks_by_hosts(
+    attempts: Iterable[AttemptEvidence], places: dict[tuple[str, str], str | None]
+) -> collections.Counter[tuple[str, ...]]:
+    """Counts the tasks that ran on each sorted set of hosts and on no other. The empty set has the total."""
+    ran_on = collections.defaultdict(set)
+    for attempt in attempts:
+        if host := attempt.host or places[_task_of(attempt)]:
+            ran_on[_task_of(attempt)].add(host)
+    return collections.Counter(key for hosts in ran_on.values() for key in ((), tuple(sorted(hosts))))
+
+
 def _describe_spread(
-    group: Sequence[Diagnosis],
-    hosts: list[str],
-    attempts: Iterable[AttemptEvidence],
-    places: dict[tuple[str, str], str | None],
+    group: Sequence[Diagnosis], hosts: list[str], tasks_on: collections.Counter[tuple[str, ...]]
 ) -> str:
     tasks = {_task_of(one.attempt) for one in group}
     spread = count_of(len(tasks), "task") + (f" ({len(group)} attempts)" if len(group) > len(tasks) else "")
@@ -246,13 +255,13 @@ def _describe_spread(
         return spread
     if len(hosts) > _HOSTS_NAMED:
         return f"{spread}, on {len(hosts)} hosts"
-    ran = ((_task_of(one), one.host or places[_task_of(one)]) for one in attempts)
-    elsewhere = {task for task, host in ran if host and host not in hosts}
+    subsets = (some for size in range(len(hosts)) for some in itertools.combinations(hosts, size + 1))
+    elsewhere = tasks_on[()] - sum(tasks_on[some] for some in subsets)
     spread += f", {'all ' * (len(group) > 1)}on {', '.join(hosts)}"
     # A task that failed alike after it moved shows that the hosts are not to blame.
     has_moved = len({(_task_of(one.attempt), one.host) for one in group}) > len(tasks)
     is_telling = elsewhere and len(group) > 1 and not has_moved
-    return spread + (f", none of the {len(elsewhere)} elsewhere" if is_telling else "")
+    return spread + (f", none of the {elsewhere} elsewhere" if is_telling else "")
 
 
 def _evidence(group: Sequence[Diagnosis], good: Sequence[AttemptEvidence]) -> list[Evidence]:
