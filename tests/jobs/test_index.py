@@ -160,6 +160,14 @@ def test_an_old_copy_of_a_large_index_hides_no_newer_job(jt, ask, monkeypatch):
     assert [job["job"] for job in json.loads(ask("ls -n 3 --json"))] == ["newest", "hidden", "d"]
 
 
+def test_a_rebuilt_index_remembers_that_a_redo_made_its_job_the_newest(jt, ask):
+    jt("map", "--job", "redone", "--", "false", ":::", "1", status=1)
+    record("later")
+    jt("redo", "redone", status=1)
+    shutil.rmtree(jt.store / "recent")
+    assert [job["job"] for job in json.loads(ask("ls --json"))] == ["redone", "later"]
+
+
 @pytest.mark.parametrize("is_folded", [False, True])
 def test_a_lost_pack_reads_lost_until_it_is_removed(jt, ask, monkeypatch, is_folded):
     record("j", "kept")

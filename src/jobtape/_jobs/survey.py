@@ -16,6 +16,7 @@ from msgspec.structs import replace
 from jobtape._base.errors import NotFound
 from jobtape._base.units import SECOND_US, now_us
 from jobtape._format import keys
+from jobtape._format.names import new_id
 from jobtape._format.records import LOST, SUCCEEDED
 from jobtape._jobs.job import StoredJob
 from jobtape._store.backends.interface import Backend
@@ -199,7 +200,9 @@ def _pages_of(user: UserIndex) -> Iterator[_Part]:
 def entries_of(job: StoredJob) -> Iterator[tuple[str, RecentEntry]]:
     """Yields the entries that a job should have, each with its user."""
     if job.ledger and (batch := job.ledger.batch):
-        yield batch.user, RecentEntry.of_job(job.key, "map", batch.id)
+        schedule = job.ledger.schedule  # A `redo` makes its job the newest.
+        redone_us = [one.time_us for one in schedule.submissions.values() if one.round == schedule.last_round > 1]
+        yield batch.user, RecentEntry.of_job(job.key, "map", new_id(min(redone_us)) if redone_us else batch.id)
     for tape in job.all_tapes:
         if not tape.start.launch:
             yield tape.start.user, RecentEntry.of_tape(tape.prefix, tape.start.kind)
