@@ -13,6 +13,7 @@ from support import needs, needs_linux, wait_for
 from jobtape._format import hangs
 from jobtape._format.looks import STALL, StackFrame
 from jobtape._runner.looking import looker, sources, tools
+from jobtape._system import linux
 
 pytestmark = needs_linux
 slow = pytest.mark.slow
@@ -25,7 +26,8 @@ int main() { pthread_t thread; pthread_mutex_lock(&lock); pthread_create(&thread
 MPI_IN_C = """#include <mpi.h>
 int main(int count, char **words) { int rank, n; MPI_Init(0, 0); MPI_Comm_rank(MPI_COMM_WORLD, &rank);
     MPI_Barrier(MPI_COMM_WORLD); if (!rank) { puts("go"); fflush(stdout); }
-    while (count > 1) MPI_Barrier(MPI_COMM_WORLD);
+    while (count == 2) MPI_Barrier(MPI_COMM_WORLD);
+    static long sum; while (count == 3 && rank) sum += n;
     if (rank) MPI_Recv(&n, 1, MPI_INT, 0, 9, MPI_COMM_WORLD, MPI_STATUS_IGNORE); // HERE
     MPI_Barrier(MPI_COMM_WORLD); }"""
 
@@ -35,8 +37,15 @@ def quick_looks(monkeypatch):
     monkeypatch.setattr(looker, "PAUSE_S", 0.1)
 
 
+@pytest.fixture(params=["sampled", "watched"])
+def either_way(request, monkeypatch):
+    """Runs a test as the kernel here allows, and again as one that refuses perf events would."""
+    if request.param == "watched":
+        monkeypatch.setattr(linux, "perf_event_open", lambda *_: os.open("/nonexistent", os.O_RDONLY))
+
+
 @contextlib.contextmanager
-def watching(command, may_attach=True, mask=str):
+def watching(command, mask=str):
     """Starts a job, and gives a function that looks at it and judges it."""
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as job:
         job.stdout.readline()
@@ -44,7 +53,7 @@ def watching(command, may_attach=True, mask=str):
         taker = looker.Looker(lambda: [job.pid, *(one.pid for one in tree.children(recursive=True))], mask)
 
         def judged():
-            look = taker.look(STALL, may_attach)
+            look = taker.look(STALL)
             return hangs.judge([hangs.Sighting("main", "n1", look)]), look
 
         try:
@@ -152,15 +161,25 @@ def test_gdb_unwinds_where_there_is_no_eu_stack(monkeypatch):
 @slow
 @needs("mpicc", "mpirun", "eu-stack", "unshare", "ip")
 @pytest.mark.skipif(os.geteuid() != 0, reason="needs root")
-def test_ranks_that_spin_have_hung_unless_they_talk():
+def test_ranks_that_spin_have_hung_unless_they_talk(either_way):
     apart = ["unshare", "--net", "sh", "-c", 'ip link set lo up; exec "$@"', "-"]
     command = [*apart, "mpirun", "--allow-run-as-root", "--oversubscribe", "-n", "2", *c_job(MPI_IN_C, "mpicc")]
     with watching(command) as judged:
         found, _ = settled(judged)
         assert found.is_firm and judged()[1].is_repeat
     assert found.summary.startswith(f"rank 1 on n1 waits in main ({marked_line()}), in MPI_Recv; the other one waits")
-    with watching([*command, "loop"]) as judged:
-        assert not any(judged()[0].is_hung for _ in range(3))
+    for words in (["loop"], ["one", "computes"]):
+        with watching([*command, *words]) as judged:
+            assert not any(judged()[0].is_hung for _ in range(2))
+
+
+@needs("gcc", "eu-stack")
+def test_a_sleeping_stack_is_whole_and_has_nothing_that_earlier_calls_left():
+    code = """void deep(int n) { if (n) deep(n - 1); } void earlier() { puts("go"); fflush(stdout); deep(99); }
+    void inner() { char unset[9000]; read(0, unset, 1); } void outer() { earlier(); inner(); } int main() { outer(); }"""
+    with watching(c_job(code)) as judged:
+        (stack,) = settled(judged)[1].stacks
+    assert [frame.function for frame in stack.frames if frame.is_own] == ["inner", "outer", "main"]
 
 
 @pytest.mark.parametrize(

@@ -85,11 +85,11 @@ class StallWatch:
         """Takes a look, on its own thread. Whatever goes wrong with that, the job goes on."""
         from jobtape._runner.looking.looker import Looker
 
-        masker, cpu_s, stall = self._plan.config.masker, _cpu_s(), self._plan.stall
+        masker, cpu_s = self._plan.config.masker, _cpu_s()
         self._looker = self._looker or Looker(self._recording.monitor.tree.pids, masker.mask_text if masker else str)
         is_optional = trigger == STALL and not self._was_stuck and time.monotonic() < self._affordable_at
         try:
-            look = self._looker.look(trigger, stall.may_attach or trigger == ASKED, unless_working=is_optional)
+            look = self._looker.look(trigger, unless_working=is_optional)
         except Exception as error:
             look = Look(now_us(), 0, trigger, (), notes=(f"the look failed: {type(error).__name__}",))
         cost_s = _cpu_s() - cpu_s

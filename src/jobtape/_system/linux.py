@@ -11,6 +11,7 @@ import sys
 from typing import Any
 
 _PR_SET_CHILD_SUBREAPER = 36
+_PERF_FLAG_FD_CLOEXEC = 8
 _FS_IOC_GETVERSION = 0x80087601
 _FALLOC_FL_KEEP_SIZE = 1
 _FALLOC_FL_PUNCH_HOLE = 2
@@ -44,14 +45,10 @@ def adopt_orphans() -> None:
             _call("prctl", _PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
-def ptrace(request: int, thread: int, address: int = 0, data: int | bytearray = 0, is_vector: bool = False) -> None:
-    """Makes a request of ptrace(2). A buffer is passed by its address, or with `is_vector` in an iovec."""
-    import ctypes
-
-    if isinstance(data, bytearray):
-        vector = (ctypes.c_size_t * 2)(ctypes.addressof(ctypes.c_char.from_buffer(data)), len(data))
-        data = ctypes.addressof(vector) if is_vector else int(vector[0])
-    _call("ptrace", request, thread, address, data)
+def perf_event_open(attributes: bytes, thread: int) -> int:
+    """Opens an event that follows one thread, on x86-64 or ARM64. libc has no function for it."""
+    number = {"x86_64": 298, "aarch64": 241}[os.uname().machine]
+    return _call("syscall", number, attributes, thread, -1, -1, _PERF_FLAG_FD_CLOEXEC)
 
 
 def inotify_open() -> int:

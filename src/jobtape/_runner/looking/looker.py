@@ -43,12 +43,12 @@ class Looker:
         self._counters: object = None
         self._unmoved_since = 0.0
 
-    def look(self, trigger: str, may_attach: bool, unless_working: bool = False) -> Look | None:
+    def look(self, trigger: str, unless_working: bool = False) -> Look | None:
         """Samples the job for some seconds. With `unless_working`, it returns None if /proc alone shows it well."""
         began_us, began_at = now_us(), time.monotonic()
         if not linux.is_available():
             return Look(began_us, 0, trigger, (), notes=("jobtape can look into a job only on Linux",))
-        job = _Job(self._pids, may_attach, trigger == ASKED)
+        job = _Job(self._pids, trigger == ASKED)
         job.sample_after(PAUSE_S)
         if unless_working and job.plainly_lives():
             return None
@@ -70,7 +70,7 @@ class Looker:
             tuple(self._storable(stack, has_frames=at < _STACKS_WITH_FRAMES) for at, stack in enumerate(stacks)),
             world_size=job.world_size,
             ended_ranks=job.ended_ranks,
-            notes=tuple(dict.fromkeys(job.notes(may_attach))),
+            notes=tuple(dict.fromkeys(map(self._mask, job.notes()))),
             is_repeat=before == self._fingerprint,
         )
 
@@ -86,10 +86,10 @@ class Looker:
 class _Job:
     """An attempt's processes over one look. A launcher is a process above its ranks, such as mpirun."""
 
-    def __init__(self, pids: Callable[[], list[int]], may_attach: bool, is_asked: bool) -> None:
+    def __init__(self, pids: Callable[[], list[int]], is_asked: bool) -> None:
         self._pids, self.world_size = pids, 0
         samples = {pid: processes.sample(pid) for pid in sorted(pids())}
-        self.processes = {pid: Watched(pid, first, may_attach, is_asked) for pid, first in samples.items() if first}
+        self.processes = {pid: Watched(pid, first, is_asked) for pid, first in samples.items() if first}
         self.ended_ranks: tuple[int, ...] = ()
         self._launchers: set[int] = set()
         self._parents_of_change: set[int] = set()
@@ -159,7 +159,7 @@ class _Job:
         if not self.processes:
             yield Stack(UNSEEN, "the command", (), detail="out of sight")
 
-    def notes(self, may_attach: bool) -> Iterator[str]:
+    def notes(self) -> Iterator[str]:
         """Yields what kept us from seeing more."""
         scope = read_text(PTRACE_SCOPE).strip().strip("0")
         for process in self.members():
@@ -172,8 +172,8 @@ class _Job:
                 yield f"no Python stacks: {why if tools.find('py-spy') else 'py-spy is not installed'}"
             elif not (process.is_python or process.is_shell or native_stacks.unwinder()):
                 yield "no native stacks: install elfutils or gdb"
-            elif is_busy and process.has_mpi and not process.is_python and not may_attach:
-                yield f"{name} is running, so its stack needs --stall or `jobtape stacks`"
+            elif is_busy and process.has_mpi and not process.frames(process.main):
+                yield f"no stack of {name}, which is running: that needs a kernel.perf_event_paranoid of 2 or less"
 
     def _above(self, process: Watched) -> Iterator[Watched]:
         while parent := self.processes.get(process.parent):

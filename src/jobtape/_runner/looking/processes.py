@@ -161,11 +161,6 @@ def _call_names() -> dict[int, str]:
     return dict(zip(map(int, words[::2]), words[1::2], strict=True))
 
 
-def sleep_calls() -> set[str]:
-    """Returns the numbers of the calls that only sleep, as /proc spells them."""
-    return {str(number) for number, name in _call_names().items() if name.endswith("nanosleep")}
-
-
 def _wait_in(pid: int, call: tuple[int, ...], kernel_function: str) -> Wait:
     name, (first, second, third, fourth, fifth) = _call_names().get(call[0]), call[1:6]
     if name == "restart":  # The process was once stopped. The call's number is lost, and its arguments remain.

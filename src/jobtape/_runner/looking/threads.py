@@ -21,7 +21,7 @@ from jobtape._format.looks import (
     WORKING,
     StackFrame,
 )
-from jobtape._runner.looking import native_stacks, processes, python_stacks, sources
+from jobtape._runner.looking import native_stacks, processes, python_stacks, snapshots, sources
 from jobtape._runner.looking.connections import Connections
 from jobtape._runner.looking.processes import (
     ACCEPT,
@@ -81,7 +81,7 @@ class Doing(NamedTuple):
 class Watched:
     """One process over one look. Add `samples`, and call `read_stacks` between them and `conclude` after the last."""
 
-    def __init__(self, pid: int, first: ProcessSample, may_attach: bool, is_asked: bool) -> None:
+    def __init__(self, pid: int, first: ProcessSample, is_asked: bool) -> None:
         self.pid, self.parent, self.samples = pid, first.parent, [first]
         self.program = read_text(f"/proc/{pid}/comm").strip()
         self.mappings = processes.mappings_of(pid)
@@ -93,8 +93,7 @@ class Watched:
         self.native: dict[int, list[StackFrame]] = {}
         self.has_moved = False
         self.fingerprint = self._shared_memory()
-        self._may_attach, self._is_asked, self._has_read = may_attach, is_asked, False
-        self._spun_from = first.threads.get(pid)
+        self._is_asked, self._has_read = is_asked, False
         self._call_stack: tuple[int, bytes | None] | None = None
 
     @property
@@ -143,11 +142,12 @@ class Watched:
         if is_first and self.is_python:
             self.python = python_stacks.read(self.pid, self.samples[-1].threads)
         is_napping = self.has_mpi and (wait is None or wait.kind == SLEEP)  # MPI_Finalize waits in this way.
-        if is_first and (is_spinning or is_napping) and (self.has_mpi or not self.is_python):
+        is_wanted = self.has_mpi or (not self.is_python and (self._is_asked or self.rank is not None))
+        if is_first and (is_spinning or is_napping) and is_wanted:
             self._read_spinning(main)
         elif self._call_stack:
-            state = self._snapshot_running()
-            self.has_moved |= state is not None and state.above(self._call_stack[0]) != self._call_stack[1]
+            state = snapshots.of_main(self.pid, main, self.mappings)
+            self.has_moved |= state is None or state.above(self._call_stack[0]) != self._call_stack[1]
         elif not is_first and is_spinning and self.python and self.may_be_stuck():
             later = python_stacks.read(self.pid, self.samples[-1].threads).get(main, [])
             is_in_loop = bool(place := _own_frame(later)) and place is not None and sources.is_polling(place)
@@ -196,45 +196,36 @@ class Watched:
     def _shared_memory(self) -> int:
         return processes.shared_memory_checksum(self.pid, self.mappings) if self.has_mpi else 0
 
-    def _snapshot_running(self) -> native_stacks.Snapshot | None:
-        """Copies the main thread's state. Only a rank can wait by running, so no other is stopped unasked."""
-        is_needed = self._is_asked or self.has_mpi or self.rank is not None
-        earlier = self._spun_from if is_needed else None
-        state = native_stacks.snapshot(self.pid, self.main, self.mappings, self._may_attach, earlier)
-        if state:  # Being stopped counts as a sleep.
-            self._spun_from = processes.sample_thread(self.pid, self.main)
-        return state
-
     def _read_spinning(self, tid: int) -> None:
         """Unwinds a thread that runs, and notes the part of its stack that stays the same while one call lasts.
 
         A loop of short calls to MPI is nearly always in one, but its counter is in that part.
         """
         for _ in range(_TRIES_TO_UNWIND):
-            if not (state := self._snapshot_running()):
-                continue
-            found = native_stacks.unwind(self.pid, state, self.mappings, with_lines=not self.is_python)
-            self._keep_native(tid, [one.frame for one in found])
+            if not (state := snapshots.of_main(self.pid, tid, self.mappings)):
+                return
+            found = self._unwind(tid, state)
             calls = [at for at, one in enumerate(found[:-1]) if _MPI_CALL.fullmatch(one.frame.function)]
-            returns_to = found[calls[-1] + 1].address.to_bytes(8, "little") if calls else b""
-            start = state.base + max(state.stack.rfind(returns_to) - _SAVED_REGISTERS_BYTES, 0)
             if calls:
+                returns_to = found[calls[-1] + 1].address.to_bytes(8, "little")
+                start = state.base + max(state.stack.rfind(returns_to) - _SAVED_REGISTERS_BYTES, 0)
                 self._call_stack = start, state.above(start)
             if calls or not self.has_mpi or any(one.frame.is_own for one in found):
                 return
 
     def _read_sleeping(self, tid: int) -> None:
-        if tid not in self.native and not self.is_shell and (self.has_mpi or not self.python):
-            may_attach = self._may_attach and not self.is_busy(tid)
-            if state := native_stacks.snapshot(self.pid, tid, self.mappings, may_attach):
-                found = native_stacks.unwind(self.pid, state, self.mappings, with_lines=not self.is_python)
-                self._keep_native(tid, [one.frame for one in found])
+        is_wanted = tid not in self.native and not self.is_shell and (self.has_mpi or not self.python)
+        if is_wanted and (state := snapshots.of_sleeping(self.pid, tid, self.mappings)):
+            self._unwind(tid, state)
 
-    def _keep_native(self, tid: int, frames: list[StackFrame]) -> None:
-        """Drops the frames inside a call to MPI, which differ at each sample, and those of Python's interpreter."""
+    def _unwind(self, tid: int, state: snapshots.Snapshot) -> list[native_stacks.NativeFrame]:
+        """Returns a thread's frames. It keeps all but Python's own, and those inside MPI, which differ at each sample."""
+        unwound = native_stacks.unwind(self.pid, state, self.mappings, with_lines=not self.is_python)
+        frames = [one.frame for one in unwound]
         calls = [(at, found) for at, one in enumerate(frames) if (found := _MPI_CALL.fullmatch(one.function))]
         call = [StackFrame(f"MPI_{calls[-1][1][1].capitalize()}")] if calls else []
         self.native[tid] = call if self.python else [*call, *frames[calls[-1][0] + 1 if calls else 0 :]]
+        return unwound
 
     def _call_to_ranks(self, tid: int) -> str | None:
         """Returns the name of the call in which a thread waits for other ranks."""
