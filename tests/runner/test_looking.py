@@ -23,6 +23,19 @@ THREADS_IN_C = """pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 void *inner(void *none) { pthread_mutex_lock(&lock); return 0; } // HERE
 int main() { pthread_t thread; pthread_mutex_lock(&lock); pthread_create(&thread, 0, inner, 0);
     puts("go"); fflush(stdout); pthread_join(thread, 0); }"""
+HEARTBEAT = """def beat():
+    while True:
+        note(); time.sleep(0.15)
+def note():
+    with open('alive', 'w') as file:
+        file.write(str(time.time()))
+threading.Thread(target=beat).start()
+"""
+LOCK_IN_A_FILE = """#include <fcntl.h>
+#include <semaphore.h>
+#include <sys/mman.h>
+int main() { int fd = open("shared", O_CREAT | O_RDWR, 0600); ftruncate(fd, 99); puts("go"); fflush(stdout);
+    sem_t *turn = mmap(0, 99, 3, MAP_SHARED, fd, 0); sem_init(turn, 1, 0); sem_wait(turn); } // HERE"""
 MPI_IN_C = """#include <mpi.h>
 int main(int count, char **words) { int rank, n; MPI_Init(0, 0); MPI_Comm_rank(MPI_COMM_WORLD, &rank);
     MPI_Barrier(MPI_COMM_WORLD); if (!rank) { puts("go"); fflush(stdout); }
@@ -81,12 +94,11 @@ def settled(judged):
             python_job,
             "s = socket.create_server(('127.0.0.1', 0))\nsocket.create_connection(s.getsockname()).recv(1)#HERE",
         ),
-        (bash_job, "seq 999999 |\ngrep -f fifo | # HERE\nwc -l"),
-        (bash_job, "true\nread word < fifo # HERE\ntrue"),
+        (python_job, "lock = mp.get_context('spawn').Lock(); lock.acquire(); lock.acquire()  # HERE"),
         pytest.param(bash_job, "exec 9>lock; flock 9\nflock lock true # HERE\ntrue", marks=needs("flock")),
         pytest.param(c_job, THREADS_IN_C, marks=needs("gcc", "eu-stack")),
     ],
-    ids=["pool", "full-pipe", "socket", "pipeline", "builtin", "flock", "threads-in-c"],
+    ids=["pool", "full-pipe", "socket", "semaphore", "flock", "threads-in-c"],
 )
 def test_a_hang_is_firm_and_has_its_line(make, code):
     with watching(make(code)) as judged:
@@ -95,8 +107,30 @@ def test_a_hang_is_firm_and_has_its_line(make, code):
 
 
 @pytest.mark.parametrize(
+    ("make", "code"),
+    [
+        (bash_job, "seq 999999 |\ngrep -f fifo | # HERE\nwc -l"),
+        (bash_job, "true\nread word < fifo # HERE\ntrue"),
+        (python_job, "os.mkfifo('fifo'); os.read(os.open('fifo', os.O_RDWR), 1)  # HERE"),
+        (python_job, f"import signal; signal.signal(signal.SIGALRM, sys.exit); signal.alarm(600); {DEADLOCK}  # HERE"),
+        (python_job, "import signal; signal.signal(signal.SIGUSR1, sys.exit); threading.Event().wait()  # HERE"),
+        (python_job, f"{HEARTBEAT}{DEADLOCK}  # HERE"),
+        pytest.param(c_job, LOCK_IN_A_FILE, marks=needs("gcc", "eu-stack")),
+    ],
+    ids=["pipeline", "builtin", "own-fifo", "alarm", "signal", "heartbeat", "shared-semaphore"],
+)
+def test_a_hang_that_something_unseen_may_end_has_its_line_and_is_not_firm(make, code):
+    with watching(make(code)) as judged:
+        found, _ = settled(judged)
+    assert found.is_hung and not found.is_firm and f"({marked_line()})" in found.summary.partition(";")[0]
+
+
+@pytest.mark.parametrize(
     ("code", "state"),
     [
+        (f"{HEARTBEAT}threading.Event().wait()", "sleeping"),
+        (f"q = queue.Queue(0)\n{HEARTBEAT.replace('note()', 'len(q.queue) < 0 and q.put(1)', 1)}q.get()", "sleeping"),
+        ("threading.Thread(target=os.read, args=(0, 1)).start(); queue.Queue().get()", "on-outside"),
         ("mp.get_context('fork').Pool(1).map(time.sleep, [600])", "sleeping"),
         ("event = threading.Event(); threading.Timer(600, event.set).start(); event.wait()", "sleeping"),
         ("asyncio.run(asyncio.sleep(600))", "sleeping"),

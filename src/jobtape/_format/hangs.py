@@ -4,7 +4,7 @@ Nothing here does I/O. `why`, `stacks`, the viewer and `--kill-stalled` all get 
 
 - One thread that works, or that will soon wake by itself, means that there is no hang.
 - What was not seen may be working: a rank on no tape, or whatever is at the other end of a connection.
-- A hang is firm only if nothing that was seen could end by itself. Only a firm one may be killed.
+- A hang is firm only if nothing that was seen could end by itself, or be ended from outside. Only a firm one may be killed.
 """
 
 import collections
@@ -38,7 +38,7 @@ _ENDLESS_SLEEP_S = 86400.0
 _PLACES_NAMED = 3
 _HOSTS_NAMED = 3
 
-_FIRM = (BLOCKED, SUSPENDED, ON_JOB, ON_CHILDREN, ON_RANKS)
+_FIRM = (BLOCKED, ON_JOB, ON_CHILDREN, ON_RANKS)
 # The odd group is in the first of these that has any. Within one, it is the smallest, and then the earliest.
 _SUSPECTS = (
     (WORKING,),
@@ -137,7 +137,8 @@ def judge(sightings: Sequence[Sighting]) -> Conclusion:
         )
     if not is_all_seen:
         summary += "; some ranks were not seen"
-    return Conclusion(is_hung, is_hung and is_firm and states <= set(_FIRM), summary, groups, suspects)
+    is_firm &= all(stack.state in _FIRM and not stack.may_wake for stack in stacks)
+    return Conclusion(is_hung, is_hung and is_firm, summary, groups, suspects)
 
 
 def is_stuck(looks: Sequence[Look], are_ranks_waiting: bool = False) -> bool:

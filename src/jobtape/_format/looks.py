@@ -26,7 +26,8 @@ class Stack(msgspec.Struct, frozen=True, omit_defaults=True):
     """The threads that were at one place, doing one thing. The innermost of its `frames` comes first.
 
     `detail` says what they wait for, and `wakes_in_s` is when a sleep ends. They `have_links` if their processes are
-    connected to something outside the tape, which may be doing their work.
+    connected to something outside the tape, which may be doing their work. They `may_wake` if something that the look
+    cannot see could end their wait, such as an alarm or another job's write to a FIFO.
     """
 
     state: str
@@ -39,6 +40,7 @@ class Stack(msgspec.Struct, frozen=True, omit_defaults=True):
     have_links: bool = False
     cpu_s: float = 0
     io_bytes: int = 0
+    may_wake: bool = False
 
 
 class Look(msgspec.Struct, frozen=True, omit_defaults=True):

@@ -8,11 +8,12 @@ import stat
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from jobtape._runner.looking.processes import link
+from jobtape._runner.looking.processes import Mapping, link
 from jobtape._system.host import read_text
 
 _TCP_ESTABLISHED, _TCP_LISTENING, _UNIX_CONNECTED, _UNIX_LISTENING = "01", "0A", "03", "00010000"
 _GPU = re.compile(r"/dev/(nvidia\d|kfd)")
+_PRIVATE_SEMAPHORE = re.compile(r"sem\.(mp|loky)-")
 _WITHIN_A_PROCESS = ("anon_inode:[eventfd]", "anon_inode:[eventpoll]", "anon_inode:[pidfd]", "anon_inode:[signalfd]")
 
 
@@ -24,6 +25,7 @@ class End(NamedTuple):
     is_relayed: bool = False
     is_listening: bool = False
     is_tcp: bool = False
+    is_fifo: bool = False
 
 
 class Connections:
@@ -59,7 +61,7 @@ class Connections:
         wanted = stat.S_IRUSR if is_writing else stat.S_IWUSR
         others = {holder for holder, its_fd in self._holders[target] if _mode_of(holder, its_fd) & wanted}
         name = "a pipe" if is_pipe else f"the FIFO {os.path.basename(target)}"
-        return End(name, bool(others), is_relayed=is_pipe and pid not in others)
+        return End(name, bool(others), is_relayed=is_pipe and pid not in others, is_fifo=not is_pipe)
 
     def lock_on(self, pid: int, fd: int) -> End:
         """Describes a file that a process waits to lock. It is inside if the job has the lock already."""
@@ -95,6 +97,17 @@ class Connections:
             inode, is_listening = int(row[6]), row[3] == _UNIX_LISTENING
             is_inside = inode in unnamed - single or (are_matched and inode not in single - clients)
             self._sockets[f"socket:[{inode}]"] = End("a socket", is_inside and not is_listening, False, is_listening)
+
+
+def is_open_to_others(address: int, mappings: list[Mapping]) -> bool:
+    """Tells whether a lock is in memory that any process can ask for by name, as a named semaphore is."""
+    area = next((one for one in mappings if one.start <= address < one.end and one.mode.endswith("s")), None)
+    if area is None or area.path.startswith("/SYSV"):
+        return area is not None
+    # A semaphore is made under a passing name. Those of multiprocessing have names that only its own processes know.
+    with contextlib.suppress(OSError), os.scandir(os.path.dirname(area.path)) as entries:
+        return any(one.inode() == area.inode and not _PRIVATE_SEMAPHORE.match(one.name) for one in entries)
+    return False
 
 
 def _is_fifo(path: str) -> bool:

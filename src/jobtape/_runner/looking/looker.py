@@ -151,6 +151,7 @@ class _Job:
                     connections.has_links(pid),
                     round(last.cpu_s - first.cpu_s, 3),
                     last.io_bytes - first.io_bytes,
+                    doing.may_wake,
                 )
         # A process that stands by has no stack, but it may be waiting for something outside.
         linked = [one for one in self.members() if not doings[one.pid] and connections.has_links(one.pid)]
@@ -257,6 +258,7 @@ def _merged(stacks: list[Stack]) -> list[Stack]:
             ranks=tuple(sorted({rank for one in group for rank in one.ranks})),
             wakes_in_s=min(one.wakes_in_s for one in group),
             have_links=any(one.have_links for one in group),
+            may_wake=any(one.may_wake for one in group),
             cpu_s=round(sum(one.cpu_s for one in group), 3),
             io_bytes=sum(one.io_bytes for one in group),
         )

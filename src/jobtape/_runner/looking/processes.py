@@ -33,12 +33,13 @@ _POLLOUT = 4
 
 
 class Wait(NamedTuple):
-    """What a thread waits for. Each of `fds` comes with whether it waits to write."""
+    """What a thread waits for. Each of `fds` comes with whether it waits to write. A futex has an `address`."""
 
     kind: str
     timeout_s: float | None = None
     fds: tuple[tuple[int, bool], ...] = ()
     path: str = ""
+    address: int = 0
 
 
 class ThreadSample(NamedTuple):
@@ -68,6 +69,7 @@ class Mapping(NamedTuple):
     end: int
     mode: str
     offset: int
+    inode: int
     path: str
 
 
@@ -109,7 +111,7 @@ def read_memory(pid: int, address: int, size: int) -> bytes:
 def mappings_of(pid: int) -> list[Mapping]:
     rows = ([*line.split(maxsplit=5), ""] for line in read_text(f"/proc/{pid}/maps").splitlines())
     return [
-        Mapping(int(start, 16), int(end, 16), row[1], int(row[2], 16), row[5])
+        Mapping(int(start, 16), int(end, 16), row[1], int(row[2], 16), int(row[4]), row[5])
         for row in rows
         for start, end in [row[0].split("-")]
     ]
@@ -118,6 +120,12 @@ def mappings_of(pid: int) -> list[Mapping]:
 def environment_of(pid: int) -> dict[str, str]:
     entries = (entry.partition("=") for entry in read_text(f"/proc/{pid}/environ").split("\0"))
     return {name: value for name, _, value in entries}
+
+
+def catches(pid: int, *signals: int) -> bool:
+    """Tells whether a process has a handler for any of these signals."""
+    caught = int(read_text(f"/proc/{pid}/status").partition("\nSigCgt:")[2].partition("\n")[0] or "0", 16)
+    return any(caught >> (number - 1) & 1 for number in signals)
 
 
 def link(path: str) -> str:
@@ -184,7 +192,8 @@ def _wait_in(pid: int, call: tuple[int, ...], kernel_function: str) -> Wait:
             return Wait(SLEEP, _duration(pid, third, first if second & 1 else None) or 0)
         case "futex":
             clock = time.CLOCK_REALTIME if second & _FUTEX_REALTIME else time.CLOCK_MONOTONIC
-            return Wait(FUTEX, _duration(pid, fourth, None if second & _FUTEX_COMMAND == _FUTEX_WAIT else clock))
+            timeout_s = _duration(pid, fourth, None if second & _FUTEX_COMMAND == _FUTEX_WAIT else clock)
+            return Wait(FUTEX, timeout_s, address=first)
         case "poll" | "ppoll":
             table = read_memory(pid, first, 8 * min(second & 0xFFFFFFFF, _MOST_FDS))
             entries = struct.iter_unpack("ihh", table[: len(table) // 8 * 8])

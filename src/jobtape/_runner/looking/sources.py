@@ -21,6 +21,10 @@ _ONLY_ASKS = re.compile(
     r"sleep|l?exists|is_?[a-z_]+|poll|ready|empty|full|done|locked|qsize|Test\w*|test|[Ii]m?probe|wait|acquire|check|"
     r"listdir|glob|stat|access|getsize|len|any|all|list|Path|join"
 )
+_ONLY_REPORTS = re.compile(
+    r"sleep|wait|is_set|time|monotonic|now|isoformat|strftime|getpid|str|int|float|round|len|format|join|Path|open|touch|"
+    r"utime|write(?:_text)?|flush|dumps?|print|debug|info|log\w*|add_scalars?|post|urlopen|\w*(?:memory|percent|usage)\w*"
+)
 _CLOCK = re.compile(r"\b(?!time\.sleep)\w*(?:time|clock|deadline|now|monotonic|perf_counter)\b", re.IGNORECASE)
 _C_POLLING = re.compile(
     r"(?:while\s*\((?![^;{]*(?:time|clock|\+\+|--|[<>]))[^;{]*\)|for\s*\(\s*;\s*;\s*\))\s*\{?\s*"
@@ -64,6 +68,26 @@ def is_polling(frame: StackFrame, may_do_more: bool = False) -> bool:
     return may_do_more or all(map(_does_no_work, ast.walk(loop)))
 
 
+def is_heartbeat(frame: StackFrame) -> bool:
+    """Tells whether a line is in a loop that ends its function, and does nothing but sleep and report."""
+    functions = [node for node in _nodes_of(_text_of(frame.file or "")) if isinstance(node, ast.FunctionDef)]
+    loops = (one.body[-1] for one in functions if one.name == frame.function)
+    by_name = {one.name: one for one in functions}
+
+    def only_reports(node: ast.AST) -> bool:
+        if isinstance(node, ast.withitem):  # It may hold the lock that others wait for.
+            return isinstance(node.context_expr, ast.Call)
+        if not isinstance(node, ast.Call):
+            return not isinstance(node, ast.Yield | ast.Raise)
+        own = by_name.pop(name := _name_called(node), None)
+        return all(map(only_reports, ast.walk(own))) if own else bool(_ONLY_REPORTS.fullmatch(name))
+
+    return any(
+        isinstance(loop, ast.While) and loop.lineno <= (frame.line or 0) and all(map(only_reports, ast.walk(loop)))
+        for loop in loops
+    )
+
+
 def script_of(pid: int) -> str | None:
     return next((path for fd in _SCRIPT_FDS if os.path.isfile(path := link(f"/proc/{pid}/fd/{fd}"))), None)
 
@@ -93,9 +117,13 @@ def line_of_bash(pid: int, mappings: list[Mapping]) -> int | None:
     return None
 
 
+def _name_called(call: ast.Call) -> str:
+    return str(getattr(call.func, "attr", None) or getattr(call.func, "id", ""))
+
+
 def _does_no_work(node: ast.AST) -> bool:
     if isinstance(node, ast.Call):
-        return bool(_ONLY_ASKS.fullmatch(getattr(node.func, "attr", None) or getattr(node.func, "id", "")))
+        return bool(_ONLY_ASKS.fullmatch(_name_called(node)))
     return not isinstance(node, ast.AugAssign | ast.Assign | ast.NamedExpr | ast.For | ast.Yield | ast.Delete)
 
 

@@ -5,6 +5,7 @@ When in doubt a thread works or sleeps, since either keeps the job from being ca
 
 import os
 import re
+import signal
 from typing import NamedTuple
 
 from jobtape._format.looks import (
@@ -22,7 +23,7 @@ from jobtape._format.looks import (
     StackFrame,
 )
 from jobtape._runner.looking import native_stacks, processes, python_stacks, snapshots, sources
-from jobtape._runner.looking.connections import Connections
+from jobtape._runner.looking.connections import Connections, is_open_to_others
 from jobtape._runner.looking.processes import (
     ACCEPT,
     CHILD,
@@ -30,6 +31,7 @@ from jobtape._runner.looking.processes import (
     FUTEX,
     OPEN,
     OTHER,
+    POLL,
     SIGNAL,
     SLEEP,
     ProcessSample,
@@ -39,6 +41,7 @@ from jobtape._runner.looking.processes import (
 from jobtape._system.host import read_text
 
 FOR_A_CONNECTION = "for a connection"
+_FOR_A_LOCK, _FOR_A_QUEUE = "for a lock", "for a queue"
 
 _BUSY_SHARE = 0.1
 _HOUSEKEEPING_BYTES = 64 << 10  # A rank's monitors and heartbeats move less than this in a look.
@@ -76,6 +79,7 @@ class Doing(NamedTuple):
     detail: str = ""
     wakes_in_s: float = 0
     reads_own_socket: bool = False
+    may_wake: bool = False
 
 
 class Watched:
@@ -94,6 +98,7 @@ class Watched:
         self.has_moved = False
         self.fingerprint = self._shared_memory()
         self._is_asked, self._has_read = is_asked, False
+        self._heartbeats: set[int] = set()
         self._call_stack: tuple[int, bytes | None] | None = None
 
     @property
@@ -124,7 +129,8 @@ class Watched:
     def does_io(self) -> bool:
         first, last, main = self.samples[0], self.samples[-1], self.main
         has_main_moved = main not in first.threads or last.threads[main].io_bytes != first.threads[main].io_bytes
-        return has_main_moved or last.io_bytes - first.io_bytes > (0 if self.rank is None else _HOUSEKEEPING_BYTES)
+        has_housekeeping = self.rank is not None or self._heartbeats
+        return has_main_moved or last.io_bytes - first.io_bytes > (_HOUSEKEEPING_BYTES if has_housekeeping else 0)
 
     def plainly_works(self) -> bool:
         """Tells whether /proc alone shows work. A rank may be spinning in a wait, so its CPU time does not."""
@@ -141,6 +147,8 @@ class Watched:
         self._has_read, is_spinning, wait = True, self.is_busy(main), self.wait_of(main)
         if is_first and self.is_python:
             self.python = python_stacks.read(self.pid, self.samples[-1].threads)
+            targets = {tid: _own_frame(frames[::-1]) for tid, frames in self.python.items() if tid != main}
+            self._heartbeats = {tid for tid, target in targets.items() if target and sources.is_heartbeat(target)}
         is_napping = self.has_mpi and (wait is None or wait.kind == SLEEP)  # MPI_Finalize waits in this way.
         is_wanted = self.has_mpi or (not self.is_python and (self._is_asked or self.rank is not None))
         if is_first and (is_spinning or is_napping) and is_wanted:
@@ -185,7 +193,23 @@ class Watched:
             if is_joining and count < _MOST_NATIVE_THREADS:
                 self._read_sleeping(tid)
             doings[tid] = self._doing(tid, connections, has_children)
-        return {tid: doing for tid, doing in doings.items() if not self._is_idle(tid, doing)}
+        idle = {tid for tid, doing in doings.items() if self._is_idle(tid, doing)}
+        # A main thread that waits for an event, or for its threads, may be leaving the work to a heartbeat.
+        if doings[main].detail in (_FOR_A_LOCK, _FOR_A_QUEUE) or has_children or self.rank is not None:
+            idle |= self._heartbeats & doings.keys()
+        may_wake = self._expects_signal(doings[main]) or any(self._may_stir(tid, doings[tid]) for tid in idle)
+        return {tid: one._replace(may_wake=one.may_wake or may_wake) for tid, one in doings.items() if tid not in idle}
+
+    def _expects_signal(self, doing: Doing) -> bool:
+        """Tells whether a handler may end the main thread's wait. No file shows whether an alarm is set."""
+        is_for_event = doing.state == BLOCKED and doing.detail != _FOR_A_LOCK and self.rank is None
+        others = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGHUP) if is_for_event else ()
+        return doing.state in (BLOCKED, ON_JOB) and processes.catches(self.pid, signal.SIGALRM, *others)
+
+    def _may_stir(self, tid: int, doing: Doing) -> bool:
+        """Tells whether an idle thread may yet wake the others. Every rank has watchdogs, which do not."""
+        is_watchdog = self.rank is not None and not _own_frame(self.frames(tid))
+        return doing.state not in (BLOCKED, ON_JOB, ON_CHILDREN) and not (is_watchdog or self._is_housekeeping(tid))
 
     def _worker(self) -> int:
         """Returns the thread with a stack that has run the most."""
@@ -278,27 +302,27 @@ class Watched:
         if wait.kind == CHILD or is_in(_WAITS_FOR_WORKERS) or "pthread_join" in calls or "clockjoin" in calls:
             return Doing(ON_CHILDREN, "for its children" if wait.kind == CHILD else "for its workers")
         if is_in(_WAITS_FOR_A_QUEUE):
-            return Doing(ON_JOB, "for a queue")
+            return Doing(ON_JOB, _FOR_A_QUEUE)
         if ends:
             state = ON_JOB if all(end.is_relayed for end in ends) else BLOCKED
-            return Doing(state, f"{verb} {ends[0].name}", reads_own_socket=wait.kind != "poll" and ends[0].is_tcp)
+            reads_own_socket, has_fifo = wait.kind != POLL and ends[0].is_tcp, any(end.is_fifo for end in ends)
+            return Doing(state, f"{verb} {ends[0].name}", reads_own_socket=reads_own_socket, may_wake=has_fifo)
         if wait.kind == FILE_LOCK:
             lock = connections.lock_on(self.pid, wait.fds[0][0])
             return Doing(BLOCKED if lock.is_inside else ON_OUTSIDE, f"for a lock on {lock.name}")
         if wait.kind == OPEN:
-            return Doing(BLOCKED, f"for the other end of {os.path.basename(wait.path)}")
+            return Doing(BLOCKED, f"for the other end of {os.path.basename(wait.path)}", may_wake=True)
         if wait.kind == SIGNAL:
             return Doing(ON_CHILDREN, "for its children") if has_children else Doing(POLLING, "for a signal")
         if wait.kind == SLEEP:
-            return Doing(POLLING, "for a lock")
-        return Doing(BLOCKED, "for an event" if "py:wait" in calls or wait.kind != FUTEX else "for a lock")
+            return Doing(POLLING, _FOR_A_LOCK)
+        detail = "for an event" if "py:wait" in calls or wait.kind != FUTEX else _FOR_A_LOCK
+        return Doing(BLOCKED, detail, may_wake=is_open_to_others(wait.address, self.mappings))
 
     def _is_idle(self, tid: int, doing: Doing) -> bool:
         """Tells whether a thread only stands by, as the workers of a pool and the helpers of a library do."""
         frames, is_main, wait = self.frames(tid), tid == self.main, self.wait_of(tid)
-        if any(_HOUSEKEEPING.search(_spell(one)) for one in _library_calls(frames)) and not (
-            is_main and self._is_own()
-        ):
+        if self._is_housekeeping(tid) and not (is_main and self._is_own()):
             return True
         if is_main and self.is_shell:
             return doing.state == ON_CHILDREN and bool(wait and wait.kind == CHILD)
@@ -309,9 +333,14 @@ class Watched:
             return not is_main and (is_in_team or bool(self.python and tid not in self.python))
         if self.python and tid not in self.python:
             return True
+        if doing.state == ON_OUTSIDE and self.rank is None and not (is_main or self.has_mpi):
+            return False  # It may bring what the others wait for.
         if doing.state in (SLEEPING, WORKING):
             return is_in_team and not _own_frame(frames) and not (wait and wait.kind == SLEEP)
         return not _own_frame(frames) or (doing.state == POLLING and not is_main and not self._is_joined())
+
+    def _is_housekeeping(self, tid: int) -> bool:
+        return any(_HOUSEKEEPING.search(_spell(one)) for one in _library_calls(self.frames(tid)))
 
     def _is_own(self) -> bool:
         """Tells whether the main thread runs the job's own code, and not only a library's helper."""
