@@ -1,11 +1,14 @@
 """`usage`, `auto` limits, and the limits that `redo` raises and `why` names."""
 
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 from support import python, sh
 from tapes import Taping
 
+import jobtape
 from jobtape._base.units import GIB, MIB, now_us, parse_duration, parse_size
 from jobtape._batch.auto_limits import with_auto_limits
 from jobtape._format.keys import key_of
@@ -146,3 +149,34 @@ def test_redo_doubles_the_time_unless_it_is_given(jt):
     Path("fixed").touch()
     assert b"will have" not in jt("redo", "j", "--time", "9s").stderr
     assert "succeeded with --time 9s, and took" in jt.json("why", "j")["findings"][0]["advice"]
+
+
+@pytest.mark.slow
+def test_auto_reaches_a_run_and_an_executor_in_python(jt):
+    record(mib=800, start={"command": ["true"]})
+    jobtape.run(["true"], job="plain", time="auto")
+    jobtape.run(["true"], job="placed", on="local", mem="auto")
+    assert [jt.json("usage", job)["asked"][name] for job, name in [("plain", "time_s"), ("placed", "mem_bytes")]] == [
+        180,
+        GIB,
+    ]
+    Path("fit.py").write_text(
+        "import sys, jobtape\n"
+        "with jobtape.Executor(job=sys.argv[1], mem='auto', time='auto') as pool:\n"
+        "    pool.submit(abs, 1).result()"
+    )
+    for job in ("first", "second"):
+        subprocess.run([sys.executable, "fit.py", job], check=True)
+    assert jt.json("usage", "second")["asked"]["time_s"] == jt.json("usage", "first")["suggest"]["time_s"] == 60
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("on", ["slurm", "lsf", "sge"])
+def test_a_scheduler_is_asked_for_the_auto_limits_and_then_for_more(jt, on, cluster_for_on):
+    command = sh("[ -e fixed ] || { echo MemoryError >&2; exit 1; }")
+    record("before", start={"command": command})
+    jt("map", "--job", "j", "--on", on, "--mem", "auto", "--time", "auto", "--", *command, ":::", "1", status=1)
+    Path("fixed").touch()
+    assert b"will have --mem 384M" in jt("redo", "j").stderr
+    asked = jt.json("usage", "j")["asked"]
+    assert (asked["mem_bytes"], asked["time_s"]) == (384 * MIB, 180)
