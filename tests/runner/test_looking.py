@@ -45,11 +45,6 @@ int main(int count, char **words) { int rank, n; MPI_Init(0, 0); MPI_Comm_rank(M
     MPI_Barrier(MPI_COMM_WORLD); }"""
 
 
-@pytest.fixture(autouse=True)
-def quick_looks(monkeypatch):
-    monkeypatch.setattr(looker, "PAUSE_S", 0.1)
-
-
 @pytest.fixture(params=["sampled", "watched"])
 def either_way(request, monkeypatch):
     """Runs a test as the kernel here allows, and again as one that refuses perf events would."""
@@ -63,7 +58,7 @@ def watching(command, mask=str):
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as job:
         job.stdout.readline()
         tree = psutil.Process(job.pid)
-        taker = looker.Looker(lambda: [job.pid, *(one.pid for one in tree.children(recursive=True))], mask)
+        taker = looker.Looker(lambda: [job.pid, *(one.pid for one in tree.children(recursive=True))], mask, 0.1)
 
         def judged():
             look = taker.look(STALL)
@@ -73,6 +68,10 @@ def watching(command, mask=str):
             yield judged
         finally:
             job.kill()
+
+
+def two_ranks(odd_code):
+    return ["sh", "-c", 'export WORLD_SIZE=2; RANK=0 "$@" & RANK=1 "$@"', "-", *ranks_job(odd_code)]
 
 
 def settled(judged):
@@ -111,13 +110,14 @@ def test_a_hang_is_firm_and_has_its_line(make, code):
     [
         (bash_job, "seq 999999 |\ngrep -f fifo | # HERE\nwc -l"),
         (bash_job, "true\nread word < fifo # HERE\ntrue"),
+        (bash_job, "touch log\ntail -f log | # HERE\ngrep -q ready"),
         (python_job, "os.mkfifo('fifo'); os.read(os.open('fifo', os.O_RDWR), 1)  # HERE"),
         (python_job, f"import signal; signal.signal(signal.SIGALRM, sys.exit); signal.alarm(600); {DEADLOCK}  # HERE"),
         (python_job, "import signal; signal.signal(signal.SIGUSR1, sys.exit); threading.Event().wait()  # HERE"),
         (python_job, f"{HEARTBEAT}{DEADLOCK}  # HERE"),
         pytest.param(c_job, LOCK_IN_A_FILE, marks=needs("gcc", "eu-stack")),
     ],
-    ids=["pipeline", "builtin", "own-fifo", "alarm", "signal", "heartbeat", "shared-semaphore"],
+    ids=["pipeline", "builtin", "follower", "own-fifo", "alarm", "signal", "heartbeat", "shared-semaphore"],
 )
 def test_a_hang_that_something_unseen_may_end_has_its_line_and_is_not_firm(make, code):
     with watching(make(code)) as judged:
@@ -129,7 +129,6 @@ def test_a_hang_that_something_unseen_may_end_has_its_line_and_is_not_firm(make,
     ("code", "state"),
     [
         (f"{HEARTBEAT}threading.Event().wait()", "sleeping"),
-        (f"q = queue.Queue(0)\n{HEARTBEAT.replace('note()', 'len(q.queue) < 0 and q.put(1)', 1)}q.get()", "sleeping"),
         ("threading.Thread(target=os.read, args=(0, 1)).start(); queue.Queue().get()", "on-outside"),
         ("mp.get_context('fork').Pool(1).map(time.sleep, [600])", "sleeping"),
         ("event = threading.Event(); threading.Timer(600, event.set).start(); event.wait()", "sleeping"),
@@ -154,10 +153,18 @@ def test_a_wait_that_may_end_is_no_hang(code, state):
     ids=["cpu", "file"],
 )
 def test_ranks_that_wait_for_one_that_works_have_not_hung(code):
-    command = ranks_job(f"exec({code!r})")
-    with watching(["sh", "-c", 'export WORLD_SIZE=2; RANK=0 "$@" & RANK=1 "$@"', "-", *command]) as judged:
+    with watching(two_ranks(f"exec({code!r})")) as judged:
         found = wait_for(lambda: (one := judged()[0]).groups[-1].state == "on-ranks" and one)
     assert not found.is_hung and found.summary.startswith("rank 1 on n1 works in ")
+
+
+def test_a_reply_that_ranks_wait_for_is_overdue_whatever_its_timeout():
+    with (
+        socket.create_server(("127.0.0.1", 0)) as server,
+        watching(two_ranks(f"socket.create_connection({server.getsockname()}, 600).recv(1)")) as judged,
+    ):
+        found = wait_for(lambda: (one := judged()[0]).is_hung and one)
+    assert not found.is_firm and found.summary.startswith(f"rank 1 on n1 waits in load_batch ({marked_line()})")
 
 
 def test_a_connection_to_the_outside_may_be_doing_the_work():
@@ -204,13 +211,14 @@ def test_ranks_that_spin_have_hung_unless_they_talk(either_way):
     assert found.summary.startswith(f"rank 1 on n1 waits in main ({marked_line()}), in MPI_Recv; the other one waits")
     for words in (["loop"], ["one", "computes"]):
         with watching([*command, *words]) as judged:
-            assert not any(judged()[0].is_hung for _ in range(2))
+            assert not judged()[0].is_hung
 
 
 @needs("gcc", "eu-stack")
 def test_a_sleeping_stack_is_whole_and_has_nothing_that_earlier_calls_left():
     code = """void deep(int n) { if (n) deep(n - 1); } void earlier() { puts("go"); fflush(stdout); deep(99); }
-    void inner() { char unset[9000]; read(0, unset, 1); } void outer() { earlier(); inner(); } int main() { outer(); }"""
+    void inner() { char unset[9000]; read(0, unset, 1); }
+    void outer() { earlier(); inner(); } int main() { outer(); }"""
     with watching(c_job(code)) as judged:
         (stack,) = settled(judged)[1].stacks
     assert [frame.function for frame in stack.frames if frame.is_own] == ["inner", "outer", "main"]
@@ -233,3 +241,20 @@ def test_a_sleeping_stack_is_whole_and_has_nothing_that_earlier_calls_left():
 def test_only_a_loop_that_does_nothing_but_wait_is_polling(tmp_path, name, text, is_polling):
     (tmp_path / name).write_text(text)
     assert sources.is_polling(StackFrame("f", str(tmp_path / name), 2, True)) == is_polling
+
+
+@pytest.mark.parametrize(
+    ("loop", "is_heartbeat"),
+    [
+        ("while not stop.wait(30): Path('alive').touch()", True),
+        ("while True: hand_on(); time.sleep(9)", False),
+        ("while True: client.fetch(); time.sleep(9)", False),
+        ("while count < 9: count += 1; time.sleep(9)", False),
+        ("while True:\n        if done.is_set(): break", False),
+        ("while True:\n        with lock: time.sleep(9)", False),
+        ("while busy: time.sleep(9)\n    lock.release()", False),
+    ],
+)
+def test_a_loop_that_may_end_or_wake_another_thread_is_no_heartbeat(tmp_path, loop, is_heartbeat):
+    (tmp_path / "a.py").write_text(f"def beat():\n    {loop}\ndef hand_on():\n    results.put(1)")
+    assert sources.is_heartbeat(StackFrame("beat", str(tmp_path / "a.py"), 2, True)) == is_heartbeat

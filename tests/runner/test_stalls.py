@@ -47,7 +47,7 @@ def test_a_wrong_option_is_refused(jt, options, message):
 
 @slow
 def test_a_hang_across_tapes_is_found_live_and_outranks_what_ended_it(jt):
-    start_ranks(jt, ranks_job(DEADLOCK), "--stall", "1s")
+    start_ranks(jt, ranks_job(DEADLOCK), "--stall", "0.3s")
     (finding,) = wait_for(findings, 60)
     host = os.uname().nodename
     assert (
@@ -57,7 +57,7 @@ def test_a_hang_across_tapes_is_found_live_and_outranks_what_ended_it(jt):
     assert (finding.cause, finding.tasks) == ("hang", ["main.r1"])
     odd, rest = jt.json("stacks", "j")["groups"]
     assert (odd["tasks"], odd["frames"][0]["function"], rest["ranks"]) == (["main.r1"], "load_batch", [0, 2])
-    assert all(task["quiet_s"] > 1 for task in jt.json("ls", "j"))
+    assert all(task["quiet_s"] > 0.3 for task in jt.json("ls", "j"))
     assert not list(jt.store.glob("jobs/*/marks/*.asked.look"))
     jt("stop", "j")
     assert [(one.summary, one.tasks) for one in findings()] == [(finding.summary, finding.tasks)]
@@ -66,14 +66,14 @@ def test_a_hang_across_tapes_is_found_live_and_outranks_what_ended_it(jt):
 
 @slow
 def test_every_rank_is_ended_for_a_firm_hang(jt):
-    ranks = start_ranks(jt, ranks_job(DEADLOCK), "--stall", "1s", "--kill-stalled", size=2, started=(0, 1))
+    ranks = start_ranks(jt, ranks_job(DEADLOCK), "--stall", "0.3s", "--kill-stalled", size=2, started=(0, 1))
     assert [rank.wait(90) for rank in ranks] == [124, 124]
     assert jt.attempt("j/main.r0")["reason"] == "hang" and [one.tasks for one in findings()] == [["main.r1"]]
 
 
 @slow
 def test_no_rank_is_ended_while_one_on_another_tape_may_wake(jt):
-    ranks = start_ranks(jt, ranks_job("time.sleep(600)"), "--stall", "1s", "--kill-stalled", size=2, started=(0, 1))
+    ranks = start_ranks(jt, ranks_job("time.sleep(600)"), "--stall", "0.3s", "--kill-stalled", size=2, started=(0, 1))
     wait_for(lambda: b"rank 1 on" in jt("why", "j").stderr, 60)
     assert b"sleeps in load_batch" in jt("why", "j").stderr
     assert findings() == [] and [rank.poll() for rank in ranks] == [None, None]
@@ -82,7 +82,7 @@ def test_no_rank_is_ended_while_one_on_another_tape_may_wake(jt):
 @slow
 def test_a_task_that_hangs_is_ended_and_tried_again(jt):
     command = python_job(f"if not os.path.exists('tried'):\n    os.mkdir('tried'); {DEADLOCK}  # HERE")
-    jt("map", "--job", "j", "--stall", "0.5s", "--kill-stalled", "--retries", "1", "--", *command, ":::", "1")
+    jt("map", "--job", "j", "--stall", "0.3s", "--kill-stalled", "--retries", "1", "--", *command, ":::", "1")
     (finding,) = findings()
     assert (finding.cause, finding.recovered) == ("hang", True) and marked_line() in finding.summary
 
@@ -111,6 +111,6 @@ def test_stacks_refuses_a_job_that_was_never_looked_at(jt):
 
 @slow
 def test_a_capture_that_hangs_is_ended(jt):
-    code = f"import jobtape\nwith jobtape.capture(job='j', stall=0.5, kill_stalled=True):\n    {DEADLOCK}  # HERE"
+    code = f"import jobtape\nwith jobtape.capture(job='j', stall=0.3, kill_stalled=True):\n    {DEADLOCK}  # HERE"
     assert subprocess.run(python_job(code), timeout=60).returncode == -signal.SIGTERM
     assert marked_line() in wait_for(findings)[0].summary

@@ -4,7 +4,7 @@ Nothing here does I/O. `why`, `stacks`, the viewer and `--kill-stalled` all get 
 
 - One thread that works, or that will soon wake by itself, means that there is no hang.
 - What was not seen may be working: a rank on no tape, or whatever is at the other end of a connection.
-- A hang is firm only if nothing that was seen could end by itself, or be ended from outside. Only a firm one may be killed.
+- A hang is firm only if nothing that was seen could end by itself or from outside. Only a firm one may be killed.
 """
 
 import collections

@@ -31,6 +31,7 @@ if TYPE_CHECKING:  # Most attempts are never looked at.
 _SHARE_OF_A_CORE = 0.002
 _LEAST_LEAD_S, _MOST_LEAD_S = 5.0, 45.0
 _LOOK_AGAIN_S = 60.0
+_LEAST_PATIENCE_S = 0.1
 _PROMPT_LOOKS = 3
 
 
@@ -86,7 +87,9 @@ class StallWatch:
         from jobtape._runner.looking.looker import Looker
 
         masker, cpu_s = self._plan.config.masker, _cpu_s()
-        self._looker = self._looker or Looker(self._recording.monitor.tree.pids, masker.mask_text if masker else str)
+        if not self._looker:
+            patience_s = max(min(self._plan.stall.after_s or _LOOK_AGAIN_S, _LOOK_AGAIN_S) / 2, _LEAST_PATIENCE_S)
+            self._looker = Looker(self._recording.monitor.tree.pids, masker.mask_text if masker else str, patience_s)
         is_optional = trigger == STALL and not self._was_stuck and time.monotonic() < self._affordable_at
         try:
             look = self._looker.look(trigger, unless_working=is_optional)

@@ -28,6 +28,9 @@ class End(NamedTuple):
     is_fifo: bool = False
 
 
+FILE_CHANGES = End("a watch on files", False)
+
+
 class Connections:
     def __init__(self, pids: Iterable[int]) -> None:
         self._targets: dict[int, dict[int, str]] = {}
@@ -53,6 +56,8 @@ class Connections:
         target = self._targets.get(pid, {}).get(fd, "")
         if target.startswith("socket:"):
             return self._sockets.get(target, End("a socket", False))
+        if target == "anon_inode:inotify":
+            return FILE_CHANGES
         if target.startswith("anon_inode:"):
             return End("an event", target in _WITHIN_A_PROCESS)
         is_pipe = target.startswith("pipe:")

@@ -18,7 +18,7 @@ from jobtape._schedulers.interface import number_in
 from jobtape._system import linux
 from jobtape._system.host import read_text
 
-PAUSE_S = 0.7
+_PAUSE_S = 0.7
 _STACK_SAMPLES = 3
 _DISK_MAY_TAKE_S = 300.0
 _LAUNCHERS_NAP_S = 2.0
@@ -35,13 +35,16 @@ _RANKS_ON_HOST = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE")
 
 
 class Looker:
-    """Takes an attempt's looks, one at a time. `mask` is applied to all the text that they hold."""
+    """Takes an attempt's looks, one at a time. `mask` is applied to all the text that they hold.
 
-    def __init__(self, pids: Callable[[], list[int]], mask: Callable[[str], str]) -> None:
-        self._pids, self._mask = pids, mask
+    A reply over the network is overdue after `patience_s`, whatever timeout the job has set. Samples are no further
+    apart than that.
+    """
+
+    def __init__(self, pids: Callable[[], list[int]], mask: Callable[[str], str], patience_s: float) -> None:
+        self._pids, self._mask, self._patience_s = pids, mask, patience_s
         self._fingerprint: object = None
-        self._counters: object = None
-        self._unmoved_since = 0.0
+        self._first_seen: dict[tuple[int, int], float] = {}
 
     def look(self, trigger: str, unless_working: bool = False) -> Look | None:
         """Samples the job for some seconds. With `unless_working`, it returns None if /proc alone shows it well."""
@@ -49,7 +52,7 @@ class Looker:
         if not linux.is_available():
             return Look(began_us, 0, trigger, (), notes=("jobtape can look into a job only on Linux",))
         job = _Job(self._pids, trigger == ASKED)
-        job.sample_after(PAUSE_S)
+        job.sample_after(pause_s := min(_PAUSE_S, self._patience_s))
         if unless_working and job.plainly_lives():
             return None
         for _ in range(_STACK_SAMPLES):
@@ -57,10 +60,9 @@ class Looker:
                 process.read_stacks()
             if not all(process.may_be_stuck() for process in job.members()):
                 break
-            job.sample_after(PAUSE_S)
-        if (counters := job.counters()) != self._counters:
-            self._counters, self._unmoved_since = counters, began_at
-        stacks = _merged(list(job.stacks(is_on_disk=began_at > self._unmoved_since + _DISK_MAY_TAKE_S)))
+            job.sample_after(pause_s)
+        self._time_waits(job)
+        stacks = _merged(list(job.stacks()))
         places = [(one.state, one.pids, [frame for frame in one.frames if frame.is_own]) for one in stacks]
         before, self._fingerprint = self._fingerprint, (places, [one.fingerprint for one in job.members()])
         return Look(
@@ -73,6 +75,16 @@ class Looker:
             notes=tuple(dict.fromkeys(map(self._mask, job.notes()))),
             is_repeat=before == self._fingerprint,
         )
+
+    def _time_waits(self, job: "_Job") -> None:
+        """Marks the threads that have gone unwoken for too long, by their counts of sleeps in earlier looks."""
+        before, self._first_seen = self._first_seen, {}
+        for process in job.processes.values():
+            last = process.samples[-1]
+            for tid, thread in last.threads.items():
+                since = self._first_seen[tid, thread.sleeps] = before.get((tid, thread.sleeps), last.time_s)
+                if last.time_s - since > (_DISK_MAY_TAKE_S if thread.state == "D" else self._patience_s):
+                    process.overdue.add(tid)
 
     def _storable(self, stack: Stack, has_frames: bool) -> Stack:
         def clean(text: str) -> str:
@@ -116,14 +128,9 @@ class _Job:
         is_asleep = not self.world_size and all(wait and wait.kind == SLEEP for wait in waits)
         return is_asleep or bool(self._parents_of_change) or any(process.plainly_works() for process in members)
 
-    def counters(self) -> object:
-        """Returns what changes if any thread that waits for a file system gets on."""
-        threads = (one for process in self.processes.values() for one in process.samples[-1].threads.items())
-        return {tid: thread.sleeps for tid, thread in threads if thread.state == "D"}
-
-    def stacks(self, is_on_disk: bool) -> Iterator[Stack]:
+    def stacks(self) -> Iterator[Stack]:
         connections, parents = Connections(self.processes), {one.parent for one in self.processes.values()}
-        doings = {pid: one.conclude(connections, pid in parents, is_on_disk) for pid, one in self.processes.items()}
+        doings = {pid: one.conclude(connections, pid in parents) for pid, one in self.processes.items()}
         for pid in self._parents_of_change:
             if process := self.processes.get(pid):
                 doings[pid] = {process.main: Doing(WORKING, "by starting processes")}

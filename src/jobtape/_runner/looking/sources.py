@@ -69,7 +69,7 @@ def is_polling(frame: StackFrame, may_do_more: bool = False) -> bool:
 
 
 def is_heartbeat(frame: StackFrame) -> bool:
-    """Tells whether a line is in a loop that ends its function, and does nothing but sleep and report."""
+    """Tells whether a line is in an endless loop that its function ends with, and that only sleeps and reports."""
     functions = [node for node in _nodes_of(_text_of(frame.file or "")) if isinstance(node, ast.FunctionDef)]
     loops = (one.body[-1] for one in functions if one.name == frame.function)
     by_name = {one.name: one for one in functions}
@@ -82,10 +82,10 @@ def is_heartbeat(frame: StackFrame) -> bool:
         own = by_name.pop(name := _name_called(node), None)
         return all(map(only_reports, ast.walk(own))) if own else bool(_ONLY_REPORTS.fullmatch(name))
 
-    return any(
-        isinstance(loop, ast.While) and loop.lineno <= (frame.line or 0) and all(map(only_reports, ast.walk(loop)))
-        for loop in loops
-    )
+    loop = next((one for one in loops if one.lineno <= (frame.line or 0) <= (one.end_lineno or 0)), None)
+    if not isinstance(loop, ast.While) or isinstance(loop.test, ast.Compare | ast.BoolOp):
+        return False
+    return all(only_reports(node) and not isinstance(node, ast.Break | ast.Return) for node in ast.walk(loop))
 
 
 def script_of(pid: int) -> str | None:

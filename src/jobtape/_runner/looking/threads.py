@@ -23,7 +23,7 @@ from jobtape._format.looks import (
     StackFrame,
 )
 from jobtape._runner.looking import native_stacks, processes, python_stacks, snapshots, sources
-from jobtape._runner.looking.connections import Connections, is_open_to_others
+from jobtape._runner.looking.connections import FILE_CHANGES, Connections, is_open_to_others
 from jobtape._runner.looking.processes import (
     ACCEPT,
     CHILD,
@@ -95,6 +95,7 @@ class Watched:
         self.rank: int | None = None
         self.python: dict[int, list[StackFrame]] = {}
         self.native: dict[int, list[StackFrame]] = {}
+        self.overdue: set[int] = set()
         self.has_moved = False
         self.fingerprint = self._shared_memory()
         self._is_asked, self._has_read = is_asked, False
@@ -168,11 +169,8 @@ class Watched:
             return False
         return not self.is_busy(main) or bool(self._call_to_ranks(main)) or self._is_polling(main)
 
-    def conclude(self, connections: Connections, has_children: bool, is_on_disk: bool) -> dict[int, Doing]:
-        """Says what each thread does, and leaves out those that are idle.
-
-        It `is_on_disk` if it has not moved for so long that a wait for a file system is no longer work.
-        """
+    def conclude(self, connections: Connections, has_children: bool) -> dict[int, Doing]:
+        """Says what each thread does, and leaves out those that are idle."""
         main, threads = self.main, self.samples[-1].threads
         self.has_moved |= self._shared_memory() != self.fingerprint
         self.fingerprint = hash((self.fingerprint, self._call_stack, threads[main].io_bytes))
@@ -182,8 +180,8 @@ class Watched:
         if not self.may_be_stuck():
             self._read_sleeping(main)
             return {self._worker(): Doing(WORKING)}
-        if in_disk := next((tid for tid, one in threads.items() if one.state == "D"), None):
-            return {in_disk: Doing(ON_DISK, "for a file system") if is_on_disk else Doing(WORKING)}
+        if in_disk := {tid for tid, one in threads.items() if one.state == "D"}:
+            return {min(in_disk): Doing(ON_DISK, "for a file system") if in_disk <= self.overdue else Doing(WORKING)}
         self._read_sleeping(main)
         if call := self._call_to_ranks(main):
             return {main: Doing(ON_RANKS, call)}
@@ -195,7 +193,8 @@ class Watched:
             doings[tid] = self._doing(tid, connections, has_children)
         idle = {tid for tid, doing in doings.items() if self._is_idle(tid, doing)}
         # A main thread that waits for an event, or for its threads, may be leaving the work to a heartbeat.
-        if doings[main].detail in (_FOR_A_LOCK, _FOR_A_QUEUE) or has_children or self.rank is not None:
+        is_on_processes = has_children and doings[main].state == ON_CHILDREN
+        if doings[main].detail in (_FOR_A_LOCK, _FOR_A_QUEUE) or is_on_processes or self.rank is not None:
             idle |= self._heartbeats & doings.keys()
         may_wake = self._expects_signal(doings[main]) or any(self._may_stir(tid, doings[tid]) for tid in idle)
         return {tid: one._replace(may_wake=one.may_wake or may_wake) for tid, one in doings.items() if tid not in idle}
@@ -243,7 +242,7 @@ class Watched:
             self._unwind(tid, state)
 
     def _unwind(self, tid: int, state: snapshots.Snapshot) -> list[native_stacks.NativeFrame]:
-        """Returns a thread's frames. It keeps all but Python's own, and those inside MPI, which differ at each sample."""
+        """Returns a thread's frames. It keeps none of Python's, nor those inside MPI, which differ each time."""
         unwound = native_stacks.unwind(self.pid, state, self.mappings, with_lines=not self.is_python)
         frames = [one.frame for one in unwound]
         calls = [(at, found) for at, one in enumerate(frames) if (found := _MPI_CALL.fullmatch(one.function))]
@@ -292,10 +291,15 @@ class Watched:
         ends = [connections.end_of(self.pid, *one) for one in wait.fds] if wait.kind != FILE_LOCK else []
         if wait.kind == ACCEPT or any(end.is_listening for end in ends):
             return Doing(ON_OUTSIDE, FOR_A_CONNECTION)
+        is_unanswered = tid == self.main and tid in self.overdue and len(ends) == 1 and ends[0].is_tcp
+        if wait.timeout_s is not None and is_unanswered:
+            return Doing(ON_OUTSIDE, "for a reply")  # Such a timeout is for giving up.
         if wait.timeout_s is not None and not is_in(_RETRIES_FOR_EVER):
             return Doing(POLLING) if self._is_polling(tid) else Doing(SLEEPING, wakes_in_s=wait.timeout_s)
         if wait.timeout_s is None and len({_state_of(sample, tid)[1] for sample in self.samples}) > 1:
             return Doing(WORKING)  # Something has woken it.
+        if tid == self.main and FILE_CHANGES in ends:
+            return Doing(POLLING, "for a file to change")
         verb = "to write to" if wait.fds and wait.fds[0][1] else "to read from"
         if outside := next((end for end in ends if not end.is_inside), None):
             return Doing(ON_OUTSIDE, f"{verb} {outside.name}")
