@@ -68,11 +68,10 @@ class Limits(msgspec.Struct, frozen=True):
 
 
 class StallPolicy(msgspec.Struct, frozen=True):
-    """When a silent job is looked at, if ever. Only a user who has asked for looks has them stop a thread."""
+    """When a silent job is looked at, if ever, and whether one that has hung is ended."""
 
     after_s: float | None = 600.0
     kills: bool = False
-    may_attach: bool = False
 
 
 class Settings:
@@ -122,7 +121,7 @@ class Settings:
         kills = self._get("kill_stalled", _parse_switch, False)
         if after_s is None and self._given.get("kill_stalled"):
             raise InvalidArgument("--kill-stalled needs a --stall that is not off")
-        return StallPolicy(after_s, kills, after_s is not None and (kills or self._get("stall", lambda _: True, False)))
+        return StallPolicy(after_s, kills)
 
     def _get(self, name: str, parse: Callable[[Any], T], default: T, from_ray: object = None) -> T:
         variable = f"JOBTAPE_{name.upper()}"

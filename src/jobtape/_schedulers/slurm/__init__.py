@@ -141,7 +141,7 @@ class Slurm(Scheduler):
         cpus = on_node if _is_batch_step(environment) else number_in(environment, "SLURM_CPUS_PER_TASK")
         mib = number_in(environment, "SLURM_MEM_PER_NODE")
         mib = mib or (number_in(environment, "SLURM_MEM_PER_CPU") or 0) * (on_node or 0)
-        start, end = (number_in(environment, f"SLURM_JOB_{name}_TIME") for name in ("START", "END"))
+        start, end = number_in(environment, "SLURM_JOB_START_TIME"), self.end_time_s(environment)
         time_s = end - start if start and end and end > start else None  # Slurm has told these since 23.02.
         return Resources(cpus, mib << 20 or None, number_in(environment, "SLURM_GPUS_ON_NODE"), time_s)
 
