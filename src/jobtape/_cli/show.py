@@ -32,13 +32,14 @@ def show(ref: str, as_json: bool, store: str | None, credentials: str | None) ->
     catalog = open_catalog(store, credentials)
     selection = select(catalog, ref)
     job = selection.job
-    whole = job if selection.is_whole_job else catalog.skimmed_job(job.key) or job
+    whole = job if selection.is_whole_job else selection.unseen or catalog.skimmed_job(job.key) or job
     marks, status = marks_of(catalog, job.name), whole.status
     if as_json:
         print_json(summaries.whole_job_json(job, marks) | summaries.job_json(whole))
         return
     tasks = count_of(sum(status.counts.values()), "task")
-    echo(f"{printable(job.name)}: {coloured(status.state)}, {tasks}, by {printable(whole.origin.user)}")
+    by = f", by {printable(whole.origin.user)}" if whole.origin.user else ""
+    echo(f"{printable(job.name)}: {coloured(status.state)}, {tasks}{by}")
     if whole.open_reason or not status.is_confirmed:
         echo(f"  {'note':<9}{printable(whole.open_reason or f'not confirmed, since {whole.doubt}')}")
     for mark in marks:
@@ -81,10 +82,12 @@ def attempt_facts(tape: StoredTape) -> Iterator[tuple[str, str]]:
     start, status, outcome = tape.start, tape.status, tape.outcome
     if outcome and outcome.message:
         yield "why", outcome.message.splitlines()[-1]
-    yield "command", shlex.join(start.command)
+    if start.command:
+        yield "command", shlex.join(start.command)
     if len(start.values) > 1:
         yield "values", format_values(start.values)
-    yield "folder", start.cwd
+    if start.cwd:
+        yield "folder", start.cwd
     if start.commit:
         yield "commit", start.commit
     yield "host", start.host

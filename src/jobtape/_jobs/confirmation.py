@@ -110,7 +110,7 @@ class _Confirmation:
             job = self._learn(job, submitted, covered, answers)
         job = _with_queued_tasks(job, self._verdicts, covered, self._is_whole)
         if going := [one for one in self._verdicts.going() if any(one.element[:2] == own[:2] for own in covered)]:
-            return job._replace(open_reason=_describe_going(going))
+            return job._replace(open_reason=describe_going(going))
         for one in covered:
             is_listed = any(verdict.element[:2] == one[:2] for verdict in self._verdicts)
             if one.is_rerun and not is_listed and now_us() < one.first.time_us + _LISTED_WITHIN_US:
@@ -250,7 +250,7 @@ def _has_restarted_since(last: Verdict, tape: StoredTape) -> bool:
     return last.report.phase == QUEUED or not is_about(last, tape.start)
 
 
-def _describe_going(going: list[Verdict]) -> str:
+def describe_going(going: list[Verdict]) -> str:
     title, texts = scheduler_named(going[0].scheduler).title, collections.Counter(one.report.text for one in going)
     if going[0].array_index is None:
         return f"{title} says that job {going[0].job_id} is {going[0].report.text}"

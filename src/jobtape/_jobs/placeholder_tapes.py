@@ -27,6 +27,8 @@ from jobtape._store.tape import StoredTape
 if TYPE_CHECKING:
     from jobtape._store.packing import InMemoryTape
 
+NO_TAPE = "it left no tape"
+
 _SCRIPT = "script"
 _OUTPUT_BYTES = 64 * KIB
 _JOBS_SEARCHED = 50
@@ -169,7 +171,7 @@ def superseded(job: StoredJob, verdicts: Verdicts, rerun_id: str) -> dict[int | 
 
 def outcome_of(report: Report, has_started: bool, has_output: bool) -> Outcome:
     lacks_folder = report.verdict == launches.LAUNCH_FAILURE and report.host and not has_output
-    message = "the job's script ended outside what was recorded" if has_started else "it left no tape"
+    message = "the job's script ended outside what was recorded" if has_started else NO_TAPE
     return Outcome(
         states.unrecorded_state(report),
         report.end_us or now_us(),

@@ -46,10 +46,15 @@ class Selection:
 
     `last` is settled once, so that a follower stays with the job that it began on. A selection that `is_followed` asks
     a scheduler less often, and waits longer for its answer. One that `is_skimmed` may only count a whole job's tasks.
+
+    One that is `for_reading` may be of a job that only its scheduler knows. `unseen` is then the whole of that job.
     """
 
-    def __init__(self, catalog: Catalog, ref: Ref, is_followed: bool = False, is_skimmed: bool = False) -> None:
+    def __init__(
+        self, catalog: Catalog, ref: Ref, is_followed: bool = False, is_skimmed: bool = False, for_reading: bool = False
+    ) -> None:
         self.catalog = catalog
+        self.unseen: StoredJob | None = None
         self.ref = ref = ref._replace(job=with_scheduler(catalog, ref.job))
         self._known: list[StoredTape] = []
         if ref.job == LAST:
@@ -62,7 +67,9 @@ class Selection:
             self._job_name, self._element = catalog.newest_name_of(named), None if named[2] is None else named
             if not is_default_name and (holder := holder_of(catalog, named)):
                 self._job_name, self._element = holder, named
-        if is_skimmed and self.is_whole_job:
+        if for_reading and named and (unseen := self._unseen(named)):
+            self.unseen, self.job = unseen, self._narrow(unseen, is_followed)
+        elif is_skimmed and self.is_whole_job:
             self.job = catalog.skimmed_job(keys.key_of(self._job_name)) or catalog.job(self._job_name)
         elif ref.job:
             self.job = self._narrow(self._load(is_followed), is_followed)
@@ -91,6 +98,24 @@ class Selection:
 
     def look_for_new_tapes(self) -> None:
         self.job = self._narrow(self._load(is_followed=True), is_followed=True)
+
+    def _unseen(self, element: Element) -> StoredJob | None:
+        """Returns the job as its scheduler lists it, if it has no tape and some of it has ended."""
+        catalog, (scheduler, job_id, _) = self.catalog, element
+
+        def has_tapes() -> bool:
+            return catalog.check() and any(catalog.backend.walk(keys.job(keys.key_of(self._job_name))))
+
+        if catalog.location.is_export or has_tapes():
+            return None
+        answer = catalog.answers.get(scheduler, [job_id], catalog.answers.usual_patience).get(job_id)
+        if not answer or not answer.inquiries or answer.inquiries[0].id != job_id:
+            return None
+        from jobtape._jobs.unseen_jobs import UnseenJob
+
+        unseen = UnseenJob(element, answer.inquiries)
+        # Its first tape may have come while we were asking.
+        return unseen.job(catalog.backend) if unseen.ended and not has_tapes() else None
 
     def _load(self, is_followed: bool) -> StoredJob:
         job_key, task = keys.key_of(self._job_name), self.ref.task

@@ -9,6 +9,7 @@ from jobtape._base.units import KIB, format_time, to_datetime
 from jobtape._format import gaps
 from jobtape._format.names import STDERR, STDOUT
 from jobtape._format.records import LOST, TAPE_MISSING, Gap
+from jobtape._jobs.placeholder_tapes import NO_TAPE
 from jobtape._jobs.refs import Selection
 from jobtape._reading.following import JobFollower
 from jobtape._reading.merged_reader import MergedReader, Passage, Window
@@ -139,5 +140,9 @@ def finish_tape(tape: StoredTape, window: Window, printer: Printer) -> None:
     outcome = tape.outcome
     if tape.state == LOST:
         printer.notify(loss_notice(tape))
+    elif outcome and not outcome.started and outcome.message == NO_TAPE and tape.start.host:
+        has_output = any(tape.extent(name).size for name in tape.stream_names())
+        shown = "so this is the end of its output file" if has_output else "and its output file is empty or not found"
+        printer.notify(f"{tape.ref} was not recorded, {shown}")
     elif outcome and not outcome.started:
         printer.notify(f"{tape.ref} never started: {outcome.message}")

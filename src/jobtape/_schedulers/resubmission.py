@@ -32,6 +32,7 @@ class Submission(NamedTuple):
 
     With no `path`, the options or the arguments hold the script. `digest` is of the text that ran. `checks` are on the
     variables that it read, and `values` has the job's whole environment. `caveat` says what could not be looked up.
+    `unshown` has the options that the job seems to have needed, and whose values nothing has kept.
     """
 
     folder: str
@@ -42,6 +43,7 @@ class Submission(NamedTuple):
     checks: Mapping[str, str] | None = None
     values: Mapping[str, str] | None = None
     caveat: str | None = None
+    unshown: Sequence[str] = ()
 
 
 class Command(NamedTuple):
@@ -117,6 +119,12 @@ class Resubmitter(abc.ABC):
     def words_of(self, options: Iterable[Option]) -> list[str]:
         return [word for option in options for word in (option.flag, *option.values)]
 
+    def check_options(self, submission: Submission) -> None:
+        """Raises Unrecoverable for an option that is `unshown`, unless the script or `redo` now gives it."""
+        if lost := [flag for flag in submission.unshown if not self.in_force(submission, flag)]:
+            problem = f"the job may have needed {' and '.join(lost)}, which {self.scheduler.title} has not kept"
+            raise Unrecoverable(problem, self.as_typed(submission))
+
     def key_of(self, option: Option) -> str:
         """Returns what options have in common if one overrides the other."""
         return option.flag
@@ -169,6 +177,11 @@ def resubmitter_for(scheduler: str) -> Resubmitter:
     """Loads a scheduler's Resubmitter. Raises Refused if this host cannot submit to it."""
     resubmitter: Resubmitter = importlib.import_module(f"{__package__}.{scheduler}.resubmit").connect()
     return resubmitter
+
+
+def caveat_on(reason: str, flags: str) -> str:
+    """Tells the user which options a rerun may lack, and how to give them."""
+    return f"{reason}, so the rerun lacks any {flags} that was typed there; to add one, use --engine-arg"
 
 
 def check_owner(job_id: str, user: str | None) -> None:

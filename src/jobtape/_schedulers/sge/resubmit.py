@@ -19,6 +19,7 @@ from jobtape._schedulers.resubmission import (
     Resubmitter,
     Submission,
     Unrecoverable,
+    caveat_on,
     check_owner,
     check_succeeded,
 )
@@ -90,7 +91,8 @@ class GridEngineResubmitter(Resubmitter):
         submission = self.not_left_to_script(
             Submission(note.folder, note.path, options, note.arguments), note.directives
         )
-        return self._without_scripts_variables(submission, note)._replace(digest=note.digest)
+        caveat = caveat_on("Grid Engine keeps no command line", "-tc, -p, -r, or other option that no tape shows")
+        return self._without_scripts_variables(submission, note)._replace(digest=note.digest, caveat=caveat)
 
     def exports(self, options: Sequence[Option]) -> list[str]:
         named = (value for option in options if option.flag == "-v" for value in option.values)

@@ -10,6 +10,7 @@ _SET_BY_GRID_ENGINE = (
     r"ARC|ENVIRONMENT|HOME|HOSTNAME|LOGNAME|PATH|QUEUE|RESTARTED|SHELL|TERM|TMP|TMPDIR|TZ|USER"
 )
 _OF_A_WHOLE_SHELL = {"PWD", "SHLVL", "_"}
+_MAIL_BITS = {"a": 1 << 18, "b": 1 << 19, "e": 1 << 20, "s": 1 << 22}
 
 
 def options_in(folder: str) -> list[str] | None:
@@ -25,6 +26,10 @@ def options_in(folder: str) -> list[str] | None:
     for flag, stream in (("-i", "stdin"), ("-o", "stdout"), ("-e", "stderr"))[: 3 - is_merged]:
         if (path := config[f"{stream}_path"]) != (os.devnull if flag == "-i" else config["cwd"]):
             options += [flag, path]
+    options += ["-notify"] if config.get("notify", "0") != "0" else []
+    bits = int(text) if (text := config.get("mail_options", "")).isdecimal() else 0
+    if occasions := "".join(letter for letter, bit in _MAIL_BITS.items() if bits & bit):
+        options += ["-m", occasions, *(["-M", config["mail_list"]] if config.get("mail_list") else [])]
     names = sorted(name for name in environment if not re.fullmatch(_SET_BY_GRID_ENGINE, name))
     if not _OF_A_WHOLE_SHELL.isdisjoint(names):
         return [*options, "-V"]

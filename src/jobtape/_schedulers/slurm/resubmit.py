@@ -25,6 +25,7 @@ from jobtape._schedulers.resubmission import (
     Resubmitter,
     Submission,
     Unrecoverable,
+    caveat_on,
     check_owner,
     check_succeeded,
 )
@@ -216,7 +217,7 @@ class SlurmResubmitter(Resubmitter):
             submission = submission._replace(path=self._script_from_stdin(submission.folder, old, note))
         elif not (self.text_of(submission) or "").startswith("#!"):
             problem = "Slurm's record has no quotes, and the word that seems to name the script names none here"
-            raise Unrecoverable(problem, _likely(words))
+            raise Unrecoverable(problem, _likely(self._requoted(words, submission.folder)))
         else:
             submission = self._with_arguments(submission, operands[1:], note)
         has_moved = has_moved or bool(self.in_force(submission, "--chdir"))
@@ -225,6 +226,15 @@ class SlurmResubmitter(Resubmitter):
             raise Unrecoverable("Slurm does not say where a job with --chdir was submitted", _likely(words))
         moved = [f"--chdir={work_dir}"] if has_moved and not folder else []
         return submission._replace(options=self.overridden(submission.options, moved))
+
+    def _requoted(self, words: list[str], folder: str) -> list[str]:
+        """Joins each stray word before the script to the option's value that it follows, if any word is a script."""
+        joined = list(words)
+        while (operands := self.parse(joined)[1]) and (at := len(joined) - len(operands)):
+            if (job_script.read_script(os.path.join(folder, operands[0])) or "").startswith("#!"):
+                return joined
+            joined[at - 1 : at + 1] = [" ".join(joined[at - 1 : at + 1])]
+        return words
 
     def _from_controller(
         self,
@@ -252,8 +262,9 @@ class SlurmResubmitter(Resubmitter):
             # Some versions show no arguments, so their absence proves nothing.
             submission = self._with_arguments(submission, words or None, note)
         submission = self.not_left_to_script(submission, job_script.directives_in(old, self.scheduler))
+        flags = "--signal, --open-mode, or other option that scontrol does not show"
         return self._without_usual(submission)._replace(
-            caveat="Slurm has no record of the command line, so the options are those that it shows for the job"
+            caveat=caveat_on("Slurm has no record of the command line", flags), unshown=self._signal_of(submission)
         )
 
     def _from_tapes(self, note: JobScript, start: Start) -> Submission:
@@ -270,9 +281,15 @@ class SlurmResubmitter(Resubmitter):
         if not is_usual and old.isdisjoint(("--output", "--error", "--chdir")):
             likely = self.as_typed(submission)
             raise Unrecoverable("Slurm has forgotten the --output or the --chdir that the job was given", likely)
+        flags = "--time, " * (not has.time_s) + "--constraint, --exclusive, or other option that no tape shows"
         return self._without_usual(self.not_left_to_script(submission, note.directives))._replace(
-            caveat="Slurm has forgotten the job, so the options are its script's and those that its tapes show"
+            caveat=caveat_on("Slurm has forgotten the job's command line", flags),
+            unshown=["--time", *self._signal_of(submission)],
         )
+
+    def _signal_of(self, submission: Submission) -> list[str]:
+        """Returns --signal if the script waits for a warning, which only that option would send."""
+        return ["--signal"] if re.search(r"(?m)^(?!\s*#).*\b(?:SIG)?USR[12]\b", self.text_of(submission) or "") else []
 
     def _without_usual(self, submission: Submission) -> Submission:
         """Drops the options that say only what would hold anyway."""
