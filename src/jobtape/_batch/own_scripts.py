@@ -19,16 +19,17 @@ from jobtape._batch.host_survey import survey
 from jobtape._format import keys, ranges, records
 from jobtape._format.launches import COMPLETED, ENDED, Element, Resources
 from jobtape._format.names import new_id
-from jobtape._format.records import CANCELLED, FAILED, LOST, RUNNING, SUCCEEDED, JobScript, Start
+from jobtape._format.records import CANCELLED, FAILED, LOST, RUNNING, SUCCEEDED, JobScript
 from jobtape._format.reruns import Rerun
 from jobtape._jobs import placeholder_tapes
 from jobtape._jobs.catalog import Catalog
-from jobtape._jobs.job import StoredJob, StoredTask, assemble
+from jobtape._jobs.job import StoredJob, StoredTask
 from jobtape._jobs.placeholder_tapes import is_placeholder
 from jobtape._jobs.scheduler_answers import Answer, Patience
 from jobtape._jobs.scheduler_ids import jobs_holding
 from jobtape._jobs.scheduler_verdicts import is_same_job, verdict_of
-from jobtape._jobs.verdict_pages import Verdicts, default_name_of, element_of, label_of
+from jobtape._jobs.unseen_jobs import UnseenJob
+from jobtape._jobs.verdict_pages import Verdicts, element_of, label_of
 from jobtape._schedulers import engine_named, job_script, scheduler_named
 from jobtape._schedulers.interface import Unanswered
 from jobtape._schedulers.resubmission import ALL, Command, Submission, Unrecoverable, resubmitter_for
@@ -75,27 +76,14 @@ def unseen_job(catalog: Catalog, element: Element) -> Target:
     if inquiries[0].id != job_id:
         whole = label_of((scheduler, inquiries[0].id, inquiries[0].array_index))
         raise InvalidArgument(f"{job_id} is one element of an array; write {whole}")
-    name, verdicts = default_name_of(element), [verdict_of(scheduler, inquiry) for inquiry in inquiries]
-    began_us = min(verdict.report.submit_us or now_us() for verdict in verdicts)
-    sibling = Start("", name, "", "run", host.user_name(), "", began_us, [], "", [])
-    ended = [(one, inquiry) for one, inquiry in zip(verdicts, inquiries, strict=True) if one.report.phase == ENDED]
-
-    def unstored(secrets: Sequence[bytes]) -> list[InMemoryTape]:
-        tasks = (placeholder_tapes.task_name(sibling, verdict.array_index) for verdict, _ in ended)
-        return [
-            placeholder_tapes.make_placeholder(verdict, sibling, task, [], inquiry.output_paths, secrets)
-            for task, (verdict, inquiry) in zip(tasks, ended, strict=True)
-        ]
-
-    if not ended:
-        raise Refused(f"no part of {label_of(element)} has ended yet: {verdicts[0].report.text}")
-    known = Verdicts(catalog.backend, keys.key_of(name))
-    known.learn(verdicts)
-    job = assemble(keys.key_of(name), list(map(placeholder_tapes.readable, unstored(()))), None, known, True)
-    named = None if element[2] is None else [task for task in job.tasks if task.is_of(element)]
+    unseen = UnseenJob((scheduler, job_id, None), inquiries, host.user_name())
+    if not unseen.ended:
+        raise Refused(f"no part of {label_of(element)} has ended yet: {inquiries[0].report.text}")
+    job = unseen.job(catalog.backend)
+    named = None if element[2] is None else [task for task in job.tasks if task.attempts and task.is_of(element)]
     if named == []:
         raise NotFound(f"{label_of(element)} has not ended, or is no element of that array")
-    return Target(job, named, unstored)
+    return Target(job, named, unseen.tapes)
 
 
 class Redo:
@@ -120,6 +108,7 @@ class Redo:
             self._submission, self._text = submission, self._script_of(submission)
             if not request.submit:
                 self._check_inputs()
+                self._resubmitter.check_options(submission)
         except Unrecoverable as error:
             likely = _masked(error.likely) if error.likely else self._resubmitter.example
             advice = f"to say how it was submitted, add: --submit {shlex.quote(str(likely))}"

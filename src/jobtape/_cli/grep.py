@@ -96,7 +96,7 @@ def grep(
     has_context = (before, after) != (None, None) and not only_matching
     detail = Detail.ANY if names_only else Detail.COUNT if count else Detail.SPANS if has_context else Detail.TEXT
     catalog = open_catalog(store, credentials)
-    named = [select(catalog, ref).job for ref in refs]
+    named = [select(catalog, ref, for_reading=True).job for ref in refs]
     with_labels = names_only or sum(len(job.tapes) for job in named) != 1
     printer = _MatchPrinter(with_separators=has_context)
     report = _GrepReport(

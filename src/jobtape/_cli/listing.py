@@ -84,7 +84,7 @@ def ls(
         raise InvalidArgument("--since lists jobs, and not a job's tasks; leave the job out")
     catalog, job = open_store_of(job, store, credentials)
     if job is not None:
-        found = select(catalog, job, is_skimmed=True).job
+        found = select(catalog, job, is_skimmed=True, for_reading=True).job
         if found.scheduler_note:
             say(found.scheduler_note)
         if found.status.lacks_driver:

@@ -58,7 +58,8 @@ def logs(
     It prints each task's newest attempt, raw, with its streams interleaved. Gaps are told on stderr.
     """
     catalog = open_catalog(store, credentials)
-    selection = _select_when_recorded(catalog, ref) if follow else select(catalog, ref)
+    selection = _select_when_recorded(catalog, ref) if follow else select(catalog, ref, for_reading=True)
+    follow = follow and not selection.unseen
     times = [find_time(text, selection.newest, say) for text in (since, until)]
     moments = [find_moment(catalog, selection.job.name, when) for when in times]
     _check_streams(selection.newest, streams, follow)
@@ -86,11 +87,11 @@ def _select_when_recorded(catalog: Catalog, ref: str) -> Selection:
         return select(catalog, ref)
     except NotRecorded as error:
         if error.has_ended:
-            raise
+            return select(catalog, ref, for_reading=True)
         say(f"{error}; waiting for it")
     waiter = Waiter(catalog, [parse_ref(ref)], Outage(say))
     waiter.wait_until(lambda: all(isinstance(one, NotRecorded) and one.has_ended for one in waiter.missing.values()))
-    return select(catalog, ref)
+    return select(catalog, ref, for_reading=True)
 
 
 def _may_become_ready(selection: Selection) -> bool:

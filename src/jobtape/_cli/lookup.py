@@ -16,10 +16,13 @@ from jobtape._store.tape import StoredTape
 _JOBS_COMPLETED = 100
 
 
-def select(catalog: Catalog, text: str, is_skimmed: bool = False) -> Selection:
+def select(catalog: Catalog, text: str, is_skimmed: bool = False, for_reading: bool = False) -> Selection:
     """Returns what a REF names. If the REF was `last`, it tells the user which job that is."""
     ref = parse_ref(text)
-    selection = Selection(catalog, ref, is_skimmed=is_skimmed)
+    selection = Selection(catalog, ref, is_skimmed=is_skimmed, for_reading=for_reading)
+    if selection.unseen:
+        source = "its scheduler's list, and the last 64 KiB of each output file"
+        say(f"{selection.unseen.name} has no tape in this store, so this is from {source}")
     if ref.job == LAST:
         say(f"last is {selection.job.name}")
     return selection

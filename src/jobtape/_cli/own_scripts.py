@@ -76,7 +76,14 @@ def redo_own_scripts(
     if detach:
         click.echo("\n".join(redo.job.name for redo in redos))
         return 0
-    return max(_wait(Catalog(catalog.location), target, store) for target in targets)
+    statuses = []
+    for target, redo in zip(targets, redos, strict=True):
+        if redo.commands or not target.unstored:
+            statuses.append(_wait(Catalog(catalog.location), target, store))
+        else:  # It was never recorded and nothing was submitted, so the store has nothing to wait on.
+            is_sure = all(task.state == SUCCEEDED for task in target.named or target.job.tasks)
+            statuses.append(0 if is_sure and (target.named or not target.job.doubt) else EXIT_NOT_CONFIRMED)
+    return max(statuses)
 
 
 def _target(catalog: Catalog, text: str) -> Target | None:

@@ -30,7 +30,7 @@ _ATTEMPTS_IN_FULL = 4
 def show(ref: str, as_json: bool, store: str | None, credentials: str | None) -> None:
     """Show tasks, attempts, hosts, times, memory and streams."""
     catalog = open_catalog(store, credentials)
-    selection = select(catalog, ref)
+    selection = select(catalog, ref, for_reading=True)
     job = selection.job
     whole = job if selection.is_whole_job else selection.unseen or catalog.skimmed_job(job.key) or job
     marks, status = marks_of(catalog, job.name), whole.status

@@ -14,6 +14,7 @@ scheduler_answers   asks the scheduler, and reuses what it said
 scheduler_verdicts  turns an answer into a verdict on each run
 verdict_pages       stores the verdicts
 placeholder_tapes   makes a tape for each part of such a job that failed and left none
+unseen_jobs         makes a job out of what a scheduler says of one that left no tape
 recent_jobs         a user's jobs of some time, with those that only a scheduler knows
 summaries           the rows and the JSON that describe jobs, tasks and attempts
 earlier_runs        finds a user's earlier runs of a program

@@ -14,7 +14,7 @@ from jobtape._base.settings import Location, Settings, default_store
 from jobtape._base.text import say
 from jobtape._base.units import SECOND_US, now_us
 from jobtape._format import keys, records
-from jobtape._format.launches import ENDED, LAUNCH_FAILURE, Element
+from jobtape._format.launches import COMPLETED, ENDED, LAUNCH_FAILURE, Element
 from jobtape._format.names import LAST, names_in_turn, time_of_id
 from jobtape._format.records import FORMAT_VERSION, Start
 from jobtape._jobs.job import StoredJob, assemble
@@ -203,9 +203,12 @@ class Catalog:
             return  # Its tape came while we were asking.
         if not reports:
             raise NotRecorded(f"{name} has no tape here, and {title} lists no such element of job {job_id}", True)
-        how = "cannot start" if reports[0].verdict == LAUNCH_FAILURE else "has ended"
+        worst = next((report for report in reports if report.verdict != COMPLETED), reports[0])
+        alike = sum(report.text == worst.text for report in reports)
+        text = worst.text + (f", in {alike} of {len(reports)} elements" if alike < len(reports) else "")
+        how = "cannot start" if worst.verdict == LAUNCH_FAILURE else "has ended"
         advice = f"to see why: jobtape why {label_of(element)}"
-        raise NotRecorded(f"{name} {how} ({reports[0].text}), and has no tape here; {advice}", True)
+        raise NotRecorded(f"{name} {how} ({text}), and has no tape here; {advice}", True)
 
     def newest_name_of(self, element: Element) -> str:
         """Returns the default name of the newest job that has had a scheduler's id.
