@@ -1,0 +1,76 @@
+"""Starts the notifier that follows a job, and lets it go. This is all that a job's own process does for `--notify`.
+
+The URLs reach the notifier through a pipe, so they are in no command line and no file.
+"""
+
+import contextlib
+import os
+import select
+
+import msgspec
+
+from jobtape._base.settings import Location, NotifyPolicy
+from jobtape._base.text import say
+from jobtape._format.records import Start
+from jobtape._schedulers.placement import find_placement
+from jobtape._system import own_processes
+
+SENDING = b"\0"
+"""What a notifier writes when it waits only for a service. Any other output is a complaint for the user."""
+
+_PREPARES_WITHIN_S = 10.0
+_SERVICE_GRACE_S = 2.0
+
+
+class Order(msgspec.Struct, frozen=True):
+    """What a notifier is to follow. With a `start`, it is inside the job, and speaks for that attempt."""
+
+    location: Location
+    store_flag: str
+    policy: NotifyPolicy
+    job: str
+    start: Start | None = None
+
+
+class NotifierLink:
+    """If no notifier can be started, the user is told, and the job goes on."""
+
+    def __init__(self, order: Order) -> None:
+        self._fds: list[int] = []
+        try:
+            self._fds += os.pipe()
+            self._fds += os.pipe()
+            theirs, self._orders, self._replies, their_replies = self._fds
+            own_processes.spawn_helper(own_processes.python_command("jobtape._notify.notifier"), theirs, their_replies)
+            self._close(theirs, their_replies)
+            os.write(self._orders, msgspec.json.encode(order) + b"\n")
+        except OSError as error:
+            self._close(*self._fds)
+            say(f"cannot start the notifier: {error.strerror}")
+
+    def let_go(self) -> None:
+        """Has the notifier look at the job now, and leaves it to go on alone.
+
+        A scheduler or a container kills it once this process has gone, so there it first gets a moment to send.
+        """
+        if not self._fds:
+            return
+        with contextlib.suppress(OSError):
+            os.write(self._orders, b"\n")  # A forked child of ours may hold the pipe open.
+        is_doomed = find_placement(os.environ) is not None or os.getpid() == 1
+        said = self._read(_PREPARES_WITHIN_S if is_doomed else 0)
+        if is_doomed and said and not said.strip(SENDING):
+            said = self._read(_SERVICE_GRACE_S)
+        if complaint := said.replace(SENDING, b"").decode(errors="replace").partition("\n")[0]:
+            say(complaint)
+        self._close(*self._fds)
+
+    def _read(self, timeout_s: float) -> bytes:
+        poll = select.poll()
+        poll.register(self._replies, select.POLLIN)
+        return os.read(self._replies, 4096) if poll.poll(timeout_s * 1000) else b""
+
+    def _close(self, *fds: int) -> None:
+        for fd in fds:
+            self._fds.remove(fd)
+            os.close(fd)

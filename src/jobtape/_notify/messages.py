@@ -1,0 +1,85 @@
+"""The text of a message. Names and output are masked, and cannot mention anyone or make a link."""
+
+import re
+import shlex
+from typing import NamedTuple
+
+from jobtape._base.errors import InvalidArgument
+from jobtape._base.text import printable
+from jobtape._base.units import SECOND_US, format_duration
+from jobtape._diagnosis.findings import Finding
+from jobtape._diagnosis.review import THOROUGH, describe_share, review_of
+from jobtape._diagnosis.rules import load_built_in, load_rules
+from jobtape._format.records import CANCELLED, FAILED, HUNG, LOST, SUCCEEDED
+from jobtape._jobs.confirmation import is_script
+from jobtape._jobs.verdict_pages import plain_placement
+from jobtape._notify.events import STRANDED, Event
+from jobtape._secrets import detection
+
+_FINDINGS_TOLD, _HOSTS_NAMED = 3, 8
+_TITLE_CHARS, _NAME_CHARS, _LINE_CHARS = 100, 40, 240
+_BREAK = "\u200b"  # It is a space of no width.
+# Chat services act on @all, <!channel>, <#room>, [text](target), `code` fences and bare URLs, even in plain text.
+_ACTIVE = re.compile(r"@(?=\S)|<(?=[!@#/]|\w+[:|])|\](?=\()|:(?=//)|`(?=`)|&(?=#?\w+;)")
+
+
+class Message(NamedTuple):
+    """`kind` is the event's, which a service may show as a colour."""
+
+    title: str
+    body: str
+    kind: str
+
+
+def message_about(event: Event, store_flag: str) -> Message:
+    """Words an event. A failure that turns out to be the user's own cancel gets the kind of one."""
+    job, kind, lines = event.job, event.kind, []
+    if event.is_trouble:
+        try:
+            rulebook = load_rules()
+        except InvalidArgument:
+            rulebook = load_built_in()
+        review = review_of(job, rulebook, THOROUGH)
+        findings = [one for one in review.findings if one.cause != CANCELLED]
+        kind = CANCELLED if review.findings and not findings else kind
+        for finding in findings[:_FINDINGS_TOLD]:
+            lines += [*_lines_about(finding, describe_share(review, finding)), ""]
+        if len(findings) > _FINDINGS_TOLD:
+            lines += [f"And {len(findings) - _FINDINGS_TOLD} more kinds of failure.", ""]
+    counts = ", ".join(f"{count:,} {state}" for state, count in job.status.counts.items())
+    took = format_duration(max(0, job.end_us - job.start_us) / SECOND_US)
+    lines.append(f"Tasks: {counts}, after {took}." + " jobtape did not record it." * (not job.stored))
+    if job.stored and job.stored.doubt:
+        lines.append(f"That is not confirmed: {job.stored.doubt}.")
+    label, command = ("Carry on", "wait") if kind == STRANDED else ("More", "why" if event.is_trouble else "logs")
+    command = command if job.stored else "why"
+    more = f"{label}: jobtape {command} {_inert(shlex.quote(job.name), 4 * _LINE_CHARS)}{store_flag}"
+    title = f"{_inert(job.name, _TITLE_CHARS)} ({_inert(job.title, _NAME_CHARS)}) {_verb(event, kind)}"
+    return Message(title, "\n".join([*(_inert(line, _LINE_CHARS) for line in lines), more]), kind)
+
+
+def _verb(event: Event, kind: str) -> str:
+    stored = event.job.stored
+    if kind == SUCCEEDED and stored and not stored.ledger and not stored.is_closed:
+        is_scheduled = any(plain_placement(tape.start) for tape in stored.tapes)
+        if stored.doubt or (is_scheduled and not any(map(is_script, stored.tapes))):
+            return "succeeded, as far as it is recorded"
+    if kind == FAILED and event.job.status.state == LOST:
+        return "was lost"
+    return {HUNG: "hangs", STRANDED: "has no driver", CANCELLED: "was cancelled"}.get(kind, kind)
+
+
+def _lines_about(finding: Finding, share: str) -> list[str]:
+    quotes = [one.text.strip() for one in finding.evidence[:1] if one.text.strip() not in finding.summary]
+    hosts = ", ".join(finding.hosts[:_HOSTS_NAMED])
+    hosts += f" and {len(finding.hosts) - _HOSTS_NAMED} more" * (len(finding.hosts) > _HOSTS_NAMED)
+    where = ", ".join(filter(None, (share, hosts and f"on {hosts}")))
+    lines = [f"{finding.cause}: {finding.summary}", *(f"> {quote}" for quote in quotes), where[:1].upper() + where[1:]]
+    return list(filter(None, (*lines, finding.advice and f"Next: {finding.advice}")))
+
+
+def _inert(text: str, most_chars: int) -> str:
+    """Masks text again, since a file that jobtape never recorded has its secrets still, and makes it one plain line."""
+    line = printable(detection.mask_url(detection.own_masker().mask_text(text)).expandtabs(1))
+    line = line if len(line) <= most_chars else line[: most_chars - 1] + "…"
+    return _ACTIVE.sub(rf"\g<0>{_BREAK}", line)
