@@ -18,6 +18,8 @@ CLOUDS = {"s3": S3, "s3a": S3, "gs": GCS, "az": AZURE, "azure": AZURE, "abfs": A
 
 S3_ENDPOINT_VARIABLES = ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT")
 
+NOTIFY_VARIABLE = "JOBTAPE_NOTIFY"
+
 _FROM_ENVIRONMENT = (
     "store",
     "credentials",
@@ -29,6 +31,8 @@ _FROM_ENVIRONMENT = (
     "ship_every",
     "stall",
     "kill_stalled",
+    "notify",
+    "notify_on",
 )
 _FROM_CONFIG = (*_FROM_ENVIRONMENT, "segment_size")
 _RAYS_USUAL_BACKUPS = 5
@@ -72,6 +76,13 @@ class StallPolicy(msgspec.Struct, frozen=True):
 
     after_s: float | None = 600.0
     kills: bool = False
+
+
+class NotifyPolicy(msgspec.Struct, frozen=True):
+    """Where messages go, and whether every end gets one or only a failure or a hang. The URLs are secrets."""
+
+    urls: tuple[str, ...] = ()
+    tells_of_end: bool = False
 
 
 class Settings:
@@ -122,6 +133,9 @@ class Settings:
         if after_s is None and self._given.get("kill_stalled"):
             raise InvalidArgument("--kill-stalled needs a --stall that is not off")
         return StallPolicy(after_s, kills)
+
+    def notify(self) -> NotifyPolicy:
+        return NotifyPolicy(self._get("notify", _parse_urls, ()), self._get("notify_on", _parse_notify_on, False))
 
     def _get(self, name: str, parse: Callable[[Any], T], default: T, from_ray: object = None) -> T:
         variable = f"JOBTAPE_{name.upper()}"
@@ -262,6 +276,23 @@ def _parse_keep(value: str | int) -> int | None:
 
 def _parse_stall(value: Any) -> float | None:
     return None if value is False or str(value).strip().lower() == "off" else parse_positive_duration(value)
+
+
+def _parse_urls(value: object) -> tuple[str, ...]:
+    """Reads `off`, or URLs that a list or spaces keep apart. Its errors never quote the value."""
+    texts = value if isinstance(value, list | tuple) else [value]
+    urls = [url for text in texts for url in (text.split() if isinstance(text, str) else [""])]
+    if value is False or [url.lower() for url in urls] == ["off"]:
+        return ()
+    if not all(is_utf8(url) and url.partition("://")[0].isalnum() and "://" in url for url in urls):
+        raise InvalidArgument("that is not a URL such as ntfy://TOPIC; see appriseit.com for each service's")
+    return tuple(dict.fromkeys(urls))
+
+
+def _parse_notify_on(value: object) -> bool:
+    if value not in ("failure", "end"):
+        raise InvalidArgument("it must be failure or end")  # The value may be a misplaced URL.
+    return value == "end"
 
 
 def _parse_switch(value: object) -> bool:

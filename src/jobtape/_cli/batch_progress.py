@@ -16,6 +16,7 @@ from jobtape._base.text import printable, say
 from jobtape._base.units import count_of
 from jobtape._batch.client import create_single_task, drive_with_output, start_detached
 from jobtape._batch.driver.driver import Driver
+from jobtape._cli.notifying import notifying
 from jobtape._format.records import CANCELLED, FAILED, HUNG, LOST, OUT_OF_TIME, PENDING, RUNNING, STATES, SUCCEEDED
 from jobtape._jobs.catalog import Catalog
 from jobtape._runner.outcomes import EXIT_OWN_FAILURE, EXIT_TIME_LIMIT
@@ -31,8 +32,11 @@ def drive(
 
     With `show`, the tasks' output takes the place of the progress bar.
     """
-    if detach:
-        return drive_in_background(driver, catalog)
+    with notifying(catalog.location, [driver.batch.job]):
+        return drive_in_background(driver, catalog) if detach else _drive_here(driver, catalog, store, named, show)
+
+
+def _drive_here(driver: Driver, catalog: Catalog, store: str | None, named: Collection[int], show: bool) -> int:
     was_interrupted, is_whole = cancel_on_ctrl_c(driver), True
     if show:
         from jobtape._cli.shown_output import drive_and_show
@@ -145,10 +149,11 @@ def run_on_engine(command: Sequence[str], detach: bool, options: dict[str, Any])
     except Error as error:
         say(str(error))
         return EXIT_OWN_FAILURE
-    if detach:
-        return drive_in_background(driver, Catalog(plan.config.location)) and EXIT_OWN_FAILURE
-    was_interrupted = cancel_on_ctrl_c(driver)
-    is_whole = drive_with_output(plan, driver)
+    with notifying(plan.config.location, [driver.batch.job]):
+        if detach:
+            return drive_in_background(driver, Catalog(plan.config.location)) and EXIT_OWN_FAILURE
+        was_interrupted = cancel_on_ctrl_c(driver)
+        is_whole = drive_with_output(plan, driver)
     if was_interrupted():
         return -signal.SIGINT
     return _final_status(driver, options["store"], bool(options["quiet"])) or (0 if is_whole else EXIT_OWN_FAILURE)

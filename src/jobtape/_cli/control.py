@@ -14,7 +14,8 @@ from jobtape._base.settings import parse_from
 from jobtape._base.text import say
 from jobtape._base.units import count_of, parse_duration
 from jobtape._cli.lookup import complete_ref, select
-from jobtape._cli.options import store_options, whole_number
+from jobtape._cli.notifying import notifying, read_policy
+from jobtape._cli.options import notify_options, store_options, whole_number
 from jobtape._format import ranges
 from jobtape._format.batches import EXECUTOR, Halt
 from jobtape._format.names import LAST
@@ -40,6 +41,7 @@ EXIT_NOT_CONFIRMED = 3
 @click.option("--ready", is_flag=True, help="Only until each task's --ready pattern has matched.")
 @click.option("--count", metavar="N", type=whole_number(1), default=1, help="Also wait until there are N tasks.")
 @click.option("--timeout", metavar="DURATION", help="Give up after this long, and exit 124.")
+@notify_options
 @store_options
 def wait(
     refs: tuple[str, ...], ready: bool, count: int, timeout: str | None, store: str | None, credentials: str | None
@@ -50,6 +52,7 @@ def wait(
     on. Exits 1 if a task fails, or ends before it is ready. For the whole of a scheduler's job it waits
     for the scheduler's word too, and exits 3 if every tape succeeded but that word cannot be had.
     """
+    read_policy()
     timeout_s = float("inf") if timeout is None else parse_from("--timeout", parse_duration, timeout)
     catalog = open_catalog(store, credentials)
     parsed = [parse_ref(text) for text in refs]
@@ -97,7 +100,10 @@ def wait(
         return not pending() or (ready and bool(failed() or never_coming()))
 
     first_s = min(timeout_s, _MENTION_MISSING_AFTER_S)
-    if not waiter.wait_until(is_settled, first_s):
+    has_settled = waiter.wait_until(is_settled, first_s)
+    names = [*(selection.job.name for selection in waiter.selections), *(ref.job for ref in waiter.missing)]
+    click.get_current_context().with_resource(notifying(catalog.location, names))
+    if not has_settled:
         for why in map(str, waiter.missing.values()):
             say(f"{why}{' Waiting for it.' if why.endswith('?') else '; waiting for it'}")
         for note in holdups():

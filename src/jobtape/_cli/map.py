@@ -27,12 +27,14 @@ from jobtape._batch.private.manifest import BatchOptions
 from jobtape._batch.replanning import KIND, Replan, Request
 from jobtape._cli.batch_progress import drive
 from jobtape._cli.lookup import complete_ref, select
+from jobtape._cli.notifying import read_policy
 from jobtape._cli.options import (
     CommandWithHeadings,
     batch_options,
     detach_option,
     engine_options,
     input_options,
+    notify_options,
     process_options,
     stall_options,
     store_options,
@@ -70,6 +72,7 @@ _PARALLELS_SEPARATORS = {
 @process_options
 @tape_options
 @input_options
+@notify_options
 @store_options
 @click.argument("words", nargs=-1, required=True, type=click.UNPROCESSED, metavar="-- CMD... [::: VALUE...]...")
 def map(
@@ -102,6 +105,7 @@ def map(
 
     Output is recorded: --show or `jobtape logs` prints it. Exits 1 if any task has not succeeded.
     """
+    read_policy()
     gc.set_threshold(50_000, 20, 20)  # A long table is millions of objects, and few of them are garbage.
     if show and detach:
         raise InvalidArgument("--show prints the output here, and --detach leaves; choose one")
@@ -220,6 +224,7 @@ def _print_plan(request: Request, replan: Replan | None) -> None:
 @engine_options
 @batch_options
 @stall_options
+@notify_options
 @store_options
 def redo(
     refs: tuple[str, ...],
@@ -240,6 +245,7 @@ def redo(
     """
     from jobtape._cli.own_scripts import own_scripts_among, redo_own_scripts
 
+    read_policy()
     catalog = open_catalog(store, credentials)
     if scripts := own_scripts_among(catalog, refs):
         return redo_own_scripts(catalog, scripts, submit, dry_run, detach, store, options)

@@ -22,6 +22,12 @@ if TYPE_CHECKING:
 _RANKS_THAT_WATCH = 4
 
 
+def given_settings() -> Settings:
+    """Returns the settings, with this command's `--notify` and `--notify-on`."""
+    meta = click.get_current_context().meta
+    return Settings(notify=meta.get("notify"), notify_on=meta.get("notify_on"))
+
+
 def read_policy(is_passed_on: bool = False) -> NotifyPolicy | None:
     """Returns whom this command is to tell, if anyone. Unless it `is_passed_on`, the variable leaves the environment.
 
@@ -37,8 +43,9 @@ def read_policy(is_passed_on: bool = False) -> NotifyPolicy | None:
 
 
 def _checked_policy(urls: tuple[str, ...] | None, on: str | None) -> NotifyPolicy | None:
+    settings = given_settings()
     try:
-        if (policy := Settings(notify=urls or None, notify_on=on).notify()).urls:
+        if (policy := settings.notify()).urls:
             from jobtape._notify.services import require_apprise, services_at
 
             require_apprise()
@@ -74,14 +81,14 @@ class RunNotifier:
 
     def after_stall(self) -> None:
         if (self._rank or 0) < _RANKS_THAT_WATCH:
-            self._start_notifier()
+            self.start_notifier()
 
     def after_end(self, status: int) -> None:
         """A success is left to the outermost tape or the first rank. No element of an array knows of the others'."""
         place = self._start.placement
         is_leader = not (self._is_inner or self._rank or (place and place.array_index is not None))
         if status or (self._policy.tells_of_end and is_leader):
-            self._start_notifier()
+            self.start_notifier(has_failed=bool(status))
         if self._link:
             self._link.let_go()
 
@@ -91,13 +98,15 @@ class RunNotifier:
 
         return rank_of(self._start)
 
-    def _start_notifier(self) -> None:
+    def start_notifier(self, has_failed: bool = False) -> None:
         if not (self._link or self._is_muted):
-            self._link = _link(self._location, self._start.job, self._policy, self._start)
+            self._link = _link(self._location, self._start.job, self._policy, self._start, has_failed)
 
 
-def _link(location: Location, job: str, policy: NotifyPolicy, start: Start | None = None) -> "NotifierLink":
+def _link(
+    location: Location, job: str, policy: NotifyPolicy, start: Start | None = None, has_failed: bool = False
+) -> "NotifierLink":
     from jobtape._notify.link import NotifierLink, Order
 
     flag = store_flag(click.get_current_context().params.get("store") and location.url)
-    return NotifierLink(Order(location, flag, policy, job, start))
+    return NotifierLink(Order(location, flag, policy, job, start, has_failed))

@@ -10,6 +10,7 @@ import click
 
 from jobtape._format.records import STATES
 from jobtape._schedulers import SCHEDULERS
+from jobtape._system.own_processes import hide_arguments
 
 if TYPE_CHECKING:
     from click.shell_completion import CompletionItem
@@ -114,6 +115,22 @@ store_options = _option_group("Store options", *_STORE)
 # Every command takes them, so that a wrapper can always add them.
 unused_store_options = _option_group(
     "Store options", *(partial(one, hidden=True, expose_value=False) for one in _STORE)
+)
+
+
+def _set_aside(context: click.Context, parameter: click.Parameter, value: Any) -> None:
+    """Keeps a value for `_cli/notifying.py`, and takes any URL out of the process list."""
+    context.meta[str(parameter.name)] = value or None
+    if value and parameter.multiple:
+        hide_arguments(url for url in value if "://" in url)
+
+
+_aside = partial(_option, expose_value=False, callback=_set_aside)
+notify_option = _aside("--notify", metavar="URL|off", multiple=True, help="Where to send a message. May be repeated.")
+notify_options = _option_group(
+    "Notification options",
+    notify_option,
+    _aside("--notify-on", metavar="failure|end", help="For failures and hangs, or any end.  [default: failure]"),
 )
 
 tape_options = _option_group(

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from jobtape._base.errors import Error, InvalidArgument, describe
 from jobtape._base.text import say
+from jobtape._cli.notifying import RunNotifier, read_policy
 from jobtape._cli.options import (
     CommandWithHeadings,
     complete_path,
@@ -14,6 +15,7 @@ from jobtape._cli.options import (
     engine_options,
     input_options,
     job_option,
+    notify_options,
     process_options,
     store_options,
     tape_options,
@@ -39,6 +41,7 @@ _WITHOUT_CALL = "only the batchtools jobs that started are recorded; use bplappl
 @tape_options
 @input_options
 @engine_options
+@notify_options
 @store_options
 @click.argument(
     "command", nargs=-1, required=True, type=click.UNPROCESSED, metavar="-- CMD...", shell_complete=complete_path
@@ -54,6 +57,7 @@ def run(command: tuple[str, ...], detach: bool, **options: Any) -> int:
     or --kill-stalled ended it, and 125 that jobtape itself failed. With --on, an engine runs it, and the engine options
     apply.
     """
+    policy = read_policy(is_passed_on=not options["on"])
     if options["on"]:
         from jobtape._cli.batch_progress import run_on_engine
 
@@ -73,18 +77,24 @@ def run(command: tuple[str, ...], detach: bool, **options: Any) -> int:
             from jobtape._api.run import run_in_new_process
 
             start, status = run_in_new_process(replace(plan, echo_bytes=0), command, True)
+            if policy:
+                RunNotifier(plan.config.location, start, policy).start_notifier()
             click.echo(start.job)
             return status
         supervisor = CommandSupervisor(plan, command, say)
     except (Error, OSError) as error:
         say(describe(error))
         return EXIT_OWN_FAILURE
+    if notifier := policy and RunNotifier(plan.config.location, supervisor.start, policy):
+        supervisor.on_stuck = notifier.after_stall
     status = supervisor.run()
     try:
         if status or (plan.echo_bytes and is_served_log(2)):
             from jobtape._cli.failure_summary import print_epilogue
 
             print_epilogue(status, supervisor.start, plan, options["store"])
+        if notifier:
+            notifier.after_end(status)
     finally:
         exit_with(status)
 

@@ -1,17 +1,19 @@
 """The commands that help to set up a cluster: `doctor` and `template`."""
 
+import os
 from collections.abc import Iterator
 from importlib import resources
 
 import click
 
 from jobtape._base.errors import InvalidArgument, did_you_mean
-from jobtape._base.settings import Settings, parse_from, parse_positive_duration
+from jobtape._base.settings import NOTIFY_VARIABLE, Settings, parse_from, parse_positive_duration
 from jobtape._base.text import printable, say
 from jobtape._cli.options import (
     account_option,
     cache_option,
     engine_arg_option,
+    notify_option,
     queue_option,
     spool_option,
     store_options,
@@ -30,6 +32,7 @@ from jobtape._spool.folder import Spool
 @account_option()
 @engine_arg_option()
 @click.option("--timeout", metavar="DURATION", help="How long to wait for each.  [default: 5m]")
+@notify_option(help="Send a trial message there, or with `setting` to where the settings say.", metavar="URL|setting")
 @cache_option()
 @spool_option()
 @store_options
@@ -53,12 +56,21 @@ def doctor(
     timeout_s = parse_from("--timeout", parse_positive_duration, timeout or "5m")
     settings = Settings(spool=spool, cache=cache, store=store, credentials=credentials)
     location, limits, cache_spec = settings.location(), settings.limits(), CacheSpec.of(settings)
+    urls = click.get_current_context().meta.get("notify")
+    policy = Settings(notify=None if urls == ("setting",) else urls).notify()
+    if urls == ("setting",) and not policy.urls:
+        raise InvalidArgument("--notify: the setting `notify` is not set")
+    os.environ.pop(NOTIFY_VARIABLE, None)  # A probe job has no use for it.
     has_store = _report("store", check_store(location))
     passed = [
         has_store,
         _report("spool", check_spool(Spool(settings.spool()), limits)),
         _report("cache", check_cache(cache_spec)),
     ]
+    if policy.urls:
+        from jobtape._doctor.notify_checks import check_notify
+
+        passed.append(_report("notify", check_notify(policy.urls, is_sent=bool(urls))))
     if on and has_store:
         from jobtape._doctor.engine_checks import EngineDoctor
 

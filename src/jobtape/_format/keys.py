@@ -10,6 +10,7 @@ JOBS = "jobs/"
 REMOVED = "removed/"
 PROBES = "probes/"
 NODES = "nodes/"
+TOLD = "told/"
 
 START = "start.json"
 STATUS = "status.json"
@@ -302,6 +303,25 @@ def pardon(user: str, host: str) -> str:
 
 def is_pardon(key: str) -> bool:
     return key.endswith(".pardon.json")
+
+
+def receipts(user: str, job_key: str = "") -> str:
+    return f"{TOLD}{key_of(user)}/" + (job_key and f"{job_key}/")
+
+
+def receipt(user: str, job_key: str, destination: str, number: int) -> str:
+    return f"{receipts(user, job_key)}{destination}.{number:07}.json"
+
+
+def parse_receipt(key: str) -> tuple[str, int]:
+    """Returns a receipt's destination and number. Any other object has no destination."""
+    destination, _, rest = key.rpartition("/")[2].partition(".")
+    return (destination, _number_in(rest)) if rest.endswith(".json") else ("", 0)
+
+
+def spokesman(user: str, job_key: str, run: str) -> str:
+    """Returns the key that the first of a scheduler's many ranks or elements to fail creates."""
+    return f"{receipts(user, job_key)}{key_of(run)}.first"
 
 
 def is_exported_with_job(key: str) -> bool:

@@ -145,6 +145,10 @@ class Catalog:
         """Returns what `load` does, but only counts most of a large batch's tasks."""
         return self._skim(job_key, known) or self.load(job_key, known=known)
 
+    def skimmed_recorded(self, job_key: str) -> StoredJob | None:
+        """Returns what `skimmed_job` does, from the store alone."""
+        return self._skim(job_key) or self.load_recorded(job_key)
+
     def whole(self, job: StoredJob) -> StoredJob:
         """Reads the rest of a job that was skimmed."""
         return (job.counted and self.load(job.key, known=job.tapes)) or job

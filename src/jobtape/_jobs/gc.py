@@ -167,7 +167,9 @@ class Collector:
         needed = {keys.tombstone(name) for entry in removed for name in (entry.job_key, entry.attempt_id)}
         backend.delete([key for key in written.keys() - needed if written[key] < now - _TOMBSTONES_LAST_US])
         backend.delete([one.key for one in backend.walk(keys.PROBES) if one.modified_us < now - _ABANDONED_AFTER_US])
-        for prefix in (keys.REMOVED, keys.PROBES):
+        told = keys.receipts(self._user) if self._user else keys.TOLD
+        backend.delete([one.key for one in backend.walk(told) if one.modified_us < now - _TOMBSTONES_LAST_US])
+        for prefix in (keys.REMOVED, keys.PROBES, told):
             backend.tidy(prefix, now - _ABANDONED_AFTER_US)
 
 

@@ -18,6 +18,7 @@ from jobtape._jobs.job import StoredJob
 from jobtape._jobs.verdict_pages import label_of, plain_placement
 from jobtape._schedulers import engine_named, scheduler_named, schedulers_with_history
 from jobtape._schedulers.interface import DEADLINE_S, Engine, JobInfo
+from jobtape._store.backends.interface import StoreMissing
 from jobtape._system import host
 
 FAILING = (FAILED, LOST)
@@ -92,7 +93,7 @@ class SchedulerLists:
     def __init__(self, notify: Callable[[str], None], deadline_s: float = DEADLINE_S) -> None:
         self.is_complete = True
         """Whether every scheduler answered the last question."""
-        self._notify, self._deadline_s = notify, deadline_s
+        self.notify, self._deadline_s = notify, deadline_s
         self._engines: dict[str, Engine | None] = {}
         self._used: set[str] = set()
 
@@ -130,7 +131,7 @@ class SchedulerLists:
             self.is_complete = False
             jobs, gap = [], f"cannot ask {scheduler_named(name).title}, so its unrecorded jobs are left out: {error}"
         if gap:
-            self._notify(gap)
+            self.notify(gap)
         return jobs
 
 
@@ -139,7 +140,13 @@ def jobs_since(catalog: Catalog, time_us: int, lists: SchedulerLists | None) -> 
     is_export = catalog.location.is_export
     listed = lists.since(time_us) if lists and not is_export else []  # A job's tapes come before its end is listed.
     first_us = min([time_us, *(job.start_us for job in listed)])  # A script may run on for long after its last tape.
-    recorded = list(catalog.recorded_jobs_since(first_us, None if is_export else host.user_name(), is_skimmed=True))
+    try:
+        recorded = list(catalog.recorded_jobs_since(first_us, None if is_export else host.user_name(), is_skimmed=True))
+    except StoreMissing as error:  # Every job so far may have died before it could make the store.
+        if not (lists and listed):
+            raise
+        lists.notify(str(error))
+        recorded = []
     if lists and lists.expect(recorded):
         listed = lists.since(time_us)
     ids = {(job.scheduler, job.elements[0].id) for job in listed}

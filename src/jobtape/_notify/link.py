@@ -13,7 +13,7 @@ from jobtape._base.settings import Location, NotifyPolicy
 from jobtape._base.text import say
 from jobtape._format.records import Start
 from jobtape._schedulers.placement import find_placement
-from jobtape._system import own_processes
+from jobtape._system import descriptors, own_processes
 
 SENDING = b"\0"
 """What a notifier writes when it waits only for a service. Any other output is a complaint for the user."""
@@ -30,6 +30,7 @@ class Order(msgspec.Struct, frozen=True):
     policy: NotifyPolicy
     job: str
     start: Start | None = None
+    has_failed: bool = False
 
 
 class NotifierLink:
@@ -43,7 +44,7 @@ class NotifierLink:
             theirs, self._orders, self._replies, their_replies = self._fds
             own_processes.spawn_helper(own_processes.python_command("jobtape._notify.notifier"), theirs, their_replies)
             self._close(theirs, their_replies)
-            os.write(self._orders, msgspec.json.encode(order) + b"\n")
+            descriptors.write_all(self._orders, msgspec.json.encode(order) + b"\n")
         except OSError as error:
             self._close(*self._fds)
             say(f"cannot start the notifier: {error.strerror}")

@@ -18,7 +18,7 @@ from jobtape._secrets import detection
 
 _FINDINGS_TOLD, _HOSTS_NAMED = 3, 8
 _TITLE_CHARS, _NAME_CHARS, _LINE_CHARS = 100, 40, 240
-_BREAK = "\u200b"  # It is a space of no width.
+BREAK = "\u200b"  # It is a space of no width.
 # Chat services act on @all, <!channel>, <#room>, [text](target), `code` fences and bare URLs, even in plain text.
 _ACTIVE = re.compile(r"@(?=\S)|<(?=[!@#/]|\w+[:|])|\](?=\()|:(?=//)|`(?=`)|&(?=#?\w+;)")
 
@@ -82,4 +82,4 @@ def _inert(text: str, most_chars: int) -> str:
     """Masks text again, since a file that jobtape never recorded has its secrets still, and makes it one plain line."""
     line = printable(detection.mask_url(detection.own_masker().mask_text(text)).expandtabs(1))
     line = line if len(line) <= most_chars else line[: most_chars - 1] + "…"
-    return _ACTIVE.sub(rf"\g<0>{_BREAK}", line)
+    return _ACTIVE.sub(rf"\g<0>{BREAK}", line)

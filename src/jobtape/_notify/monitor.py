@@ -9,6 +9,7 @@ import itertools
 import os
 import time
 from collections.abc import Callable
+from typing import NoReturn
 
 from jobtape._base.errors import NotFound, Outage
 from jobtape._base.settings import NotifyPolicy, state_path
@@ -38,7 +39,12 @@ class Monitor:
     """It begins at `since_us`, or else where the last monitor of this store and these destinations left off."""
 
     def __init__(
-        self, catalog: Catalog, policy: NotifyPolicy, sender: Sender, since_us: int | None, notify: Callable[[str], None]
+        self,
+        catalog: Catalog,
+        policy: NotifyPolicy,
+        sender: Sender,
+        since_us: int | None,
+        notify: Callable[[str], None],
     ) -> None:
         self._catalog, self._policy, self._sender, self._notify = catalog, policy, sender, notify
         catalog.answers.usual_patience = _PATIENCE
@@ -53,7 +59,7 @@ class Monitor:
         self._told: set[tuple[str, str, int]] = set()
         self._polled_us = self._full_pass_us = 0
 
-    def run(self) -> None:
+    def run(self) -> NoReturn:
         outage = Outage(self._notify)
         while True:
             began = time.monotonic()
@@ -71,8 +77,9 @@ class Monitor:
     def poll(self) -> None:
         """Looks at the jobs, and starts sending what is new."""
         began_us = now_us()
-        entries = set(self._entries_since(min(self._polled_us or began_us, began_us) - _ENTRIES_LATE_BY_US))
-        stored = self._load(self._open_keys | {one.job_key for one in entries - self._entries}) if self._polled_us else []
+        entries = set(self._entries_since((self._polled_us or began_us) - _ENTRIES_LATE_BY_US))
+        new_keys = {one.job_key for one in entries - self._entries} if self._polled_us else set()
+        stored = self._load(self._open_keys | new_keys)
         is_full = began_us > self._full_pass_us + _FULL_PASS_EVERY_US or self._has_listed_news()
         jobs = joined(self._catalog, stored, [], 0)
         if is_full:
@@ -111,10 +118,10 @@ class Monitor:
         return list(itertools.takewhile(lambda one: one.time_us >= time_us, self._catalog.recent(host.user_name())))
 
     def _load(self, job_keys: set[str]) -> list[StoredJob]:
-        jobs = []
+        jobs: list[StoredJob] = []
         for key in job_keys:
             with contextlib.suppress(NotFound):  # It is being removed.
-                jobs += filter(None, [self._catalog.recorded_skim(key)])
+                jobs += filter(None, [self._catalog.skimmed_recorded(key)])
         return jobs
 
     def _first_us(self) -> int:

@@ -19,7 +19,7 @@ from jobtape._jobs.catalog import Catalog
 from jobtape._jobs.recent_jobs import RecentJob, listed_job
 from jobtape._jobs.scheduler_answers import Patience
 from jobtape._jobs.stacks import rank_of
-from jobtape._jobs.verdict_pages import element_named
+from jobtape._jobs.verdict_pages import default_name_of, element_named
 from jobtape._notify.events import Event, event_of
 from jobtape._notify.link import SENDING, Order
 from jobtape._notify.receipts import tag_of
@@ -46,14 +46,14 @@ class Notifier:
         self._let_go_at = float("inf")
 
     def run(self) -> None:
+        with contextlib.suppress(StoreUnavailable):
+            if self._order.has_failed and self._is_spoken_for():
+                return
         seen_at = time.monotonic()
         while time.monotonic() < seen_at + _GIVES_UP_AFTER_S:
             began, is_let_go = time.monotonic(), self.is_let_go.is_set()
-            is_first_since = is_let_go and self._let_go_at > began
             self._let_go_at = min(self._let_go_at, began) if is_let_go else self._let_go_at
             with contextlib.suppress(StoreUnavailable):
-                if is_first_since and self._is_spoken_for():
-                    return
                 job = self._load()
                 if event := job and event_of(job, self._order.policy.tells_of_end, self._order.start is not None):
                     self._deliver(event)
@@ -75,12 +75,13 @@ class Notifier:
             time.sleep(max(_PAUSE_S, took_s * _REST_FACTOR))
 
     def _load(self) -> RecentJob | None:
-        catalog, key = self._catalog, keys.key_of(self._order.job)
+        catalog, element = self._catalog, element_named(self._order.job)
+        key = keys.key_of(default_name_of(element) if element and not self._order.start else self._order.job)
         if stored := catalog.load_recorded(key) if self._order.start else catalog.skimmed_job(key):
             return RecentJob.of(stored)
         if self._order.start:
             raise StoreUnavailable("its tape has yet to reach the store")
-        if not (element := element_named(self._order.job)):
+        if not element:
             return None
         answer = catalog.answers.get(element[0], [element[1]], _PATIENCE).get(element[1])
         return listed_job(element[0], answer.inquiries) if answer and answer.inquiries else None

@@ -30,7 +30,7 @@ class Service:
         asset = apprise.AppriseAsset(app_id="jobtape", app_desc="jobtape", interpret_emojis=False, async_mode=False)
         self._apprise = apprise.Apprise(asset=asset)
         if not (plugin := apprise.Apprise.instantiate(url, asset=asset)) or not self._apprise.add(plugin):
-            raise InvalidArgument(f"--notify: Apprise cannot use the URL {self.name}; see appriseit.com for its form")
+            raise InvalidArgument(f"Apprise cannot use the URL {self.name}; see appriseit.com for its form")
         if not re.search("[?&]rto=", url):
             plugin.socket_read_timeout = _ANSWER_WITHIN_S
 
@@ -42,7 +42,7 @@ class Service:
         logger.addHandler(complaints)
         try:
             level = apprise.NotifyType(_LEVELS.get(kind, "warning"))
-            is_taken = self._apprise.notify(body, title, level, body_format=apprise.NotifyFormat.TEXT)
+            is_taken = bool(self._apprise.notify(body, title, level, body_format=apprise.NotifyFormat.TEXT))
         except Exception as error:  # Its text may hold the URL.
             is_taken, complaints.said = False, [type(error).__name__]
         finally:

@@ -66,6 +66,7 @@ class AttemptOwner(Protocol):
     environment: dict[str, str]
     by_pid: dict[int, "Attempt"]
     shows_progress: bool
+    on_stuck: Callable[[], None]
 
     def spawn(self, command: Sequence[str], outputs: dict[int, int], environment: dict[str, str]) -> int: ...
 
@@ -278,7 +279,7 @@ class Attempt:
         def is_over() -> bool:
             return bool(self.outcome or self.intervention) or self.status is not None
 
-        StallWatch(self._loop, self._plan, self.record(), self.began_at, is_over, self.stop)
+        StallWatch(self._loop, self._plan, self.record(), self.began_at, is_over, self.stop, self._owner.on_stuck)
 
     def _limit_time(self, used_s: float) -> None:
         """Counts towards `--time` in short ticks, so that the clock stands still while the job is suspended.

@@ -30,6 +30,7 @@ _SECRET_ENDINGS = (
     *("apikey", "api_key", "access_key", "secret_key", "private_key", "account_key", "auth_key"),
     *("wandb_key", "openai_key", "anthropic_key", "license_key", "client_key", "master_key", "encryption_key"),
     *("accesskey", "secretkey", "accountkey", "sshpass", "dbpass", "pgpass", "webhook", "webhook_url"),
+    "jobtape_notify",
     *("_pass", "_pwd", "_auth", "_sig", "signature", "authorization"),
 )
 _HARMLESS_NAMES = ("PWD", "signature", "--signature")  # On a cluster, a signature is a set of genes.
@@ -72,7 +73,8 @@ def mask_command(command: Sequence[str], environment: Mapping[str, str]) -> list
         name, has_value, _ = word.partition("=")
         is_script = before.startswith("-") and before.endswith("c")  # It follows `-c`, as in `sh -c`.
         is_assignment = name.isidentifier() and not is_script
-        if before.startswith("-") and "=" not in before and _is_secret(before) and not word.startswith("--"):
+        is_flags = before.startswith("-") and "=" not in before and not word.startswith("--")
+        if is_flags and (_is_secret(before) or (before == "--notify" and "://" in word)):
             masked.append(MASK)
         elif has_value and " " not in name and (name.startswith("-") or is_assignment) and _is_secret(name):
             masked.append(storable(f"{name}={MASK}"))

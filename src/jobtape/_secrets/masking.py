@@ -18,6 +18,7 @@ _TOKEN_CHARACTER = rb"[\w.~+/=-]"
 _ALPHANUMERIC = rb"(?!(?:[A-Z][a-z]{2,})+\b)[A-Za-z0-9]{30,255}"  # WordsInCamelCase do not count.
 _HAS_DIGIT = rb"(?=[\w.~+/=-]{0,255}?(?:[A-Za-z]\d|\d[A-Za-z]))"  # Words and numbers do not mix the two.
 _ASSIGNED = rb"(?![/.~])[\w.~+/=-]{12,2000}"
+_NOTIFY_URL = rb"""\w{1,30}://[^\s"';]{1,2000}|["']\w{1,30}://[^\n"']{1,2000}["']"""
 # Each prefix, and the secret that follows it. The prefix stays readable, and no sequence or plain text fits the rest.
 _SHAPES = {
     **dict.fromkeys((b"hf_", b"ghp_", b"gho_", b"ghs_", b"ghu_", b"ghr_", b"npm_"), _ALPHANUMERIC),
@@ -29,6 +30,7 @@ _SHAPES = {
     b"Bearer ": _HAS_DIGIT + rb"[\w.~+/=-]{20,4000}",
     **dict.fromkeys((b"Authorization: Basic ", b"authorization: Basic "), rb"[A-Za-z0-9+/=]{8,2000}"),
     **dict.fromkeys((b"PASSWORD=", b"API_KEY=", b"ACCESS_KEY=", b"SECRET_KEY=", b"SECRET="), _ASSIGNED),
+    **dict.fromkeys((b"--notify ", b"--notify=", b"JOBTAPE_NOTIFY="), _NOTIFY_URL),
     b"TOKEN=": _HAS_DIGIT + _ASSIGNED,
 }
 _BULK_BYTES = 64 * KIB
@@ -102,7 +104,8 @@ def _pattern_of(prefix: bytes) -> re.Pattern[bytes]:
 
 @functools.cache
 def _unfinished_token() -> re.Pattern[bytes]:
-    return re.compile(b"(?:" + b"|".join(map(_opening, _SHAPES)) + b")(" + _TOKEN_CHARACTER + rb"*+)\Z")
+    rest = rb"(?<=notify[ =]|NOTIFY=)\S*+|" + _TOKEN_CHARACTER + b"*+"
+    return re.compile(b"(?:" + b"|".join(map(_opening, _SHAPES)) + b")(" + rest + rb")\Z")
 
 
 def _opening(prefix: bytes) -> bytes:

@@ -7,7 +7,7 @@ import os
 import signal
 import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NoReturn
 
 from jobtape._base.units import MIB
@@ -95,6 +95,16 @@ def prepare_own_process(name: str | None = None) -> None:
     if name:
         with contextlib.suppress(OSError), open("/proc/self/comm", "wb", buffering=0) as comm:
             comm.write(name.encode())
+
+
+def hide_arguments(secrets: Iterable[str]) -> None:
+    """Overwrites secrets in the command line that `ps` shows for this process. Python has its own copy."""
+    with contextlib.suppress(OSError, ValueError), open("/proc/self/mem", "r+b", buffering=0) as memory:
+        start, end = map(int, (read_text("/proc/self/stat") or "").rpartition(")")[2].split()[45:47])
+        line = os.pread(memory.fileno(), end - start, start)
+        for secret in map(os.fsencode, secrets):
+            line = line.replace(secret, b"*" * len(secret))
+        os.pwrite(memory.fileno(), line, start)
 
 
 def _undo_locale_coercion() -> None:

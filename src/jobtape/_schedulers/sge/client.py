@@ -73,7 +73,7 @@ class Client:
         if reply.status and not re.search("no jobs running since startup|not found", reply.err + reply.out):
             raise Unanswered(reply._replace(out="").complaint)
         by_id = collections.defaultdict(list)
-        for run in replies.parse_accounting(reply.out):
+        for run in replies.parse_accounting(re.split(r"(?m)^(?:OWNER)? +WALLCLOCK ", reply.out)[0]):  # Totals follow.
             by_id[run.fields.get("jobnumber", "")].append(run)
         return {job_id: replies.runs_of_newest_job(runs) for job_id, runs in by_id.items() if job_id.isdecimal()}
 
