@@ -8,6 +8,7 @@ Commands, each loaded only when it is used
   cleanup          `rm`, `gc` and `export`
   setup            `doctor` and `template`
   logs, grep, why, show, serve, ship, report and cache each have the command of that name
+  du, monitor      have theirs too
   bplapply         the unlisted command through which R reports on a call
 What they share
   main             lists the commands, and turns an error into one line and an exit status
@@ -18,6 +19,8 @@ What they share
   own_scripts      is the part of `redo` for scripts that the user submitted
   shown_output     prints each task's output as it ends, for `map --show`
   reports/         writes the page and the Markdown of `report`, and the page in an export
+  recent           prints many jobs, for `ls` and `why --since`
+  notifying        acts on `--notify`
   failure_summary  has the last lines of a `run`, which explain a failure
 """
 

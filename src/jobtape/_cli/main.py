@@ -19,7 +19,7 @@ from jobtape._system.own_processes import exit_with, prepare_own_process
 SECTIONS = {
     "Record": ("run", "map", "redo", "watch"),
     "Read": ("logs", "why", "stacks", "ls", "show", "usage", "grep", "nodes", "serve"),
-    "Control": ("wait", "stop", "mark"),
+    "Control": ("wait", "stop", "mark", "monitor"),
     "Look after": ("doctor", "ship", "report", "export", "du", "rm", "gc", "cache", "template"),
 }
 _COMMANDS = [name for names in SECTIONS.values() for name in names]
