@@ -7,8 +7,11 @@ A log is given alone, with no exit code, and only the first finding counts:
 
 acceptable         Its cause is the label's `cause`, or one of `also_ok`. For a success, it is `unknown` or absent.
 confidently wrong  A failure gets no finding, or a cause that is not acceptable, not `unknown` and not a guess.
-quoted first       Its first evidence begins on one of the label's `lines`, or holds the whole text of one.
-tools' rules off   Only rulebook/9-general.toml is loaded.
+wrong guess        Its cause is not acceptable, and is marked as a guess.
+quoted first       Its first evidence, which may join four lines, holds the whole text of one of the label's `lines`,
+                   or begins on one. Only the second is a match for `tail -n 1`, so it is also counted alone.
+tools' rules off   Only rulebook/9-general.toml is loaded. The code still knows the layout of common tools' output,
+                   such as their stack frames, prefixes and closing lines.
 """
 
 import json
@@ -31,6 +34,7 @@ class Result(NamedTuple):
     label: dict
     finding: Finding | None
     is_quoted: bool
+    begins_on_it: bool
     is_quoted_by_general_rules: bool
     is_last_line: bool
     is_in_tail: bool
@@ -52,6 +56,10 @@ class Result(NamedTuple):
     @property
     def is_confidently_wrong(self):
         return not (self.is_acceptable or self.cause == "unknown" or (self.finding and self.finding.guess))
+
+    @property
+    def is_a_wrong_guess(self):
+        return not self.is_acceptable and bool(self.finding and self.finding.guess)
 
 
 def labels_of(part: str) -> list[dict]:
@@ -77,18 +85,22 @@ def score(label: dict, data: bytes, rulebook: rules.Rulebook, general: rules.Rul
     last = max((number for number, line in enumerate(lines, 1) if line.strip()), default=0)
     telling = {body_of(decode(lines[number - 1])).strip() for number in label["lines"]} - {""}
 
-    def is_quoted(one):
-        if not one or one.evidence[0].cursor is None:
+    def begins_on_it(one):
+        if not one or (cursor := one.evidence[0].cursor) is None:
             return False
-        first = one.evidence[0]
-        return data.count(b"\n", 0, first.cursor) + 1 in label["lines"] or any(text in first.text for text in telling)
+        number = data.count(b"\n", 0, cursor) + 1
+        return number in label["lines"] or body_of(decode(lines[number - 1])).strip() in telling
+
+    def is_quoted(one):
+        is_a_line = one and one.evidence[0].cursor is not None
+        return bool(is_a_line) and (begins_on_it(one) or any(text in one.evidence[0].text for text in telling))
 
     def is_shown(shown):
         return any(text in decode(line) for line in shown for text in telling)
 
     is_last = last in label["lines"] or is_shown(lines[last - 1 : last])
     is_in_tail = max(label["lines"], default=0) > len(lines) - _TAIL_LINES or is_shown(lines[-_TAIL_LINES:])
-    return Result(label, finding, is_quoted(finding), is_quoted(by_general), is_last, is_in_tail)
+    return Result(label, finding, is_quoted(finding), begins_on_it(finding), is_quoted(by_general), is_last, is_in_tail)
 
 
 def table(results: list[Result]) -> Iterator[str]:
@@ -110,7 +122,9 @@ def table(results: list[Result]) -> Iterator[str]:
         ("An acceptable cause", share(failures, lambda one: one.is_acceptable), "≥ 92%", "", ""),
         ("Confidently wrong", share(failures, lambda one: one.is_confidently_wrong), "≤ 3%", "", ""),
         ("Marked as a guess", share(failures, lambda one: bool(one.finding and one.finding.guess)), "", "", ""),
+        ("A wrong guess", share(failures, lambda one: one.is_a_wrong_guess), "", "", ""),
         ("The telling line first", share(told, lambda one: one.is_quoted), "≥ 90%", *tails(told)),
+        ("The same, if the quote must begin on it", share(told, lambda one: one.begins_on_it), "", *tails(told)),
         ("The same, if not in the last ten", share(deep, lambda one: one.is_quoted), "≥ 80%", *tails(deep)),
         (
             "The same, with tools' rules off",

@@ -14,13 +14,14 @@ from typing import TypeVar
 from msgspec.structs import replace
 
 from jobtape._base.errors import Error, InvalidArgument
-from jobtape._base.settings import store_flag
+from jobtape._base.settings import Location, store_flag
 from jobtape._base.text import message_line, printable
 from jobtape._base.units import MIB
 from jobtape._diagnosis import rules, tapes
 from jobtape._diagnosis.evidence import AttemptEvidence
 from jobtape._diagnosis.findings import brief_details, explain
 from jobtape._diagnosis.line_analysis import last_lines
+from jobtape._format import keys
 from jobtape._format.records import RUNNING, Start
 from jobtape._jobs.catalog import Catalog
 from jobtape._runner.plan import Plan
@@ -34,6 +35,7 @@ _LAST_LINES = 10
 _LAST_LINES_FOR_SERVED_LOG = 100
 _MAX_BYTES_PER_LOG = 16 * MIB
 _WAIT_FOR_TAPE_S = 3.0
+_WAIT_FOR_GOOD_RUNS_S = 0.5
 _WAIT_FOR_STDERR_S = 1.0
 _SIGNALS_FROM_THE_USER = (signal.SIGINT, signal.SIGPIPE)
 
@@ -45,15 +47,15 @@ def print_epilogue(status: int, start: Start, plan: Plan, store: str | os.PathLi
     if not (is_explained or served_bytes):
         return
 
-    def text_of(tape: StoredTape) -> bytes:
+    def text_of(tape: StoredTape, location: Location | None) -> bytes:
         is_cut = served_bytes and sum(tape.extent(name).size for name in start.streams) > served_bytes
         end = _quote_end(tapes.attempt_of(tape), _LAST_LINES_FOR_SERVED_LOG) if is_cut else b""
-        return end + (format_failure(tape, store_flag(store), plan.echo_bytes == 0) if is_explained else b"")
+        return end + (format_failure(tape, store_flag(store), plan.echo_bytes == 0, location) if is_explained else b"")
 
-    def compose_from(find: Callable[[Catalog, Start], StoredTape]) -> bytes | None:
-        return _within(_WAIT_FOR_TAPE_S, lambda: text_of(find(Catalog(plan.config.location), start)))
+    def compose_from(find: Callable[[Catalog, Start], StoredTape], location: Location | None) -> bytes | None:
+        return _within(_WAIT_FOR_TAPE_S, lambda: text_of(find(Catalog(plan.config.location), start), location))
 
-    if text := compose_from(Catalog.own_tape) or compose_from(_spooled_tape):
+    if text := compose_from(Catalog.own_tape, plan.config.location) or compose_from(_spooled_tape, None):
         _within(_WAIT_FOR_STDERR_S, lambda: os.write(2, text))
 
 
@@ -62,7 +64,8 @@ def _spooled_tape(catalog: Catalog, start: Start) -> StoredTape:
     return StoredTape.unshipped(catalog.backend, start)
 
 
-def format_failure(tape: StoredTape, options: str, quiet: bool) -> bytes:
+def format_failure(tape: StoredTape, options: str, quiet: bool, location: Location | None = None) -> bytes:
+    """Returns what to print of a failure. `location` is the store to look for good runs in, if it answers."""
     if tape.state == RUNNING:
         return b""
     attempt, messages = tapes.attempt_of(tape, options), []
@@ -71,7 +74,11 @@ def format_failure(tape: StoredTape, options: str, quiet: bool) -> bytes:
     except InvalidArgument as error:
         messages.append(str(error))
         rulebook = rules.load_built_in()
-    if not (findings := explain(rulebook, [attempt], _MAX_BYTES_PER_LOG)):
+
+    def good_runs(_: AttemptEvidence) -> list[AttemptEvidence]:
+        return (location and _within(_WAIT_FOR_GOOD_RUNS_S, lambda: _good_runs_of(tape, location))) or []
+
+    if not (findings := explain(rulebook, [attempt], _MAX_BYTES_PER_LOG, good_runs, is_brief=True)):
         return b""
     finding = findings[0]
     if attempt.ending.was_output_closed and finding.cause == "cancelled":  # It was the user's own `| head`.
@@ -81,6 +88,15 @@ def format_failure(tape: StoredTape, options: str, quiet: bool) -> bytes:
     messages += [f"{finding.cause}: {finding.summary}", *brief_details(finding)]
     messages.append(f"  More: jobtape why {shlex.quote(attempt.source)}{options}")
     return (_quote_end(attempt, _LAST_LINES) if quiet else b"") + b"".join(map(message_line, messages))
+
+
+def _good_runs_of(tape: StoredTape, location: Location) -> list[AttemptEvidence]:
+    """Reads the tape's own job as it is recorded, or each failed element of an array would ask the scheduler."""
+    from jobtape._diagnosis.good_runs import GoodRuns
+
+    catalog = Catalog(location)
+    job = catalog.load_recorded(keys.job_key_in(tape.prefix))
+    return GoodRuns(catalog, {job.key: job}).like(tape) if job else []
 
 
 def _quote_end(attempt: AttemptEvidence, count: int) -> bytes:

@@ -42,11 +42,15 @@ class NormalLines:
         if not any(hit and self._is_normal(hit) for hit in (first.hit, first.other)):
             return first
         # A template hides paths and names. If the failure has more kinds of it than any good run, one of them is new.
-        kinds = _count_kinds(_places_in(first.attempt))
+        kinds = _count_kinds(_texts_in(first.attempt))
         normal = {template for template, count in self._kinds.items() if kinds[template] <= count}
         if (second := diagnose(rulebook, first.attempt._replace(normal=normal), max_bytes)) is None:
             return first
-        if second.hit or not (hit := first.hit):
+        if not (hit := first.hit):
+            return second
+        if self._only_looks_normal(hit) and not _comes_after(second.hit, hit):
+            return first._replace(explanation=first.explanation._replace(is_guess=True))
+        if second.hit:
             return second
         has_stopped_at_it = not (hit.following.plain_lines or hit.following.is_progress)
         is_grave = hit.rule.role is Role.CAUSE and not hit.is_survivable  # A run can exit 0 in spite of a full disk.
@@ -64,6 +68,12 @@ class NormalLines:
         word = max(re.findall("[A-Za-z]+", template), key=len, default="")
         return word.encode() in self._words and template in self._kinds
 
+    def _only_looks_normal(self, hit: Hit) -> bool:
+        """Says whether a log ends in an error whose names are new, where the good runs all have the same ones."""
+        texts = {frozenset(kinds[template]) for kinds in self._texts if (template := _template(hit.quote)) in kinds}
+        is_new = len(texts) == 1 and _without_numbers(body_of(hit.quote.text)) not in next(iter(texts))
+        return is_new and not hit.following.is_progress and _template(hit.quote) not in self._last_templates
+
     @functools.cached_property
     def _words(self) -> set[bytes]:
         ends = (log.read(*span) for attempt in self._sampled for log in attempt.logs() for span in _ends_of(log))
@@ -71,12 +81,24 @@ class NormalLines:
 
     @functools.cached_property
     def _kinds(self) -> collections.Counter[str]:
-        return functools.reduce(operator.or_, (_count_kinds(_places_in(attempt)) for attempt in self._sampled))
+        return functools.reduce(operator.or_, map(_count_kinds, self._texts))
+
+    @functools.cached_property
+    def _texts(self) -> list[dict[str, set[str]]]:
+        return list(map(_texts_in, self._sampled))
 
     @functools.cached_property
     def _last_templates(self) -> set[str]:
         logs = (log for attempt in self._sampled for log in attempt.logs())
         return {_template(quote) for log in logs for quote in last_lines(log, _LAST_LINES)}
+
+
+def may_be_normal(diagnosis: Diagnosis) -> bool:
+    """Says whether a diagnosis rests on the kind of line that a good run could print: one that a job can go on from."""
+    if not (hit := diagnosis.hit) or hit.rule.role in (Role.REPORT, Role.VERDICT):
+        return False
+    has_gone_on = hit.following.plain_lines or hit.following.is_progress
+    return bool(hit.is_survivable or has_gone_on or diagnosis.other or diagnosis.explanation.is_guess)
 
 
 class NewLine(NamedTuple):
@@ -127,13 +149,27 @@ def _places_in(attempt: AttemptEvidence) -> _Places:
     return places
 
 
-def _count_kinds(places: _Places) -> collections.Counter[str]:
-    """Counts each template's lines that differ in more than their numbers."""
-    kinds = {
-        template: {re.sub(r"\d+", "", page.skimmed_body(index)) for page, index in lines}
-        for template, lines in places.items()
+def _texts_in(attempt: AttemptEvidence) -> dict[str, set[str]]:
+    """Returns each template's lines that differ in more than their numbers."""
+    return {
+        template: {_without_numbers(page.skimmed_body(index)) for page, index in lines}
+        for template, lines in _places_in(attempt).items()
     }
-    return collections.Counter({template: len(texts) for template, texts in kinds.items()})
+
+
+def _without_numbers(body: str) -> str:
+    return re.sub(r"\d+", "", body.strip())
+
+
+def _count_kinds(texts: dict[str, set[str]]) -> collections.Counter[str]:
+    return collections.Counter({template: len(kinds) for template, kinds in texts.items()})
+
+
+def _comes_after(hit: Hit | None, other: Hit) -> bool:
+    if hit is None or hit.rule.guess:
+        return False
+    is_same_log = hit.quote.log.source == other.quote.log.source
+    return hit.cursor > other.cursor if is_same_log else hit.time_us >= other.time_us
 
 
 def _ends_of(log: Log) -> Iterator[tuple[int, int]]:

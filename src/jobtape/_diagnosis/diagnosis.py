@@ -19,7 +19,7 @@ from jobtape._diagnosis.evidence import EXCEPTION, HANG, UNKNOWN, AttemptEvidenc
 from jobtape._diagnosis.last_words import words_at_echoes, words_at_end
 from jobtape._diagnosis.rules import Role, Rulebook
 from jobtape._diagnosis.scanner import BLOCK_BYTES, Hit, LogScanner
-from jobtape._diagnosis.success import PARTING_LINES, closing_of, has_succeeded, may_be_outlived
+from jobtape._diagnosis.success import PARTING_LINES, closing_of, has_succeeded, is_unconfirmed, may_be_outlived
 from jobtape._diagnosis.timeline import (
     ENDS_A_HANG,
     IMPOSED,
@@ -32,6 +32,7 @@ from jobtape._diagnosis.timeline import (
     outlived_cause,
     root_of,
     timeline_of,
+    with_role,
 )
 
 _FOLLOWS_A_HANG = (*ENDS_A_HANG, "network")
@@ -92,6 +93,8 @@ def diagnose(rulebook: Rulebook, attempt: AttemptEvidence, max_bytes: int) -> Di
     attempt = attempt._replace(ending=ending)
     if closing and judgement.hit and may_be_outlived(judgement.hit, timeline, closing):
         judgement, other = Judgement(_WENT_ON, CauseRank.UNEXPLAINED), judgement.hit
+    elif closing and judgement.hit and is_unconfirmed(judgement.hit, timeline):
+        judgement = _by_line(judgement.hit, judgement.rank, is_guess=True)
     elif judgement.explanation.cause == UNKNOWN and not (judgement.hit or ending.explanation or ending.vitals.signals):
         guess, beside = _guess(rulebook, timeline, attempt, scanners)
         judgement, other = (_by_line(guess, CauseRank.SYMPTOM), beside) if guess else (judgement, beside or other)
@@ -178,13 +181,14 @@ def _judge_end(timeline: Timeline, ending: EndEvidence) -> Judgement:
     """Tries each kind of evidence, from the most to the least trustworthy."""
     if explanation := endings.certain(ending):
         error = _error_before_limit(timeline, ending) if explanation.cause == "time-limit" else None
-        return _by_line(error, CauseRank.ROOT, is_guess=True) if error else Judgement(explanation, CauseRank.ROOT)
+        return _idle_after(error, explanation.cause) if error else Judgement(explanation, CauseRank.ROOT)
     if ending.was_output_closed and _died_writing(timeline, ending):
         return Judgement(Explanation("cancelled", _READER_LEFT), CauseRank.SYMPTOM)
     hit = timeline.reports[0] if timeline.reports else root_of(timeline.last)
-    was_hung = any(one.rule.role is Role.VERDICT for one in timeline.last)
-    if hit and (was_hung or hit.rule.role is not Role.ERROR):
-        return _by_line(hit, CauseRank.ROOT, is_guess=was_hung and hit.rule.role is Role.ERROR)
+    if hit and hit.rule.role is not Role.ERROR:
+        return _by_line(hit, CauseRank.ROOT)
+    if hit and (verdicts := [one.rule.cause for one in with_role(timeline.last, Role.VERDICT)]):
+        return _idle_after(hit, "time-limit" if "time-limit" in verdicts else verdicts[0])
     if explanation := endings.by_signals_received(ending):
         return Judgement(explanation, CauseRank.UNEXPLAINED if explanation.cause == UNKNOWN else CauseRank.SYMPTOM)
 
@@ -218,6 +222,11 @@ def _error_before_limit(timeline: Timeline, ending: EndEvidence) -> Hit | None:
     """Returns the error that a job sat idle after until its time was up. One that its ending brought about is not."""
     ended_us = min((sent.time_us for sent in ending.vitals.signals), default=ending.time_us) - SECOND_US
     return error_before_silence([hit for hit in timeline.last if hit.time_us < ended_us])
+
+
+def _idle_after(error: Hit, ended_by: str) -> Judgement:
+    judgement = _by_line(error, CauseRank.ROOT, is_guess=True)
+    return judgement._replace(explanation=judgement.explanation._replace(ended_by=ended_by))
 
 
 def _died_writing(timeline: Timeline, ending: EndEvidence) -> bool:

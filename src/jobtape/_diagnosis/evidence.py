@@ -80,6 +80,8 @@ class Explanation(NamedTuple):
     """Explanations of one cause and kind are one finding, whatever their summaries."""
     advice: str = ""
     is_guess: bool = False
+    ended_by: str = ""
+    """The cause that did end the attempt, if this one is a guess at why the job had stopped working before that."""
 
 
 class Silence(NamedTuple):

@@ -10,7 +10,7 @@ import msgspec
 from jobtape._base.units import count_of
 from jobtape._diagnosis import endings
 from jobtape._diagnosis.changes import what_changed
-from jobtape._diagnosis.comparison import NormalLines, new_lines
+from jobtape._diagnosis.comparison import NormalLines, may_be_normal, new_lines
 from jobtape._diagnosis.diagnosis import CauseRank, Diagnosis, diagnose
 from jobtape._diagnosis.evidence import HANG, UNKNOWN, AttemptEvidence, Silence, advice_for
 from jobtape._diagnosis.limits import limit_that_worked
@@ -22,6 +22,7 @@ _SUBJECT_CHARS = 160
 _HOSTS_NAMED = 3
 _TASKS_NAMED = 8
 _LIMITS = ("time-limit", "out-of-memory")
+_THEN_OUT_OF_TIME = "It ran out of time after this error. If it was still at work, ask for more time."
 _NAMED_EXACTLY = ("missing-executable", "missing-library")
 _STACKS_SHOWN, _CALLS_SHOWN, _CALLERS_SHOWN = 4, 2, 3
 
@@ -72,11 +73,13 @@ def explain(
     max_bytes: int,
     good_runs: Callable[[AttemptEvidence], Sequence[AttemptEvidence]] | None = None,
     passed_over: list[AttemptEvidence] | None = None,
+    is_brief: bool = False,
 ) -> list[Finding]:
     """Diagnoses and groups attempts.
 
     A failure is compared with what `good_runs` gives for it, or else with those of `attempts` that succeeded.
     `passed_over` receives the attempts that get no finding although nothing shows how they ended.
+    If it `is_brief`, good runs are looked for only where they may change the cause, and no changes are listed.
     """
     diagnoses, successes = [], []
     for attempt in attempts:
@@ -86,11 +89,12 @@ def explain(
             successes.append(attempt)
     by_good_runs = {id(successes): NormalLines(list(successes))}  # Failures of one job are given one and the same list.
 
-    def normal_for(attempt: AttemptEvidence) -> NormalLines:
-        good = (good_runs and good_runs(attempt)) or successes
+    def normal_for(diagnosis: Diagnosis) -> NormalLines:
+        is_wanted = not is_brief or may_be_normal(diagnosis)
+        good = (is_wanted and good_runs and good_runs(diagnosis.attempt)) or successes
         return by_good_runs.get(id(good)) or by_good_runs.setdefault(id(good), NormalLines(good))
 
-    diagnoses = [normal_for(one.attempt).reconsider(rulebook, one, max_bytes) for one in diagnoses]
+    diagnoses = [normal_for(one).reconsider(rulebook, one, max_bytes) for one in diagnoses]
     if successes or any(one.rank is not CauseRank.SILENT for one in diagnoses):
         # Among logs that show how they ended, those with no sign of failure most likely had none.
         successes += (silent := [one.attempt for one in diagnoses if one.rank is CauseRank.SILENT])
@@ -113,7 +117,7 @@ def explain(
         tasks = sorted({_task_of(one.attempt) for one in group}, key=order.__getitem__)
         hosts = sorted({one.host for one in group if one.host})
         example = _example(group).attempt
-        good = good_runs(example) if good_runs else ()
+        good = good_runs(example) if good_runs and not is_brief else ()
         like, changes = what_changed(good, example) if good and not _is_cancel(first) else (None, [])
         findings.append(
             Finding(
@@ -172,6 +176,8 @@ def _advice(diagnosis: Diagnosis) -> str:
         return "A later attempt succeeded, so nothing needs to run again."
     if attempt.is_requeued and "it again" in advice:
         return "Wait: the scheduler has requeued it."
+    if diagnosis.explanation.ended_by == "time-limit":
+        advice = f"{advice} {_THEN_OUT_OF_TIME}".lstrip()
     hint = diagnosis.hit and diagnosis.hit.hint
     return f"{advice} The program says: {_clipped(hint)}".lstrip() if hint else advice
 

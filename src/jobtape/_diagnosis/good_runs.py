@@ -32,6 +32,9 @@ class GoodRuns:
         self._found: dict[tuple[str, Program], list[AttemptEvidence]] = {}
         self._searches_left = _MOST_SEARCHES
 
+    def of(self, failed: AttemptEvidence) -> list[AttemptEvidence]:
+        return self.like(failed.tape) if failed.tape else []
+
     def like(self, failed: StoredTape) -> list[AttemptEvidence]:
         """A comparison only adds to a finding, so a store that fails here gives nothing to compare with."""
         start, job_key = failed.start, keys.job_key_in(failed.prefix)

@@ -26,7 +26,8 @@ _ALARM = re.compile(
 # A name, a table or a measurement may hold an alarming word.
 _NO_ALARM = re.compile(
     r"""(?<!\S)\S*[/_]\S* | ^.*\w\ {4}.* | \b(?:no|0|zero|without)\ (?:\w+\ )?(?:errors?|fail\w+|missing)
-    | \berror\ (?:rate|correct|bar|estim|norm)
+    | \berror\ (?:rate|correct|bar|estim|norm) | ^\W*early\ stop.*
+    | \b(?:test|train|training|val|mean|average|avg|max|min|rms|std|relative|absolute|standard|total)\.?\ errors?
     | \b(?:errors?|failed|failures?|missing|invalid|bad)\b[\w\ ()-]{0,30}(?:[:=]|\.{3}|\ is|\ \ )
       \s*(?:[-+]?[\d.]+(?:e\S+)?|-|none)(?![\w/])""",
     re.IGNORECASE | re.VERBOSE,
@@ -69,9 +70,7 @@ def _last_words(rulebook: Rulebook, log: Log, cursor: int, normal: Container[str
             return False
         if template_of(body) in normal or layout.SMALL_PRINT.match(body) or layout.is_code(page, index):
             return False
-        is_warned_of = any(
-            layout.is_mild(line) and line.endswith(":") for line in page.lines_before(index).splitlines()
-        )
+        is_warned_of = layout.is_warned_of(page.lines_before(index).splitlines())
         return not (is_warned_of or layout.is_handled(page, index) or rulebook.rule_for(body))
 
     lines = _back_to_progress(page, quotation[::-1] or page.visible(at, -1))

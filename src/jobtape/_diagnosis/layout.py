@@ -6,7 +6,7 @@ A *quotation* is what a wrapper indents under a heading. A *message* is one stat
 
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from jobtape._diagnosis.line_analysis import TOOL_MESSAGE, LogPage
 
@@ -31,7 +31,7 @@ _CODE = re.compile(
     | (?:-+>)?\ *\d+\ +(?:\|\ |raise\ ))""",
     re.VERBOSE,
 )
-_ABOVE_CODE = re.compile(r'\s*File ".*", line \d+|\S+:\d+: \w*Warning: |\s*Error in \S+ \(line \d+\)$')
+_ABOVE_CODE = re.compile(r'[\s|]*File ".*", line \d+|\S+:\d+: \w*Warning: |\s*Error in \S+ \(line \d+\)$')
 _OPENS_CODE = re.compile(r"\s*(?:command(?: executed)?|shell(?: command)?|script|source block|usage):$", re.IGNORECASE)
 OPENS_QUOTATION = re.compile(r"(?:error|stderr|output)(?: was)?:$", re.IGNORECASE)
 _LEVEL = re.compile(r"\b(?:(TRACE|DEBUG|INFO|NOTICE|WARN|WARNING)|ERROR|FATAL|CRITICAL|SEVERE)\b(?![_=])")
@@ -39,12 +39,16 @@ _MILD = re.compile(r"(?i:\bwarn(?:ing)?\b)|[a-z]Warning\b|\b(?:INFO|DEBUG|NOTE|N
 _CLOCK = re.compile(r"\d:\d\d:\d\d")
 _GIVES_UP = re.compile(r"abort|fatal|terminat|exiting", re.IGNORECASE)
 _THROWN = re.compile(r"(?:Caused by: )?[\w.$]+(?:Error|Exception)\b")
+_NAME_AND_PLACE = re.compile(r"\s*(\w+(?:Error|Exception)) in (?:line|file) .*:$")
+_QUOTED = re.compile(r"'.*'|\d+")
+_CAUGHT_IN = re.compile(r'\s*File "(?!.*(?:runpy|threading|multiprocessing)).*", line \d+, in (?!<module>)')
+_WARNINGS_BELOW = re.compile(r"\s*(?:\d+: )?In .*:$")
 # Python says that the next error was raised because of the last. Java, R and C++ say that it is the reason for it.
 BEFORE_WRAPPER = re.compile(r"\s*(?:During handling of the above exception|The above exception was the direct cause)")
 BEFORE_REASON = re.compile(r"\s*(?:Caused by|Suppressed:|\[cause\]|caused by:|what\(\):|! |In addition: Warning)")
 SMALL_PRINT = re.compile(
     r"for (?:more|further) (?:information|details|help)|troubleshooting|please (?:report|see|contact|submit)|https?://"
-    r"|^\W*(?:Tip:|From (?:function|virtual|void|static)|in file |Execution halted|In addition)",
+    r"|^\W*(?:Tip:|From (?:function|virtual|void|static)|in file |Execution halted|In addition|Shutting down,)",
     re.IGNORECASE,
 )
 _HINT = re.compile(
@@ -76,15 +80,32 @@ def is_code(page: LogPage, index: int) -> bool:
     body = page.body(index)
     if _CODE.match(body):
         return True
-    if not (indent := indent_of(body)):
+    if not indent_of(body):
         return False
-    for distance, above in enumerate(_bodies(page, index, -1)):
-        is_outer = indent_of(above) < indent
-        if is_outer and (_OPENS_CODE.match(above) or (not distance and _ABOVE_CODE.match(above))):
+    above = next(_bodies(page, index, -1), "")
+    if _ABOVE_CODE.match(above) and indent_of(above.replace("|", " ")) < indent_of(body.replace("|", " ")):
+        return True
+    outer = _heading_of(page, index)
+    while outer is not None and index - outer <= _RECORD_LINES:
+        if _OPENS_CODE.match(page.skimmed_body(outer)):
             return True
-        if not (indent := min(indent, indent_of(above))):
-            break
+        outer = _heading_of(page, outer)
     return False
+
+
+def _heading_of(page: LogPage, index: int) -> int | None:
+    """Returns the nearest line above that is less indented. Lines side by side share it, so each is walked once."""
+    if index not in page.headings:
+        indent, alike, heading = indent_of(page.skimmed_body(index)), [index], None
+        for one in _near(page, index, -1) if indent else ():
+            if not (body := page.skimmed_body(one)) or indent_of(body) > indent:
+                continue
+            if indent_of(body) < indent or one in page.headings:
+                heading = one if indent_of(body) < indent else page.headings[one]
+                break
+            alike.append(one)
+        page.headings |= dict.fromkeys(alike, heading)
+    return page.headings[index]
 
 
 def is_mild(body: str, offset: int = 0) -> bool:
@@ -92,11 +113,20 @@ def is_mild(body: str, offset: int = 0) -> bool:
     return bool(_MILD.search(start := body[: offset + _LEVEL_CHARS])) and " aborted" not in start
 
 
+def is_warned_of(lines_before: Iterable[str]) -> bool:
+    """Says whether the few lines above one announce it as a warning."""
+    return any((is_mild(line) and line.endswith(":")) or _WARNINGS_BELOW.match(line) for line in lines_before)
+
+
 def is_handled(page: LogPage, index: int) -> bool:
     """Says whether a line hangs from a mild record, as a caught exception does, and the logger then went on."""
     if not _hangs(page.body(index)):
         return False
     head = next((one for one in _near(page, index, -1) if not _hangs(page.skimmed_body(one))), None)
+    if head is not None and page.body(head).startswith("Traceback"):
+        # One that was not caught begins at the top of the program.
+        is_caught = _CAUGHT_IN.match(next(_bodies(page, head, 1), ""))
+        head = next(page.visible(head, -1), None) if is_caught else None
     end = next((one for one in _near(page, index, 1) if not _hangs(page.skimmed_body(one))), None)
     if head is None or end is None or not (level := _level_of(page.text(head))) or not _level_of(page.text(end)):
         return False
@@ -116,6 +146,16 @@ def message_below(page: LogPage, index: int) -> int | None:
         if _WORDS.search(body := page.body(one)):
             return one if is_prose(body) and not SMALL_PRINT.match(body) else None
     return None
+
+
+def exception_named_by(page: LogPage, index: int, rest: list[int]) -> str:
+    """Returns a message with the name of its exception, if that stands in a heading with the place."""
+    for heading in (index, *itertools.islice(page.visible(index, -1), 1)):
+        if found := _NAME_AND_PLACE.match(page.body(heading)):
+            below = [page.body(one) for one in itertools.islice(page.visible(heading, 1), 1)]
+            text = page.message(index, rest) if heading != index else "".join(filter(_QUOTED.fullmatch, below))
+            return f"{found[1]}: {text}" if text else found[1]
+    return ""
 
 
 def message_above(page: LogPage, index: int) -> int | None:

@@ -109,6 +109,7 @@ class LogPage:
         self.raw = data.replace(b"\r", b"\n").split(b"\n")
         self.cursors = list(itertools.accumulate((len(line) + 1 for line in self.raw), initial=start))
         self._bodies: dict[int, str] = {}
+        self.headings: dict[int, int | None] = {}  # `layout` keeps here what it has worked out.
         self.has_parts = max(map(len, self.raw)) > _PART_BYTES
         if self.has_parts:
             parts = [part for whole in zip(self.cursors, self.raw, strict=False) for part in _parts(*whole)]

@@ -238,8 +238,9 @@ class Prefilter:
             for fragment, cue, number in self._by_word[word]:
                 pair = self._patterns[number]
                 if fragment in vocabulary and _holds_needs(_fragments_needed(*pair), vocabulary):
+                    needs = _needs(*pair)
                     for shape in _lines_with(cue, digest):
-                        if _holds_needs(_needs(*pair), shape):
+                        if _holds_needs(needs, shape):
                             picked[shape].add(number)
         return picked
 
@@ -250,7 +251,13 @@ def _without_escapes(pattern: str) -> str:
 
 
 def _holds_needs(needs: list[list[bytes]], text: bytes) -> bool:
-    return all(any(literal in text for literal in choice) for choice in needs)
+    for choice in needs:  # Generators would double the time of the prefilter on a log that is full of errors.
+        for literal in choice:
+            if literal in text:
+                break
+        else:
+            return False
+    return True
 
 
 def _fragment_of(literal: bytes) -> bytes:

@@ -201,6 +201,8 @@ def _hit(page: LogPage, index: int, rest: list[int], matches: list[Match], follo
     quote = page.quote(index, len(page.text(index)) - len(body.lstrip()) + place, rest)
     if "what" in fields and body.endswith(fields["what"]):
         fields["what"] = message[place:]
+    if rule.message == "below" and (name := layout.exception_named_by(page, index, rest)):
+        fields["what"] = name
     # A missing file may be survived, but not when it comes as an uncaught exception.
     is_uncaught = any(other.role is Role.ERROR and not other.survivable for other, _ in matches)
     is_survivable = rule.survivable == "always" or (bool(rule.survivable) and not is_uncaught)

@@ -6,8 +6,9 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from jobtape._base.units import KIB
+from jobtape._diagnosis import layout
 from jobtape._diagnosis.evidence import EXCEPTION, Log
-from jobtape._diagnosis.line_analysis import last_lines, template_of
+from jobtape._diagnosis.line_analysis import ALARM, last_lines, template_of
 from jobtape._diagnosis.rules import Role
 from jobtape._diagnosis.scanner import Hit
 from jobtape._diagnosis.timeline import Timeline, echoes_in, outlived_cause
@@ -28,6 +29,7 @@ _SUCCESS = re.compile(
 )
 _BAD_END = re.compile(r"FAIL|[1-9]\d* failed|[Uu]nsuccess|with (?:an )?error|(?:status|code|rc)\W{1,3}[1-9]")
 _TIDYING = re.compile(r"(?:rm|mv|cp|ls|ln|mkdir|chmod|chgrp|touch): ")
+_GRAVE = re.compile(r"error|fatal|abort|exiting|stopping|: line \d", re.IGNORECASE)
 _CLOSING_LINES = 4
 _LINES_COMPARED = 30
 _FAR_BYTES = 16 * KIB
@@ -76,12 +78,33 @@ def may_be_outlived(hit: Hit, timeline: Timeline, closing: Closing) -> bool:
         return lines_after > PARTING_LINES and closing.says_success
     if closing.says_done and all(one.rule.guess or _TIDYING.match(one.quote.text) for one in troubles):
         return True
+    if all(map(_is_warning, troubles or [hit])) or (lines_after and all(map(_is_remark, troubles or [hit]))):
+        return True
     is_doubtful = hit.rule.guess or (closing.says_success and hit.rule.cause == EXCEPTION)
     return lines_after > (0 if is_doubtful else _CLOSING_LINES)
 
 
+def is_unconfirmed(hit: Hit, timeline: Timeline) -> bool:
+    """Says whether the log goes on from errors that a job can outlive, and nothing says that it failed."""
+    troubles = _troubles(timeline) or [hit]
+    has_gone_on = troubles[-1].following.plain_lines >= PARTING_LINES
+    return has_gone_on and all(one.is_survivable for one in (hit, *troubles)) and not echoes_in(timeline)
+
+
 def _troubles(timeline: Timeline) -> list[Hit]:
     return [hit for hit in timeline.last if hit.is_trouble and not hit.is_mild]
+
+
+def _is_warning(hit: Hit) -> bool:
+    is_below_warning = layout.is_warned_of(hit.quote.before) and not _GRAVE.search(hit.quote.text)
+    return hit.is_survivable and (hit.is_mild or is_below_warning)
+
+
+def _is_remark(hit: Hit) -> bool:
+    """Says whether a line is of a kind that programs print and go on from, so that any output after it leaves doubt."""
+    is_calm = not ALARM.search(hit.quote.text) and not _GRAVE.search(hit.quote.text)
+    is_a_fact = is_calm and hit.rule.cause in ("missing-input", "missing-library")
+    return hit.rule.survivable == "always" or (is_a_fact and hit.following.plain_lines >= PARTING_LINES)
 
 
 def _is_slight(hit: Hit) -> bool:

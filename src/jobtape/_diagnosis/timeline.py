@@ -24,6 +24,7 @@ _LINES_THAT_SHOW_SURVIVAL = 2
 _ERROR_AND_ITS_TEXT = (Role.ERROR, Role.COMPLAINT)
 _LEFT_BY_A_FAILURE = ("missing-input", "missing-executable")
 _SIGNALLED = ("130", "137", "143", "271")
+_UNDEFINED = re.compile(r"could not find function")  # It was the package that would have defined it.
 _KILLED = re.compile(r"(?i:\bkilled\b|\bsignal)|\bTerminated|Hangup|SIGTERM|SIGKILL|TERM_|step aborted|external system")
 
 
@@ -208,7 +209,7 @@ def _is_passed_over(hit: Hit, hits_after: Iterable[Hit]) -> bool:
     if later.rule.role is Role.COMPLAINT:
         return has_gone_on and (is_a_notice or cause in ("missing-library", EXCEPTION))
     if cause == "missing-library":  # A program that got as far as another kind of error did without it.
-        return later_cause not in ("missing-library", "missing-executable")
+        return later_cause not in ("missing-library", "missing-executable") and not _UNDEFINED.search(later.quote.text)
     if cause == "missing-executable" and not later.is_survivable:
         return later_cause != cause and (later_cause != "missing-input" or hit.rule.survivable == "always")
     if has_gone_on and (later_cause in (EXCEPTION, "crash") or cause == later_cause == "missing-input"):

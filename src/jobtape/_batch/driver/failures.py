@@ -12,10 +12,12 @@ from jobtape._diagnosis import tapes
 from jobtape._diagnosis.diagnosis import diagnose
 from jobtape._diagnosis.evidence import AttemptEvidence, Log
 from jobtape._diagnosis.findings import Finding, explain, summary_of
+from jobtape._diagnosis.good_runs import GoodRuns
 from jobtape._diagnosis.rules import Rulebook
-from jobtape._format.launches import NODE_FAILURE
+from jobtape._format.launches import NODE_FAILURE, TIME_LIMIT
 from jobtape._format.packs import TapeSummary
 from jobtape._format.records import CANCELLED, CUT_OFF, KILLED, SUCCEEDED
+from jobtape._jobs.catalog import Catalog
 from jobtape._schedulers.placement import script_name_in
 from jobtape._store.tape import StoredTape
 
@@ -35,6 +37,8 @@ def finished_attempt_of(tape: StoredTape, rulebook: Rulebook) -> FinishedAttempt
     ):
         return attempt
     cause = "cancelled" if tape.state == CANCELLED else diagnosis.explanation.cause
+    if cause != "cancelled" and diagnosis.explanation.ended_by == TIME_LIMIT:  # The limit is a fact, and beats a guess.
+        cause = TIME_LIMIT
     end = tape.scheduler_end
     # A launch has one node. If it was requeued, its end names the node that it moved to.
     is_bystander = (
@@ -72,7 +76,9 @@ def findings_of(batch: OpenBatch, states: Mapping[int, str], store_flag: str) ->
         elif schedule.submissions[launched(summary).submission].round in batch.newest_rounds:
             attempt = tapes.attempt_of(index.tape(summary), store_flag, states.get(task) == SUCCEEDED)
             attempts.append(attempt._replace(success=index.tape(index.of(task)[-1]) if attempt.is_recovered else None))
-    return explain(batch.rulebook, attempts, _BYTES_PER_LOG_FOR_REPORT)
+    has_successes = any(attempt.has_failed is False for attempt in attempts)
+    earlier = None if has_successes else GoodRuns(Catalog(batch.location), {}).of
+    return explain(batch.rulebook, attempts, _BYTES_PER_LOG_FOR_REPORT, earlier, is_brief=True)
 
 
 def _logs_of(attempt_index: AttemptIndex, summary: TapeSummary) -> list[Log]:
