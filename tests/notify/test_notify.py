@@ -1,0 +1,260 @@
+"""`--notify`, `monitor` and `doctor`'s trial message, against a web server and a mail server on loopback."""
+
+import email
+import email.policy
+import json
+import os
+import socket
+import sys
+import threading
+import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+import psutil
+import pytest
+from aiosmtpd.controller import Controller
+from support import python, sh, wait_for
+from tapes import record
+
+from jobtape._base.errors import InvalidArgument
+from jobtape._base.settings import NotifyPolicy, Settings
+from jobtape._doctor.notify_checks import check_notify
+from jobtape._jobs.catalog import open_catalog
+from jobtape._jobs.recent_jobs import RecentJob
+from jobtape._notify import receipts
+from jobtape._notify.events import event_of
+from jobtape._notify.messages import BREAK, message_about
+from jobtape._notify.monitor import Monitor
+from jobtape._notify.sender import Sender
+from jobtape._secrets import detection
+
+SECRET = "s3cretPath0fTheHook"
+JOBTAPE = f"{sys.executable} -m jobtape"
+
+
+class Hook(ThreadingHTTPServer):
+    """A webhook. It answers with `status`, once `is_open` is set, and keeps the messages that it takes."""
+
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.url = f"json://127.0.0.1:{self.server_port}/{SECRET}"
+        self.messages, self.status, self.tries, self.is_open = [], 200, 0, threading.Event()
+        self.is_open.set()
+
+    @property
+    def titles(self):
+        return [message["title"] for message in self.messages]
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def do_POST(self):
+        message, status = json.loads(self.rfile.read(int(self.headers["Content-Length"]))), self.server.status
+        self.server.tries += 1
+        self.server.is_open.wait()
+        self.server.messages += [message] * (status == 200)
+        self.send_response(status)
+        self.end_headers()
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def hook(monkeypatch):
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    with Hook() as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield server
+        server.is_open.set()
+        server.shutdown()
+
+
+def monitor_for(*urls, tells_of_end=False):
+    catalog, policy = open_catalog(None, None), NotifyPolicy(urls, tells_of_end)
+    return Monitor(catalog, policy, Sender(catalog, policy, ""), None, print)
+
+
+def event_about(name, tells_of_end=False):
+    return event_of(RecentJob.of(open_catalog(None, None).job(name)), tells_of_end)
+
+
+def notifiers_have_ended(jt):
+    wait_for(lambda: not jt.processes(lambda one: "jobtape._notify" in " ".join(one.cmdline())), 60)
+
+
+def files_with_secret(folder):
+    return [path for path in Path(folder).rglob("*") if path.is_file() and SECRET.encode() in path.read_bytes()]
+
+
+def test_monitors_that_race_tell_of_each_failure_once(hook):
+    record("fine")
+    for task in range(5):
+        record("bad", str(task), state="failed")
+    threads = [threading.Thread(target=monitor_for(hook.url).once) for _ in range(4)]
+    for step in (threading.Thread.start, threading.Thread.join):
+        list(map(step, threads))
+    assert monitor_for(hook.url).once()
+    assert hook.titles == ["bad (test) failed"]
+    assert monitor_for(hook.url, tells_of_end=True).once()
+    assert hook.titles[1:] == ["fine (test) succeeded"]
+
+
+def test_a_running_monitor_tells_of_a_new_job_and_of_one_that_fails_again(hook):
+    monitor = monitor_for(hook.url)
+    for count, (job, task) in [(1, ("a", "1")), (1, ("a", "2")), (2, ("b", "1")), (3, ("b", "1"))]:
+        record(job, task, state="failed")
+        assert monitor.once() and len(hook.messages) == count
+
+
+def test_a_message_goes_later_and_only_to_the_service_that_was_down(hook, capsys):
+    record("bad", state="failed")
+    with Hook() as other:
+        threading.Thread(target=other.serve_forever, args=(0.01,), daemon=True).start()
+        other.status = 503
+        assert not monitor_for(other.url, hook.url).once()
+        other.status = 200
+        assert monitor_for(other.url, hook.url).once()
+        other.shutdown()
+    assert hook.titles == other.titles == ["bad (test) failed"]
+
+
+def test_a_claim_lapses_when_its_sender_falls_silent(jt):
+    record("bad", state="failed")
+    catalog, event = open_catalog(None, None), event_about("bad")
+    assert receipts.claim(catalog, "x://y", event)
+    with pytest.raises(receipts.Busy):
+        receipts.claim(catalog, "x://y", event)
+    assert receipts.oldest_unsent_us(catalog, ["x://y"]) == event.began_us
+    (path,) = jt.store.glob("told/*/*/*")
+    os.utime(path, (0, time.time() - 30))
+    receipts.claim(catalog, "x://y", event).close(receipts.SENT)
+    assert receipts.claim(catalog, "x://y", event) is receipts.oldest_unsent_us(catalog, ["x://y"]) is None
+
+
+def test_what_a_job_printed_mentions_no_one_and_makes_no_link(jt):
+    said = "@everyone <!channel> <@U1> [a](http://127.0.0.1/x) ``` \\x1b[2J"
+    jt("run", "--job", "<!here>", "--", *python(f"raise ValueError('{said}')"), status=1)
+    title, body, _ = message_about(event_about("<!here>"), "")
+    for active in ("@e", "@U", "<!", "<@", "](", "://", "``", "\x1b"):
+        assert active not in title + body
+    assert "ValueError: @everyone <!channel>" in body.replace(BREAK, "")
+    assert f"On {os.uname().nodename}" in body and body.replace(BREAK, "").endswith("More: jobtape why '<!here>'")
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["jobtape run --notify x://{} -- a", "jobtape wait --notify='x://a?b&{}' j", "export JOBTAPE_NOTIFY=x://u:p@{}"],
+)
+def test_the_url_is_masked_in_commands_and_in_output(text):
+    text, masker = text.format(SECRET), detection.own_masker()
+    for command in (text.replace("'", "").split(), ["sh", "-c", text]):
+        assert SECRET not in " ".join(detection.mask_command(command, {}))
+    assert SECRET not in masker.mask_text(text)
+    assert masker.undecided_bytes(text[: text.index(SECRET) + 3].encode()) > 3
+    assert detection.mask_command(["qsub", "--notify", "job.sh"], {})[-1] == "job.sh"
+
+
+def test_a_wrong_setting_is_not_quoted_and_stops_no_job(jt, monkeypatch):
+    for wrong in ({"notify": SECRET}, {"notify": [SECRET, 3]}, {"notify": {SECRET: 1}}, {"notify_on": SECRET}):
+        with pytest.raises(InvalidArgument) as raised:
+            Settings(**wrong).notify()
+        assert SECRET not in str(raised.value)
+    assert Settings(notify=["a://1 b://2", "a://1"], notify_on="end").notify() == NotifyPolicy(("a://1", "b://2"), True)
+    monkeypatch.setenv("JOBTAPE_NOTIFY", SECRET)
+    assert b"no message will be sent" in jt("run", "--", "true").stderr
+
+
+@pytest.mark.slow
+def test_a_service_that_hangs_and_then_fails_neither_delays_a_job_nor_loses_its_message(jt, hook):
+    hook.is_open.clear()
+    hook.status = 500
+    job = jt.start("run", "--job", "j", "--notify", hook.url, "--", *sh("echo up; read -r _; nosuchtool"))
+    job.stdout.readline()
+    assert not jt.processes(lambda one: SECRET in " ".join(one.cmdline())) or sys.platform != "linux"
+    job.communicate(timeout=30)
+    assert job.returncode == 127
+    wait_for(lambda: hook.tries)
+    hook.status = 200
+    hook.is_open.set()
+    notifiers_have_ended(jt)
+    (message,) = hook.messages
+    assert "missing-executable" in message["message"] and "nosuchtool: not found" in message["message"]
+    assert not files_with_secret(jt.folder)
+
+
+@pytest.mark.slow
+def test_a_batch_gets_one_message_for_each_round_whoever_watches_it(jt, hook, monkeypatch):
+    monkeypatch.setenv("JOBTAPE_NOTIFY", hook.url)
+    jt("map", "-d", "--job", "j", "--", *sh("env; test -e mended || exit {}"), ":::", "0", "1", "2")
+    jt("wait", "j", status=1)
+    jt("monitor", "--once", status=None)
+    notifiers_have_ended(jt)
+    assert len(hook.messages) == 1 and b"JOBTAPE_NOTIFY" not in jt("logs", "j").stdout
+    jt("redo", "j", status=1)
+    notifiers_have_ended(jt)
+    Path("mended").touch()
+    jt("redo", "j", "--notify-on", "end")
+    notifiers_have_ended(jt)
+    assert [title.split()[-1] for title in hook.titles] == ["failed", "failed", "succeeded"]
+    assert not files_with_secret(jt.folder)
+
+
+@pytest.mark.slow
+def test_a_hang_is_told_while_it_lasts_and_not_again_when_it_is_killed(jt, hook):
+    code = "import threading; (lock := threading.Lock()).acquire(); lock.acquire()"
+    job = jt.start("run", "--job", "j", "--stall", "1s", "--notify", hook.url, "--", *python(code))
+    wait_for(lambda: hook.messages, 60)
+    notifiers_have_ended(jt)
+    next(one for one in psutil.Process(job.pid).children() if one.name().startswith("python")).kill()
+    assert job.wait(30) == -9
+    assert monitor_for(hook.url).once()
+    assert [title.split()[-1] for title in hook.titles] == ["hangs"]
+
+
+def test_mail_gets_the_finding_and_doctors_trial(jt, hook):
+    class Mailbox(list):
+        async def handle_DATA(self, server, session, envelope):
+            self.append(email.message_from_bytes(envelope.content, policy=email.policy.default))
+            return "250 OK"
+
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    url = f"mailto://127.0.0.1:{port}?smtp=127.0.0.1&mode=insecure&from=job@example.org&to={SECRET}@example.org"
+    (server := Controller(mails := Mailbox(), "127.0.0.1", port, server_hostname="localhost")).start()
+    try:
+        jt("run", "--job", "j", "--", *python("raise ValueError('<b>bold</b>')"), status=1)
+        assert monitor_for(url).once()
+        assert [check.level for check in check_notify([url], is_sent=True)] == ["ok"]
+    finally:
+        server.stop()
+    finding, trial = mails
+    assert finding["Subject"].endswith("failed") and "trial" in trial["Subject"]
+    assert finding.get_content_type() == "text/plain" and "ValueError: <b>bold" in finding.get_content()
+    hook.status = 403
+    checks = list(check_notify([url, hook.url, f"nosuchservice://{SECRET}"], is_sent=True))
+    assert [check.level for check in checks] == ["FAILED"] * 3 and SECRET not in str(checks)
+
+
+@pytest.mark.slow
+def test_on_slurm_ranks_leave_one_message_and_monitor_sends_what_they_could_not(jt, hook, slurm):
+    def sbatch(name, script, *options):
+        return slurm.run("sbatch", "--parsable", "-J", name, *options, "--wrap", script).strip()
+
+    # A node's loopback is its own, so no rank can reach the hook.
+    ranks = sbatch("ranks", f"srun {JOBTAPE} run --notify {hook.url} -- nosuchtool", "-N2")
+    early = sbatch("early", "nosuchtool")
+    wait_for(lambda: not slurm.run("squeue", "-h"), 90)
+    assert list(jt.store.glob(f"told/*/slurm-{ranks}-*/*"))
+    for _ in range(2):
+        jt("monitor", "--once", "--notify", hook.url)
+    ours = [title for title in hook.titles if "(ranks)" in title or "(early)" in title]
+    assert sorted(ours) == [f"slurm-{ranks} (ranks) failed", f"slurm:{early} (early) failed"]
+
+
+@pytest.mark.slow
+def test_on_lsf_an_arrays_elements_send_one_message_before_they_end(jt, hook, lsf):
+    lsf.run("bsub", "-J", "some[1-3]", "-o", "%J.%I.out", input=f"{JOBTAPE} run --notify {hook.url} -- nosuchtool")
+    wait_for(lambda: lsf.run("bjobs", "-a", "-noheader").count("EXIT") == 3, 60)
+    assert len(hook.messages) == 1
+    assert monitor_for(hook.url).once() and len(hook.messages) == 1
