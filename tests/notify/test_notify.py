@@ -2,13 +2,11 @@
 
 import email
 import email.policy
-import json
 import os
 import socket
 import sys
 import threading
 import time
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import psutil
@@ -16,6 +14,7 @@ import pytest
 from aiosmtpd.controller import Controller
 from support import python, sh, wait_for
 from tapes import record
+from webhook import SECRET, Hook
 
 from jobtape._base.errors import InvalidArgument
 from jobtape._base.settings import NotifyPolicy, Settings
@@ -29,45 +28,14 @@ from jobtape._notify.monitor import Monitor
 from jobtape._notify.sender import Sender
 from jobtape._secrets import detection
 
-SECRET = "s3cretPath0fTheHook"
 JOBTAPE = f"{sys.executable} -m jobtape"
-
-
-class Hook(ThreadingHTTPServer):
-    """A webhook. It answers with `status`, once `is_open` is set, and keeps the messages that it takes."""
-
-    def __init__(self):
-        super().__init__(("127.0.0.1", 0), _Handler)
-        self.url = f"json://127.0.0.1:{self.server_port}/{SECRET}"
-        self.messages, self.status, self.tries, self.is_open = [], 200, 0, threading.Event()
-        self.is_open.set()
-
-    @property
-    def titles(self):
-        return [message["title"] for message in self.messages]
-
-
-class _Handler(BaseHTTPRequestHandler):
-    def do_POST(self):
-        message, status = json.loads(self.rfile.read(int(self.headers["Content-Length"]))), self.server.status
-        self.server.tries += 1
-        self.server.is_open.wait()
-        self.server.messages += [message] * (status == 200)
-        self.send_response(status)
-        self.end_headers()
-
-    def log_message(self, *_):
-        pass
 
 
 @pytest.fixture
 def hook(monkeypatch):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     with Hook() as server:
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server
-        server.is_open.set()
-        server.shutdown()
 
 
 def monitor_for(*urls, tells_of_end=False):
@@ -107,15 +75,13 @@ def test_a_running_monitor_tells_of_a_new_job_and_of_one_that_fails_again(hook):
         assert monitor.once() and len(hook.messages) == count
 
 
-def test_a_message_goes_later_and_only_to_the_service_that_was_down(hook, capsys):
+def test_a_message_goes_later_and_only_to_the_service_that_was_down(hook):
     record("bad", state="failed")
     with Hook() as other:
-        threading.Thread(target=other.serve_forever, args=(0.01,), daemon=True).start()
         other.status = 503
         assert not monitor_for(other.url, hook.url).once()
         other.status = 200
         assert monitor_for(other.url, hook.url).once()
-        other.shutdown()
     assert hook.titles == other.titles == ["bad (test) failed"]
 
 
@@ -188,7 +154,7 @@ def test_a_batch_gets_one_message_for_each_round_whoever_watches_it(jt, hook, mo
     monkeypatch.setenv("JOBTAPE_NOTIFY", hook.url)
     jt("map", "-d", "--job", "j", "--", *sh("env; test -e mended || exit {}"), ":::", "0", "1", "2")
     jt("wait", "j", status=1)
-    jt("monitor", "--once", status=None)
+    jt("monitor", "--once")
     notifiers_have_ended(jt)
     assert len(hook.messages) == 1 and b"JOBTAPE_NOTIFY" not in jt("logs", "j").stdout
     jt("redo", "j", status=1)
