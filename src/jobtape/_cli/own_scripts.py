@@ -16,6 +16,7 @@ from jobtape._batch.own_scripts import PATIENCE, Redo, Request, Target, unseen_j
 from jobtape._batch.private.manifest import BatchOptions
 from jobtape._cli.control import EXIT_NOT_CONFIRMED
 from jobtape._cli.lookup import select
+from jobtape._cli.notifying import notifying
 from jobtape._format import keys
 from jobtape._format.names import LAST
 from jobtape._format.records import STATES, SUCCEEDED
@@ -73,17 +74,18 @@ def redo_own_scripts(
             say(f"submitted {what} of {redo.job.name} again, as job {', '.join(redo.submit())}")
     if is_dry:
         return 0
-    if detach:
-        click.echo("\n".join(redo.job.name for redo in redos))
-        return 0
-    statuses = []
-    for target, redo in zip(targets, redos, strict=True):
-        if redo.commands or not target.unstored:
-            statuses.append(_wait(Catalog(catalog.location), target, store))
-        else:  # It was never recorded and nothing was submitted, so the store has nothing to wait on.
-            is_sure = all(task.state == SUCCEEDED for task in target.named or target.job.tasks)
-            statuses.append(0 if is_sure and (target.named or not target.job.doubt) else EXIT_NOT_CONFIRMED)
-    return max(statuses)
+    with notifying(catalog.location, [redo.job.name for redo in redos if redo.commands]):
+        if detach:
+            click.echo("\n".join(redo.job.name for redo in redos))
+            return 0
+        statuses = []
+        for target, redo in zip(targets, redos, strict=True):
+            if redo.commands or not target.unstored:
+                statuses.append(_wait(Catalog(catalog.location), target, store))
+            else:  # It was never recorded and nothing was submitted, so the store has nothing to wait on.
+                is_sure = all(task.state == SUCCEEDED for task in target.named or target.job.tasks)
+                statuses.append(0 if is_sure and (target.named or not target.job.doubt) else EXIT_NOT_CONFIRMED)
+        return max(statuses)
 
 
 def _target(catalog: Catalog, text: str) -> Target | None:
