@@ -24,6 +24,7 @@ from origin import Origin
 from pages import PAGES, ROOT, Reader, blocks_of, examples_of, prose_of
 from stores import set_variables
 from support import JOBTAPE, needs, needs_linux, python, sh, wait_for
+from webhook import Hook
 
 import jobtape
 from jobtape._cli.main import commands
@@ -308,8 +309,26 @@ def test_housekeeping(jt, page):
     jobtape.run(["true"], job="old-run", task="7", quiet=True)
     assert "loss is nan" in page.run("jobtape report") and "loss is nan" in Path("sweep.html").read_text()
     assert "loss is nan" in page.run("jobtape export")
+    assert "old-run" in page.run("jobtape du")
     page.run("jobtape rm")
     assert jobtape.Store().jobs() == []
+
+
+@follows_its_page
+def test_catchup(jt, page):
+    sweep(jt)
+    assert page.run("--since 3d").count("disk-full") == 2
+
+
+@slow
+@follows_its_page
+def test_notifications_with_servers(jt, page, monkeypatch):
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    sweep(jt)
+    with Hook() as hook:
+        page.means["ntfy://my-topic"] = hook.url
+        page.run("jobtape doctor")
+    assert [title.split()[-1] for title in hook.titles] == ["message", "failed"]
 
 
 @follows_its_page
