@@ -11,6 +11,7 @@ from jobtape._base.units import SECOND_US, now_us
 from jobtape._batch.driver.failures import finished_attempt_of
 from jobtape._cli import failure_summary
 from jobtape._diagnosis import line_analysis, rules, targets
+from jobtape._diagnosis.good_runs import GoodRuns
 from jobtape._format.records import OUT_OF_TIME, Outcome
 from jobtape._jobs.catalog import open_catalog
 
@@ -98,3 +99,12 @@ def test_each_of_many_indented_errors_is_decoded_only_a_few_times(monkeypatch):
     names = [first + second for first in "abcdefghijklmnopqrst" for second in "abcdefghijklmnopqrstuvwxy"]
     assert finding_in("".join(f"  ERROR {name}: bad record\n" for name in names), 1).cause == "exception"
     assert len(calls) < 40 * len(names)
+
+
+def test_the_viewer_sets_aside_what_why_does():
+    routes = pytest.importorskip("jobtape._web.routes")
+    record("good", output=b"ERROR: telemetry is off\nmeshed\n", state="succeeded", age_s=9, command=FIT)
+    record("bad", output=b"ERROR: telemetry is off\nmeshing\n", state="failed", command=FIT)
+    catalog = open_catalog(None, None)
+    (finding,) = routes._findings_of(catalog.job("bad"), None, 1 << 20, "", GoodRuns(catalog, {}))
+    assert finding["cause"] == jobtape.why("bad")[0].cause == "unknown"

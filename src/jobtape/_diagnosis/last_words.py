@@ -27,6 +27,8 @@ _ALARM = re.compile(
 _NO_ALARM = re.compile(
     r"""(?<!\S)\S*[/_]\S* | ^.*\w\ {4}.* | \b(?:no|0|zero|without)\ (?:\w+\ )?(?:errors?|fail\w+|missing)
     | \berror\ (?:rate|correct|bar|estim|norm) | ^\W*early\ stop.*
+    | ^\s*(?:[.>]\s*)?//.* | ^\s*(?:NOTICE|reason):.* | \bif\ you\ (?:see|get).* | \bmissing\ values?\ generated
+    | \berrors?\ ?:\ [a-z\ ]+=\ [-\d].* | (?<![\w.])0\ (?:illegal|invalid|bad|corrupt)
     | \b(?:test|train|training|val|mean|average|avg|max|min|rms|std|relative|absolute|standard|total)\.?\ errors?
     | \b(?:errors?|failed|failures?|missing|invalid|bad)\b[\w\ ()-]{0,30}(?:[:=]|\.{3}|\ is|\ \ )
       \s*(?:[-+]?[\d.]+(?:e\S+)?|-|none)(?![\w/])""",

@@ -16,6 +16,7 @@ from jobtape._batch.host_survey import failures_on, node_json, survey
 from jobtape._diagnosis import tapes
 from jobtape._diagnosis.diagnosis import diagnose
 from jobtape._diagnosis.findings import Evidence, explain, summary_of
+from jobtape._diagnosis.good_runs import GoodRuns
 from jobtape._diagnosis.review import review_json, review_since
 from jobtape._diagnosis.rules import Rulebook, load_rules
 from jobtape._diagnosis.targets import MAX_BYTES_PER_LOG
@@ -168,7 +169,8 @@ class JsonRoutes:
         def find(known: tuple[object, object] | None) -> tuple[object, object]:
             if known and known[0] == endings:
                 return known
-            return endings, _findings_of(job, ref.attempt, max_bytes, self._store_flag)
+            good_runs = GoodRuns(self._store.catalog(), {} if _is_part(ref) else {job.key: job})
+            return endings, _findings_of(job, ref.attempt, max_bytes, self._store_flag, good_runs)
 
         basis, findings = self._findings.get((ref, max_bytes), find)
         return {"findings": findings, "stale": basis != endings}
@@ -271,7 +273,9 @@ def _failure_json(tape: StoredTape, rulebook: Rulebook) -> dict[str, object]:
     }
 
 
-def _findings_of(job: StoredJob, attempt: int | str | None, max_bytes: int, store_flag: str) -> list[dict[str, Any]]:
+def _findings_of(
+    job: StoredJob, attempt: int | str | None, max_bytes: int, store_flag: str, good_runs: GoodRuns
+) -> list[dict[str, Any]]:
     """Diagnoses all of a job's attempts, or one. `max_bytes` is shared between those that failed."""
     by_source = {tapes.ref_of(tape): tape for tape in job.tapes if attempt in (None, tape.number, tape.start.id)}
     attempts = [one for one in tapes.attempts_of(job, store_flag) if one.source in by_source]
@@ -284,5 +288,6 @@ def _findings_of(job: StoredJob, attempt: int | str | None, max_bytes: int, stor
         ref = tape and f"{source.partition('@')[0]}@{tape.start.id}"
         return msgspec.structs.asdict(evidence) | {"ref": ref, "stream": None if evidence.cursor is None else stream}
 
-    findings = explain(load_rules(), attempts, max(max_bytes // failures, min(max_bytes, _LEAST_BYTES_PER_LOG)))
+    bytes_per_log = max(max_bytes // failures, min(max_bytes, _LEAST_BYTES_PER_LOG))
+    findings = explain(load_rules(), attempts, bytes_per_log, good_runs.of, is_brief=True)
     return [msgspec.structs.asdict(one) | {"evidence": list(map(placed, one.evidence))} for one in findings]
