@@ -85,7 +85,7 @@ def _report(part: str, checks: Iterator[Check]) -> bool:
     has_passed = True
     for check in checks:
         colour = {OK: "green", FAILED: "red"}.get(check.level, "yellow")
-        echo(f"{printable(part):<5}  {click.style(f'{check.level:<7}', fg=colour)}  {printable(check.text)}")
+        echo(f"{printable(part):<6} {click.style(f'{check.level:<7}', fg=colour)}  {printable(check.text)}")
         has_passed &= check.level != FAILED
     return has_passed
 

@@ -88,8 +88,8 @@ class Sender:
                 is_done = True
             except Busy:
                 continue
-            except (Error, OSError) as error:
-                self.on_error(error if isinstance(error, Error) else Error(describe(error)))
+            except Exception as error:  # The text of one that is not our own may hold the URL.
+                self.on_error(error if isinstance(error, Error) else Error(f"cannot send: {type(error).__name__}"))
                 is_done, failures = isinstance(error, InvalidArgument), failures + 1  # A wrong URL stays wrong.
             with self._lock:
                 if (newest := destination.waiting.pop(key)) is not event or not is_done:
