@@ -9,7 +9,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 
-from jobtape._base.errors import Error, InvalidArgument, StoreUnavailable, describe
+from jobtape._base.errors import Error, InvalidArgument, StoreUnavailable
 from jobtape._base.settings import NotifyPolicy
 from jobtape._format.records import CANCELLED
 from jobtape._jobs.catalog import Catalog
