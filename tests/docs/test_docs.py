@@ -246,7 +246,7 @@ def test_why(jt, page):
     (rules := jt.folder / "config/jobtape/rules").mkdir(parents=True)
     (rules / "mine.toml").write_text(page.block("[[rule]]"))
     causes = re.findall(r"(?m)^(?!jobtape)([a-z-]+): ", page.run("why last"))
-    assert causes == ["disk-full", "disk-full", "time-limit", "permission-denied", "gpu-out-of-memory"]
+    assert causes == ["disk-full", "disk-full", "time-limit", "licence", "gpu-out-of-memory"]
 
 
 @follows_its_page

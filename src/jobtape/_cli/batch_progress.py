@@ -169,7 +169,7 @@ def _final_status(driver: Driver, store: str | None, is_quiet: bool) -> int:
     if (outcome := tape.outcome) and outcome.state == SUCCEEDED:
         return 0
     if not outcome or outcome.signal != signal.SIGPIPE:  # That is the user's own `| head`.
-        os.write(2, format_failure(tape, store_flag(store), is_quiet))
+        os.write(2, format_failure(tape, store_flag(store), is_quiet, driver.location))
     if outcome is None:
         return EXIT_OWN_FAILURE
     if outcome.reason in (OUT_OF_TIME, HUNG):
