@@ -94,7 +94,9 @@ def explain(
         good = (is_wanted and good_runs and good_runs(diagnosis.attempt)) or successes
         return by_good_runs.get(id(good)) or by_good_runs.setdefault(id(good), NormalLines(good))
 
-    diagnoses = [normal_for(one).reconsider(rulebook, one, max_bytes) for one in diagnoses]
+    diagnoses = [
+        one if _exited_well(one.attempt) else normal_for(one).reconsider(rulebook, one, max_bytes) for one in diagnoses
+    ]
     if successes or any(one.rank is not CauseRank.SILENT for one in diagnoses):
         # Among logs that show how they ended, those with no sign of failure most likely had none.
         successes += (silent := [one.attempt for one in diagnoses if one.rank is CauseRank.SILENT])
@@ -117,7 +119,7 @@ def explain(
         tasks = sorted({_task_of(one.attempt) for one in group}, key=order.__getitem__)
         hosts = sorted({one.host for one in group if one.host})
         example = _example(group).attempt
-        good = good_runs(example) if good_runs and not is_brief else ()
+        good = good_runs(example) if good_runs and not (is_brief or _exited_well(example)) else ()
         like, changes = what_changed(good, example) if good and not _is_cancel(first) else (None, [])
         findings.append(
             Finding(
@@ -151,6 +153,11 @@ def brief_details(finding: Finding) -> list[str]:
     quotes = [one.text.strip() for one in finding.evidence[:1] if one.command]
     lines = [*(f"> {quote.expandtabs(1)}" for quote in quotes if quote not in finding.summary), finding.advice]
     return [f"  {line}" for line in lines if line]
+
+
+def _exited_well(attempt: AttemptEvidence) -> bool:
+    """Says whether only its text shows trouble. It is then among the good runs, and cannot be compared with them."""
+    return attempt.has_failed is None and attempt.tape is not None
 
 
 def _task_of(attempt: AttemptEvidence) -> tuple[str, str]:
