@@ -251,6 +251,7 @@ def test_why(jt, page):
 
 @follows_its_page
 def test_usage(jt, page):
+    Path("train.py").write_text("import time; time.sleep(0.5)")  # That is long enough to be measured.
     shown = page.run("jobtape usage")
     assert "idle cores: 3 of the 4" in shown and "Next time: --mem " in shown
 

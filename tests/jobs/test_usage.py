@@ -38,6 +38,11 @@ def test_the_spread_over_tasks_and_a_request_that_does_for_all(jt):
     assert jt("usage", "j/1").stdout.decode().endswith("Next time: --mem 192M --time 2m --cpus 1\n")
 
 
+def test_no_memory_is_suggested_if_none_was_measured():
+    record(mib=0)
+    assert usage_of().suggest == Request(None, 180, 1)
+
+
 def test_idle_cores_and_gpus_of_a_schedulers_job():
     environment = {"ENVIRONMENT": "BATCH", "SLURM_CPUS_ON_NODE": "8", "SLURM_MEM_PER_CPU": "512"}
     environment |= {"SLURM_JOB_START_TIME": "100", "SLURM_JOB_END_TIME": "3700", "SLURM_GPUS_ON_NODE": "2"}

@@ -67,7 +67,9 @@ def watching(command, mask=str):
         try:
             yield judged
         finally:
-            job.kill()
+            for process in (*tree.children(recursive=True), tree):
+                with contextlib.suppress(psutil.Error):
+                    process.kill()
 
 
 def two_ranks(odd_code):
@@ -93,11 +95,12 @@ def settled(judged):
             python_job,
             "s = socket.create_server(('127.0.0.1', 0))\nsocket.create_connection(s.getsockname()).recv(1)#HERE",
         ),
+        (python_job, "asyncio.run(asyncio.Event().wait())  # HERE"),
         (python_job, "lock = mp.get_context('spawn').Lock(); lock.acquire(); lock.acquire()  # HERE"),
         pytest.param(bash_job, "exec 9>lock; flock 9\nflock lock true # HERE\ntrue", marks=needs("flock")),
         pytest.param(c_job, THREADS_IN_C, marks=needs("gcc", "eu-stack")),
     ],
-    ids=["pool", "full-pipe", "socket", "semaphore", "flock", "threads-in-c"],
+    ids=["pool", "full-pipe", "socket", "asyncio", "semaphore", "flock", "threads-in-c"],
 )
 def test_a_hang_is_firm_and_has_its_line(make, code):
     with watching(make(code)) as judged:
@@ -111,18 +114,20 @@ def test_a_hang_is_firm_and_has_its_line(make, code):
         (bash_job, "seq 999999 |\ngrep -f fifo | # HERE\nwc -l"),
         (bash_job, "true\nread word < fifo # HERE\ntrue"),
         (bash_job, "touch log\ntail -f log | # HERE\ngrep -q ready"),
+        (lambda code: ["timeout", "--foreground", "60", *python_job(code)], f"{DEADLOCK}  # HERE"),
         (python_job, "os.mkfifo('fifo'); os.read(os.open('fifo', os.O_RDWR), 1)  # HERE"),
         (python_job, f"import signal; signal.signal(signal.SIGALRM, sys.exit); signal.alarm(600); {DEADLOCK}  # HERE"),
         (python_job, "import signal; signal.signal(signal.SIGUSR1, sys.exit); threading.Event().wait()  # HERE"),
         (python_job, f"{HEARTBEAT}{DEADLOCK}  # HERE"),
         pytest.param(c_job, LOCK_IN_A_FILE, marks=needs("gcc", "eu-stack")),
     ],
-    ids=["pipeline", "builtin", "follower", "own-fifo", "alarm", "signal", "heartbeat", "shared-semaphore"],
+    ids=["pipeline", "builtin", "follower", "timeout", "own-fifo", "alarm", "signal", "heartbeat", "shared-semaphore"],
 )
 def test_a_hang_that_something_unseen_may_end_has_its_line_and_is_not_firm(make, code):
     with watching(make(code)) as judged:
         found, _ = settled(judged)
     assert found.is_hung and not found.is_firm and f"({marked_line()})" in found.summary.partition(";")[0]
+    assert "timeout" not in found.summary
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,9 @@ from hanging import marked_line, python_job, ranks_job
 from support import needs_linux, python, wait_for
 
 import jobtape
+from jobtape._format import keys
+from jobtape._format.records import Stop, encode
+from jobtape._jobs.catalog import open_catalog
 
 pytestmark = needs_linux
 slow = pytest.mark.slow
@@ -113,4 +116,18 @@ def test_stacks_refuses_a_job_that_was_never_looked_at(jt):
 def test_a_capture_that_hangs_is_ended(jt):
     code = f"import jobtape\nwith jobtape.capture(job='j', stall=0.3, kill_stalled=True):\n    {DEADLOCK}  # HERE"
     assert subprocess.run(python_job(code), timeout=60).returncode == -signal.SIGTERM
-    assert marked_line() in wait_for(findings)[0].summary
+    (finding,) = wait_for(findings)
+    assert marked_line() in finding.summary and "--kill-stalled ended it" in finding.evidence[-1].text
+
+
+@slow
+def test_a_rank_that_fails_before_it_hears_of_the_kill_has_hung_too(jt):
+    command = python_job("sys.stdin.read(); sys.exit(1)")
+    options = "--job", "j", "--stall", "0.2s", "--kill-stalled"
+    rank = jt.start("run", *options, "--", *command, stdin=subprocess.PIPE)
+    wait_for(lambda: b"to read from a pipe" in jt("stacks", "j", status=None).stdout)
+    catalog = open_catalog(None, None)
+    (tape,) = catalog.job("j").tapes
+    catalog.backend.put(keys.stop("j", tape.start.id), [encode(Stop("me", 5, hang="rank 1 waits"))])
+    rank.stdin.close()
+    assert rank.wait(60) == 124 and jt.attempt("j")["reason"] == "hang"

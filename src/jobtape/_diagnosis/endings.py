@@ -4,7 +4,7 @@ import signal
 from signal import Signals
 
 from jobtape._base.units import SECOND_US, count_of, format_size
-from jobtape._diagnosis.evidence import UNKNOWN, EndEvidence, Explanation
+from jobtape._diagnosis.evidence import HANG, UNKNOWN, EndEvidence, Explanation
 from jobtape._format import states
 from jobtape._schedulers import scheduler_named
 
@@ -95,6 +95,7 @@ def describe(ending: EndEvidence) -> str:
     peak = f"peak memory {format_size(vitals.peak_memory_bytes)}" if vitals.peak_memory_bytes else ""
     facts = (
         status_of(ending),
+        ending.explanation and ending.explanation.cause == HANG and "--kill-stalled ended it",
         received and f"was sent {', '.join(received)}",
         peak and vitals.memory_limit_bytes and f"{peak} of {format_size(vitals.memory_limit_bytes)}",
         "no OOM kill" if vitals.oom_kills == 0 and number is signal.SIGKILL else "",

@@ -217,7 +217,11 @@ def _summarize(groups: list[Group]) -> str:
     if not groups:
         return "no process was found"
     waiters = [group for group in groups if group.state == ON_RANKS and not group.is_odd]
-    named = [group for group in groups if group not in waiters][:_PLACES_NAMED]
+    # A wrapper such as `timeout` only waits for its command.
+    wrappers = [
+        one for one in groups if one.state == ON_CHILDREN and not (one.is_odd or (one.place and one.place.is_own))
+    ]
+    named = [group for group in groups if group not in waiters + wrappers][:_PLACES_NAMED]
     parts = list(map(_describe_place, named))
     if waiters:
         parts.append(_describe_waiters(waiters, sum(group.size for group in groups if group.is_odd)))
@@ -227,7 +231,10 @@ def _summarize(groups: list[Group]) -> str:
 def _describe_place(group: Group) -> str:
     if not group.place:
         return describe(group)
-    text = f"{_subject_and_verb(group)} in {spell_frame(group.place, is_short=True)}"
+    place = spell_frame(group.place, is_short=True)
+    if group.place.is_own and StackFrame(group.program) in group.frames:  # The frames beyond that are its parent's.
+        return f"{describe(group)}, while its parent is in {place}"
+    text = f"{_subject_and_verb(group)} in {place}"
     if group.state == ON_RANKS:
         return text if group.place.function == group.detail else f"{text}, in {group.detail}"
     return f"{text} {group.detail}" if group.detail and not group.ranks else text

@@ -114,10 +114,11 @@ def suggestion(tasks: Sequence[TaskUsage]) -> Request:
             times.append(2 * (task.asked.time_s or task.elapsed_s))
     # Tasks that died of memory say nothing of how long they would have taken.
     knows_time = any(task.state == SUCCEEDED or task.ran_out_of == TIME_LIMIT for task in tasks)
+    knows_memory = any(task.memory_bytes or task.ran_out_of == OUT_OF_MEMORY for task in tasks)
     cores = _spread(task.busy_cores for task in tasks).p95 or 0
     busy_gpus = [len(task.gpus) - len(_idle_gpus(task)) for task in tasks if task.gpus]
     return Request(
-        round_size_up(max(sizes)),
+        round_size_up(max(sizes)) if knows_memory else None,
         round_time_up(max(times)) if knows_time else None,
         max(1, math.ceil(cores - _SPARE_CORE)),
         max(busy_gpus, default=None),

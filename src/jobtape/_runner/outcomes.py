@@ -29,7 +29,7 @@ def out_of_time(limit_s: float) -> StopReason:
 
 def stopped(stop: Stop) -> StopReason:
     if stop.hang is not None:
-        return StopReason(FAILED, HUNG, f"hung, and was ended: {stop.hang}", EXIT_TIME_LIMIT)
+        return StopReason(FAILED, HUNG, f"{stop.hang}; --kill-stalled ended it", EXIT_TIME_LIMIT)
     return StopReason(SUCCEEDED if stop.ok else CANCELLED, STOPPED, f"stopped by {stop.user}", 0 if stop.ok else None)
 
 

@@ -17,13 +17,14 @@ from msgspec.structs import replace
 
 from jobtape._base.errors import Error
 from jobtape._base.units import now_us
+from jobtape._format import keys
 from jobtape._format.looks import ASKED, LIMIT, STALL, Look
-from jobtape._format.records import Stop
+from jobtape._format.records import Stop, decode
 from jobtape._runner.outcomes import GRACE_S
 from jobtape._runner.plan import Plan
 from jobtape._runner.recording import Recording
 from jobtape._schedulers import scheduler_named
-from jobtape._system.loop import Loop
+from jobtape._system.loop import Loop, call_within
 
 if TYPE_CHECKING:  # Most attempts are never looked at.
     from jobtape._runner.looking.looker import Looker
@@ -32,6 +33,7 @@ _SHARE_OF_A_CORE = 0.002
 _LEAST_LEAD_S, _MOST_LEAD_S = 5.0, 45.0
 _LOOK_AGAIN_S = 60.0
 _LEAST_PATIENCE_S = 0.1
+_WAIT_FOR_STORE_S = 2.0
 _PROMPT_LOOKS = 3
 
 
@@ -61,6 +63,21 @@ class StallWatch:
             for left_s in filter(None, (own_s, self._time_left_in_job_s())):
                 if (lead_s := min(max(left_s / 5, _LEAST_LEAD_S), _MOST_LEAD_S)) < left_s:
                     loop.call_later(left_s - lead_s, lambda: self._want(LIMIT))
+
+    def unheard_stop(self) -> Stop | None:
+        """Returns the stop for a hang that is on its way. A rank fails as soon as another has heard it and gone."""
+        if not (self._plan.stall.kills and self._was_stuck):
+            return None
+        from jobtape._jobs.catalog import Catalog
+
+        def read() -> Stop | None:
+            start = self._recording.start
+            with contextlib.suppress(Error, OSError):
+                stop = decode(Catalog(self._plan.config.location).backend.get(keys.stop(start.job, start.id)), Stop)
+                return stop if stop and stop.hang else None
+            return None
+
+        return call_within(_WAIT_FOR_STORE_S, read)
 
     def _time_left_in_job_s(self) -> float | None:
         placement = self._recording.start.placement

@@ -29,7 +29,7 @@ _PATIENCE_S = 0.5
 _SAMPLE_AFTER_NS, _SAMPLED_BYTES, _RING_BYTES = 100_000, 1 << 15, 1 << 16
 _SOFTWARE, _TASK_CLOCK, _REGISTERS_AND_STACK, _OUTSIDE_THE_KERNEL, _A_SAMPLE = 1, 1, 0x3000, 0x60, 9
 
-_CHANGES_WATCHED, _WATCH_EVERY_S = 12, 0.002
+_WATCH_EVERY_S, _WATCHED_CPU_S, _WATCH_AT_MOST_S = 0.001, 0.1, 3.0
 _LARGEST_FUNCTION_BYTES, _PROLOGUE_BYTES = 1 << 16, 64
 # These are x86-64's instructions: any call, `mov %rsp, %rbp`, and `sub $N, %rsp`.
 _A_CALL = re.compile(
@@ -86,7 +86,7 @@ def of_main(pid: int, tid: int, mappings: list[Mapping]) -> Snapshot | None:
     try:
         return _sampled(pid, tid, mappings) or of_sleeping(pid, tid, mappings)
     except OSError:
-        return _watched(pid, mappings) if MACHINE is _X86 else None
+        return _watched(pid, tid, mappings) if MACHINE is _X86 else None
 
 
 def with_frame_pointer(pid: int, state: Snapshot, addresses: list[int], mappings: list[Mapping]) -> Snapshot | None:
@@ -138,27 +138,25 @@ def _sampled(pid: int, tid: int, mappings: list[Mapping]) -> Snapshot | None:
     return None
 
 
-def _watched(pid: int, mappings: list[Mapping]) -> Snapshot | None:
-    """Finds the outermost call that a busy main thread makes while we watch. One that makes the same few is not found.
+def _watched(pid: int, tid: int, mappings: list[Mapping]) -> Snapshot | None:
+    """Catches a busy main thread as it makes a call. One that stays in a function, or repeats one call, is not caught.
 
     A stack is full of what earlier calls have left. But a return address that has just been written is no leftover.
     """
-    if not (area := next((one for one in mappings if one.path == "[stack]"), None)):
+    area, first = next((one for one in mappings if one.path == "[stack]"), None), processes.sample_thread(pid, tid)
+    if not (area and first):
         return None
-    base, deadline = max(area.start, area.end - _STACK_BYTES), time.monotonic() + _PATIENCE_S
-    copies = [read_memory(pid, base, area.end - base)]
-    while len(copies) <= _CHANGES_WATCHED:
-        if time.monotonic() > deadline:
-            return None
+    code, base = _Code(pid, mappings), max(area.start, area.end - _STACK_BYTES)
+    copy, deadline = read_memory(pid, base, area.end - base), time.monotonic() + _WATCH_AT_MOST_S
+    while time.monotonic() < deadline and (thread := processes.sample_thread(pid, tid)):
+        if thread.call or thread.cpu_s > first.cpu_s + _WATCHED_CPU_S:
+            return of_sleeping(pid, tid, mappings)
         time.sleep(_WATCH_EVERY_S)
-        if (copy := read_memory(pid, base, area.end - base)) != copies[-1]:
-            copies.append(copy)
-    code, slots = _Code(pid, mappings), list(zip(*map(words_of, copies), strict=False))
-    for at in reversed(range(len(slots))):
-        for copy, word in zip(copies, slots[at], strict=True):
-            if word != slots[at][0] and code.is_return_address(word):
-                pointer = base + 8 * at + 8
-                return Snapshot({MACHINE.stack_pointer: pointer, MACHINE.address: word}, pointer, copy[8 * at + 8 :])
+        before, copy = copy, read_memory(pid, base, area.end - base)
+        pairs = zip(words_of(before), words_of(copy), strict=False) if copy != before else ()
+        for at, word in reversed([(8 * at + 8, new) for at, (old, new) in enumerate(pairs) if new != old]):
+            if code.is_return_address(word):
+                return Snapshot({MACHINE.stack_pointer: base + at, MACHINE.address: word}, base + at, copy[at:])
     return None
 
 

@@ -41,7 +41,7 @@ from jobtape._runner.looking.processes import (
 from jobtape._system.host import read_text
 
 FOR_A_CONNECTION = "for a connection"
-_FOR_A_LOCK, _FOR_A_QUEUE = "for a lock", "for a queue"
+_FOR_A_LOCK, _FOR_A_QUEUE, _FOR_AN_EVENT = "for a lock", "for a queue", "for an event"
 
 _BUSY_SHARE = 0.1
 _HOUSEKEEPING_BYTES = 64 << 10  # A rank's monitors and heartbeats move less than this in a look.
@@ -71,6 +71,7 @@ _WAITS_FOR_WORKERS = re.compile(
     r"/concurrent/futures/(?:_base|process|thread)\.py:(?:result|wait|as_completed|shutdown)|/subprocess\.py:|"
     r"/threading\.py:(?:join|_shutdown)|/dataloader\.py:_try_get_data|/queues?\.py:join$"
 )
+_RUNS_AN_EVENT_LOOP = re.compile(r"/asyncio/base_events\.py:_run_once")
 _WAITS_FOR_A_QUEUE = re.compile(r"/queues?\.py:(?:get|put)$")
 
 
@@ -201,9 +202,9 @@ class Watched:
 
     def _expects_signal(self, doing: Doing) -> bool:
         """Tells whether a handler may end the main thread's wait. No file shows whether an alarm is set."""
-        is_for_event = doing.state == BLOCKED and doing.detail != _FOR_A_LOCK and self.rank is None
+        is_for_event = doing.detail == _FOR_AN_EVENT and self.rank is None
         others = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGHUP) if is_for_event else ()
-        return doing.state in (BLOCKED, ON_JOB) and processes.catches(self.pid, signal.SIGALRM, *others)
+        return processes.catches(self.pid, signal.SIGALRM, *others)
 
     def _may_stir(self, tid: int, doing: Doing) -> bool:
         """Tells whether an idle thread may yet wake the others. Every rank has watchdogs, which do not."""
@@ -307,6 +308,8 @@ class Watched:
             return Doing(ON_CHILDREN, "for its children" if wait.kind == CHILD else "for its workers")
         if is_in(_WAITS_FOR_A_QUEUE):
             return Doing(ON_JOB, _FOR_A_QUEUE)
+        if is_in(_RUNS_AN_EVENT_LOOP) and len(ends) == 1:
+            return Doing(BLOCKED, _FOR_AN_EVENT)  # The one socket is the loop's own.
         if ends:
             state = ON_JOB if all(end.is_relayed for end in ends) else BLOCKED
             reads_own_socket, has_fifo = wait.kind != POLL and ends[0].is_tcp, any(end.is_fifo for end in ends)
@@ -320,7 +323,7 @@ class Watched:
             return Doing(ON_CHILDREN, "for its children") if has_children else Doing(POLLING, "for a signal")
         if wait.kind == SLEEP:
             return Doing(POLLING, _FOR_A_LOCK)
-        detail = "for an event" if "py:wait" in calls or wait.kind != FUTEX else _FOR_A_LOCK
+        detail = _FOR_AN_EVENT if "py:wait" in calls or wait.kind != FUTEX else _FOR_A_LOCK
         return Doing(BLOCKED, detail, may_wake=is_open_to_others(wait.address, self.mappings))
 
     def _is_idle(self, tid: int, doing: Doing) -> bool:
