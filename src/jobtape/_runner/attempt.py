@@ -106,6 +106,7 @@ class Attempt:
         self._targets, self._destination, self._short_tape = targets, destination, short_tape
         self._adopted: host.Process | None = None
         self._staging: Staging | None = None
+        self._stall_watch: StallWatch | None = None
         self._usage: resource.struct_rusage | None = None
         self._cut_off: StopReason | None = None
         self._signals: set[int] = set()
@@ -209,6 +210,9 @@ class Attempt:
     def conclude(self) -> None:
         """Reports the command's outcome, unless some of the tree that jobtape is ending is still there."""
         if self.status is not None and not self._is_ending_tree and not self.outcome:
+            has_failed_alone = self.status and not self.intervention
+            if has_failed_alone and self._stall_watch and (stop := self._stall_watch.unheard_stop()):
+                self.intervention = stopped(stop)
             outcome = outcome_of(self.status, self.intervention or (self._cut_off if self.status else None))
             self._finish(outcome, _WAIT_FOR_CHILDREN_S)
 
@@ -279,7 +283,9 @@ class Attempt:
         def is_over() -> bool:
             return bool(self.outcome or self.intervention) or self.status is not None
 
-        StallWatch(self._loop, self._plan, self.record(), self.began_at, is_over, self.stop, self._owner.on_stuck)
+        self._stall_watch = StallWatch(
+            self._loop, self._plan, self.record(), self.began_at, is_over, self.stop, self._owner.on_stuck
+        )
 
     def _limit_time(self, used_s: float) -> None:
         """Counts towards `--time` in short ticks, so that the clock stands still while the job is suspended.
