@@ -5,6 +5,7 @@ import concurrent.futures
 import random
 import threading
 import time
+import types
 
 import pytest
 from hypothesis import given
@@ -136,6 +137,28 @@ def test_short_tasks_cost_one_take_for_each_share_whether_or_not_its_launch_come
 
 def test_a_launch_that_comes_after_the_logs_were_deleted_runs_nothing(folder):
     assert work(folder, team(2, 2), 0, lambda _: None, is_wanted=lambda: False) == []
+
+
+def test_a_launch_that_was_taken_for_ended_takes_no_more(folder):
+    submission, is_wanted = team(2, 2), [True]
+
+    def close_submission(_):
+        is_wanted.clear()
+        folder.delete([entry.key for entry in folder.walk("")])
+
+    assert work(folder, submission, 0, close_submission, is_wanted=lambda: bool(is_wanted)) == [0, 1]
+
+
+def test_a_launch_runs_all_that_it_holds_while_the_store_is_down(folder, hurried):
+    store, chance = Unreliable(folder), types.SimpleNamespace(random=lambda: 0)
+
+    def run(task):
+        if task == 0:
+            store._chance, before = chance, store.calls.total()
+            wait_for(lambda: store.calls.total() > before)  # The hold is overdue.
+        store._chance = None if task >= 3 else chance
+
+    assert work(store, team(2, 4), 0, run) == list(range(8))
 
 
 def end(index, *returned):

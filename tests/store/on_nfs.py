@@ -16,6 +16,9 @@ from tapes import Taping
 
 import jobtape
 from jobtape._base.settings import Location
+from jobtape._batch.shares import Shares
+from jobtape._format.batches import Submission
+from jobtape._format.launches import Resources
 from jobtape._store.backends.connect import backend_for, create_if_absent
 
 PATIENCE_S = 600
@@ -106,6 +109,26 @@ def test_an_object_that_is_replaced_while_it_is_open_is_listed_once(share):
     with open(f"{share.here}/a/b", "rb"):
         backend.put("a/b", [b"new"])
         assert [entry.key for entry in backend.walk("a/")] == ["a/b"]
+
+
+def test_launches_on_two_hosts_never_take_the_same_task(share):
+    os.mkdir(share.here)
+    submission = Submission(1, 1, "slurm", "", "", "", 0, [((0, 6),), ((6, 12),)], 1, 2, Resources(), teams=1)
+    a, b = (
+        Shares(backend_for(Location(path)), "j", submission, at) for at, path in enumerate((share.on_a, share.here))
+    )
+    assert not b.look() and b.held(0) == {}  # Its caches now say that there is no log.
+    assert a.take(0, (0, 0), 1, 1) == ((0, 6),) and b.take(0, (1, 0), 1, 1) == ()
+    a.set_busy(0, True)
+    a.give_back(0, (0, 0), range(1, 6))
+    assert b.look() and b.busy == {0}
+
+    def take_all(shares, index):
+        return list(iter(lambda: shares.take(0, (index, 0), 1, 1), ()))
+
+    with ThreadPoolExecutor(2) as pool:
+        taken = [first for own in pool.map(take_all, (a, b), (0, 1)) for ((first, _),) in own]
+    assert sorted(taken) == [1, 2, 3, 4, 5] and a.held(0) == b.held(0)
 
 
 def test_a_job_is_listed_and_followed_as_soon_as_it_is_shipped(share):

@@ -25,6 +25,7 @@ from jobtape._store.backends.interface import Backend
 
 DRIVERS_RUN = -1
 _BUSY = "busy"
+_TAKEN_ONE_IN = 8  # Takes shrink as a share runs out, so that few tasks wait behind a long one while slots are idle.
 
 
 class Take(msgspec.Struct, frozen=True, array_like=True):
@@ -77,10 +78,10 @@ class Shares:
         return self._tasks[share] if length == 0 else () if length == 1 else self._entry(share, length - 1).left
 
     def take(self, share: int, by: tuple[int, int], least: int, most: int) -> Ranges:
-        """Takes half of what is left of a share, within these bounds. Returns nothing if nothing is left."""
+        """Takes a part of what is left of a share, within these bounds. Returns nothing if nothing is left."""
         while left := self.left(share):
             size = ranges.count(left)
-            wanted = max(least, min(most, size // 2)) if self._lengths[share] else size
+            wanted = max(least, min(most, size // _TAKEN_ONE_IN)) if self._lengths[share] else size
             if entry := self._append(share, Take(by, *ranges.split(left, wanted))):
                 return entry.taken
         return ()

@@ -89,7 +89,7 @@ class SharedQueue(TaskQueue):
         self._hold: _Hold | None = None
         self._pace = (0, 1.0)  # The last hold began this many tasks in this many seconds.
         self._free_slots, self._may_help = 0, True
-        self._is_busy = self._is_confirmed = self._is_dry = self._is_closing = self._is_over = False
+        self._is_busy = self._is_dry = self._is_closing = self._is_over = False
         self._changed = threading.Condition()
         threading.Thread(target=self._run, name="shares", daemon=True).start()
 
@@ -176,13 +176,13 @@ class SharedQueue(TaskQueue):
         most = self._tasks_in(0.75 * self._longest_hold_s)
         if not (tasks := list(ranges.spread(self._persist(lambda: self._shares.take(share, self._by, least, most))))):
             return False
-        # A driver deletes the assignment and then the logs, so a launch that comes very late finds every share whole.
-        if not (self._is_confirmed or self._persist(self._hooks.is_wanted)):
+        # A driver deletes the assignment and then the logs. A launch that it took for ended would find shares whole.
+        if not self._persist(self._hooks.is_wanted):
             raise Error("its driver no longer counts on it")
         self._persist(lambda: self._hooks.prepare(tasks))
         with self._changed:
             self._tasks.extend(tasks)
-            self._free_slots, self._is_confirmed = 0, True
+            self._free_slots = 0
             self._begin_hold(share, len(tasks))
         return True
 
@@ -195,6 +195,7 @@ class SharedQueue(TaskQueue):
         """Gives back what an overdue hold will not soon begin. One that is nearly done gets a little longer, once."""
         if not (hold := self._hold) or not self._tasks or time.monotonic() < hold.due_at:
             return
+        self._persist(self._shares.look)  # While the store is down, the launch goes on with all that it holds.
         self._note_pace()
         is_stuck = time.monotonic() > self._popped_at + _WORTH_A_TAKE_S / 2
         if not (is_stuck or hold.was_extended) and len(self._tasks) <= self._tasks_in(_SHORTEST_HOLD_S):
