@@ -19,6 +19,7 @@ from jobtape._batch.worker.caller import fds_to_lend
 from jobtape._format import keys, ranges
 from jobtape._format.batches import LaunchId, Submission
 from jobtape._format.launches import Resources
+from jobtape._format.records import NOT_LAUNCHED
 from jobtape._runner.spawning import most_open_tapes
 from jobtape._schedulers import runs_locally
 from jobtape._schedulers.interface import Limits, Unanswered
@@ -58,7 +59,7 @@ class Submitter:
                 self._submit_at = pacer.allowed_at
                 continue
             excluded = [] if is_local else self._host_watch.excluded(round_number)
-            if slots := policy.usable_slots(slots, options, excluded):
+            if slots and (slots := policy.usable_slots(slots, options, {*excluded, *self._unreached(round_number)})):
                 self._fill_hosts(due, round_number, slots)
                 continue
             if is_local:
@@ -86,6 +87,12 @@ class Submitter:
             for draft in policy.drafts_on_hosts(due, self._batch.options(round_number), slots, busy):
                 self._submit(draft, round_number, has_choice_of_host=len(slots) > 1)
                 self._submit_at = time.monotonic() + _SETTLE_BEFORE_RETRY_S
+
+    def _unreached(self, round_number: int) -> set[str]:
+        """Returns the hosts where a round's launch could not start. Being always free, they would get every retry."""
+        own = {launch for launch in self._schedule.ends if self._schedule.submissions[launch[0]].round == round_number}
+        failed = (one for one in self._task_states.failed_attempts.values() if one.launch in own)
+        return {one.host for one in failed if one.failure and one.failure.reason == NOT_LAUNCHED}
 
     def _within(self, limits: Limits, wanted: int, due: int) -> int:
         if (limit := limits.queued) and min(wanted, due) > limit.amount:
