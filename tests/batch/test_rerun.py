@@ -101,6 +101,18 @@ class TestWhatRuns:
         assert counts(request("x,2,b y,1,a", "go {p}", columns=["r", "q", "p"])) == (0, 0, 0, 0)
         assert counts(request("b a c", "go {p}", columns=["p"])) == (1, 0, 0, 0)
 
+    @pytest.mark.parametrize(
+        ("script", "changed"), [("go {p} | wc", 0), ('go {p} "$@"', 1), (". lib {p}", 1), ("go {p} {q}", 1)]
+    )
+    def test_a_script_is_not_changed_by_cells_that_it_does_not_read(self, script, changed):
+        def asked(rows, columns):
+            found = request(rows, script, "{id}", columns)
+            return found._replace(manifest=replace(found.manifest, is_shell=True))
+
+        pretend(asked("x,a$,1", ["id", "p", "q"]))
+        assert counts(asked("new,x,a$,2", ["note", "id", "p", "q"])) == (0, changed, 0, 0)
+        assert counts(asked("x,b$,1", ["id", "p", "q"])) == (0, 1, 0, 0)
+
     def test_the_setup_and_the_folder_are_part_of_a_task(self, monkeypatch):
         pretend(request("a", setup="module load R"))
         assert counts(request("a", setup="module load R")) == (0, 0, 0, 0)
@@ -141,17 +153,24 @@ class TestReaders:
         assert opened().skimmed_job(KEY).status[:2] == ("succeeded", {"succeeded": 2}) and list(states()) == ["1", "3"]
         removed = Selection(opened(), parse_ref("j/2")).job
         assert removed.state == "failed" and Selection(opened(), parse_ref(f"@{removed.tapes[0].start.id}")).job.tasks
-        export(opened(), opened().job("j"), "j.zip")
+        export(opened(), opened().job("j"), b"", "j.zip")
         assert states("j.zip") == states() and len(opened("j.zip").job("j").all_tapes) == 3
         removal.remove(opened(), Selection(opened(), parse_ref("j/[1]")).job, is_whole_job=False)
         assert len(opened().job("j").all_tapes) == 2
         removal.remove(opened(), opened().job("j"))
         assert not [path for path in stored(jt) if KEY in str(path.parent)]
 
+    def test_a_kept_task_has_the_new_sheets_cells_and_an_outdated_attempt_its_own(self):
+        pretend(request("x,a,ctl y,b,ctl", "go {p}", "{id}", ["id", "p", "group"]))
+        again = request("x,a,case,3 y,B,case,4", "go {p}", "{id}", ["id", "p", "group", "age"])
+        run_again(opened(), again, lambda _: None).leave()
+        cells = [",".join(row.values.values()) for row in task_rows(opened().skimmed_job(KEY))]
+        assert cells == ["x,a,case,3", "y,b,ctl"]
+
     def test_a_success_under_an_older_command_is_never_the_tasks_state(self):
         pretend(request("a"))
         run_again(opened(), request("a", "other {}"), lambda _: None).leave()
-        export(opened(), opened().job("j"), "j.zip")
+        export(opened(), opened().job("j"), b"", "j.zip")
         assert (states(), states("j.zip")) == ({"1": "pending"}, {"1": "lost"})
         pretend(request("a", "other {}"), fails=["1"])
         removal.remove(opened(), Selection(opened(), parse_ref("j/1@2")).job, is_whole_job=False)

@@ -124,7 +124,7 @@ class _Recipe:
     def _filled(self, row: list[str], place: int) -> object:
         filling, array_index = TemplateValues(place + 1, row, self._inputs), self._manifest.array and row
         sources = [source.fill(filling) for source in self._sources]
-        return self._command.fill(filling), sources, self._unpacked, self._manifest.folder, array_index
+        return self._command.essence(filling), sources, self._unpacked, self._manifest.folder, array_index
 
 
 class _Edition:

@@ -75,8 +75,8 @@ class StoredTask(NamedTuple):
 
     @property
     def values(self) -> dict[str, str]:
-        if self.newest:
-            return self.newest.start.values
+        if self.newest and (start := self.newest.start):
+            return self.ledger.latest_values(start.launch, start.values) if self.ledger else start.values
         return self.ledger.values_of(self.place) if self.ledger else {}
 
     @property

@@ -15,7 +15,7 @@ from jobtape._format import keys, records, states
 from jobtape._format.batches import Batch, DriverRecord, Halt, LaunchId, LedgerEntry, Round, TaskTable
 from jobtape._format.launches import SUSPENDED
 from jobtape._format.ranges import spread
-from jobtape._format.records import Start
+from jobtape._format.records import PlaceInBatch, Start
 from jobtape._format.schedule import Schedule
 from jobtape._format.states import BatchFacts, SchedulerEnd, TaskFacts
 from jobtape._store.backends.interface import Backend
@@ -109,6 +109,12 @@ class Ledger:
     def values_of(self, task: int, edition: int | None = None) -> dict[str, str]:
         roster, row = self._row_of(task, edition)
         return dict(zip(roster.columns, roster.rows[row], strict=False)) if roster else {}
+
+    def latest_values(self, newest: PlaceInBatch | None, recorded: dict[str, str]) -> dict[str, str]:
+        """Returns the values that go with a task's newest attempt. A cell that it did not use may have been edited."""
+        if not newest or self.schedule.edition == 1 or self.schedule.is_outdated(newest.task, newest):
+            return recorded
+        return self.values_of(newest.task) or recorded
 
     def add_rows(self, first_task: int, roster: TaskTable) -> None:
         """Names tasks that come after all the others. Only the driver may do this, and it is safe to repeat."""

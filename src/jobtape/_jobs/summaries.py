@@ -103,7 +103,8 @@ def _counted_rows(job: StoredJob) -> Iterator[TaskRow]:
             how = _ending(verdict, row.reason, row.signal, row.exit_code)
             attempts.append(AttemptRow(number, row.id, row.state, row.host, time_of_id(row.id), row.end_us, how))
         if rows and rows[-1].task:
-            yield TaskRow(place, rows[-1].task, state, reason, rows[-1].values, attempts)
+            values = ledger.latest_values(rows[-1].launch, rows[-1].values)
+            yield TaskRow(place, rows[-1].task, state, reason, values, attempts)
         else:
             yield TaskRow(place, ledger.name_of(place), state, reason, ledger.values_of(place), attempts)
 

@@ -29,6 +29,10 @@ _PATH_MODIFIERS: dict[str, Callable[[str], str]] = {
     "/.": lambda path: os.path.splitext(os.path.basename(path.rstrip("/")))[0],
 }
 
+_MAY_READ_ARGUMENTS = (
+    r"\$\{?[1-9@*#!]|\b(?:getopts|shift|eval|source|BASH_ARG[CV]|_values)\b|(?:^|[\s;&|({])\.\s|"
+    r"\b(?:for|select)\s+\w+\s*(?:;\s*)?do\b"
+)
 _SHELL_SAFE = re.compile(r"[\w@%+:,./-]+", re.ASCII)
 _SHELL_TOKEN = re.compile(r"""(?s)\\.|\$[('$]|<<<|(?<!\S)#|.""")
 _HERE_DOCUMENT = re.compile(r"""<<-?[ \t]*(['"\\]?)([A-Za-z_][\w.-]*)['"]?""")
@@ -138,9 +142,9 @@ class Template:
     def fill(self, filling: TemplateValues) -> str:
         return "".join([part if isinstance(part, str) else part(filling) for part in self._parts])
 
-    def fill_script(self, filling: TemplateValues) -> list[str]:
+    def fill_script(self, filling: TemplateValues, passes_row: bool = True) -> list[str]:
         """Returns a bash command. A value that bash would interpret is passed as an argument, and not inlined."""
-        script, arguments = "", list(filling.row)
+        script, arguments = "", list(filling.row) if passes_row else []
         for part, context in zip(self._parts, self._contexts, strict=True):
             text = part if isinstance(part, str) else part(filling)
             if context and not context.takes_as_text(text):
@@ -190,6 +194,7 @@ class Command:
         self._is_shell = is_shell
         self._literal = list(words) if columns is None else None
         texts = [" ".join(words)] if is_shell else words
+        self._ignores_row = is_shell and columns is not None and not re.search(_MAY_READ_ARGUMENTS, texts[0])
         if is_grid:
             texts = [one for text in texts for one in ([text] if is_shell else _words_in_grid(text, columns or ()))]
         self.templates = [Template(text, columns or (), inputs, has_escapes, is_grid) for text in texts]
@@ -204,6 +209,10 @@ class Command:
         if self._is_shell:
             return self.templates[0].fill_script(filling)
         return [template.fill(filling) for template in self.templates]
+
+    def essence(self, filling: TemplateValues) -> list[str]:
+        """Returns the filled command, less the values that a script is given as `$1`, `$2`, … and does not read."""
+        return self.templates[0].fill_script(filling, passes_row=False) if self._ignores_row else self.fill(filling)
 
 
 def fold(column: str) -> str:
