@@ -111,7 +111,16 @@ def test_a_script_that_cannot_be_found_is_refused_until_the_user_names_it(jt, ls
     command = shlex.split(refusal.partition("--submit ")[2])[0]
     assert jt("redo", "--dry-run", job, "--submit", command).stdout.endswith(b"-J 'fit[2]' -H < fit.bsub\n")
     assert "one bsub command" in jt.error("redo", job, "--submit", "bsub < fit.bsub; rm runs")
+    assert "what * stands for" in jt.error("redo", job, "--submit", "bsub -R 'a*' ./work \"b?\" *.fq")
     assert len(list(lsf.folder.glob("jobs/*"))) == 1
+
+
+@pytest.mark.slow
+def test_a_job_that_needs_nothing_and_a_batchs_launch_are_not_submitted(jt, lsf):
+    job = bsub(lsf, "#!/bin/sh\n./work\n")
+    assert said(jt("redo", job)) == f"jobtape: lsf-{job} has nothing to run again\n"
+    jt("map", "--job", "j", "--on", "lsf", "--", "false", ":::", "a", status=1)
+    assert "ran tasks of the batch j" in jt.error("redo", int(job) + 1)
 
 
 @pytest.mark.slow
@@ -241,3 +250,11 @@ while read -r a b; do echo $a $b \\$ESCAPED; done
 def test_grid_engine_gets_even_runs_and_its_placeholders_back():
     assert [_spell(run) for run in _runs_in([1, 2, 3, 10, 20, 30, 31])] == ["1-3", "10-30:10", "31"]
     assert _as_pattern("/7/fit2.7.2.log", "7", 2) == "/7/fit2.$JOB_ID.$TASK_ID.log"
+
+
+@pytest.mark.parametrize("line", ["export DB_PASSWORD={}", "fit --token {}", "curl https://me:{}@lab/x"])
+def test_no_digest_helps_to_guess_a_secret(line):
+    one, other = (f"#!/bin/sh\n{line.format(secret)}\n./work\n" for secret in ("tiger1", SECRET))
+    assert job_script.digest_of(one) == job_script.digest_of(other) != job_script.digest_of(f"{one}more")
+    assert job_script.has_digest(one, job_script.loose_digest_of(other.replace("\n", ";")))
+    assert (job_script.check_of("DB_PASSWORD", "tiger1"), len(job_script.check_of("SAMPLE", "tiger1"))) == ("", 4)

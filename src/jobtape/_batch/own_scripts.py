@@ -44,6 +44,8 @@ PATIENCE = Patience(20, 25, is_shared=False)
 
 _FILES_READ = 20
 _READS_ARGUMENTS = r"\$\{?[1-9@*#](?![A-Za-z_])|\b(?:getopts|shift|argv)\b|\bfor \w+\s*(?:;\s*)?do\b"
+_QUOTED = r"""\\.|'[^']*'|"((?:\\.|[^"\\])*)\""""
+_EXPANDED_BY_A_SHELL = r"[$`*?]|\s~|\{[^{}\s]*(?:,|\.\.)[^{}\s]*\}"
 _SETS_UP_MORE = r"(?m)(?:^|[;&|]|\bthen)\s*(?:source|\.|eval|module|ml|spack|\w*(?:conda|mamba))\s"
 
 
@@ -241,6 +243,8 @@ class Redo:
         words, stdin = (words[:-2], words[-1]) if words[-2:-1] == ["<"] else (words, None)
         if not words or os.path.basename(words[0]) != program or any(re.fullmatch("[<>|;&]+", one) for one in words):
             raise InvalidArgument(f"--submit takes one {program} command, as in {self._resubmitter.example!r}")
+        if found := re.search(_EXPANDED_BY_A_SHELL, re.sub(_QUOTED, _live_part, text)):
+            raise InvalidArgument(f"no shell reads --submit; write out what {found[0].strip()} stands for, or quote it")
         note = self._note()
         folder = (note and note.folder) or os.getcwd()
         return self._resubmitter.typed(words[1:], stdin, folder)._replace(digest=note.digest if note else None)
@@ -389,6 +393,11 @@ def _answer(catalog: Catalog, scheduler: str, job_id: str) -> Answer:
 
 def _without(submission: Submission, flags: Collection[str]) -> Submission:
     return submission._replace(options=[option for option in submission.options if option.flag not in flags])
+
+
+def _live_part(quoted: re.Match[str]) -> str:
+    """Returns a quoted text without all that a shell would take as it stands."""
+    return "-" + re.sub(r"\\.|[^$`]", "", quoted[1] or "")
 
 
 def _masked(command: Command) -> Command:

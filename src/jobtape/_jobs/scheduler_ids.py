@@ -1,6 +1,7 @@
 """Finds the job behind an id that a scheduler gave: `4711`, `4711_13`, or one whose tapes are under another name."""
 
 import contextlib
+import itertools
 import re
 
 from jobtape._base.errors import InvalidArgument
@@ -13,6 +14,8 @@ from jobtape._jobs.placeholder_tapes import jobs_in
 from jobtape._jobs.verdict_pages import default_name_of, element_named
 from jobtape._schedulers import scheduler_named, schedulers_with_history
 from jobtape._system import host
+
+_BATCHES_SEARCHED = 20
 
 
 def with_scheduler(catalog: Catalog, name: str) -> str:
@@ -34,10 +37,7 @@ def with_scheduler(catalog: Catalog, name: str) -> str:
 
 def jobs_holding(catalog: Catalog, element: Element) -> list[StoredJob]:
     """Returns the user's recent jobs that have tapes from a scheduler's job, or that ran again as that job."""
-    scheduler, job_id, _ = element
-    answer = catalog.answers.last(scheduler, job_id)
-    times_us = [one.report.submit_us or 0 for one in answer.inquiries if not one.report.restarts] if answer else []
-    since_us = min(times_us, default=0) - scheduler_named(scheduler).clock_slack_s * SECOND_US
+    (scheduler, job_id, _), since_us = element, _not_before_us(catalog, element)
     return list(jobs_in(catalog, host.user_name(), scheduler, {job_id}, since_us, now_us(), with_reruns=True))
 
 
@@ -51,7 +51,26 @@ def holder_of(catalog: Catalog, element: Element) -> str | None:
     if len(jobs) > 1:
         names = ", ".join(job.name for job in jobs[:5]) + ", …" * (len(jobs) > 5)
         raise InvalidArgument(f"the tapes of job {element[1]} are in several jobs; name one of {names}")
+    if not jobs and (batch := _batch_that_submitted(catalog, element)):
+        raise InvalidArgument(f"job {element[1]} ran tasks of the batch {batch}; give that name")
     return jobs[0].name if jobs else None
+
+
+def _batch_that_submitted(catalog: Catalog, element: Element) -> str | None:
+    since_us = _not_before_us(catalog, element)
+    entries = (entry for entry in catalog.recent(host.user_name()) if entry.kind == "map")
+    for ledger in (catalog.ledger(entry.job_key) for entry in itertools.islice(entries, _BATCHES_SEARCHED)):
+        own = (one for one in ledger.schedule.submissions.values() if (one.engine, one.id) == element[:2])
+        if ledger.batch and any(one.time_us >= since_us for one in own):
+            return ledger.batch.job
+    return None
+
+
+def _not_before_us(catalog: Catalog, element: Element) -> int:
+    """Returns a time before the job's submission, if its scheduler has told that. An older job may have had its id."""
+    answer = catalog.answers.last(*element[:2])
+    times_us = [one.report.submit_us or 0 for one in answer.inquiries if not one.report.restarts] if answer else []
+    return min(times_us, default=0) - scheduler_named(element[0]).clock_slack_s * SECOND_US
 
 
 def _is_recorded(catalog: Catalog, element: Element) -> bool:

@@ -67,13 +67,22 @@ def read_script(path: str) -> str | None:
 
 
 def digest_of(text: str) -> str:
-    data = os.fsencode(text.strip())
-    return f"{zlib.crc32(data):08x}{zlib.adler32(data):08x}"
+    """Returns a digest of a script. It leaves out the secrets, or whoever has the rest could guess them."""
+    return _checksums(_without_secrets(text).strip())
 
 
 def loose_digest_of(text: str) -> str:
     """Returns a digest that survives a scheduler's putting the script on one line."""
-    return digest_of(re.sub(r"[\s;]+", "", text))
+    return _checksums(re.sub(r"[\s;]+", "", _without_secrets(text)))
+
+
+def _without_secrets(text: str) -> str:
+    return detection.mask_command(["-c", text], {})[1]
+
+
+def _checksums(text: str) -> str:
+    data = os.fsencode(text)
+    return f"{zlib.crc32(data):08x}{zlib.adler32(data):08x}"
 
 
 def has_digest(text: str | None, digest: str) -> bool:
@@ -127,8 +136,10 @@ def checks_of(text: str, scheduler: Scheduler, environment: Environment) -> dict
 
 
 def check_of(name: str, value: str) -> str:
-    """Returns 16 bits that show whether a value has changed, and are too few to tell what it is. A secret gets none."""
-    return "" if detection.values_to_mask([], {name: value}) else f"{zlib.crc32(os.fsencode(value)) & 0xFFFF:04x}"
+    """Returns 16 bits that show whether a value has changed. A secret gets none, since they give a short one away."""
+    is_named_secret = detection.MASK in detection.mask_word(f"{name}={value}", {})
+    is_secret = is_named_secret or detection.values_to_mask([], {name: value})
+    return "" if is_secret else f"{zlib.crc32(os.fsencode(value)) & 0xFFFF:04x}"
 
 
 def _script_process(pattern: str) -> tuple[str, list[str] | None, Environment | None] | None:
