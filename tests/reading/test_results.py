@@ -202,3 +202,13 @@ def test_a_large_batch_is_picked_from_its_packs_even_as_they_are_joined(monkeypa
     results = results_of(opened, job, tasks, picker_for([r"(?P<n>\d+)"]), ["-n"])
     assert job.counted
     assert [one.picked["n"] for one in results] == [task.name for task in tasks[::-1] if task.attempts] + [None] * 300
+
+
+def test_a_pack_that_is_picked_from_is_read_in_a_few_calls(monkeypatch):
+    batch, opened, reads = large_batch("j", 1000), catalog.Catalog(Settings().location()), []
+    packing.repack(opened.backend, opened.lister, batch.key, opened.lister.packs(batch.key), {})
+    job, get = opened.skimmed_job(batch.key), opened.backend.get
+    tasks = list(summaries.task_rows(job))
+    monkeypatch.setattr(opened.backend, "get", lambda *arguments: reads.append(arguments) or get(*arguments))
+    results = results_of(opened, job, tasks, picker_for([r"(?P<n>\d+)"]))
+    assert [one.picked["n"] for one in results] == [task.name for task in tasks] and len(reads) < 10

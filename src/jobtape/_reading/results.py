@@ -23,6 +23,7 @@ Cell = str | int | float | None
 
 _NUMBER = re.compile(rf"{NUMBER}|[-+]?inf(?:inity)?\b", re.IGNORECASE)
 _TAPES_PER_SHARE = 32
+_TAPES_WORTH_A_WHOLE_PACK = 16
 _TRIES_WHILE_PACKING = 5
 _OF_THE_LAST_ATTEMPT: dict[str, Callable[[TaskRow], Cell]] = {
     "attempt": lambda task: task.attempts[-1].number,
@@ -148,6 +149,7 @@ def _picked(name: str) -> Column:
 def _pick(catalog: Catalog, job: StoredJob, attempt_ids: set[str], picker: "Picker") -> "dict[str, Picked]":
     """Picks from some attempts, on all cores. Those that were only counted are read a pack at a time."""
     from jobtape._reading.search.matches import chain_map
+    from jobtape._store.backends.zip_file import ArchiveBackend
 
     def from_tapes(tapes: list[StoredTape]) -> "Iterator[list[tuple[str, Picked]]]":
         yield [(tape.start.id, picker.pick(tape.copy())) for tape in tapes]
@@ -156,7 +158,9 @@ def _pick(catalog: Catalog, job: StoredJob, attempt_ids: set[str], picker: "Pick
         lister = TapeLister(catalog.backend, False, say)  # The catalog's would keep every pack's listing.
         summaries = lister.summaries_in(pack)
         if summaries is None or any(summary.id in wanted for summary in summaries):
-            listings = (one for one in (lister.in_pack(pack) or {}).items() if keys.id_in(one[0]) in wanted)
+            listings = [one for one in (lister.in_pack(pack) or {}).items() if keys.id_in(one[0]) in wanted]
+            if len(listings) >= _TAPES_WORTH_A_WHOLE_PACK and isinstance(listings[0][1].backend, ArchiveBackend):
+                listings[0][1].backend.load()
             yield [(keys.id_in(prefix), picker.pick(catalog.tape(prefix, listing))) for prefix, listing in listings]
 
     read = [tape for tape in job.newest if tape.start.id in attempt_ids]

@@ -197,10 +197,13 @@ def _spans(pack: Entry, task_key: str) -> bool:
 def _group(entries: Iterable[Entry], empty: Listing) -> dict[str, Listing]:
     """Groups objects into tapes. A start record is written first and deleted first, so without one there is no tape."""
     objects: dict[str, dict[str, Entry]] = {}
+    prefix = ""
     for entry in entries:
-        if split := keys.split_tape(entry.key):
-            objects.setdefault(split[0], {})[split[1]] = entry
-    return {prefix: empty._replace(objects=found) for prefix, found in objects.items() if keys.START in found}
+        if prefix and entry.key.startswith(prefix):  # A tape's objects mostly come together.
+            objects[prefix][entry.key[len(prefix) :]] = entry
+        elif split := keys.split_tape(entry.key):
+            objects.setdefault(prefix := split[0], {})[split[1]] = entry
+    return {prefix: Listing(empty[0], found, *empty[2:]) for prefix, found in objects.items() if keys.START in found}
 
 
 def fetch_index(backend: Backend, key: str, is_digest: bool = False) -> bytes | None:

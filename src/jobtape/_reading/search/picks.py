@@ -134,7 +134,7 @@ def _short_streams(tape: StoredTape) -> Sequence[Iterable[Frame]]:
     """
     frames = {}
     for name, entry in tape.listing.objects.items() if tape.listing.pack else ():
-        if piece := keys.parse_piece(name):
+        if "/" in name and (piece := keys.parse_piece(name)):
             stream, span = piece
             is_short = stream in (STDOUT, STDERR) and span.start == 0 and span.end <= _FIRST_BLOCK_BYTES
             frame = pieces.decompress(tape.listing.backend.get(entry.key) or b"", span) if is_short else None

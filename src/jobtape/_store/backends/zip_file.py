@@ -46,17 +46,25 @@ class ArchiveBackend:
     """A zip file as a back end. Uncompressed members are read by range, so a damaged byte costs only its frame."""
 
     def __init__(self, name: str, size: int, read: ReadRange, buffer_bytes: int = 64 * KIB) -> None:
-        self._name, self._size = name, size
+        self._name, self._size, self._read = name, size, read
         self._file = io.BufferedReader(_RangeFile(size, read), buffer_bytes)
         self._lock = threading.Lock()
+        self._whole = b""
         with self._errors():
             self._members = _plain_directory(self._file, size) or self._any_directory()
         self._keys = sorted(self._members)
+
+    def load(self) -> None:
+        """Reads the whole file at once, for a caller that is about to read many of its members."""
+        self._whole = self._read(0, self._size) or b""
 
     def get(self, key: str, start: int = 0, end: int | None = None) -> bytes | None:
         if (member := self._members.get(key)) is None:
             return None
         end = member.size if end is None else min(end, member.size)
+        if 0 <= member.header_at <= len(self._whole) - _LOCAL_HEADER.size and not member.is_compressed:
+            at = member.header_at + _LOCAL_HEADER.size + sum(_LOCAL_HEADER.unpack_from(self._whole, member.header_at))
+            return self._whole[at + start : at + end]
         with self._lock, contextlib.suppress(ArchiveGone), self._errors():
             if member.is_compressed:  # Someone unpacked it and zipped it again.
                 if member.size > _LARGEST_OBJECT_BYTES:
