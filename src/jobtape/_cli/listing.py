@@ -1,5 +1,6 @@
 """The commands that print a table: `ls` for jobs or tasks, and `nodes` for hosts."""
 
+import gc
 import itertools
 import shlex
 from collections.abc import Iterable, Iterator
@@ -97,6 +98,7 @@ def ls(
         if patterns or sort or as_csv:
             from jobtape._reading.results import columns_of, picker_for, results_of
 
+            gc.set_threshold(50_000, 20, 20)  # The whole table is held, and little of it is garbage.
             picker = picker_for(patterns)
             picked_names = picker.columns if picker else []
             results = table = results_of(catalog, found, wanted, picker, sort, limit)
