@@ -130,6 +130,17 @@ def test_the_first_page_says_what_needs_attention_and_why(page, viewer, tmp_path
     expect(page.locator(".focus .text")).to_have_text("OSError: No space left on device")
 
 
+def test_a_cause_with_no_advice_offers_none(page, viewer):
+    record(
+        "j",
+        output=b"Traceback (most recent call last):\n  File \"a.py\", line 1, in f\nKeyError: 'lr'\n",
+        state="failed",
+    )
+    page.goto(viewer.url)
+    expect(page.locator(".attention")).to_contain_text("KeyError")
+    expect(page.locator(".attention")).not_to_contain_text("Next:")
+
+
 def test_a_failed_tape_opens_at_evidence_far_from_its_end(page, viewer, jt):
     taping = Taping(keep="4M").write(numbered_lines(900_000))
     jt("mark", "j", "loaded")

@@ -94,7 +94,7 @@ def export(ref: str, output: str, store: str | None, credentials: str | None) ->
     if not output.lower().endswith(".zip"):
         raise InvalidArgument(f"{output!r} must end in .zip, which is how --store knows an export")
     catalog = open_catalog(store, credentials)
-    job = (selection := select(catalog, ref)).job
+    job = (selection := select(catalog, ref, for_reading=True)).job
     page = as_page(report_on(selection, f" --store {shlex.quote(os.path.basename(output))}"))
     try:
         exporting.export(catalog, job, page, output)

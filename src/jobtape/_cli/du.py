@@ -7,10 +7,13 @@ from jobtape._base.text import printable
 from jobtape._base.units import count_of, format_size
 from jobtape._cli.options import json_option, store_options, whole_number
 from jobtape._cli.printing import echo, local_time, print_json, print_table
+from jobtape._format.records import PENDING, RUNNING
 from jobtape._jobs.catalog import open_catalog
 from jobtape._jobs.disk_usage import AGES_IN_DAYS, AgeBand, Amount, measure
 from jobtape._jobs.summaries import rfc3339
 from jobtape._system import host
+
+_GOING = (PENDING, RUNNING)
 
 
 @click.command()
@@ -37,7 +40,12 @@ def du(limit: int, all_users: bool, as_json: bool, store: str | None, credential
 
     if as_json:
         jobs = [
-            {"job": name, "state": job.state, "end_time": rfc3339(job.ended_us), **amount._asdict()}
+            {
+                "job": name,
+                "state": job.state,
+                "end_time": None if job.state in _GOING else rfc3339(job.ended_us),
+                **amount._asdict(),
+            }
             for name, job, amount in largest
         ]
         ages = [
@@ -56,9 +64,14 @@ def du(limit: int, all_users: bool, as_json: bool, store: str | None, credential
     echo(f"{printable(catalog.location.url)} takes {_describe(usage.total)}")
     if usage.others.files:
         echo(f"of which other users' jobs take {_describe(usage.others)}")
+    if usage.rest.files:
+        echo(f"of which the index, and all else that belongs to no job, takes {_describe(usage.rest)}")
     if largest:
         echo("")
-        rows = [[name, job.state, local_time(job.ended_us), *_cells(amount)] for name, job, amount in largest]
+        rows = [
+            [name, job.state, "" if job.state in _GOING else local_time(job.ended_us), *_cells(amount)]
+            for name, job, amount in largest
+        ]
         print_table(("JOB", "STATE", "ENDED", "SIZE", "FILES"), rows)
     if usage.ages:
         echo("")

@@ -13,6 +13,8 @@ from jobtape._jobs.catalog import Catalog, open_catalog
 from jobtape._jobs.refs import Selection, parse_ref
 from jobtape._store.tape import StoredTape
 
+UNSEEN_SOURCE = "its scheduler's list, and the last 64 KiB of each output file"
+
 _JOBS_COMPLETED = 100
 
 
@@ -21,8 +23,7 @@ def select(catalog: Catalog, text: str, is_skimmed: bool = False, for_reading: b
     ref = parse_ref(text)
     selection = Selection(catalog, ref, is_skimmed=is_skimmed, for_reading=for_reading)
     if selection.unseen:
-        source = "its scheduler's list, and the last 64 KiB of each output file"
-        say(f"{selection.unseen.name} has no tape in this store, so this is from {source}")
+        say(f"{selection.unseen.name} has no tape in this store, so this is from {UNSEEN_SOURCE}")
     if ref.job == LAST:
         say(f"last is {selection.job.name}")
     return selection

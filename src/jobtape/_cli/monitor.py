@@ -44,7 +44,9 @@ def monitor(once: bool, since: str | None, store: str | None, credentials: str |
         raise InvalidArgument("an export never changes, so there is nothing in it to monitor")
     create_if_absent(catalog.backend, catalog.location.url)
     sender = Sender(catalog, policy, store_flag(store))
-    sender.on_sent = lambda message: say(f"{local_time(now_us())}: sent: {message.title.replace(BREAK, '')}")
+    sender.on_sent = lambda message, service: say(
+        f"{local_time(now_us())}: sent to {service.name}: {message.title.replace(BREAK, '')}"
+    )
     sender.on_error = lambda error: say(f"{error}{'' if isinstance(error, InvalidArgument) else '; it goes later'}")
     since_us, notes = None if since is None else parse_since(since), list[str]()
     if not once:

@@ -22,7 +22,7 @@ def report(ref: str, output: str | None, markdown: bool, store: str | None, cred
     """Write one page that explains a job to someone else.
 
     It has the findings and their evidence, hosts, stacks, plots and the environment, with secrets masked. It opens with
-    no server or network, and is under 2 MB for any job. REF may be an export.
+    no server or network, and is under 2 MB for any job. REF may be an export, or a job that only its scheduler knows.
 
     \b
       jobtape report last -o failure.html
@@ -39,7 +39,7 @@ def report(ref: str, output: str | None, markdown: bool, store: str | None, cred
         raise InvalidArgument(f"{output!r} must end in .html, which is how a browser knows a page")
     catalog, name = open_store_of(ref, store, credentials)
     flag = store_flag(catalog.location.url if catalog.location.is_export else store)
-    found = report_on(select(catalog, name or ref, is_skimmed=output is None), flag)
+    found = report_on(select(catalog, name or ref, is_skimmed=output is None, for_reading=True), flag)
     if output is not None:
         page = as_page(found)
         try:

@@ -293,6 +293,7 @@ def _evidence(group: Sequence[Diagnosis], good: Sequence[AttemptEvidence]) -> li
         return [_quoted(first.hit.quote), *others, *ending]
     if first.explanation.cause != UNKNOWN:
         said = first.explanation.quote or first.explanation.summary
+        others = [one for one in others if one.command or one.text.strip() not in said]
         return [Evidence(first.attempt.source, "; ".join(filter(None, (said, facts)))), *others]
     quotes = [_quoted(*line) for line in new_lines([one.attempt for one in group], good)]
     last = (_quoted(quote, "its last line") for log in first.attempt.logs() for quote in last_lines(log, 1))

@@ -48,7 +48,10 @@ def export(catalog: Catalog, job: StoredJob, page: bytes, path: str) -> None:
 
 def _members(catalog: Catalog, job: StoredJob) -> Iterator[_Member]:
     yield keys.FORMAT, records.encode(Format(FORMAT_VERSION)), now_us()
-    for entry in catalog.backend.walk(keys.job(job.key)):
+    stored = list(catalog.backend.walk(keys.job(job.key)))
+    if not stored and job.verdicts:  # Only its scheduler knows the job.
+        yield *job.verdicts.as_page(), now_us()
+    for entry in stored:
         if keys.is_exported_with_job(entry.key) and (data := catalog.backend.get(entry.key)) is not None:
             is_driver = entry.key.startswith(keys.drivers(job.key))
             yield entry.key, _as_finished(data) if is_driver else data, entry.modified_us

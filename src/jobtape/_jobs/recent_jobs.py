@@ -3,6 +3,7 @@
 import collections
 import os
 import re
+import shlex
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
@@ -70,6 +71,17 @@ def title_of(job: StoredJob) -> str:
         if name and name not in _UNTELLING_NAMES:
             return _one_line(name)
     return _one_line(" ".join([*map(os.path.basename, origin.command[:1]), *origin.command[1:]]))
+
+
+def command_of(job: StoredJob) -> str:
+    """Returns a job's command, with the user's own script in place of the copy that a scheduler ran."""
+    origin, words = job.origin, job.origin.command
+    if isinstance(origin, Start) and (placement := plain_placement(origin)):
+        scheduler = scheduler_named(placement.scheduler)
+        own = (origin.script and origin.script.path) or origin.environment.get(scheduler.job_name_variable)
+        if own and own not in _UNTELLING_NAMES and scheduler.script_copy_pattern:
+            words = [own if re.fullmatch(scheduler.script_copy_pattern, word) else word for word in words]
+    return shlex.join(words)
 
 
 def recent_job_json(job: RecentJob) -> dict[str, object]:

@@ -123,9 +123,13 @@ class Verdicts:
                 self._runs[element] = {run: one for run, one in runs if run <= last or one.report.phase == ENDED}
         return lasting() != before
 
+    def as_page(self) -> tuple[str, bytes]:
+        """Returns the key and the bytes of a new page that holds them all."""
+        return keys.verdict_page(self._job_key, names.new_id(now_us())), records.encode(_Page(list(self)))
+
     def save(self) -> None:
-        page = keys.verdict_page(self._job_key, names.new_id(now_us()))
-        self._backend.put(page, [records.encode(_Page(list(self)))])
+        page, data = self.as_page()
+        self._backend.put(page, [data])
         self._backend.delete(self._pages_read)
         self._pages_read = [page]
 

@@ -42,7 +42,7 @@ class Sender:
 
     def __init__(self, catalog: Catalog, policy: NotifyPolicy, store_flag: str) -> None:
         self.on_sending: Callable[[], object] = lambda: None
-        self.on_sent: Callable[[Message], object] = lambda _: None
+        self.on_sent: Callable[[Message, Service], object] = lambda *_: None
         self.on_error: Callable[[Error], object] = lambda _: None
         self._catalog, self._policy, self._store_flag = catalog, policy, store_flag
         self._destinations = [_Destination(url) for url in policy.urls]
@@ -112,7 +112,7 @@ class Sender:
             if service:
                 self.on_sending()
                 service.send(*message)
-                self.on_sent(message)
+                self.on_sent(message, service)
         # A receipt that is not stored would have the message sent again.
         for tries_left in reversed(range(_TRIES_AT_RECEIPT)):
             with contextlib.suppress(StoreUnavailable):

@@ -1,11 +1,11 @@
 """Gathers what a report says of a job, and makes the job's text fit to be shared."""
 
 import functools
-import shlex
 from typing import NamedTuple
 
 from jobtape._base.text import printable, storable
 from jobtape._base.units import count_of, to_datetime
+from jobtape._cli.lookup import UNSEEN_SOURCE
 from jobtape._cli.printing import elapsed
 from jobtape._diagnosis.findings import Evidence, Finding
 from jobtape._diagnosis.targets import explain_selection
@@ -13,6 +13,7 @@ from jobtape._format.states import JobStatus
 from jobtape._jobs import summaries
 from jobtape._jobs.catalog import Catalog
 from jobtape._jobs.job import StoredJob
+from jobtape._jobs.recent_jobs import command_of
 from jobtape._jobs.refs import Selection
 from jobtape._secrets.detection import own_masker
 
@@ -31,7 +32,7 @@ class Report(NamedTuple):
 
     @property
     def command(self) -> str:
-        return shlex.join(self.job.origin.command)
+        return command_of(self.job)
 
     @property
     def facts(self) -> list[str]:
@@ -49,9 +50,9 @@ class Report(NamedTuple):
 
 def report_on(selection: Selection, store_flag: str) -> Report:
     """Diagnoses what a REF names. `store_flag` goes into the commands that show more."""
-    notes: list[str] = []
+    notes = [f"jobtape did not record it, so this is from {UNSEEN_SOURCE}"] if selection.unseen else []
     result = explain_selection(selection, store_flag, notes.append)
-    if result.running:
+    if result.running > (1 if selection.job.open_reason else 0):  # Of one, its scheduler has said so.
         notes.append(f"{count_of(result.running, 'attempt')} had not ended when this was written")
     if result.vanished:
         notes.append(f"the tapes of {count_of(result.vanished, 'task')} are missing from the store")

@@ -17,7 +17,11 @@ _MOST_CHARS = 7800  # The first finding always fits.
 
 
 def as_markdown(report: Report) -> str:
-    about = [f"$ {report.command}", *_wrapped("; ".join(report.facts)), *report.notes[:_NOTES_SHOWN]]
+    about = [
+        *[f"$ {report.command}"] * bool(report.command),
+        *_wrapped("; ".join(report.facts)),
+        *report.notes[:_NOTES_SHOWN],
+    ]
     text, shown = f"**Job:** {_code(report.title)} **State:** {_code(report.status.state)}\n\n{_block(about)}", 0
     for finding in report.findings[:_FINDINGS_SHOWN]:
         remark = f" ({remark_on(finding)})" if remark_on(finding) else ""

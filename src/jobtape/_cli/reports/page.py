@@ -85,7 +85,7 @@ class _Page:
             "header heading",
             h("h1", report.title, _badge(status.state)),
             h("div facts", *(h("span", fact) for fact in report.facts)),
-            h("code command", text(report.command, _LONG_TEXT_CHARS)),
+            h("code command", text(report.command, _LONG_TEXT_CHARS)) if report.command else None,
             _meter(status.counts) if sum(status.counts.values()) > 1 else None,
             _notes(report.notes),
         )

@@ -107,7 +107,7 @@ function cardOf({ hosts, jobs }, all, recorded) {
     "card finding failed",
     h("summary", {}, headingOf(finding), h("span", "muted spread", spread)),
     ...finding.evidence.slice(0, 1).map((one) => quote(placed(one, recorded.has(job)))),
-    h("p", {}, h("b", {}, "Next: "), finding.advice),
+    finding.advice !== "" && h("p", {}, h("b", {}, "Next: "), finding.advice),
     h("ul", {}, ...rows),
     jobs.length > rows.length && h("p", "muted", `And ${countOf(jobs.length - rows.length, "older job")}.`),
   );
