@@ -14,7 +14,7 @@ from jobtape._jobs.recent_jobs import command_of
 
 
 def test_a_job_that_was_never_recorded_can_be_handed_over(jt, tmp_path, monkeypatch):
-    record("other")
+    monkeypatch.delenv("JOBTAPE_STORE")  # A new user has no store yet.
     (tmp_path / "bin").mkdir()
     stand_in_slurm(tmp_path / "bin", "early", "using hunter2hunter2\njob.sh: line 4: module: command not found\n")
     with monkeypatch.context() as patch:

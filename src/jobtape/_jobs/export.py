@@ -48,7 +48,7 @@ def export(catalog: Catalog, job: StoredJob, page: bytes, path: str) -> None:
 
 def _members(catalog: Catalog, job: StoredJob) -> Iterator[_Member]:
     yield keys.FORMAT, records.encode(Format(FORMAT_VERSION)), now_us()
-    stored = list(catalog.backend.walk(keys.job(job.key)))
+    stored = list(catalog.backend.walk(keys.job(job.key))) if catalog.check() else []
     if not stored and job.verdicts:  # Only its scheduler knows the job.
         yield *job.verdicts.as_page(), now_us()
     for entry in stored:

@@ -115,7 +115,7 @@ class Selection:
 
         unseen = UnseenJob(element, answer.inquiries)
         # Its first tape may have come while we were asking.
-        return unseen.job(catalog.backend) if unseen.ended and not has_tapes() else None
+        return unseen.job(catalog.backend, catalog.check()) if unseen.ended and not has_tapes() else None
 
     def _load(self, is_followed: bool) -> StoredJob:
         job_key, task = keys.key_of(self._job_name), self.ref.task

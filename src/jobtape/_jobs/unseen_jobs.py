@@ -40,10 +40,10 @@ class UnseenJob:
             tapes.append(placeholder_tapes.make_placeholder(verdict, self._sibling, task, [], paths, secrets))
         return tapes
 
-    def job(self, backend: Backend) -> StoredJob:
+    def job(self, backend: Backend, has_store: bool = True) -> StoredJob:
         """Returns the job, with a pending task for each element that has not ended. At least one must have."""
         key, title = keys.key_of(self._name), scheduler_named(self._element[0]).title
-        known = Verdicts(backend, key)
+        known = Verdicts(backend, key, has_store)
         known.learn(self._verdicts)
         job = assemble(key, list(map(placeholder_tapes.readable, self.tapes(only=self._element[2]))), None, known, True)
         if going := known.going():

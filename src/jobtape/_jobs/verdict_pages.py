@@ -29,10 +29,10 @@ class _Page(Record, frozen=True):
 
 
 class Verdicts:
-    """A snapshot of one job's verdicts, which is fetched when it is first needed."""
+    """A snapshot of one job's verdicts, which is fetched when it is first needed, unless there is no store yet."""
 
-    def __init__(self, backend: Backend, job_key: str) -> None:
-        self._backend = backend
+    def __init__(self, backend: Backend, job_key: str, has_store: bool = True) -> None:
+        self._backend, self._has_store = backend, has_store
         self._job_key = job_key
         self._pages_read: list[str] = []
         self._rerun_keys: list[str] = []
@@ -136,7 +136,7 @@ class Verdicts:
     @functools.cached_property
     def _runs(self) -> dict[Element, dict[int, Verdict]]:
         runs: dict[Element, dict[int, Verdict]] = {}
-        for _ in range(_TRIES_WHILE_REPLACED):
+        for _ in range(_TRIES_WHILE_REPLACED if self._has_store else 0):
             folder = keys.job(self._job_key)
             listed = [folder + name for name in self._backend.names(folder)]
             found = list(filter(keys.is_verdict_page, listed))
