@@ -114,6 +114,7 @@ def explain(
     places = {_task_of(one): one.host for one in attempts} | {_task_of(one.attempt): one.host for one in diagnoses}
     order = {task: number for number, task in enumerate(places)}
     findings, tasks_on = [], _count_tasks_by_hosts(attempts, places)
+    successes_on = collections.Counter(host for host, _ in {(one.host, _task_of(one)) for one in successes})
     for group in groups:
         first = group[0]
         tasks = sorted({_task_of(one.attempt) for one in group}, key=order.__getitem__)
@@ -130,7 +131,7 @@ def explain(
                 tasks=[task for _, task in tasks],
                 hosts=hosts,
                 evidence=_evidence(group, good or successes),
-                spread=_describe_spread(group, hosts, tasks_on),
+                spread=_describe_spread(group, hosts, tasks_on, sum(successes_on[host] for host in hosts)),
                 consequence=_is_consequence(first, groups[0][0]),
                 unread_bytes=sum(one.unread_bytes for one in group),
                 guess=first.explanation.is_guess,
@@ -201,6 +202,8 @@ def _kind(diagnosis: Diagnosis) -> object:
     if explanation.kind:
         return is_recovered, explanation.cause, explanation.kind
     subject = _subject(diagnosis)
+    if explanation.cause == "missing-input" and subject and "." not in subject:
+        subject = "/"  # A bare name, such as a sample's, differs from task to task as a path does.
     return is_recovered, explanation[:2], subject if explanation.cause in _NAMED_EXACTLY else template_of(subject)
 
 
@@ -260,7 +263,7 @@ def _count_tasks_by_hosts(
 
 
 def _describe_spread(
-    group: Sequence[Diagnosis], hosts: list[str], tasks_on: collections.Counter[tuple[str, ...]]
+    group: Sequence[Diagnosis], hosts: list[str], tasks_on: collections.Counter[tuple[str, ...]], successes_there: int
 ) -> str:
     tasks = {_task_of(one.attempt) for one in group}
     spread = count_of(len(tasks), "task") + (f" ({len(group)} attempts)" if len(group) > len(tasks) else "")
@@ -270,10 +273,12 @@ def _describe_spread(
         return f"{spread}, on {len(hosts)} hosts"
     subsets = (some for size in range(len(hosts)) for some in itertools.combinations(hosts, size + 1))
     elsewhere = tasks_on[()] - sum(tasks_on[some] for some in subsets)
-    spread += f", {'all ' * (len(group) > 1)}on {', '.join(hosts)}"
     # A task that failed alike after it moved shows that the hosts are not to blame.
     has_moved = len({(_task_of(one.attempt), one.host) for one in group}) > len(tasks)
     is_telling = elsewhere and len(group) > 1 and not has_moved
+    if is_telling and successes_there >= len(tasks):
+        return f"{spread}, on {', '.join(hosts)}, where {successes_there} succeeded"
+    spread += f", {'all ' * (len(group) > 1)}on {', '.join(hosts)}"
     return spread + (f", none of the {elsewhere} elsewhere" if is_telling else "")
 
 

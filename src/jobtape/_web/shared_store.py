@@ -24,6 +24,7 @@ from jobtape._format.states import task_state
 from jobtape._jobs import summaries
 from jobtape._jobs.catalog import Catalog
 from jobtape._jobs.job import StoredJob, natural_order
+from jobtape._jobs.recent_jobs import command_of
 from jobtape._jobs.refs import Ref, Selection, parse_ref
 from jobtape._schedulers.ray import submission_id
 from jobtape._store.listing import TapeLister
@@ -131,7 +132,7 @@ class JobSnapshot:
         end_us = max((end for _, end in summaries.spans_us(job)), default=job.origin.time_us) if has_ended else None
         self.summary["end_time"] = end_us and summaries.rfc3339(end_us)
         self.summary["quiet_s"] = summaries.quiet_s(job.newest)
-        self.summary["command"] = shlex.join(job.origin.command)
+        self.summary["command"] = command_of(job)
         placement = job.origin.placement if isinstance(job.origin, Start) else None
         self.summary["ray_submission_id"] = submission_id(placement)
 
