@@ -22,6 +22,7 @@ def test_a_job_that_was_never_recorded_can_be_handed_over(jt, tmp_path, monkeypa
         patch.setenv("MY_TOKEN", "hunter2hunter2")
         ticket = jt("report", "slurm:4711", "--markdown", "-o", "job.html").stdout.decode()
         jt("export", "slurm:4711", "-o", "job.zip")
+        assert b"exit 127" in jt("show", "slurm:4711").stdout
     for text in (ticket, Path("job.html").read_text()):
         assert "did not record it" in text and "bash -l" in text and "hunter2" not in text
     assert any(name.endswith(".verdicts") for name in zipfile.ZipFile("job.zip").namelist())

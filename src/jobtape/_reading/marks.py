@@ -60,7 +60,7 @@ def _wait_for_watchers(tapes: Sequence[StoredTape], notify: Callable[[str], None
 
 
 def marks_of(catalog: Catalog, job: str) -> list[Mark]:
-    entries = catalog.backend.walk(keys.marks(keys.key_of(job)))
+    entries = catalog.backend.walk(keys.marks(keys.key_of(job))) if catalog.check() else ()
     found = (records.decode(catalog.backend.get(entry.key), Mark) for entry in entries)
     return sorted(filter(None, found), key=lambda mark: mark.time_us)
 
