@@ -166,6 +166,14 @@ def test_secrets_are_masked_even_if_the_tape_has_them(jt, monkeypatch):
     assert "error: ****" in shared and "correct-horse" not in shared and _TOKEN not in shared
 
 
+def test_no_part_of_a_secret_shows_where_an_excerpt_cuts_it(jt):
+    cut_by_window = f"{_TOKEN}\n{'y' * (32 * 1024 - 30)}\n"
+    cut_by_quote = "ValueError: " + f"{_TOKEN} " * 200 + "\n"
+    Taping(mask=False).write(cut_by_window.encode()).write(cut_by_quote.encode(), "stderr").finish("failed")
+    shared = jt("report", "j", "-o", "j.html", "--markdown").stdout.decode() + Path("j.html").read_text()
+    assert "ValueError: ghp_****" in shared and _TOKEN[-4:] not in shared
+
+
 def test_of_a_long_line_it_shows_the_end_and_of_a_bar_its_last_state(jt):
     bar = b"".join(b"\r%d%%|###|" % percent for percent in range(101))
     Taping().write(b"x" * 1_000_000 + b" the end").write(bar + b"\n", "stderr").finish("failed")

@@ -24,8 +24,16 @@ _NEEDED = ("starlette", "uvicorn", "websockets")
     "--port", metavar="PORT", type=whole_number(0, 65535), help="0 takes any.  [default: 8273, if it is free]"
 )
 @click.option("--allow-host", metavar="NAME", multiple=True, help="Also answer to this name, such as a proxy's.")
+@click.option("--unrecorded", is_flag=True, help="Also quote the output files of your jobs that have no tape.")
 @store_options
-def serve(host: str, port: int | None, allow_host: tuple[str, ...], store: str | None, credentials: str | None) -> None:
+def serve(
+    host: str,
+    port: int | None,
+    allow_host: tuple[str, ...],
+    unrecorded: bool,
+    store: str | None,
+    credentials: str | None,
+) -> None:
     """Serve the viewer, the HTTP API and Ray's Jobs protocol. All only read.
 
     The first line of output is the URL, with the token. JOBTAPE_TOKEN sets the token; otherwise it is new each time.
@@ -46,7 +54,8 @@ def serve(host: str, port: int | None, allow_host: tuple[str, ...], store: str |
     here = socket.gethostname()
     shown = here if address in ("0.0.0.0", "::") else host
     own_names = [] if server.is_loopback(listener) else [here, here.partition(".")[0]]
-    app = server.App(SharedStore(catalog), AccessGuard(token, [shown, *own_names], allow_host), store_flag(store))
+    guard = AccessGuard(token, [shown, *own_names], allow_host)
+    app = server.App(SharedStore(catalog, unrecorded), guard, store_flag(store))
     echo(f"http://{f'[{shown}]' if ':' in shown else shown}:{port}/?token={quote(token, safe='')}")
     if not server.is_loopback(listener):
         say("other hosts can reach this server, and its traffic is not encrypted; an SSH tunnel is safer")

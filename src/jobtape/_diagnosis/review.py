@@ -7,10 +7,12 @@ import re
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeVar
 
+from msgspec.structs import replace
+
 from jobtape._base.errors import NotFound
 from jobtape._base.units import MIB, count_of
 from jobtape._diagnosis import tapes
-from jobtape._diagnosis.evidence import AttemptEvidence
+from jobtape._diagnosis.evidence import UNKNOWN, AttemptEvidence
 from jobtape._diagnosis.findings import Finding, explain
 from jobtape._diagnosis.line_analysis import template_of
 from jobtape._diagnosis.rules import Rulebook, load_rules
@@ -25,14 +27,19 @@ T = TypeVar("T")
 
 _ALIKE_WHATEVER_THEY_SAY = ("time-limit", "out-of-memory", "gpu-out-of-memory", "node-failure", "preempted")
 _NAMED_EXACTLY = ("missing-executable", "missing-library")
+_UNREAD_ADVICE = "Its output is outside the store. `jobtape why {}` reads it, and so does `serve --unrecorded`."
 
 
 class Effort(NamedTuple):
-    """How much is read of one job: so many failed tasks, from so many packs, and so much more than each log's ends."""
+    """How much is read of one job: so many failed tasks, from so many packs, and so much more than each log's ends.
+
+    An unrecorded job's output is outside the store, and is read only if it `reads_files`.
+    """
 
     tasks: int
     packs: int
     log_bytes: int
+    reads_files: bool = True
 
 
 GLANCE, THOROUGH = Effort(3, 1, 0), Effort(50, 8, 16 * MIB)
@@ -68,11 +75,11 @@ class Review(NamedTuple):
 
 
 def review_since(
-    catalog: Catalog, time_us: int, notify: Callable[[str], None], store_flag: str = "", asks_schedulers: bool = True
+    catalog: Catalog, time_us: int, notify: Callable[[str], None], store_flag: str = "", reads_files: bool = True
 ) -> Review:
     """Explains the user's jobs that had not ended by a time. `notify` is told what may be missing, and why."""
-    jobs, rulebook = jobs_since(catalog, time_us, SchedulerLists(notify) if asks_schedulers else None), load_rules()
-    reviews = [review_of(job, rulebook, THOROUGH, store_flag) for job in jobs]
+    jobs, rulebook = jobs_since(catalog, time_us, SchedulerLists(notify)), load_rules()
+    reviews = [review_of(job, rulebook, THOROUGH._replace(reads_files=reads_files), store_flag) for job in jobs]
     alike = collections.defaultdict(list)
     for review in reviews:
         for kind, finding in {_kind(one): one for one in reversed(review.findings)}.items():
@@ -85,6 +92,9 @@ def review_of(job: RecentJob, rulebook: Rulebook, effort: Effort, store_flag: st
     with contextlib.suppress(NotFound), contextlib.ExitStack() as stack:  # It may be removed meanwhile.
         attempts = _recorded(job.stored, effort, store_flag) if job.stored else _unrecorded(job, effort, stack)
         findings = [one for one in explain(rulebook, attempts, effort.log_bytes) if not one.consequence]
+        if not (job.stored or effort.reads_files):
+            advice = _UNREAD_ADVICE.format(job.name)
+            findings = [replace(one, advice=advice) if one.cause == UNKNOWN else one for one in findings]
         return JobReview(job, findings, len(attempts) < job.failures)
     return JobReview(job, [])
 
@@ -148,7 +158,8 @@ def _unrecorded(job: RecentJob, effort: Effort, stack: contextlib.ExitStack) -> 
     from jobtape._diagnosis.scheduler_jobs import unrecorded_attempt
 
     failed = [info for info in job.elements if state_of(info.report) in FAILING]
-    return [unrecorded_attempt(job.scheduler, info, stack) for info in _sample(failed, effort.tasks)]
+    files = stack if effort.reads_files else None
+    return [unrecorded_attempt(job.scheduler, info, files) for info in _sample(failed, effort.tasks)]
 
 
 def _sample(failures: Sequence[T], most: int) -> list[T]:

@@ -129,19 +129,26 @@ class SchedulerJob:
         return (not self._only or element[2] in self._only) and (not verdict or is_same_job(verdict, tape.start))
 
 
-def unrecorded_attempt(scheduler: str, inquiry: JobInfo, stack: contextlib.ExitStack) -> AttemptEvidence:
-    """Returns a job's last run, as its scheduler and its output files show it. The files stay open in `stack`."""
+def unrecorded_attempt(scheduler: str, inquiry: JobInfo, stack: contextlib.ExitStack | None) -> AttemptEvidence:
+    """Returns a job's last run, as its scheduler and its output files show it.
+
+    The files stay open in `stack`. Without one, they are neither read nor named.
+    """
+    if stack is None:
+        return _attempt_of(scheduler, inquiry, inquiry.report, [], says_why_unread=False)
     paths = [path for path in inquiry.output_paths if os.path.isfile(path) and os.access(path, os.R_OK)]
     logs = [log for one in stack.enter_context(attempts_in(paths, None)) for log in one.logs()]
     return _attempt_of(scheduler, inquiry, inquiry.report, logs)
 
 
-def _attempt_of(scheduler: str, inquiry: JobInfo, report: Report, logs: list[Log]) -> AttemptEvidence:
+def _attempt_of(
+    scheduler: str, inquiry: JobInfo, report: Report, logs: list[Log], says_why_unread: bool = True
+) -> AttemptEvidence:
     label = label_of((scheduler, inquiry.id, inquiry.array_index))
     outcome = placeholder_tapes.outcome_of(report, False, bool(logs))
     explanation = Explanation(outcome.cause, report.text) if outcome.cause else tapes.explanation_in(report)
     said = f"{scheduler_named(scheduler).title} says: {report.text}"
-    remark = said if logs else f"{said}; {next(iter(inquiry.output_paths), 'its output')} cannot be read here"
+    unread = f"; {next(iter(inquiry.output_paths), 'its output')} cannot be read here"
     return AttemptEvidence(
         source=label,
         task=label,
@@ -152,7 +159,7 @@ def _attempt_of(scheduler: str, inquiry: JobInfo, report: Report, logs: list[Log
             report.signal,
             explanation,
             scheduler=scheduler,
-            remark=remark,
+            remark=said + unread * (says_why_unread and not logs),
             has_verdict=True,
             lacks_output=not logs,
         ),

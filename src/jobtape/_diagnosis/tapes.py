@@ -40,6 +40,8 @@ from jobtape._format.states import SchedulerEnd
 from jobtape._jobs.job import StoredJob
 from jobtape._jobs.stacks import stalls_in
 from jobtape._jobs.summaries import fatal_scheduler_end
+from jobtape._secrets.detection import own_masker
+from jobtape._secrets.masking import REACH_BYTES
 from jobtape._store.stream import StreamReader
 from jobtape._store.tape import StoredTape
 
@@ -58,6 +60,8 @@ _VERDICT_SUMMARIES = {
     NODE_FAILURE: "the scheduler lost its node",
 }
 
+_masker = functools.cache(own_masker)
+
 
 class StreamLog:
     def __init__(self, tape: StoredTape, name: str, store_flag: str) -> None:
@@ -67,9 +71,13 @@ class StreamLog:
         self._tape, self._name, self._store_flag = tape, name, store_flag
 
     def read(self, start: int, end: int) -> bytes:
+        """Reads a range with secrets masked, since a tape may have them still and a quote may cut one in two."""
+        held = next((span for span in self.held if span.start <= start and end <= span.end), Span(start, end))
+        first = max(held.start, start - REACH_BYTES)
+        found = self._reader.frames(first, min(held.end, end + REACH_BYTES))
         # Damaged bytes read as blank lines, so that cursors stay right.
-        found = self._reader.frames(start, end)
-        return b"".join(one.data if isinstance(one, Frame) else b"\n" * (one.end - one.start) for one in found)
+        data = b"".join(one.data if isinstance(one, Frame) else b"\n" * (one.end - one.start) for one in found)
+        return _masker().mask(data)[start - first : end - first]
 
     def time_at(self, cursor: int) -> int:
         frame = self._reader.frame_at(cursor)
@@ -87,7 +95,7 @@ class _Text:
     """A log whose text comes from a record, and not from a stream."""
 
     def __init__(self, source: str, data: bytes, time_us: int) -> None:
-        self._data, self._time_us = data, time_us
+        self._data, self._time_us = _masker().mask(data), time_us
         self.source = source
         self.held = [Span(0, len(data))]
 

@@ -190,8 +190,10 @@ class JobSnapshot:
 
 
 class SharedStore:
-    def __init__(self, catalog: Catalog) -> None:
-        self._catalog = catalog
+    """Only if it `reads_files` may an answer quote the output of unrecorded jobs, which is outside the store."""
+
+    def __init__(self, catalog: Catalog, reads_files: bool = False) -> None:
+        self._catalog, self.reads_files = catalog, reads_files
         self._snapshots = StaleCache[JobSnapshot](
             lambda _: _FRESH_S, _TAPES_HELD, lambda one: one.weight + _TAPES_HELD // _JOBS_HELD
         )
