@@ -18,8 +18,8 @@ _STRANDED_AFTER_US = 600 * SECOND_US
 class Event(NamedTuple):
     """A job has failed, hung, been stranded, been cancelled or succeeded. That is its `kind`.
 
-    `began_us` is when the oldest attempt that it is about began. A message that was sent before then is of an earlier
-    run of the job.
+    `began_us` is when the oldest attempt that it is about began, or when the job was last run again. A message that
+    was sent before then is of an earlier run of the job.
     """
 
     job: RecentJob
@@ -58,5 +58,8 @@ def _began_us(job: RecentJob, states: tuple[str, ...]) -> int:
         last = ledger.schedule.last_round
         times_us = (one.time_us for one in ledger.schedule.submissions.values() if one.round == last)
         return min(times_us, default=job.start_us)
-    starts_us = (task.newest.start.time_us for task in job.stored.tasks if task.newest and task.state in states)
-    return min(starts_us, default=job.start_us)
+    tapes = [(task, task.newest) for task in job.stored.tasks if task.newest and task.state in states]
+    # What was not run again is older than the last message, and must not make the new end pass for told.
+    again_us = [one.time_us for one in job.stored.verdicts.reruns] if job.stored.verdicts else []
+    again_us += [tape.start.time_us for task, tape in tapes if len(task.attempts) > 1 and SUCCEEDED in states]
+    return max([min((tape.start.time_us for _, tape in tapes), default=job.start_us), *again_us])

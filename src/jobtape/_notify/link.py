@@ -4,13 +4,16 @@ The URLs reach the notifier through a pipe, so they are in no command line and n
 """
 
 import contextlib
+import hashlib
 import os
 import select
+import time
 
 import msgspec
 
-from jobtape._base.settings import Location, NotifyPolicy
+from jobtape._base.settings import Location, NotifyPolicy, state_path
 from jobtape._base.text import say
+from jobtape._format import keys
 from jobtape._format.records import Start
 from jobtape._schedulers.placement import find_placement
 from jobtape._system import descriptors, own_processes
@@ -20,6 +23,7 @@ SENDING = b"\0"
 
 _PREPARES_WITHIN_S = 10.0
 _SERVICE_GRACE_S = 2.0
+_PULSE_LASTS_S = 30.0
 
 
 class Order(msgspec.Struct, frozen=True):
@@ -33,10 +37,30 @@ class Order(msgspec.Struct, frozen=True):
     has_failed: bool = False
 
 
+def tag_of(url: str) -> str:
+    """Returns what tells a destination from the user's others. It is too short to check a guess at the URL with."""
+    return hashlib.sha256(os.fsencode(url)).hexdigest()[:4]
+
+
+def pulse_paths(location: Location, policy: NotifyPolicy) -> list[str]:
+    """Returns the files that a monitor keeps touching while it tells all that a policy asks for."""
+    kinds = ("failure", "end") if policy.tells_of_end else ("failure",)
+    names = (f"{tag_of(url)} {kind} {location.url}" for url in policy.urls for kind in kinds)
+    return [state_path("monitor", f"{keys.key_of(name)}.pulse") for name in names]
+
+
+def is_monitored(location: Location, policy: NotifyPolicy) -> bool:
+    try:
+        return all(abs(time.time() - os.stat(path).st_mtime) < _PULSE_LASTS_S for path in pulse_paths(location, policy))
+    except OSError:
+        return False
+
+
 class NotifierLink:
     """If no notifier can be started, the user is told, and the job goes on."""
 
     def __init__(self, order: Order) -> None:
+        self._order = order
         self._fds: list[int] = []
         try:
             self._fds += os.pipe()
@@ -52,15 +76,17 @@ class NotifierLink:
     def let_go(self) -> None:
         """Has the notifier look at the job now, and leaves it to go on alone.
 
-        A scheduler or a container kills it once this process has gone, so there it first gets a moment to send.
+        A scheduler or a container kills it once this process has gone, so there it first gets a moment to send,
+        unless a monitor is running that will.
         """
         if not self._fds:
             return
         with contextlib.suppress(OSError):
             os.write(self._orders, b"\n")  # A forked child of ours may hold the pipe open.
         is_doomed = find_placement(os.environ) is not None or os.getpid() == 1
-        said = self._read(_PREPARES_WITHIN_S if is_doomed else 0)
-        if is_doomed and said and not said.strip(SENDING):
+        waits = is_doomed and not is_monitored(self._order.location, self._order.policy)
+        said = self._read(_PREPARES_WITHIN_S if waits else 0)
+        if waits and said and not said.strip(SENDING):
             said = self._read(_SERVICE_GRACE_S)
         if complaint := said.replace(SENDING, b"").decode(errors="replace").partition("\n")[0]:
             say(complaint)

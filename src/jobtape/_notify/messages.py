@@ -20,7 +20,7 @@ _FINDINGS_TOLD, _HOSTS_NAMED = 3, 8
 _TITLE_CHARS, _NAME_CHARS, _LINE_CHARS = 100, 40, 240
 BREAK = "\u200b"  # It is a space of no width.
 # Chat services act on @all, <!channel>, <#room>, [text](target), `code` fences and bare URLs, even in plain text.
-_ACTIVE = re.compile(r"@(?=\S)|<(?=[!@#/]|\w+[:|])|\](?=\()|:(?=//)|`(?=`)|&(?=#?\w+;)")
+_ACTIVE = re.compile(r"@(?=\S)|<(?=[!@#/]|\w+[:|])|\](?=\()|:(?=//)|`(?=`)|&(?=#?\w+;)|(?i:\bwww)(?=\.)")
 
 
 class Message(NamedTuple):

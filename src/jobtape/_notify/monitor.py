@@ -9,6 +9,7 @@ import itertools
 import os
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import NoReturn
 
 from jobtape._base.errors import NotFound, Outage
@@ -21,6 +22,7 @@ from jobtape._jobs.recent_jobs import RecentJob, SchedulerLists, jobs_since, joi
 from jobtape._jobs.scheduler_answers import Patience
 from jobtape._notify import receipts
 from jobtape._notify.events import event_of
+from jobtape._notify.link import pulse_paths, tag_of
 from jobtape._notify.sender import Sender
 from jobtape._store.recent import RecentEntry
 from jobtape._system import host
@@ -49,7 +51,7 @@ class Monitor:
         self._catalog, self._policy, self._sender, self._notify = catalog, policy, sender, notify
         catalog.answers.usual_patience = _PATIENCE
         self._lists = SchedulerLists(self._notify_once)
-        name = " ".join([*sorted(map(receipts.tag_of, policy.urls)), catalog.location.url])
+        name = " ".join([*sorted(map(tag_of, policy.urls)), catalog.location.url])
         self._path = state_path("monitor", keys.key_of(name))
         self._since_us = since_us
         self._notices: set[str] = set()
@@ -65,6 +67,7 @@ class Monitor:
             began = time.monotonic()
             with outage.tolerate():
                 self.poll()
+                self._pulse()
             time.sleep(max(PAUSE_S, (time.monotonic() - began) * _REST_FACTOR))
 
     def once(self) -> bool:
@@ -139,6 +142,12 @@ class Monitor:
             with open(draft := f"{self._path}.{os.getpid()}", "w") as file:
                 file.write(str(since_us))
             os.replace(draft, self._path)
+
+    def _pulse(self) -> None:
+        """Shows jobs that they need not stay for their messages."""
+        with contextlib.suppress(OSError):
+            for path in pulse_paths(self._catalog.location, self._policy):
+                Path(path).touch(0o600)
 
     def _notify_once(self, text: str) -> None:
         if text not in self._notices:

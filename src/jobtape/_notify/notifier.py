@@ -21,8 +21,7 @@ from jobtape._jobs.scheduler_answers import Patience
 from jobtape._jobs.stacks import rank_of
 from jobtape._jobs.verdict_pages import default_name_of, element_named
 from jobtape._notify.events import Event, event_of
-from jobtape._notify.link import SENDING, Order
-from jobtape._notify.receipts import tag_of
+from jobtape._notify.link import SENDING, Order, tag_of
 from jobtape._notify.sender import Sender
 from jobtape._system import descriptors, host
 from jobtape._system.own_processes import prepare_own_process

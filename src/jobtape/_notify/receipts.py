@@ -6,7 +6,6 @@ A sender that is killed after the service has taken its message, and before it h
 """
 
 import contextlib
-import hashlib
 import os
 from collections.abc import Iterable
 
@@ -18,6 +17,7 @@ from jobtape._format import keys, records
 from jobtape._format.records import CANCELLED, FAILED, HUNG, Record, Time
 from jobtape._jobs.catalog import Catalog
 from jobtape._notify.events import Event
+from jobtape._notify.link import tag_of
 from jobtape._store.backends.connect import create_if_absent
 from jobtape._system import host
 from jobtape._system.host import Process
@@ -65,11 +65,6 @@ class Claim:
         """Notes how the send went. `kind` is what the event turned out to be."""
         receipt = replace(self._receipt, state=state, kind=kind or self._receipt.kind)
         self._backend.put(self._key, [records.encode(receipt)])
-
-
-def tag_of(url: str) -> str:
-    """Returns what tells a destination from the user's others. It is too short to check a guess at the URL with."""
-    return hashlib.sha256(os.fsencode(url)).hexdigest()[:4]
 
 
 def claim(catalog: Catalog, url: str, event: Event) -> Claim | None:
