@@ -5,9 +5,12 @@ import os
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import pytest
-from support import python, sh, wait_for
+from serving import serve
+from support import JOBTAPE, python, sh, wait_for
+from tapes import record
 
 from jobtape._base.units import SECOND_US, now_us
 from jobtape._diagnosis.review import GLANCE, review_of, review_since
@@ -96,6 +99,21 @@ def test_lsf_lists_jobs_that_left_no_tape(jt, lsf, flavour):
     assert jt.json("why", "--since", "1h")["jobs"][0]["cause"] == "missing-executable"
     lsf.configure(trouble="down")
     assert b"cannot ask LSF" in jt("ls", "--since", "1h").stderr
+
+
+@pytest.mark.slow
+def test_the_viewer_quotes_an_unrecorded_jobs_output_only_if_asked_to(jt, lsf):
+    record()
+    Path("work").write_text("echo ValueError: confidential; exit 1")
+    ended(job := bsub(lsf, "early", "sh work"))
+    for options in ([], ["--unrecorded"]):
+        server = serve(*options, program=JOBTAPE)
+        (cause,) = (review := server.get("review"))["causes"]
+        assert cause["jobs"][0]["job"] == job and ("confidential" in str(review)) == bool(options)
+        assert options or f"jobtape why {job}" in cause["jobs"][0]["finding"]["advice"]
+        for route in ("findings", "tape", "lines"):
+            server.get(route, 404, ref=job)
+        server.stop()
 
 
 @pytest.mark.slow

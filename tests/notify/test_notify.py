@@ -3,6 +3,7 @@
 import email
 import email.policy
 import os
+import re
 import socket
 import sys
 import threading
@@ -12,6 +13,7 @@ from pathlib import Path
 import psutil
 import pytest
 from aiosmtpd.controller import Controller
+from plain_jobs import finish
 from support import python, sh, wait_for
 from tapes import record
 from webhook import SECRET, Hook
@@ -21,7 +23,7 @@ from jobtape._base.settings import NotifyPolicy, Settings
 from jobtape._doctor.notify_checks import check_notify
 from jobtape._jobs.catalog import open_catalog
 from jobtape._jobs.recent_jobs import RecentJob
-from jobtape._notify import receipts
+from jobtape._notify import events, link, receipts
 from jobtape._notify.events import event_of
 from jobtape._notify.messages import BREAK, message_about
 from jobtape._notify.monitor import Monitor
@@ -55,7 +57,7 @@ def files_with_secret(folder):
     return [path for path in Path(folder).rglob("*") if path.is_file() and SECRET.encode() in path.read_bytes()]
 
 
-def test_monitors_that_race_tell_of_each_failure_once(hook):
+def test_monitors_that_race_tell_of_each_failure_once(hook, both_stores):
     record("fine")
     for task in range(5):
         record("bad", str(task), state="failed")
@@ -75,7 +77,16 @@ def test_a_running_monitor_tells_of_a_new_job_and_of_one_that_fails_again(hook):
         assert monitor.once() and len(hook.messages) == count
 
 
-def test_a_message_goes_later_and_only_to_the_service_that_was_down(hook):
+def test_a_success_after_a_failure_is_told_though_other_tasks_are_older(hook):
+    record("j", "good")
+    for state in ("failed", "succeeded", None):
+        if state:
+            record("j", "bad", state=state)
+        assert monitor_for(hook.url, tells_of_end=True).once()
+    assert hook.titles == ["j (test) failed", "j (test) succeeded"]
+
+
+def test_a_message_goes_later_and_only_to_the_service_that_was_down(hook, both_stores):
     record("bad", state="failed")
     with Hook() as other:
         other.status = 503
@@ -99,10 +110,10 @@ def test_a_claim_lapses_when_its_sender_falls_silent(jt):
 
 
 def test_what_a_job_printed_mentions_no_one_and_makes_no_link(jt):
-    said = "@everyone <!channel> <@U1> [a](http://127.0.0.1/x) ``` \\x1b[2J"
+    said = "@everyone <!channel> <@U1> www.example.org [a](http://127.0.0.1/x) ``` \\x1b[2J"
     jt("run", "--job", "<!here>", "--", *python(f"raise ValueError('{said}')"), status=1)
     title, body, _ = message_about(event_about("<!here>"), "")
-    for active in ("@e", "@U", "<!", "<@", "](", "://", "``", "\x1b"):
+    for active in ("@e", "@U", "<!", "<@", "](", "://", "www.", "``", "\x1b"):
         assert active not in title + body
     assert "ValueError: @everyone <!channel>" in body.replace(BREAK, "")
     assert f"On {os.uname().nodename}" in body and body.replace(BREAK, "").endswith("More: jobtape why '<!here>'")
@@ -224,3 +235,74 @@ def test_on_lsf_an_arrays_elements_send_one_message_before_they_end(jt, hook, ls
     wait_for(lambda: lsf.run("bjobs", "-a", "-noheader").count("EXIT") == 3, 60)
     assert len(hook.messages) == 1
     assert monitor_for(hook.url).once() and len(hook.messages) == 1
+
+
+@pytest.mark.slow
+def test_each_redo_of_an_own_script_gets_one_message(jt, hook, lsf):
+    Path("fit.bsub").write_text(script := f"#!/bin/sh\n{JOBTAPE} run -- test -e ok.$LSB_JOBINDEX\n")
+    Path("ok.1").touch()
+    said = lsf.run("bsub", "-J", "fit[1-3]", "-o", "%J.%I.out", input=script)
+    job = finish(lsf, re.search(r"\d+", said)[0])
+    assert monitor_for(hook.url).once()
+    for mended, status in ((2, 1), (3, 0)):
+        Path(f"ok.{mended}").touch()
+        jt("redo", job, "--notify", hook.url, "--notify-on", "end", status=status)
+        notifiers_have_ended(jt)
+    assert monitor_for(hook.url, tells_of_end=True).once()
+    assert [title.split(") ")[1].split(",")[0] for title in hook.titles] == ["failed", "failed", "succeeded"]
+    assert not files_with_secret(jt.folder)
+
+
+@pytest.mark.slow
+def test_a_batch_whose_driver_has_gone_is_told_of_once_and_again_when_it_fails(jt, hook, monkeypatch):
+    task = sh("touch up; until test -e go; do sleep .1; done; exit 1")
+    driver = jt.start("map", "--job", "j", "--retries", "1", "--", *task, ":::", "1")
+    wait_for(Path("up").exists)
+    driver.kill()
+    Path("go").touch()
+    wait_for(lambda: (job := jt.json("ls")[0])["no_driver"] and "running" not in job["counts"], 60)
+    assert monitor_for(hook.url).once() and not hook.messages
+    monkeypatch.setattr(events, "_STRANDED_AFTER_US", 0)
+    assert monitor_for(hook.url).once() and monitor_for(hook.url).once()
+    (message,) = hook.messages
+    assert message["title"].endswith("has no driver") and message["message"].endswith("Carry on: jobtape wait j")
+    jt("wait", "j", status=1)
+    assert monitor_for(hook.url).once() and hook.titles[1].endswith("failed")
+
+
+@pytest.mark.slow
+def test_a_slurm_job_sends_its_own_message_before_it_ends(jt, slurm):
+    # The testbed has a loopback of its own, so the hook runs there, as a job.
+    code = "import webhook, time; hook = webhook.Hook(); print(hook.url, flush=True)\n"
+    code += "while not hook.messages: time.sleep(0.05)\nprint(hook.titles[0], flush=True); time.sleep(120)"
+    Path("hook.py").write_text(code)
+    helpers = Path(__file__).parents[1] / "helpers"
+    slurm.run("sbatch", "-o", "hook.out", "--wrap", f"PYTHONPATH={helpers} {sys.executable} hook.py")
+    (url,) = wait_for(lambda: Path("hook.out").exists() and Path("hook.out").read_text().splitlines(), 60)
+    script = f"no_proxy=127.0.0.1 {JOBTAPE} run --notify {url} -- nosuchtool"
+    job = slurm.run("sbatch", "--parsable", "-J", "fit", "--wrap", script).strip()
+    wait_for(lambda: not slurm.run("squeue", "-h", "-j", job), 90)
+    assert Path("hook.out").read_text().splitlines()[1:] == [f"slurm-{job} (fit) failed"]
+    assert receipts.claim(open_catalog(None, None), url, event_about(f"slurm-{job}")) is None
+    assert not files_with_secret(jt.store)
+
+
+@pytest.mark.slow
+def test_beside_a_monitor_a_schedulers_job_does_not_wait_for_the_service(jt, hook, monkeypatch):
+    location, policy = Settings().location(), NotifyPolicy((hook.url,), False)
+    hook.is_open.clear()
+    record("fine")
+    assert monitor_for(hook.url).once() and not link.is_monitored(location, policy)
+    jt.start("monitor", "--notify", hook.url)
+    wait_for(lambda: link.is_monitored(location, policy), 60)
+    assert not link.is_monitored(location, NotifyPolicy((hook.url,), True))
+    assert not link.is_monitored(location, NotifyPolicy((hook.url, "x://other"), False))
+    record("bad", state="failed")
+    monkeypatch.setattr(link, "find_placement", lambda _: "a job")
+    monkeypatch.setattr(link, "_SERVICE_GRACE_S", 40)
+    began = time.monotonic()
+    link.NotifierLink(link.Order(location, "", policy, "bad")).let_go()
+    assert time.monotonic() - began < 10
+    hook.is_open.set()
+    notifiers_have_ended(jt)
+    assert wait_for(lambda: hook.titles) == ["bad (test) failed"]
