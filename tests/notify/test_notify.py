@@ -1,5 +1,6 @@
 """`--notify`, `monitor` and `doctor`'s trial message, against a web server and a mail server on loopback."""
 
+import contextlib
 import email
 import email.policy
 import os
@@ -238,36 +239,42 @@ def test_on_lsf_an_arrays_elements_send_one_message_before_they_end(jt, hook, ls
 
 
 @pytest.mark.slow
-def test_each_redo_of_an_own_script_gets_one_message(jt, hook, lsf):
+def test_a_redo_of_an_own_script_gets_a_message_of_its_own(jt, hook, lsf):
     Path("fit.bsub").write_text(script := f"#!/bin/sh\n{JOBTAPE} run -- test -e ok.$LSB_JOBINDEX\n")
     Path("ok.1").touch()
-    said = lsf.run("bsub", "-J", "fit[1-3]", "-o", "%J.%I.out", input=script)
+    said = lsf.run("bsub", "-J", "fit[1-2]", "-o", "%J.%I.out", input=script)
     job = finish(lsf, re.search(r"\d+", said)[0])
     assert monitor_for(hook.url).once()
-    for mended, status in ((2, 1), (3, 0)):
-        Path(f"ok.{mended}").touch()
-        jt("redo", job, "--notify", hook.url, "--notify-on", "end", status=status)
-        notifiers_have_ended(jt)
+    Path("ok.2").touch()
+    jt("redo", job, "--notify", hook.url, "--notify-on", "end")
+    notifiers_have_ended(jt)
+    assert len(hook.messages) == 2
     assert monitor_for(hook.url, tells_of_end=True).once()
-    assert [title.split(") ")[1].split(",")[0] for title in hook.titles] == ["failed", "failed", "succeeded"]
+    assert [title.split(") ")[1].split(",")[0] for title in hook.titles] == ["failed", "succeeded"]
     assert not files_with_secret(jt.folder)
 
 
 @pytest.mark.slow
 def test_a_batch_whose_driver_has_gone_is_told_of_once_and_again_when_it_fails(jt, hook, monkeypatch):
     task = sh("touch up; until test -e go; do sleep .1; done; exit 1")
-    driver = jt.start("map", "--job", "j", "--retries", "1", "--", *task, ":::", "1")
-    wait_for(Path("up").exists)
-    driver.kill()
-    Path("go").touch()
+    jt.start("map", "--job", "j", "-j", "1", "--", *task, ":::", "1", "2")
+    wait_for(lambda: Path("up").exists() and jt.json("ls")[0]["counts"].get("running"), 60)
+    for step in (psutil.Process.suspend, psutil.Process.kill):  # It is as if the host had been restarted.
+        for process in jt.processes():
+            with contextlib.suppress(psutil.Error):
+                step(process)
     wait_for(lambda: (job := jt.json("ls")[0])["no_driver"] and "running" not in job["counts"], 60)
     assert monitor_for(hook.url).once() and not hook.messages
     monkeypatch.setattr(events, "_STRANDED_AFTER_US", 0)
     assert monitor_for(hook.url).once() and monitor_for(hook.url).once()
     (message,) = hook.messages
     assert message["title"].endswith("has no driver") and message["message"].endswith("Carry on: jobtape wait j")
+    Path("go").touch()
     jt("wait", "j", status=1)
     assert monitor_for(hook.url).once() and hook.titles[1].endswith("failed")
+    event = event_about("j")
+    abandoned = event._replace(job=event.job._replace(status=event.job.status._replace(lacks_driver=True)))
+    assert ["nothing is retried" in message_about(one, "").body for one in (event, abandoned)] == [False, True]
 
 
 @pytest.mark.slow

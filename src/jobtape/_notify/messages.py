@@ -51,6 +51,8 @@ def message_about(event: Event, store_flag: str) -> Message:
     lines.append(f"Tasks: {counts}, after {took}." + " jobtape did not record it." * (not job.stored))
     if job.stored and job.stored.doubt:
         lines.append(f"That is not confirmed: {job.stored.doubt}.")
+    if job.status.lacks_driver and kind != STRANDED:
+        lines.append("It has no driver, so nothing is retried. `jobtape wait` carries on with it.")
     label, command = ("Carry on", "wait") if kind == STRANDED else ("More", "why" if event.is_trouble else "logs")
     command = command if job.stored else "why"
     more = f"{label}: jobtape {command} {_inert(shlex.quote(job.name), 4 * _LINE_CHARS)}{store_flag}"
