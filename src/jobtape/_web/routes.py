@@ -102,7 +102,9 @@ class JsonRoutes:
         def review(_: object) -> object:
             notes: list[str] = []
             time_us = max(0, now_us() - int(since_s * SECOND_US))
-            found = review_since(self._store.catalog(), time_us, notes.append, self._store_flag)
+            found = review_since(
+                self._store.catalog(), time_us, notes.append, self._store_flag, self._store.reads_files
+            )
             return review_json(found) | {"notes": notes}
 
         return self._reviews.get(since_s, review)
