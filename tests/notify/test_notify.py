@@ -122,11 +122,17 @@ def test_what_a_job_printed_mentions_no_one_and_makes_no_link(jt):
 
 @pytest.mark.parametrize(
     "text",
-    ["jobtape run --notify x://{} -- a", "jobtape wait --notify='x://a?b&{}' j", "export JOBTAPE_NOTIFY=x://u:p@{}"],
+    [
+        "jobtape run --notify x://{} -- a",
+        "jobtape wait --notify='x://a?b&{}' j",
+        "export JOBTAPE_NOTIFY=x://u:p@{}",
+        "JOBTAPE_NOTIFY=x://first\0y://{}",
+    ],
 )
 def test_the_url_is_masked_in_commands_and_in_output(text):
     text, masker = text.format(SECRET), detection.own_masker()
-    for command in (text.replace("'", "").split(), ["sh", "-c", text]):
+    words, text = [word.replace("\0", " ") for word in text.replace("'", "").split()], text.replace("\0", " ")
+    for command in (words, ["sh", "-c", text]):
         assert SECRET not in " ".join(detection.mask_command(command, {}))
     assert SECRET not in masker.mask_text(text)
     assert masker.undecided_bytes(text[: text.index(SECRET) + 3].encode()) > 3

@@ -19,6 +19,7 @@ _ALPHANUMERIC = rb"(?!(?:[A-Z][a-z]{2,})+\b)[A-Za-z0-9]{30,255}"  # WordsInCamel
 _HAS_DIGIT = rb"(?=[\w.~+/=-]{0,255}?(?:[A-Za-z]\d|\d[A-Za-z]))"  # Words and numbers do not mix the two.
 _ASSIGNED = rb"(?![/.~])[\w.~+/=-]{12,2000}"
 _NOTIFY_URL = rb"""\w{1,30}://[^\s"';]{1,2000}|["']\w{1,30}://[^\n"']{1,2000}["']"""
+_MORE_URLS = rb"""(?: {1,8}\w{1,30}://[^\s"';]{1,360}){0,5}"""  # `env` prints a list of them with no quotes.
 # Each prefix, and the secret that follows it. The prefix stays readable, and no sequence or plain text fits the rest.
 _SHAPES = {
     **dict.fromkeys((b"hf_", b"ghp_", b"gho_", b"ghs_", b"ghu_", b"ghr_", b"npm_"), _ALPHANUMERIC),
@@ -30,7 +31,8 @@ _SHAPES = {
     b"Bearer ": _HAS_DIGIT + rb"[\w.~+/=-]{20,4000}",
     **dict.fromkeys((b"Authorization: Basic ", b"authorization: Basic "), rb"[A-Za-z0-9+/=]{8,2000}"),
     **dict.fromkeys((b"PASSWORD=", b"API_KEY=", b"ACCESS_KEY=", b"SECRET_KEY=", b"SECRET="), _ASSIGNED),
-    **dict.fromkeys((b"--notify ", b"--notify=", b"JOBTAPE_NOTIFY="), _NOTIFY_URL),
+    **dict.fromkeys((b"--notify ", b"--notify="), _NOTIFY_URL),
+    b"JOBTAPE_NOTIFY=": b"(?:" + _NOTIFY_URL + b")" + _MORE_URLS,
     b"TOKEN=": _HAS_DIGIT + _ASSIGNED,
 }
 _BULK_BYTES = 64 * KIB
@@ -104,7 +106,7 @@ def _pattern_of(prefix: bytes) -> re.Pattern[bytes]:
 
 @functools.cache
 def _unfinished_token() -> re.Pattern[bytes]:
-    rest = rb"(?<=notify[ =]|NOTIFY=)\S*+|" + _TOKEN_CHARACTER + b"*+"
+    rest = rb"(?<=notify[ =])\S*+|(?<=NOTIFY=).*+|" + _TOKEN_CHARACTER + b"*+"
     return re.compile(b"(?:" + b"|".join(map(_opening, _SHAPES)) + b")(" + rest + rb")\Z")
 
 
