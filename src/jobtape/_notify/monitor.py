@@ -144,9 +144,9 @@ class Monitor:
             os.replace(draft, self._path)
 
     def _pulse(self) -> None:
-        """Shows jobs that they need not stay for their messages."""
+        """Shows jobs that they need not stay for their messages, unless this host cannot send them either."""
         with contextlib.suppress(OSError):
-            for path in pulse_paths(self._catalog.location, self._policy):
+            for path in () if self._sender.has_failed else pulse_paths(self._catalog.location, self._policy):
                 Path(path).touch(0o600)
 
     def _notify_once(self, text: str) -> None:
