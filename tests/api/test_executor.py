@@ -487,3 +487,27 @@ def test_a_future_is_a_plain_one_and_frees_its_result_when_dropped():
         wait_for(lambda: result() is None)
     finally:
         gc.enable()
+
+
+def set_factor(text):
+    global FACTOR
+    FACTOR = int(text)
+
+
+def scaled(number):
+    return FACTOR * number
+
+
+def test_an_initializer_sets_the_globals_of_a_call_and_counts_when_resuming():
+    for text in ("2", "3"):
+        with jobtape.Executor(2, initializer=set_factor, initargs=(text,), job="j", resume=True) as pool:
+            assert pool.submit(scaled, number=5).result() == 5 * int(text)
+
+
+def test_an_initializer_that_raises_fails_the_call():
+    with pytest.raises(TypeError, match="must be a callable"):
+        jobtape.Executor(initializer=1)
+    with jobtape.Executor(initializer=set_factor, initargs=["x"]) as pool:
+        error = pool.submit(scaled, 5).exception()
+    assert isinstance(error, futures.BrokenExecutor) and "ValueError" in str(error)
+    assert "in set_factor" in str(error.__cause__)

@@ -6,7 +6,7 @@ import functools
 import os
 import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from types import TracebackType
 from typing import ParamSpec, TypeVar, Unpack
 
@@ -18,6 +18,7 @@ from jobtape._base.settings import Location, store_flag
 from jobtape._base.text import say
 from jobtape._base.units import MIB
 from jobtape._batch.calls.driver_thread import DriverThread
+from jobtape._batch.calls.pickles import Initialized
 from jobtape._batch.client import BatchRequest, RecordingAndEngineOptions, make_options, make_request
 from jobtape._batch.commands.values import Values
 from jobtape._batch.driver.creation import JobExists, create, make_manifest, take_over
@@ -62,11 +63,21 @@ class Executor(concurrent.futures.Executor):
     """Runs each call in a recorded process of its own, here or on a cluster. Keywords mirror the flags of `map`.
 
     With `resume`, a call that succeeded in `job` with the same function and arguments returns its stored result.
+    `initializer(*initargs)` runs in each call's process, before the call.
     """
 
     def __init__(
-        self, max_workers: int | None = None, *, resume: bool = False, **options: Unpack[RecordingAndEngineOptions]
+        self,
+        max_workers: int | None = None,
+        *,
+        initializer: Callable[..., object] | None = None,
+        initargs: Iterable[object] = (),
+        resume: bool = False,
+        **options: Unpack[RecordingAndEngineOptions],
     ) -> None:
+        if initializer is not None and not callable(initializer):
+            raise TypeError("initializer must be a callable")
+        self._initializer = None if initializer is None else (initializer, tuple(initargs))
         if unknown := options.keys() & _ONLY_FOR_RUN:
             raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
         if resume and options.get("job") is None:
@@ -93,7 +104,7 @@ class Executor(concurrent.futures.Executor):
 
     def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> concurrent.futures.Future[T]:
         """Schedules a call. It is pickled at once, so later changes to its arguments do not reach it."""
-        return self._thread.submit((fn, args, kwargs))
+        return self._thread.submit((Initialized(fn, *self._initializer) if self._initializer else fn, args, kwargs))
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         self._when_dropped.detach()

@@ -242,6 +242,8 @@ class CallQueue:
 
 
 def _name_of(function: object) -> str:
+    if isinstance(function, pickles.Initialized):
+        function = function.__wrapped__
     while isinstance(function, functools.partial):
         function = function.func
     name = getattr(function, "__qualname__", None) or type(function).__qualname__

@@ -28,6 +28,25 @@ class RemoteTraceback(Exception):
     """The `__cause__` of an exception that a call raised."""
 
 
+class Initialized:
+    """A function that runs an initializer first. Pickled together, a script's two functions share their globals.
+
+    Stored calls name this class, so it must keep its name and its attributes from release to release.
+    """
+
+    def __init__(self, function: Callable[..., Any], initializer: Callable[..., object], args: tuple[Any, ...]) -> None:
+        self.__wrapped__, self.initializer, self.initargs = function, initializer, args
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        try:
+            self.initializer(*self.initargs)
+        except BaseException as error:
+            from concurrent.futures.process import BrokenProcessPool
+
+            raise BrokenProcessPool(f"the initializer raised {error!r}") from error
+        return self.__wrapped__(*args, **kwargs)
+
+
 class Reply(NamedTuple):
     """What a call's process sent back. `traceback` is None if the call returned."""
 
