@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import shlex
 import shutil
 import signal
 from pathlib import Path
@@ -290,3 +291,33 @@ class TestForReal:
         assert b"1 not yet successful" in jt(*line).stderr
         jt("run", "--job", "k", "--", "true")
         assert "`map` did not make it" in jt.error("map", "--job", "k", "--", "true", ":::", "a")
+
+
+@pytest.mark.slow
+def test_redo_refuses_a_changed_table_and_prints_a_map_that_works(jt):
+    Path("s.csv").write_text("sample,bam\na,s.csv\nb,t.csv\n")
+    options = "--table", "s.csv", "--name", "{sample}", "--setup", "true tell-nobody", "-j", "2"
+    jt("map", "--job", "j", *options, "--", "wc", "-c", "{bam}", status=1)
+    before = stored(jt)
+    assert not any(b"tell-nobody" in data for data in before.values())
+    assert jt("redo", "j", "--dry-run").stdout == b"wc -c t.csv  # j/b\n"
+    assert jt("redo", "j/a", "--dry-run").stdout == b"wc -c s.csv  # j/a\n"
+    Path("s.csv").write_text("sample,bam\na,s.csv\nb,s.csv\n")
+    refusal = jt.error("redo", "j")
+    assert "s.csv has changed" in refusal and stored(jt) == before
+    again = jt(*shlex.split(refusal.partition("again: jobtape ")[2])).stderr
+    assert b"0 new, 1 changed, 0 not yet successful; 1 already succeeded" in again
+    assert b"every task of j has succeeded" in jt("redo", "j").stderr
+
+
+def test_redo_shows_no_secret_and_goes_on_if_the_list_is_gone(jt):
+    Path("list").write_text("a\n")
+    options = "--each-line", "list", "--setup", f"export API_TOKEN={SECRET}1"
+    jt("map", "--job", "j", *options, "--", "false", "--token", SECRET, status=1)
+    Path("list").write_text("a\nb\n")
+    refusal = jt.error("redo", "j/1", cwd="/")
+    assert f"masked put back: cd {Path.cwd()} && jobtape map --job j" in refusal and SECRET not in refusal
+    Path("list").unlink()
+    result = jt("redo", "j", "--dry-run")
+    assert b"cannot be found here" in result.stderr and b"1 task would run again" in result.stderr
+    assert result.stdout.startswith(b"false --token") and SECRET.encode() not in result.stdout

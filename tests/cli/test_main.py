@@ -35,6 +35,8 @@ def test_map_warns_of_what_it_takes_as_typed(jt):
 
     said = doubts("echo", "{1}", ":::", "a", "--on", "slurm")
     assert "--on comes after :::" in said and "{1} is no placeholder" in said
+    assert "{%} is GNU parallel's" in doubts("echo", "{%}", ":::", "a")
+    assert "{-1} is no placeholder" in doubts("echo", "{1//}", "{-1}", ":::", "a", ":::", "b")
     assert "add --shell" in doubts("echo {} | wc", ":::", "a")
     assert doubts("echo", "--on", "{}", ":::", "-d", "--fast") == ""
 

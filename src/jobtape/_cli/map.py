@@ -12,18 +12,29 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import click
+from click.core import ParameterSource
 from msgspec.structs import replace
 
 from jobtape._base.errors import InvalidArgument, Refused
 from jobtape._base.settings import Settings
 from jobtape._base.text import printable, say
+from jobtape._base.units import count_of
+from jobtape._batch.attempt_index import AttemptIndex
 from jobtape._batch.auto_limits import with_auto_limits
 from jobtape._batch.client import SubmitOptions, make_options
 from jobtape._batch.commands import values
 from jobtape._batch.commands.template import Command, Template, TemplateValues, check_names
 from jobtape._batch.commands.values import Values
-from jobtape._batch.driver.creation import JobExists, create, make_manifest, plan_again, run_again, take_over
-from jobtape._batch.private.manifest import BatchOptions
+from jobtape._batch.driver.creation import (
+    JobExists,
+    create,
+    make_manifest,
+    open_to_run,
+    plan_again,
+    run_again,
+    take_over,
+)
+from jobtape._batch.private.manifest import BatchOptions, Manifest, ValuesFile
 from jobtape._batch.replanning import KIND, Replan, Request
 from jobtape._cli.batch_progress import drive
 from jobtape._cli.lookup import complete_ref, select
@@ -42,10 +53,13 @@ from jobtape._cli.options import (
 )
 from jobtape._format import keys
 from jobtape._format.names import LAST
+from jobtape._format.records import PENDING, RUNNING, SUCCEEDED
 from jobtape._jobs.catalog import Catalog, open_catalog
+from jobtape._jobs.ledger import Ledger
 from jobtape._jobs.refs import parse_ref
 from jobtape._runner.plan import make_plan
 from jobtape._schedulers.interface import ArrayShape
+from jobtape._secrets.detection import MASK, mask_command
 
 _SEPARATOR = ":::"
 _PARALLELS_SEPARATORS = {
@@ -114,6 +128,8 @@ def map(
     batch_options = make_options(BatchOptions(), **{key: options.pop(key) for key in SubmitOptions.__annotations__})
     sources = [*options["input"], *options["archive"]]
     texts, is_grid = [" ".join(command)] if shell else command, len(lists) > 1
+    path = each_line if table is None else table
+    values_file = None if path in (None, "-") else ValuesFile.at(os.fsencode(path or ""))  # A later edit must show.
     if table is not None:
         if columns is not None:
             raise InvalidArgument("--columns names the lists after :::; a table's header names its own")
@@ -142,6 +158,8 @@ def map(
     if array is not None:
         manifest = replace(manifest, array=ArrayShape.of([int(index) for (index,) in found.rows]))
     manifest = replace(manifest, has_escapes=has_escapes, is_grid=is_grid)
+    if values_file:
+        manifest = replace(manifest, values_file=values_file, map_line=_own_line(manifest, batch_options))
     shown = found._replace(rows=manifest.masked_rows(found.rows)[0]) if name else found
     found = found._replace(names=values.task_names(shown, None if name is None else manifest.template(name)))
     for doubt in found.doubts:
@@ -158,6 +176,23 @@ def map(
             raise
         driver = run_again(catalog, request, say)
     return drive(driver, catalog, detach, options["store"], show=show)
+
+
+def _own_line(manifest: Manifest, options: BatchOptions) -> list[str]:
+    """Returns this `map` as it could be typed again, with its job's name and without its secrets."""
+    context, words = click.get_current_context(), []
+    for option in context.command.params:
+        name = option.name or ""
+        if name in ("job", "words") or context.get_parameter_source(name) is not ParameterSource.COMMANDLINE:
+            continue
+        if isinstance(value := context.params.get(name), bool):
+            words += (option.opts if value else option.secondary_opts)[-1:]
+        elif value is not None:
+            flag = max(option.opts, key=len)
+            words += [word for one in (value if option.multiple else [value]) for word in (flag, str(one))]
+    for secret in options.secrets:
+        words = [word.replace(os.fsdecode(secret), MASK) for word in words]
+    return ["jobtape", "map", "--job", manifest.job, *mask_command(words, os.environ), "--", *manifest.shown_words]
 
 
 def _split_at_separators(words: Sequence[str], other_ways: list[str | None]) -> tuple[list[str], list[list[str]]]:
@@ -184,9 +219,11 @@ def _likely_mistakes(
         yield f"{flag} comes after :::, so it is a task's value; jobtape's own options go before the command"
     if not is_shell and len(words) == 1 and " " in words[0] and not shutil.which(words[0]):
         yield "the command is quoted as one word; add --shell to run it as a script"
+    if any(re.search(r"(?<!\$)\{%\}", word) for word in words):
+        yield "{%} is GNU parallel's slot, and stays as typed; {#} is the task's number, and --gpus shares out GPUs"
     if len(lists) > 1:
         unknown = Template(" ".join(words), [""] * len(lists), is_grid=True).unknown_names
-        if name := next((name for name in unknown if re.fullmatch(r"-?\d+[./]*", name)), None):
+        for name in dict.fromkeys(name for name in unknown if re.fullmatch(r"-?\d+[./]*", name)):
             yield f"{{{name}}} is no placeholder, and stays as typed; the values are {{1}} to {{{len(lists)}}}"
     elif "{1}" in words:
         yield "{1} is no placeholder, and stays as typed; the value is {}"
@@ -219,7 +256,7 @@ def _print_plan(request: Request, replan: Replan | None) -> None:
 @click.argument("refs", metavar="REF...", nargs=-1, required=True, shell_complete=complete_ref)
 @click.option("--time", metavar="DURATION", help="A new limit for each task, or auto.")
 @click.option("--submit", metavar="COMMAND", help="How you submitted your own script, as in 'sbatch fit.sh liver'.")
-@click.option("--dry-run", is_flag=True, help="Print the command for your own script, and submit nothing.")
+@click.option("--dry-run", is_flag=True, help="Print the commands that would run, and run nothing.")
 @detach_option()
 @engine_options
 @batch_options
@@ -239,6 +276,7 @@ def redo(
 
     It is for the jobs of `map`, `run --on` and the Executor. Tasks keep away from the hosts that they failed on.
     Each task's engine options stay as they were, unless given. A limit of memory or time that it died of is doubled.
+    If the file of --table or --each-line has changed, run the `map` again instead.
 
     It is also for a script or an array that you submitted yourself, as in `redo 4711`. The elements that failed are
     submitted again as they were, with the script as it now stands.
@@ -249,8 +287,8 @@ def redo(
     catalog = open_catalog(store, credentials)
     if scripts := own_scripts_among(catalog, refs):
         return redo_own_scripts(catalog, scripts, submit, dry_run, detach, store, options)
-    if submit or dry_run:
-        raise InvalidArgument("--submit and --dry-run are for a script that you submitted to a scheduler yourself")
+    if submit:
+        raise InvalidArgument("--submit is for a script that you submitted to a scheduler yourself")
     overrides = {name: value for name in ("stall", "kill_stalled") if (value := options.pop(name)) is not None}
     Settings(**overrides).stall()  # This refuses a wrong value before anything is submitted.
     named: dict[str, set[int]] = collections.defaultdict(set)
@@ -267,13 +305,20 @@ def redo(
         whole.update([job] * (ref.task is None))
     status = 0
     for job, tasks in named.items():
+        ledger, private = open_to_run(catalog, job, say, is_dry_run=True)
+        _refuse_if_values_changed(manifest := private.manifest(ledger.schedule.edition))
+        if dropped := [ledger.name_of(task) for task in tasks if ledger.schedule.is_dropped(task)]:
+            raise Refused(f"{job}/{dropped[0]} was left out when its `map` was run again; list it there to run it")
+        given = with_auto_limits(options, manifest.shown_words, catalog)
+        if dry_run:
+            _next_options(
+                overrides, private.options(ledger.schedule.last_round), **given
+            )  # This refuses a wrong option.
+            _print_redo(catalog, ledger, manifest, tasks, job in whole)
+            continue
         driver = take_over(catalog, job, say)
         try:
-            if dropped := [driver.ledger.name_of(task) for task in tasks if driver.schedule.is_dropped(task)]:
-                raise Refused(f"{job}/{dropped[0]} was left out when its `map` was run again; list it there to run it")
-            change = functools.partial(
-                _next_options, overrides, **with_auto_limits(options, driver.batch.command, catalog)
-            )
+            change = functools.partial(_next_options, overrides, **given)
             if not driver.redo(tasks, job in whole, change) and driver.is_done:
                 say(f"every task of {job} has succeeded; to run one again, name it")
         except BaseException:
@@ -281,6 +326,39 @@ def redo(
             raise
         status |= drive(driver, catalog, detach, store, () if job in whole else tasks)
     return status
+
+
+def _refuse_if_values_changed(manifest: Manifest) -> None:
+    """Refuses to run the stored values if their file has changed since. If it is gone, that is only said."""
+    if (then := manifest.values_file) is None or (now := ValuesFile.at(then.path)) == then:
+        return
+    path, job = os.fsdecode(then.path), manifest.job
+    if now is None:
+        return say(f"{path} cannot be found here, so the tasks of {job} keep the values that it had")
+    line = shlex.join(manifest.map_line) or f"jobtape map --job {shlex.quote(job)} …"
+    if manifest.folder != os.getcwdb():
+        line = f"cd {shlex.quote(os.fsdecode(manifest.folder))} && {line}"
+    raise Refused(
+        f"{path} has changed since {job} read it, and `redo` would run the old values; to run what is new, changed "
+        f"or not yet successful, run the `map` again{', with what is masked put back' * (MASK in line)}: {line}"
+    )
+
+
+def _print_redo(catalog: Catalog, ledger: Ledger, manifest: Manifest, named: set[int], is_whole: bool) -> None:
+    """Prints the masked command of each task that `redo` would run. It asks no engine, and writes nothing."""
+    (index := AttemptIndex(catalog, ledger)).look()
+    command, count, in_hand = manifest.shown_command(), 0, 0
+    for task in catalog.job(manifest.job).tasks:
+        if not task.ledger or not (task.place in named or (is_whole and task.state != SUCCEEDED)):
+            continue
+        if task.state == RUNNING or (task.state == PENDING and index.is_in_hand(task.place)):
+            in_hand += 1
+            continue
+        row, count = list(ledger.values_of(task.place).values()), count + 1
+        words = row if manifest.runs_calls else command.fill(TemplateValues(task.place + 1, row))
+        click.echo(printable(f"{shlex.join(words)}  # {manifest.job}/{task.name}"))
+    others = f"; {in_hand:,} queued or running would be waited for" * bool(in_hand)
+    say(f"{manifest.job}: {count_of(count, 'task')} would run again{others}")
 
 
 def _next_options(overrides: dict[str, Any], before: BatchOptions, **options: Any) -> BatchOptions:

@@ -30,6 +30,7 @@ from jobtape._format import keys, names, ranges, records
 from jobtape._format.batches import Batch, TaskTable
 from jobtape._format.records import RUNNING
 from jobtape._jobs.catalog import Catalog, open_catalog
+from jobtape._jobs.ledger import Ledger
 from jobtape._jobs.removal import finish_interrupted
 from jobtape._runner.plan import as_pairs
 from jobtape._runner.spawning import check_room_for_one
@@ -167,6 +168,20 @@ def take_over(
 
     `is_asked` is False if the user did not ask for the job to be run, but only to wait for it or to stop it.
     """
+    ledger, private = open_to_run(catalog, job, notify, is_asked)
+    lease = Lease(ledger, job)
+    if manifest:
+        private.put_manifest(manifest, manifest.has_secret)
+    driver = Driver(catalog, private, lease, notify)
+    if ledger.is_finished:
+        driver.reopen()
+    return driver
+
+
+def open_to_run(
+    catalog: Catalog, job: str, notify: Callable[[str], None], is_asked: bool = True, is_dry_run: bool = False
+) -> tuple[Ledger, PrivateFolder]:
+    """Opens a batch, and refuses one that cannot be taken over. A dry run leaves the store as it is."""
     ledger = catalog.ledger(keys.key_of(job))
     backend_for_writing(catalog.location)  # Refuses an export.
     if ledger.batch is None:
@@ -180,17 +195,11 @@ def take_over(
         engine_named(submission.engine)
         if runs_locally(submission.engine) and not is_this_host(submission.host):
             raise Refused(f"{job} has tasks on {submission.host} itself; carry on there")
-    private = open_private_folder(ledger, catalog.location, is_asked, notify)
+    private = open_private_folder(ledger, catalog.location, is_asked, notify, is_dry_run)
     if is_asked and private.manifest(ledger.schedule.edition).is_fed:
         raise Refused(f"{job} belongs to a workflow manager, which knows what needs to run; run the workflow again")
     private.options(ledger.schedule.last_round)  # If they need another key, the job is refused before it is claimed.
-    lease = Lease(ledger, job)
-    if manifest:
-        private.put_manifest(manifest, manifest.has_secret)
-    driver = Driver(catalog, private, lease, notify)
-    if ledger.is_finished:
-        driver.reopen()
-    return driver
+    return ledger, private
 
 
 def make_manifest(

@@ -64,7 +64,8 @@ class PrivateFolder:
         return self._need(manifest_name(edition), Manifest)
 
     def put_manifest(self, manifest: Manifest, has_secret: bool) -> None:
-        self._put_with_copy(manifest_name(manifest.edition), manifest, has_secret)
+        in_clear = msgspec.structs.replace(manifest, map_line=[])  # It has free text, such as --setup.
+        self._put_with_copy(manifest_name(manifest.edition), manifest, has_secret, in_clear)
 
     def discard_editions(self, but: Container[int]) -> None:
         """Deletes the manifests and values of the other editions, under every key and in clear."""
@@ -129,10 +130,10 @@ class PrivateFolder:
         clear = (self.clear_key_of(_name(kind, launch)) for kind in ("receipt", "runs") for launch in launches)
         self.backend.delete([*clear, *assignments, *secrets])
 
-    def _put_with_copy(self, name: str, value: object, has_secret: bool) -> None:
+    def _put_with_copy(self, name: str, value: object, has_secret: bool, in_clear: object = None) -> None:
         self.put(name, data := msgspec.msgpack.encode(value))
         if not has_secret:
-            self.backend.put(self.clear_key_of(name), [data])
+            self.backend.put(self.clear_key_of(name), [msgspec.msgpack.encode(in_clear) if in_clear else data])
 
     def _need(self, name: str, kind: type[T]) -> T:
         if (found := _decode(self.get(name), kind)) is None:

@@ -3,6 +3,7 @@
 import itertools
 import os
 import re
+import stat
 from typing import Any
 
 import msgspec
@@ -28,6 +29,24 @@ class InputFile(msgspec.Struct, frozen=True):
     modified_s: int = 0
 
 
+class ValuesFile(msgspec.Struct, frozen=True):
+    """The file of --table or --each-line, with its size and time when `map` read it."""
+
+    path: bytes
+    size: int
+    modified_ns: int
+
+    @classmethod
+    def at(cls, path: bytes) -> "ValuesFile | None":
+        """Describes a file as it is now. Returns None if there is none, or if it is a pipe or a descriptor."""
+        try:
+            found, path = os.stat(path), os.path.join(os.getcwdb(), path) if path[:1] != b"/" else path
+        except OSError:
+            return None
+        is_lasting = stat.S_ISREG(found.st_mode) and not path.startswith((b"/dev/stdin", b"/dev/fd/", b"/proc/"))
+        return cls(path, found.st_size, found.st_mtime_ns) if is_lasting else None
+
+
 class OwnCommand(msgspec.Struct, frozen=True):
     """What one task of a fed batch runs, with the variables that it needs and the patterns of the files it watches."""
 
@@ -43,7 +62,7 @@ class Manifest(msgspec.Struct, frozen=True):
     stored, so that a batch which was made without that rule keeps its commands. `secrets` are what masking took out of
     the command that was typed, and must be masked in the tasks' output too. In a batch that `is_fed` by a
     workflow manager, each task has an `OwnCommand`, and `words` are only for show. `edition` is the round that
-    brought the manifest and its values.
+    brought the manifest and its values. `map_line` is the masked command that would read `values_file` again.
     """
 
     job: str
@@ -60,6 +79,8 @@ class Manifest(msgspec.Struct, frozen=True):
     is_fed: bool = False
     is_grid: bool = False
     edition: int = 1
+    values_file: ValuesFile | None = None
+    map_line: list[str] = []
 
     @property
     def sources(self) -> list[str]:
