@@ -258,3 +258,12 @@ def test_no_digest_helps_to_guess_a_secret(line):
     assert job_script.digest_of(one) == job_script.digest_of(other) != job_script.digest_of(f"{one}more")
     assert job_script.has_digest(one, job_script.loose_digest_of(other.replace("\n", ";")))
     assert (job_script.check_of("DB_PASSWORD", "tiger1"), len(job_script.check_of("SAMPLE", "tiger1"))) == ("", 4)
+
+
+@pytest.mark.slow
+def test_an_unrecorded_script_that_fails_again_is_told_its_new_cause(jt, lsf):
+    Path("work").write_text("#!/bin/sh\ncat absent.fq\n")
+    job = bsub(lsf, "#!/bin/sh\n#BSUB -J fit[1-2]\n#BSUB -o out.%J.%I\n./work\n")
+    Path("work").write_text("#!/bin/sh\nno-such-tool\n")
+    result = said(jt("redo", job, status=1))
+    assert "no-such-tool" in result and "2 tasks" in result and "missing-input" not in result

@@ -6,7 +6,7 @@ import shlex
 import signal
 import sys
 from collections.abc import Callable, Collection, Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -21,6 +21,9 @@ from jobtape._format.records import CANCELLED, FAILED, HUNG, LOST, OUT_OF_TIME, 
 from jobtape._jobs.catalog import Catalog
 from jobtape._runner.outcomes import EXIT_OWN_FAILURE, EXIT_TIME_LIMIT
 from jobtape._system.own_processes import exit_with
+
+if TYPE_CHECKING:
+    from jobtape._diagnosis.findings import Finding
 
 _FINDINGS_IN_FULL = 3
 
@@ -94,23 +97,29 @@ def _print_summary(driver: Driver, store: str | None) -> None:
 def _print_next_steps(driver: Driver, store: str | None, is_left_undone: bool) -> None:
     """Prints the first few findings, and the commands that the user is likely to want next."""
     from jobtape._batch.driver.failures import findings_of
-    from jobtape._diagnosis.findings import brief_details, describe_tasks
 
     options = store_flag(store)
     words = f"{shlex.quote(driver.batch.job)}{options}"
     has_failures = driver.task_states.failed_attempts or is_left_undone
     found = findings_of(driver, driver.task_states.states, options) if has_failures else []
     findings = [one for one in found if one.cause != "cancelled"]
+    print_briefly(findings)
+    if findings or is_left_undone:
+        say(f"more: jobtape why {words}" + f"; again: jobtape redo {words}" * is_left_undone)
+    elif os.isatty(2):
+        say(f"for the output: jobtape logs {words}")
+
+
+def print_briefly(findings: Sequence["Finding"]) -> None:
+    """Prints the first few findings, each in a few lines."""
+    from jobtape._diagnosis.findings import brief_details, describe_tasks
+
     for finding in findings[:_FINDINGS_IN_FULL]:
         say(f"{finding.cause}{' (recovered)' * finding.recovered}: {finding.summary}")
         for line in (f"  {describe_tasks(finding)}", *brief_details(finding)):
             say(line)
     if len(findings) > _FINDINGS_IN_FULL:
         say(f"and {len(findings) - _FINDINGS_IN_FULL} more kinds of failure")
-    if findings or is_left_undone:
-        say(f"more: jobtape why {words}" + f"; again: jobtape redo {words}" * is_left_undone)
-    elif os.isatty(2):
-        say(f"for the output: jobtape logs {words}")
 
 
 @contextlib.contextmanager

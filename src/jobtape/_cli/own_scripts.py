@@ -10,10 +10,11 @@ import click
 from jobtape._base.errors import InvalidArgument, NotFound, Outage
 from jobtape._base.settings import store_flag
 from jobtape._base.text import printable, say
-from jobtape._base.units import count_of
+from jobtape._base.units import MIB, count_of
 from jobtape._batch.client import make_options
 from jobtape._batch.own_scripts import PATIENCE, Redo, Request, Target, unseen_job
 from jobtape._batch.private.manifest import BatchOptions
+from jobtape._cli.batch_progress import print_briefly
 from jobtape._cli.control import EXIT_NOT_CONFIRMED
 from jobtape._cli.lookup import select
 from jobtape._cli.notifying import notifying
@@ -21,12 +22,14 @@ from jobtape._format import keys
 from jobtape._format.names import LAST
 from jobtape._format.records import STATES, SUCCEEDED
 from jobtape._jobs.catalog import Catalog
+from jobtape._jobs.job import StoredJob
 from jobtape._jobs.refs import Ref, Selection, parse_ref
 from jobtape._jobs.scheduler_ids import with_scheduler
 from jobtape._jobs.verdict_pages import default_name_of, element_named, element_of
 from jobtape._reading.following import Waiter
 
 _FOR_BATCHES_ONLY = ("on", "retries", "max_fails", "chunk", "setup", "stall", "kill_stalled")
+_BYTES_PER_LOG = 64 * MIB
 
 
 def own_scripts_among(catalog: Catalog, refs: Sequence[str]) -> list[Target]:
@@ -125,8 +128,21 @@ def _wait(catalog: Catalog, target: Target, store: str | None) -> int:
     if job.scheduler_note:
         say(job.scheduler_note)
     if has_failed:
+        _print_causes(job, names, store_flag(store))
         words = f"{shlex.quote(job.name)}{store_flag(store)}"
         say(f"more: jobtape why {words}; again: jobtape redo {words}")
     states = ", ".join(f"{counts[state]:,} {state}" for state in STATES if counts[state])
     say(f"{job.name}: {count_of(counts.total(), 'task')}: {states}")
     return 1 if has_failed else 0 if job.status.is_confirmed else EXIT_NOT_CONFIRMED
+
+
+def _print_causes(job: StoredJob, names: set[str], flag: str) -> None:
+    """Says why the newest attempts failed, of the tasks in `names` or else of all. Earlier causes may be mended."""
+    from jobtape._diagnosis import tapes
+    from jobtape._diagnosis.findings import explain
+    from jobtape._diagnosis.rules import load_usable_rules
+
+    newest = {tape.ref for tape in job.newest if not names or tape.start.task in names or tape.state == SUCCEEDED}
+    attempts = [one for one in tapes.attempts_of(job, flag) if one.source in newest]
+    findings = explain(load_usable_rules(), attempts, _BYTES_PER_LOG, is_brief=True)
+    print_briefly([one for one in findings if one.cause != "cancelled"])
