@@ -195,6 +195,18 @@ def test_tasks_that_failed_alike_are_one_finding_that_says_where():
     assert jobtape.why("j/4") == []
 
 
+@pytest.mark.parametrize(
+    ("good", "spread"), [(1, "2 tasks, all on n3, none of the 1 elsewhere"), (2, "2 tasks, on n3, where 2 succeeded")]
+)
+def test_a_host_is_not_hinted_at_if_as_many_succeeded_there(good, spread):
+    for task, host in enumerate(["n1", *["n3"] * good]):
+        record(str(task), b"done\n", "succeeded", host)
+    for name in ("liver", "heart"):
+        record(name, f"cat: {name}: No such file or directory\n".encode(), host="n3")
+    (finding,) = jobtape.why("j")
+    assert (finding.summary, finding.spread) == ("a file is missing: liver, and the like", spread)
+
+
 def test_the_command_that_shows_more_does(jt):
     record("t", progress(50 * KIB) + LOG.encode())
     command = jobtape.why("j")[0].evidence[0].command
@@ -372,11 +384,33 @@ def test_a_guess_is_worded_as_one(text, is_guess):
         ("ERROR: no profile 'slurn'\n\nDid you mean one of these?\n    slurm", "Did you mean one of these? slurm"),
         ("ERROR: out/ is there already\nTo replace it, please use --force", "please use --force"),
         ("ERROR: bad mesh\nPlease check https://example.org/faq", ""),
+        ("ERROR: no output\nTry a longer wait:\nShutting down, this might take some time.", "Try a longer wait:"),
         ("ValueError: no rows", ""),
     ],
 )
 def test_a_programs_error_gets_its_own_hint_or_no_advice(text, hint):
     assert why_of(text.encode(), exit_code=1)[0].advice == (hint and f"The program says: {hint}")
+
+
+@pytest.mark.parametrize(
+    ("line", "name"),
+    [
+        ("cat: ok: No such file or directory", "ok"),
+        ("/usr/bin/wc: S_1: No such file or directory", "S_1"),
+        ("job.sh: line 4: INPUT: No such file or directory", "INPUT"),
+        ("job.sh: line 4: cd: work: No such file or directory", "work"),
+        ("sed: can't read ok: No such file or directory", "ok"),
+        ("sort: cannot read: ok: No such file or directory", "ok"),
+        ("cat: 'my reads.fq': No such file or directory", "my reads.fq"),
+        ("cp: cannot stat \u2018ok\u2019: No such file or directory", "ok"),
+        ("head: cannot open 'ok' for reading: No such file or directory", "ok"),
+        ("awk: cannot open ok (No such file or directory)", "ok"),
+        ("fit: fopen: No such file or directory", ""),
+        ("fit: error: No such file or directory", ""),
+    ],
+)
+def test_a_missing_file_is_named_whatever_its_name(line, name):
+    assert why_of(line.encode(), exit_code=1)[0].summary == "a file is missing" + (name and f": {name}")
 
 
 def test_no_advice_is_no_line(jt):

@@ -189,7 +189,7 @@ def hint_in(message: str, page: LogPage, last: int) -> str:
     lines = [message, *below]
     for line, following in zip(lines, [*lines[1:], ""], strict=True):
         if (found := _HINT.search(line.strip())) and not SMALL_PRINT.search(line[found.start() :]):
-            is_open = found[1].endswith((":", "these?", "this?"))
+            is_open = found[1].endswith((":", "these?", "this?")) and not SMALL_PRINT.match(following)
             return " ".join(f"{found[1]} {following * is_open}".split())
     return ""
 
