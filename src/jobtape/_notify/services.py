@@ -1,8 +1,8 @@
 """Sends a message to a URL, through Apprise. No error from here holds any part of the URL but its scheme."""
 
 import importlib.util
-import logging
 import re
+import sys
 import threading
 from collections.abc import Sequence
 from urllib.parse import unquote
@@ -36,19 +36,23 @@ class Service:
 
     def send(self, title: str, body: str, kind: str) -> None:
         """Raises Undelivered."""
+        import logging.handlers
+
         import apprise
 
-        logger, complaints = logging.getLogger("apprise"), _Complaints()
+        logger, complaints = logging.getLogger("apprise"), logging.handlers.BufferingHandler(sys.maxsize)
+        complaints.setLevel(logging.WARNING)
         logger.addHandler(complaints)
         try:
             level = apprise.NotifyType(_LEVELS.get(kind, "warning"))
             is_taken = bool(self._apprise.notify(body, title, level, body_format=apprise.NotifyFormat.TEXT))
+            said = [one.getMessage() for one in complaints.buffer if one.thread == threading.get_ident()]
         except Exception as error:  # Its text may hold the URL.
-            is_taken, complaints.said = False, [type(error).__name__]
+            is_taken, said = False, [type(error).__name__]
         finally:
             logger.removeHandler(complaints)
         if not is_taken:
-            why = f": {self._without_url(complaints.said[0])}" if complaints.said else ""
+            why = f": {self._without_url(said[0])}" if said else ""
             raise Undelivered(f"{self.name} did not take the message{why}")
 
     def _without_url(self, text: str) -> str:
@@ -56,19 +60,6 @@ class Service:
         parts = {part for spelling in (rest, unquote(rest)) for part in re.findall(r"\w{3,}", spelling.lower())}
         words = text.partition("\n")[0].rstrip(".").split()
         return " ".join("***" if "://" in one or any(part in one.lower() for part in parts) else one for one in words)
-
-
-class _Complaints(logging.Handler):
-    """Keeps the warnings of the thread that made it."""
-
-    def __init__(self) -> None:
-        super().__init__(logging.WARNING)
-        self.said: list[str] = []
-        self._thread = threading.get_ident()
-
-    def emit(self, record: logging.LogRecord) -> None:
-        if record.thread == self._thread:
-            self.said.append(record.getMessage())
 
 
 def require_apprise() -> None:
