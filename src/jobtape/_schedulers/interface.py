@@ -68,6 +68,8 @@ class Scheduler:
     """A variable that every process in its jobs has, and that nothing else sets."""
     variable_prefixes: tuple[str, ...] = ()
     """The prefixes of the variables that describe a job. They go on its tapes, and never to another scheduler's job."""
+    rank_variables: tuple[str, str] | None = None
+    """The variables in which its launcher gives a process its rank, and the number of ranks."""
     runs_inside_jobs = False
     """Whether its clusters are often started inside another scheduler's job, whose variables they inherit."""
     host_name_in_sh = ""

@@ -27,6 +27,7 @@ class Slurm(Scheduler):
 
     job_marker_variable = "SLURM_JOB_ID"
     variable_prefixes = ("SLURM_", "SLURMD_")
+    rank_variables = ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS")
     host_name_in_sh = "$SLURMD_NODENAME"
     dead_node_pattern = r"(?m)^srun: error: Node failure on \S+"
 
