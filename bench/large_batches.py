@@ -52,6 +52,13 @@ def large_ls(bench):
 
 
 @benchmark()
+def large_pick(bench):
+    large_batch("j", 100_000)
+    cpu_s, _ = _cost(r"ls j --pick (?P<n>\d+) --sort -n")
+    yield row("`ls JOB --pick --sort`, 100,000 one-line tasks", seconds(cpu_s), "≤ 15 s", cpu_s <= 15)
+
+
+@benchmark()
 def large_why(bench):
     large_batch("large", 30_000)
     large_batch("small", 100)
