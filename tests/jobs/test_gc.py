@@ -1,6 +1,7 @@
 import contextlib
 import itertools
 import os
+import re
 import shutil
 
 import pytest
@@ -86,10 +87,14 @@ def test_small_finished_tapes_are_packed_and_read_as_before(jt):
     record("j", "large", os.urandom(300_000))
     unpack(jt.store)  # As format 1 left them, or a recorder that was killed.
     live = Taping("j", "live")
-    before, opened_before = jt("show", "j", "--json").stdout, jobtape.Store().tape("j/7")
+
+    def shown():
+        return re.sub(rb'"quiet_s": ?\d+', b'"quiet_s": 0', jt("show", "j", "--json").stdout)  # The live task's ticks.
+
+    before, opened_before = shown(), jobtape.Store().tape("j/7")
     assert b"packed 30 tapes" in jt("gc").stderr
     assert sum("/tasks/" in path for path in files(jt.store)) == 3 + 1
-    assert jt("show", "j", "--json").stdout == before
+    assert shown() == before
     assert jt("logs", "j/7").stdout == opened_before.read().data == b"task 7\n"
     live.finish()
     record("j", "7", b"again\n")
