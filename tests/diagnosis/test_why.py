@@ -404,6 +404,7 @@ def test_a_programs_error_gets_its_own_hint_or_no_advice(text, hint):
         ("cat: 'my reads.fq': No such file or directory", "my reads.fq"),
         ("cp: cannot stat \u2018ok\u2019: No such file or directory", "ok"),
         ("head: cannot open 'ok' for reading: No such file or directory", "ok"),
+        ('[E::hts_open_format] Failed to open file "ok" : No such file or directory', "ok"),
         ("awk: cannot open ok (No such file or directory)", "ok"),
         ("fit: fopen: No such file or directory", ""),
         ("fit: error: No such file or directory", ""),
