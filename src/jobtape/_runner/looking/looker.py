@@ -14,6 +14,7 @@ from jobtape._runner.looking.connections import Connections
 from jobtape._runner.looking.processes import SLEEP
 from jobtape._runner.looking.threads import FOR_A_CONNECTION, Doing, Watched
 from jobtape._runner.spawning import PTRACE_SCOPE
+from jobtape._schedulers import SCHEDULERS
 from jobtape._schedulers.interface import number_in
 from jobtape._system import linux
 from jobtape._system.host import read_text
@@ -29,7 +30,7 @@ _RANKS = (
     ("RANK", "WORLD_SIZE"),
     ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
     ("PMI_RANK", "PMI_SIZE"),
-    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
+    *filter(None, (scheduler.rank_variables for scheduler in SCHEDULERS.values())),
 )
 _RANKS_ON_HOST = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE")
 
