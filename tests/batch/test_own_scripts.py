@@ -102,6 +102,7 @@ def test_what_is_queued_or_has_succeeded_is_left_alone(jt, lsf):
     finish(lsf, str(int(job) + 1))
 
 
+@pytest.mark.slow
 def test_a_script_that_cannot_be_found_is_refused_until_the_user_names_it(jt, lsf):
     break_(2)
     job = bsub(lsf, "#!/bin/sh\n#BSUB -J fit[1-2]\n./work\n")

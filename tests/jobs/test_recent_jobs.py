@@ -32,6 +32,7 @@ def ended(*names):
     return wait_for(lambda: all(name in (jobs := listed()) and jobs[name].status.is_settled for name in names), 60)
 
 
+@pytest.mark.slow
 def test_ls_names_each_job_and_its_cause_and_why_groups_them(jt):
     jt("run", "--job", "fine", "--", "true", "--token", "hunter2hunter2")
     assert b"CAUSE" not in jt("ls").stdout
