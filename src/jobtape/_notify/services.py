@@ -2,8 +2,6 @@
 
 import importlib.util
 import re
-import sys
-import threading
 from collections.abc import Sequence
 from urllib.parse import unquote
 
@@ -36,21 +34,24 @@ class Service:
 
     def send(self, title: str, body: str, kind: str) -> None:
         """Raises Undelivered."""
-        import logging.handlers
+        import logging
 
         import apprise
 
-        logger, complaints = logging.getLogger("apprise"), logging.handlers.BufferingHandler(sys.maxsize)
-        complaints.setLevel(logging.WARNING)
-        logger.addHandler(complaints)
+        said: list[str] = []
         try:
-            level = apprise.NotifyType(_LEVELS.get(kind, "warning"))
-            is_taken = bool(self._apprise.notify(body, title, level, body_format=apprise.NotifyFormat.TEXT))
-            said = [one.getMessage() for one in complaints.buffer if one.thread == threading.get_ident()]
+            is_taken = bool(
+                self._apprise.notify(
+                    body,
+                    title,
+                    apprise.NotifyType(_LEVELS.get(kind, "warning")),
+                    body_format=apprise.NotifyFormat.TEXT,
+                    log_callback=lambda entry, _service: said.append(entry.message),
+                    log_level=logging.WARNING,
+                )
+            )
         except Exception as error:  # Its text may hold the URL.
             is_taken, said = False, [type(error).__name__]
-        finally:
-            logger.removeHandler(complaints)
         if not is_taken:
             why = f": {self._without_url(said[0])}" if said else ""
             raise Undelivered(f"{self.name} did not take the message{why}")
