@@ -274,6 +274,17 @@ def test_comparing(jt, page, monkeypatch):
 
 
 @follows_its_page
+def test_batches(jt, page):
+    for name in ("align.sh", "fit", "call.sh"):
+        program(name, "true")
+    program("data/a.fq", "")
+    page.run("hg19")
+    assert [task["task"] for task in jt.json("ls", "last")][:4] == ["0.1-1", "0.1-2", "0.1-3", "0.01-1"]
+    Path("samples.csv").write_text("sample,bam\nS1,one.bam\n")
+    page.run("--job calls")
+
+
+@follows_its_page
 def test_results(jt, page):
     assert re.findall(r"lr=.*", page.run("--pick")) == re.findall(r"lr=.*", page.block("VALUES"))
     assert page.run("import jobtape") == "5 9 0.95\n"

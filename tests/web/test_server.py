@@ -248,6 +248,18 @@ def test_a_running_job_that_hangs_has_a_finding_and_stacks(server):
     assert [group["tasks"] for group in server.get("stacks", ref="hung/rank0@1")["groups"]] == [["rank0"]]
 
 
+def test_a_hang_that_still_holds_its_nodes_comes_before_commoner_causes(jt, monkeypatch):
+    monkeypatch.setenv("PATH", "")
+    for job in "ab":
+        record(job, state="failed")
+    ranks = ranks_of("hung")
+    hang(ranks)
+    assert [(one["cause"], len(one["jobs"])) for one in jt.json("why", "--since", "1h")["causes"]] == [
+        ("hang", 1),
+        ("unknown", 2),
+    ]
+
+
 def test_findings_take_a_bare_attempt_id(server):
     record("bare", state="failed")
     by_id = server.get("findings", ref="@" + server.get("tape", ref="bare")["id"])

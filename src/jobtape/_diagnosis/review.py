@@ -16,7 +16,7 @@ from jobtape._diagnosis.evidence import UNKNOWN, AttemptEvidence
 from jobtape._diagnosis.findings import Finding, explain
 from jobtape._diagnosis.line_analysis import template_of
 from jobtape._diagnosis.rules import Rulebook, load_rules
-from jobtape._format.records import RUNNING
+from jobtape._format.records import HUNG, RUNNING
 from jobtape._jobs.catalog import Catalog
 from jobtape._jobs.job import StoredJob, assemble
 from jobtape._jobs.recent_jobs import FAILING, RecentJob, SchedulerLists, jobs_since, recent_job_json, state_of
@@ -60,7 +60,13 @@ class SharedCause(NamedTuple):
 
     @property
     def example(self) -> Finding:
-        return self.jobs[0][1]
+        """The newest finding, from a recorded job if there is one, since that has a log to open."""
+        return next((finding for review, finding in self.jobs if review.job.stored), self.jobs[0][1])
+
+    @property
+    def holds_nodes(self) -> bool:
+        """Whether it is a hang that still goes on."""
+        return any(finding.cause == HUNG and is_hung(review.job) for review, finding in self.jobs)
 
     @property
     def hosts(self) -> list[str]:
@@ -68,7 +74,7 @@ class SharedCause(NamedTuple):
 
 
 class Review(NamedTuple):
-    """All of a user's jobs of some time, newest first, and the causes of their failures, the commonest first."""
+    """All of a user's jobs of some time, newest first, and their causes: live hangs first, then the commonest."""
 
     jobs: list[JobReview]
     causes: list[SharedCause]
@@ -84,7 +90,8 @@ def review_since(
     for review in reviews:
         for kind, finding in {_kind(one): one for one in reversed(review.findings)}.items():
             alike[kind].append((review, finding))
-    return Review(reviews, sorted(map(SharedCause, alike.values()), key=lambda cause: -len(cause.jobs)))
+    causes = sorted(map(SharedCause, alike.values()), key=lambda cause: (not cause.holds_nodes, -len(cause.jobs)))
+    return Review(reviews, causes)
 
 
 def review_of(job: RecentJob, rulebook: Rulebook, effort: Effort, store_flag: str = "") -> JobReview:
