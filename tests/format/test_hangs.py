@@ -3,7 +3,7 @@
 import pytest
 
 from jobtape._format import looks as s
-from jobtape._format.hangs import Sighting, judge
+from jobtape._format.hangs import Sighting, describe, judge
 from jobtape._format.looks import Look, Stack, StackFrame
 
 
@@ -50,6 +50,12 @@ def test_the_odd_rank_is_named_across_hosts():
 def test_what_the_others_wait_for_decides(odd, is_hung, is_firm):
     found = on_one_tape(reducing(0, 1), odd, world_size=3)
     assert (found.is_hung, found.is_firm, found.groups[0].ranks) == (is_hung, is_firm, [2])
+
+
+def test_several_parents_wait_for_their_children():
+    found = on_one_tape(*[stack(s.ON_CHILDREN, detail="for its children")] * 2)
+    assert found.summary == "2 python processes wait in load (data.py:41) for their children"
+    assert describe(found.groups[0]) == "2 python processes wait for their children"
 
 
 def test_a_rank_that_was_not_seen_may_be_working():

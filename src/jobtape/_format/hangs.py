@@ -175,7 +175,7 @@ def group_stacks(sightings: Sequence[Sighting]) -> list[Group]:
 
 def describe(group: Group) -> str:
     """Says who is in a group and what they do, as in "rank 2 on n2 waits for a lock"."""
-    detail = f"in {group.detail}" if group.state == ON_RANKS else group.detail
+    detail = f"in {group.detail}" if group.state == ON_RANKS else _detail_of(group)
     return f"{_subject_and_verb(group)} {detail}".rstrip()
 
 
@@ -237,7 +237,11 @@ def _describe_place(group: Group) -> str:
     text = f"{_subject_and_verb(group)} in {place}"
     if group.state == ON_RANKS:
         return text if group.place.function == group.detail else f"{text}, in {group.detail}"
-    return f"{text} {group.detail}" if group.detail and not group.ranks else text
+    return f"{text} {_detail_of(group)}" if group.detail and not group.ranks else text
+
+
+def _detail_of(group: Group) -> str:
+    return group.detail.replace("for its ", "for their ") if group.size > 1 else group.detail
 
 
 def _describe_waiters(waiters: list[Group], odd_count: int) -> str:
