@@ -7,7 +7,7 @@ test: .venv/.installed
 	$(BIN)/pytest -n 4 -m 'not slow' $(ARGS)
 
 test-slow: .venv/.integrations
-	$(BIN)/pytest -n 2 --dist loadfile -m slow $(ARGS)
+	$(BIN)/pytest -n 4 --dist loadfile -m slow $(ARGS)
 
 soak: .venv/.installed
 	SOAK_ATTEMPTS=10000 $(BIN)/pytest -s tests/scenarios/test_soak.py tests/scenarios/test_soak_of_slots.py $(ARGS)
