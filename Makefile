@@ -7,9 +7,10 @@ test: .venv/.installed
 	$(BIN)/pytest -n 4 -m 'not slow' $(ARGS)
 
 test-slow: .venv/.integrations
-	$(BIN)/pytest -n 4 --dist loadfile -m slow $(ARGS)
+	$(BIN)/pytest -n 4 --dist loadfile --no-loadscope-reorder -m slow $(ARGS)
 
 soak: .venv/.installed
+	EVERY_PAIR=1 $(BIN)/pytest -n 2 tests/same_results $(ARGS)
 	SOAK_ATTEMPTS=10000 $(BIN)/pytest -s tests/scenarios/test_soak.py tests/scenarios/test_soak_of_slots.py $(ARGS)
 
 lint: .venv/.integrations

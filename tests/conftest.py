@@ -29,6 +29,16 @@ _FOREIGN = (
     "RANK",
     "NO_COLOR",
 )
+_LONGEST_FILES = (
+    *("test_docs.py", "test_ray.py", "test_nfs.py", "test_page.py", "test_same_results.py", "test_map_on_clusters.py"),
+    *(
+        "test_dagster_runs.py",
+        "test_biocparallel.py",
+        "test_plain_jobs.py",
+        "test_engines_sge_slow.py",
+        "test_engines.py",
+    ),
+)
 _BUFFERING = ("PYTHONUNBUFFERED", "GFORTRAN_UNBUFFERED_PRECONNECTED", "PYTHONDONTWRITEBYTECODE")
 
 
@@ -79,6 +89,12 @@ def both_platforms(request, monkeypatch):
     """Runs a test with the Linux-only calls, and again with their fallbacks."""
     if request.param == "portable":
         monkeypatch.setenv("JOBTAPE_PORTABLE", "1")
+
+
+def pytest_collection_modifyitems(config, items):
+    """Starts the longest slow files first, so that no worker is left with one of them at the end."""
+    if config.option.markexpr == "slow":
+        items.sort(key=lambda item: item.path.name not in _LONGEST_FILES)
 
 
 def pytest_sessionfinish(session):

@@ -64,9 +64,11 @@ WAYS = {
 
 
 def cases():
-    for way_name, way in WAYS.items():
-        for name, program in PROGRAMS.items():
-            if set(program.traits) <= set(way.offers.split()):
+    """Each slow way runs every third program, each way a different third. `EVERY_PAIR=1` has it run them all."""
+    for way_number, (way_name, way) in enumerate(WAYS.items()):
+        for number, (name, program) in enumerate(PROGRAMS.items(), way_number):
+            is_chosen = not way.is_slow or number % 3 == 0 or os.environ.get("EVERY_PAIR")
+            if is_chosen and set(program.traits) <= set(way.offers.split()):
                 missing = [one for one in program.needs if not shutil.which(one)]
                 marks = [pytest.mark.slow] * (way.is_slow or "Rscript" in program.needs)
                 marks += [pytest.mark.skip(f"needs {one}") for one in missing]

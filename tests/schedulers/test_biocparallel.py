@@ -87,7 +87,7 @@ def test_a_call_that_the_scheduler_refuses_fails_with_the_refusal(jt, slurm, r):
         "BiocParallel::bplapply(1:2, sqrt, BPPARAM = p)",
     )
     (found,) = jt.json("why", "last")["findings"]
-    assert "invalid partition" in found["summary"].lower()
+    assert found["cause"] == "rejected" and "invalid partition" in found["evidence"][0]["text"].lower()
 
 
 @pytest.mark.parametrize(("last_words", "state"), [(b"end\tsucceeded\n", "succeeded"), (b"", "failed")])

@@ -120,13 +120,14 @@ def test_the_first_page_says_what_needs_attention_and_why(page, viewer, tmp_path
     hang(ranks_of("train"))
     page.goto(viewer.url)
     expect(page.get_by_role("heading", name="4 jobs need attention")).to_be_visible()
-    expect(page.locator(".attention .tag")).to_have_text(["disk-full", "missing-executable", "hang"])
-    expect(page.locator(".attention li").nth(2)).to_contain_text(f"slurm:4711{_MARKUP}not recorded")
+    expect(page.locator(".attention .tag")).to_have_text(["hang", "disk-full", "missing-executable"])
+    expect(page.locator(".attention li").nth(3)).to_contain_text(f"slurm:4711{_MARKUP}not recorded")
     expect(page.locator("tbody tr", has_text="train")).to_contain_text("hang")
     page.get_by_role("button", name="Week").click()
     expect(page.locator(".attention .tag").last).to_have_text("out-of-memory")
     assert page.locator("main img").count() == 0
-    page.locator(".attention a.quote").first.click()
+    page.locator(".attention .tag", has_text="disk-full").click()
+    page.locator(".attention a.quote", has_text="No space").click()
     expect(page.locator(".focus .text")).to_have_text("OSError: No space left on device")
 
 
@@ -409,7 +410,8 @@ def test_use_is_plotted_over_tasks_and_leads_to_a_tapes_gpus(page, viewer):
     page.goto(f"{viewer.url}#job=j")
     expect(page.locator(".usage")).to_contain_text("idle GPUs: 3 of 6")
     memory = page.get_by_role("img", name="Memory: median 4 GiB, p95 9 GiB, peak 9 GiB")
-    memory.click(position={"x": memory.bounding_box()["width"] - 5, "y": 50})
+    box = wait_for(memory.bounding_box)  # A plot has none while it is being redrawn.
+    memory.click(position={"x": box["width"] - 5, "y": 50})
     expect(page.locator("h1")).to_have_text("b")
     for name in ("GPU 0: mean 84%", "GPU 3: mean 0%", "GPU memory: peak 6 GiB of 80 GiB"):
         expect(page.get_by_role("img", name=name)).to_be_attached()
