@@ -47,6 +47,15 @@ def test_an_exception_in_a_snakefile_keeps_its_name(name, message, summary):
     assert finding_in(text).summary == summary
 
 
+@pytest.mark.parametrize("step", [1, -1])
+def test_a_program_that_srun_cannot_find_is_named_whichever_line_comes_first(step):
+    lines = [
+        "slurmstepd: error: execve(): fit: No such file or directory\n",
+        "srun: error: n1: task 0: Exited with exit code 2\n",
+    ]
+    assert finding_in("".join(lines[::step])).cause == "missing-executable"
+
+
 def test_snakemakes_farewell_is_no_part_of_its_message():
     finding = finding_in(
         "MissingOutputException in rule a in file Snakefile, line 1:\nJob 0 made too little:\na.txt\n"

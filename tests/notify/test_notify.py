@@ -227,13 +227,13 @@ def test_on_slurm_ranks_leave_one_message_and_monitor_sends_what_they_could_not(
 
     # A node's loopback is its own, so no rank can reach the hook.
     ranks = sbatch("ranks", f"srun {JOBTAPE} run --notify {hook.url} -- nosuchtool", "-N2")
-    early = sbatch("early", "nosuchtool")
+    early = sbatch("unrecorded", "nosuchtool")  # The cluster also lists the jobs of other tests.
     wait_for(lambda: not slurm.run("squeue", "-h"), 90)
     assert list(jt.store.glob(f"told/*/slurm-{ranks}-*/*"))
     for _ in range(2):
         jt("monitor", "--once", "--notify", hook.url)
-    ours = [title for title in hook.titles if "(ranks)" in title or "(early)" in title]
-    assert sorted(ours) == [f"slurm-{ranks} (ranks) failed", f"slurm:{early} (early) failed"]
+    ours = [title for title in hook.titles if "(ranks)" in title or "(unrecorded)" in title]
+    assert sorted(ours) == [f"slurm-{ranks} (ranks) failed", f"slurm:{early} (unrecorded) failed"]
 
 
 @pytest.mark.slow

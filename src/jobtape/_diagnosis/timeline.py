@@ -219,7 +219,9 @@ def _is_passed_over(hit: Hit, hits_after: Iterable[Hit]) -> bool:
 
 def _is_leftover(hit: Hit) -> bool:
     """Says whether it may be a script's complaint that it lacks what an earlier step was to make."""
-    is_missing = hit.rule.cause in _LEFT_BY_A_FAILURE and "command not found" not in hit.quote.text
+    # A program is no step's output, and Slurm's word that it found none may come after srun's exit line.
+    is_program = any(words in hit.quote.text for words in ("command not found", "execve():"))
+    is_missing = hit.rule.cause in _LEFT_BY_A_FAILURE and not is_program
     return is_missing and hit.is_survivable and bool(line_analysis.TOOL_MESSAGE.match(body_of(hit.quote.text)))
 
 
