@@ -80,7 +80,7 @@ def pack_job(job, attempts, command=("./align.sh",), store=None):
         output = {"stderr": Frame(0, text, [(0, end_us)])} if text else {}
         tapes.append(make_short_tape(replace(start, values=values), outcome, output, masker=None))
     Packer(backend, keys.key_of(job)).add(tapes, is_last=True)
-    recent.add(backend, start.user, recent.RecentEntry.of_job(keys.key_of(job), "run", start.id))
+    recent.add(backend, start.user, recent.RecentEntry.of_job(keys.key_of(job), "run", start.time_us))
 
 
 @contextlib.contextmanager

@@ -1,5 +1,6 @@
 """`ls` with names and causes, `ls --since`, `why --since` and `du`."""
 
+import datetime
 import json
 import os
 import subprocess
@@ -13,6 +14,7 @@ from support import JOBTAPE, python, sh, wait_for
 from tapes import record
 
 from jobtape._base.units import SECOND_US, now_us
+from jobtape._cli.recent import parse_since
 from jobtape._diagnosis.review import GLANCE, review_of, review_since
 from jobtape._diagnosis.rules import load_built_in
 from jobtape._jobs import disk_usage
@@ -51,7 +53,7 @@ def test_ls_names_each_job_and_its_cause_and_why_groups_them(jt):
     assert "4 jobs since" in said and "1 succeeded, 3 failed" in said
     assert said.index("ZeroDivisionError") < said.index("2 jobs, on ") < said.index("nosuchtool")
     assert review_since(open_catalog(None, None), now_us(), print) == ([], [])
-    assert "neither a duration" in jt.error("ls", "--since", "soon")
+    assert "3d, friday or" in jt.error("ls", "--since", "soon")
 
 
 def test_ls_loads_no_rule_unless_a_job_failed(jt):
@@ -172,3 +174,9 @@ def test_du_counts_what_the_disk_does_and_what_gc_would_free(jt, monkeypatch):
     assert (band.days, band.jobs, band.freed.bytes) == (7, 2, sum(job["bytes"] for job in usage["jobs"]))
     assert disk_usage.measure(open_catalog(None, None), "someone").others == band.freed
     assert json.loads(jt("du", "--json", "-n", "0").stdout)["jobs"] == []
+
+
+def test_a_day_may_be_named_in_any_case():
+    days = [datetime.date.today() - datetime.timedelta(back) for back in range(4)]
+    for name, back in {"today": 0, f"{days[0]:%A}": 0, "Yesterday": 1, f"{days[3]:%a}".upper(): 3}.items():
+        assert parse_since(name) == parse_since(str(days[back]))

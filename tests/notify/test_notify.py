@@ -87,6 +87,24 @@ def test_a_success_after_a_failure_is_told_though_other_tasks_are_older(hook):
     assert hook.titles == ["j (test) failed", "j (test) succeeded"]
 
 
+@pytest.mark.parametrize("kind", ["failed", "hang"])
+def test_a_message_about_trouble_does_not_stand_for_the_success_that_follows(jt, kind):
+    record("j")
+    catalog, success = open_catalog(None, None), event_about("j", tells_of_end=True)
+    receipts.claim(catalog, "x://y", success._replace(kind=kind)).close(receipts.SENT)
+    assert receipts.claim(catalog, "x://y", success._replace(kind="failed")) is None
+    receipts.claim(catalog, "x://y", success).close(receipts.SENT)
+    assert receipts.claim(catalog, "x://y", success) is None
+
+
+def test_a_message_names_the_line_of_the_jobs_own_source_that_raised(jt):
+    Path("fit.py").write_text("import json\n\ndef load():\n    json.loads('{')\n\nload()\n")
+    jt("run", "--job", "j", "--", sys.executable, "fit.py", status=1)
+    lines = message_about(event_about("j"), "").body.splitlines()
+    assert "In load (fit.py:4)" in lines and lines[-2].startswith("It ran for ")
+    assert jt.json("why", "j")["findings"][0]["place"] == "load (fit.py:4)"
+
+
 def test_a_message_goes_later_and_only_to_the_service_that_was_down(hook, both_stores):
     record("bad", state="failed")
     with Hook() as other:
@@ -312,10 +330,23 @@ def test_beside_a_monitor_a_schedulers_job_does_not_wait_for_the_service(jt, hoo
     assert not link.is_monitored(location, NotifyPolicy((hook.url, "x://other"), False))
     record("bad", state="failed")
     monkeypatch.setattr(link, "find_placement", lambda _: "a job")
-    monkeypatch.setattr(link, "_SERVICE_GRACE_S", 40)
+    monkeypatch.setattr(link, "SERVICE_GRACE_S", 40)
     began = time.monotonic()
     link.NotifierLink(link.Order(location, "", policy, "bad")).let_go()
     assert time.monotonic() - began < 10
     hook.is_open.set()
     notifiers_have_ended(jt)
     assert wait_for(lambda: hook.titles) == ["bad (test) failed"]
+
+
+@pytest.mark.slow
+def test_a_script_with_many_failing_steps_leaves_one_notifier_to_wait_for_a_slow_service(jt, hook, lsf):
+    hook.is_open.clear()
+    step = f"{JOBTAPE} run --notify {hook.url} --task $n -- false"
+    lsf.run("bsub", input=f"for n in 1 2 3 4; do {step}; done; touch ended; until test -e go; do sleep .1; done")
+    wait_for(Path("ended").exists, 90)
+    wait_for(lambda: len(jt.processes(lambda one: "jobtape._notify" in " ".join(one.cmdline()))) == 1)
+    hook.is_open.set()
+    notifiers_have_ended(jt)
+    Path("go").touch()
+    assert len(hook.titles) == 1

@@ -150,9 +150,9 @@ class FedBatch:
     def _place(self) -> None:
         by_options = collections.defaultdict(list)
         for task, order in self._unplaced.items():
-            by_options[encode(order.options)].append(task)
-        for tasks in by_options.values():
-            self._want(tasks, self._unplaced[tasks[0]].options)
+            by_options[order.options].append(task)
+        for options, tasks in by_options.items():
+            self._want(tasks, options)
             self._open |= {task: self._unplaced.pop(task) for task in tasks}
             self._driver.wake()
 

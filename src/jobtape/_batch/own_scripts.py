@@ -18,7 +18,6 @@ from jobtape._base.units import count_of, now_us
 from jobtape._batch.host_survey import survey
 from jobtape._format import keys, ranges, records
 from jobtape._format.launches import COMPLETED, ENDED, Element, Resources
-from jobtape._format.names import new_id
 from jobtape._format.records import CANCELLED, FAILED, LOST, RUNNING, SUCCEEDED, JobScript
 from jobtape._format.reruns import Rerun
 from jobtape._jobs import placeholder_tapes
@@ -163,7 +162,7 @@ class Redo:
             placeholder_tapes.store(catalog, job, self._target.unstored(secrets))
             self._verdicts.save()
         # This makes it the user's last job, and tells gc that the job has changed.
-        recent.add(catalog.backend, host.user_name(), recent.RecentEntry.of_job(job.key, "run", new_id(rerun.time_us)))
+        recent.add(catalog.backend, host.user_name(), recent.RecentEntry.of_job(job.key, "run", rerun.time_us))
         if not catalog.backend.create(keys.rerun(job.key, self._verdicts.rerun_count + 1), records.encode(rerun)):
             raise Refused(f"another redo has just run {job.name} again; to follow it: jobtape wait {job.name}")
 

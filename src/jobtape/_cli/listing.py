@@ -45,7 +45,7 @@ _TASKS_PER_PAGE = 2000
 @click.command()
 @click.argument("job", required=False, shell_complete=complete_ref)
 @state_option()
-@since_option(help="All your jobs of the last 3d, or since a date, with those that only a scheduler knows.")
+@since_option(help="All your jobs of the last 3d, or since a day or a date, with those that only a scheduler knows.")
 @click.option("-n", "limit", metavar="N", type=whole_number(), help="At most N.  [default: 20 jobs; all tasks]")
 @click.option(
     "--pick",

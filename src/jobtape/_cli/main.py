@@ -107,6 +107,7 @@ def commands() -> None:
       jobtape map -- ./fit {} ::: 1 2 3     a task for each value
       jobtape why last                      why they failed
       jobtape redo last                     run again only those
+      jobtape why --since friday            what failed while you were away
 
     A job has tasks, a task has attempts, and each attempt leaves a tape in the store. REF is JOB, JOB/TASK (a glob will
     do), or JOB/TASK@N for attempt N. `last` is your newest job.

@@ -99,13 +99,6 @@ def format_values(values: dict[str, str]) -> str:
     return " ".join(values.values() if len(values) == 1 else [f"{name}={value}" for name, value in values.items()])
 
 
-def elapsed(spans: Sequence[tuple[int, int]]) -> str:
-    """Formats the time from the first of some starts to the last of their ends."""
-    if not spans:
-        return ""
-    return duration(min(start for start, _ in spans), max(end for _, end in spans))
-
-
 def duration(start_us: int, end_us: int) -> str:
     return format_duration(max(0, end_us - start_us) / SECOND_US)
 

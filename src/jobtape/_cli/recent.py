@@ -3,6 +3,7 @@
 import re
 import shlex
 from collections.abc import Callable, Sequence
+from datetime import date, timedelta
 from typing import TYPE_CHECKING
 
 import click
@@ -10,7 +11,7 @@ import click
 from jobtape._base.errors import InvalidArgument
 from jobtape._base.text import printable
 from jobtape._base.units import count_of, format_duration, parse_time
-from jobtape._cli.printing import echo, elapsed, local_time, print_csv, print_json, print_table
+from jobtape._cli.printing import echo, local_time, print_csv, print_json, print_table
 from jobtape._format.records import STATES
 from jobtape._jobs import summaries
 from jobtape._jobs.recent_jobs import FAILING, RecentJob, recent_job_json
@@ -25,8 +26,12 @@ _CAUSES_IN_FULL, _JOBS_NAMED, _HOSTS_NAMED = 10, 8, 5
 
 
 def parse_since(text: str) -> int:
-    if (time_us := parse_time(text, None)) is None:
-        raise InvalidArgument(f"--since: {text!r} is neither a duration, such as 3d, nor a date, such as 2026-01-30")
+    """Parses a time as `parse_time` does, or the name of a day of the past week, which stands for its start."""
+    days = [date.today() - timedelta(back) for back in range(7)]
+    named = {day.strftime(form).lower(): day for day in days for form in ("%a", "%A")}
+    named |= {"today": days[0], "yesterday": days[1]}
+    if (time_us := parse_time(str(named.get(text.strip().lower(), text)), None)) is None:
+        raise InvalidArgument(f"--since: {text!r} is not a time; write one like 3d, friday or 2026-01-30")
     return time_us
 
 
@@ -75,7 +80,7 @@ def _row(job: RecentJob, finding: "Finding | None") -> list[str]:
         job.name,
         status.state,
         local_time(job.start_us),
-        elapsed(job.spans_us),
+        summaries.elapsed(job.spans_us),
         job.user,
         counts,
         cause,

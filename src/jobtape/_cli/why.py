@@ -18,8 +18,8 @@ _FINDINGS_IN_FULL = 10
 
 
 @click.command()
-@click.argument("targets", nargs=-1, type=click.Path(readable=False), metavar="REF...|FILE...|SCHEDULER:ID")
-@since_option(help="Explain all your jobs of the last 3d, or since a date, grouped by cause.")
+@click.argument("targets", nargs=-1, type=click.Path(readable=False), metavar="[REF...|FILE...|SCHEDULER:ID]")
+@since_option(help="Explain all your jobs of the last 3d, or since a day or a date, grouped by cause.")
 @click.option("--exit-code", metavar="N", type=int, help="How the job that wrote the files ended, if you know.")
 @click.option(
     "--like",

@@ -17,6 +17,7 @@ from jobtape._diagnosis.limits import limit_that_worked
 from jobtape._diagnosis.line_analysis import Quote, last_lines, template_of
 from jobtape._diagnosis.rules import Rulebook
 from jobtape._format import hangs
+from jobtape._schedulers.launch_output import ending_words
 
 _SUBJECT_CHARS = 160
 _HOSTS_NAMED = 3
@@ -65,6 +66,8 @@ class Finding(msgspec.Struct, frozen=True):
     """The good run that it was compared with."""
     changes: list[str] = []
     """What differs from that run, such as "host: n1 → n2"."""
+    place: str | None = None
+    """Where in the job's own source a Python exception was raised, such as "fit (train.py:41)"."""
 
 
 def explain(
@@ -119,7 +122,7 @@ def explain(
         first = group[0]
         tasks = sorted({_task_of(one.attempt) for one in group}, key=order.__getitem__)
         hosts = sorted({one.host for one in group if one.host})
-        example = _example(group).attempt
+        example, hit = _example(group).attempt, _example(group).hit
         good = good_runs(example) if good_runs and not (is_brief or _exited_well(example)) else ()
         like, changes = what_changed(good, example) if good and not _is_cancel(first) else (None, [])
         findings.append(
@@ -137,6 +140,7 @@ def explain(
                 guess=first.explanation.is_guess,
                 like=like,
                 changes=changes,
+                place=_clipped(hangs.spell_frame(hit.place, is_short=True)) if hit and hit.place else None,
             )
         )
     return findings
@@ -148,12 +152,17 @@ def describe_tasks(finding: Finding) -> str:
 
 
 def brief_details(finding: Finding) -> list[str]:
-    """Returns the lines that go under a finding's summary: the telling line, if it adds anything, and the advice."""
+    """Returns the lines that go under a finding's summary: what tells of its cause, and the advice."""
     if finding.cause == UNKNOWN:
         return []
+    return [f"  {line}" for line in (*telling_lines(finding), finding.advice) if line]
+
+
+def telling_lines(finding: Finding) -> list[str]:
+    """Returns the telling line and its place in the source, less what the summary already says."""
     quotes = [one.text.strip() for one in finding.evidence[:1] if one.command]
-    lines = [*(f"> {quote.expandtabs(1)}" for quote in quotes if quote not in finding.summary), finding.advice]
-    return [f"  {line}" for line in lines if line]
+    lines = [f"> {quote.expandtabs(1)}" for quote in quotes if quote not in finding.summary]
+    return [*lines, f"In {finding.place}"] if finding.place else lines
 
 
 def _exited_well(attempt: AttemptEvidence) -> bool:
@@ -299,6 +308,8 @@ def _evidence(group: Sequence[Diagnosis], good: Sequence[AttemptEvidence]) -> li
     if first.explanation.cause != UNKNOWN:
         said = first.explanation.quote or first.explanation.summary
         others = [one for one in others if one.command or one.text.strip() not in said]
+        status = ending_words(first.attempt.ending.exit_code, first.attempt.ending.signal)  # The facts have it too.
+        said = said.removesuffix(f", {status}")
         return [Evidence(first.attempt.source, "; ".join(filter(None, (said, facts)))), *others]
     quotes = [_quoted(*line) for line in new_lines([one.attempt for one in group], good)]
     last = (_quoted(quote, "its last line") for log in first.attempt.logs() for quote in last_lines(log, 1))

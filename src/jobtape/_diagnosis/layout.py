@@ -9,6 +9,7 @@ import re
 from collections.abc import Iterable, Iterator
 
 from jobtape._diagnosis.line_analysis import TOOL_MESSAGE, LogPage
+from jobtape._format.looks import PYTHON_LIBRARY, StackFrame
 
 _FRAMES = r"""^\s*(?:at|from)\ \S+(?:\(.*\)|:\d+.*)$
     | ^\s*(?:File\ ".*",\ line|@\ |\.\.\.\ \d+\ |\#\d+\ |\[\ ?\d+\]\ \S+\()
@@ -42,6 +43,7 @@ _THROWN = re.compile(r"(?:Caused by: )?[\w.$]+(?:Error|Exception)\b")
 _NAME_AND_PLACE = re.compile(r"\s*(\w+(?:Error|Exception)) in (?:line|file) .*:$")
 _QUOTED = re.compile(r"'.*'|\d+")
 _CAUGHT_IN = re.compile(r'\s*File "(?!.*(?:runpy|threading|multiprocessing)).*", line \d+, in (?!<module>)')
+_PYTHON_FRAME = re.compile(r'[\s|]*File "([^<].*)", line (\d{1,9})(?:, in (\S+))?')
 _WARNINGS_BELOW = re.compile(r"\s*(?:\d+: )?In .*:$")
 # Python says that the next error was raised because of the last. Java, R and C++ say that it is the reason for it.
 BEFORE_WRAPPER = re.compile(r"\s*(?:During handling of the above exception|The above exception was the direct cause)")
@@ -131,6 +133,15 @@ def is_handled(page: LogPage, index: int) -> bool:
     if head is None or end is None or not (level := _level_of(page.text(head))) or not _level_of(page.text(end)):
         return False
     return level[1] not in (None, "INFO") and not _GIVES_UP.search(page.body(head))
+
+
+def place_above(page: LogPage, index: int) -> StackFrame | None:
+    """Returns the innermost frame of the job's own source, in the Python traceback that ends at a line."""
+    indent = indent_of(page.body(index))
+    traceback = itertools.takewhile(lambda body: indent_of(body) > indent, _bodies(page, index, -1))
+    frames = filter(None, map(_PYTHON_FRAME.match, traceback))
+    found = next((one for one in frames if not re.search(PYTHON_LIBRARY, one[1])), None)
+    return found and StackFrame(found[3] or "<module>", found[1], int(found[2]), is_own=True)
 
 
 def quotation_under(page: LogPage, index: int) -> list[int]:

@@ -14,6 +14,7 @@ from jobtape._diagnosis.evidence import EXCEPTION, UNKNOWN, Log
 from jobtape._diagnosis.line_analysis import LogPage, Quote
 from jobtape._diagnosis.rules import Match, Role, Rule, Rulebook, shape_of
 from jobtape._format.keys import Span
+from jobtape._format.looks import StackFrame
 
 _MARGIN_BYTES = 32 * KIB
 _ENDS_KEPT = 12  # This many first and last lines of one shape are kept, and likewise hits of one rule.
@@ -54,6 +55,8 @@ class Hit(NamedTuple):
     following: LinesAfterHit
     hint: str = ""
     """What the program itself advises."""
+    place: StackFrame | None = None
+    """Where in the job's own source it was raised."""
 
     @property
     def is_trouble(self) -> bool:
@@ -209,10 +212,9 @@ def _hit(page: LogPage, index: int, rest: list[int], matches: list[Match], follo
     is_handled = rule.role not in (Role.VERDICT, Role.REPORT) and layout.is_handled(page, index)
     is_mild = is_handled or layout.is_mild(message, message.find(found[0].strip()))
     hint = layout.hint_in(message, page, max([index, *rest])) if rule.role in _OF_THE_PROGRAM else ""
-    cursor = page.cursors[index]
-    return Hit(
-        rule, cursor, quote.log.time_at(cursor), quote, fields, is_survivable or is_handled, is_mild, following, hint
-    )
+    cursor, frame = page.cursors[index], layout.place_above(page, index)
+    is_survivable |= is_handled
+    return Hit(rule, cursor, quote.log.time_at(cursor), quote, fields, is_survivable, is_mild, following, hint, frame)
 
 
 def _following_lines(message: str, own_body: str, bodies: Iterator[str], next_body: str) -> LinesAfterHit:

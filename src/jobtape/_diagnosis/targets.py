@@ -197,6 +197,7 @@ class _JobTargets:
         self.vanished = self.unread_successes = 0
         self._is_alone = is_alone
         self._store, self._credentials, self._notify = store, credentials, notify
+        self._jobs_said_to_run = 0
         self._parts: list[_NamedTapes] = []
 
     def add(self, target: Target) -> bool:
@@ -248,6 +249,7 @@ class _JobTargets:
     def _add_selection(self, selection: Selection) -> None:
         if note := selection.job.scheduler_note:
             self._notify(note)
+        self._jobs_said_to_run += bool(selection.job.open_reason)
         if selection.job.counted and not selection.job.has_only_successes:
             selection.job = self._catalog.whole(selection.job)
         if counted := selection.job.counted:
@@ -278,7 +280,9 @@ class _JobTargets:
         return GoodRuns(self._catalog, {part.job.key: part.job for part in self._parts if part.is_whole})
 
     def running(self) -> int:
-        return len({tape.prefix for part in self._parts for tape in part.tapes if tape.state == RUNNING})
+        """Counts the attempts that still run, unless their scheduler's word has said as much."""
+        count = len({tape.prefix for part in self._parts for tape in part.tapes if tape.state == RUNNING})
+        return count if count > self._jobs_said_to_run else 0
 
     def _element_named(self, target: str) -> Element | None:
         with contextlib.suppress(StoreUnavailable):

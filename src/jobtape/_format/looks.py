@@ -3,6 +3,8 @@
 import msgspec
 
 LOOKS_KEPT = 3
+PYTHON_LIBRARY = r"/(?:site|dist)-packages/|/lib(?:64)?/python\d[\d.]*t?/|^<frozen |/bin/[\w-]+$"
+"""It finds the files of Python that are not a job's own source."""
 
 # Why a look was taken. It was ASKED for by a user, or by another of the job's RANKS.
 STALL, LIMIT, ASKED, RANKS = "stall", "limit", "asked", "ranks"

@@ -167,8 +167,7 @@ class Catalog:
 
     def name_of(self, job_key: str) -> str:
         """Returns a job's name, from one record if it can. A job that has gone goes by its key."""
-        batch = self.ledger(job_key).batch
-        return (batch.job if batch else self._name_in_any_tape(job_key)) or job_key
+        return self._name_in_batch(job_key) or self._name_in_any_tape(job_key) or job_key
 
     def last_name(self) -> str:
         user = host.user_name()
@@ -409,8 +408,9 @@ class Catalog:
         most = _ENTRIES_CHECKED_IN_A_BUCKET if self.location.is_remote else _ENTRIES_CHECKED_IN_A_FOLDER
         if sum(one.size for one in users) > most:
             return False
-        jobs = {name[:-1] for name in self.backend.names(keys.JOBS) if name.endswith("/")}
-        return bool(jobs.difference(*(one.job_keys() for one in users)))
+        lacking = set(self.lister.job_keys())
+        lacking.difference_update(*(some for one in users for some in one.job_keys()))
+        return bool(lacking)
 
     def store_time_us(self) -> int:
         return now_us() + self._clock_offset_us
@@ -437,15 +437,14 @@ class Catalog:
     def _names_of(self, entries: Iterable[RecentEntry]) -> Iterator[str]:
         """Reads each job's name from one record. The whole job is read only if that fails."""
         for entry in _first_of_each_job(entries):
-            if entry.kind == "map":
-                batch = self.ledger(entry.job_key).batch
-                name = batch.job if batch else None
-            else:
-                name = self._name_in_any_tape(entry.job_key)
+            name = (self._name_in_batch if entry.kind == "map" else self._name_in_any_tape)(entry.job_key)
             if name and keys.key_of(name) == entry.job_key:
                 yield name
             else:
                 yield from (job.name for job in self.recorded_jobs_of([entry]))
+
+    def _name_in_batch(self, job_key: str) -> str | None:
+        return batch.job if (batch := self.ledger(job_key).batch) else None
 
     def _name_in_any_tape(self, job_key: str) -> str | None:
         packs = sorted(self.lister.packs(job_key), key=lambda pack: pack.size)

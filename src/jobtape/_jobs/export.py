@@ -12,6 +12,7 @@ from jobtape._base.units import now_us
 from jobtape._format import gaps, keys, pieces, records
 from jobtape._format.batches import DriverRecord
 from jobtape._format.keys import Span
+from jobtape._format.names import time_of_id
 from jobtape._format.packs import add_member
 from jobtape._format.pieces import Frame
 from jobtape._format.records import FORMAT_VERSION, Format, Gap, TapeEnd
@@ -56,7 +57,7 @@ def _members(catalog: Catalog, job: StoredJob) -> Iterator[_Member]:
             is_driver = entry.key.startswith(keys.drivers(job.key))
             yield entry.key, _as_finished(data) if is_driver else data, entry.modified_us
     origin = job.origin
-    newest = RecentEntry.of_job(job.key, "map" if job.ledger else origin.kind, origin.id)
+    newest = RecentEntry.of_job(job.key, "map" if job.ledger else origin.kind, time_of_id(origin.id))
     yield key_of_entry(origin.user, newest), b"", origin.time_us
     readme = [_README]
     for tape in job.all_tapes:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
-from jobtape._base.units import SECOND_US, format_time, now_us, to_datetime
+from jobtape._base.units import SECOND_US, Interval, format_duration, format_time, now_us, to_datetime
 from jobtape._format import keys, states
 from jobtape._format.launches import COMPLETED, EXITED, SUSPENDED
 from jobtape._format.names import time_of_id
@@ -112,6 +112,13 @@ def _counted_rows(job: StoredJob) -> Iterator[TaskRow]:
 def spans_us(job: StoredJob) -> list[tuple[int, int]]:
     """Returns starts and ends that together cover the newest attempt of each task."""
     return [*map(span_us, job.newest), *(job.counted.spans_us if job.counted else ())]
+
+
+def elapsed(spans: Sequence[Interval]) -> str:
+    """Formats the time from the first of some starts to the last of their ends. It leaves out a wait in the queue."""
+    if not spans:
+        return ""
+    return format_duration(max(0, max(end for _, end in spans) - min(start for start, _ in spans)) / SECOND_US)
 
 
 def span_us(tape: StoredTape) -> tuple[int, int]:

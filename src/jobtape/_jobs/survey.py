@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from jobtape._base.errors import NotFound
 from jobtape._base.units import SECOND_US, now_us
 from jobtape._format import keys
-from jobtape._format.names import new_id
+from jobtape._format.names import time_of_id
 from jobtape._format.records import LOST, SUCCEEDED
 from jobtape._jobs.job import StoredJob
 from jobtape._store.backends.interface import Backend
@@ -57,7 +57,7 @@ class Survey:
         for user in list(self._users.values()):
             self._read(store.index, user)
         # A job is written before its entry, so the jobs are listed second.
-        self.job_keys = [name[:-1] for name in store.backend.names(keys.JOBS) if name.endswith("/")]
+        self.job_keys = store.lister.job_keys()
         self._footprints: dict[str, set[Footprint | None]] = collections.defaultdict(set)
         for entry, footprint in (row for part in self._parts for row in part.rows.items()):
             self._footprints[entry.job_key].add(footprint)
@@ -202,7 +202,7 @@ def entries_of(job: StoredJob) -> Iterator[tuple[str, RecentEntry]]:
     if job.ledger and (batch := job.ledger.batch):
         schedule = job.ledger.schedule  # A `redo` makes its job the newest.
         redone_us = [one.time_us for one in schedule.submissions.values() if one.round == schedule.last_round > 1]
-        yield batch.user, RecentEntry.of_job(job.key, "map", new_id(min(redone_us)) if redone_us else batch.id)
+        yield batch.user, RecentEntry.of_job(job.key, "map", min(redone_us, default=time_of_id(batch.id)))
     for tape in job.all_tapes:
         if not tape.start.launch:
             yield tape.start.user, RecentEntry.of_tape(tape.prefix, tape.start.kind)

@@ -21,8 +21,9 @@ from jobtape._system import descriptors, own_processes
 SENDING = b"\0"
 """What a notifier writes when it waits only for a service. Any other output is a complaint for the user."""
 
+SERVICE_GRACE_S = 2.0
+
 _PREPARES_WITHIN_S = 10.0
-_SERVICE_GRACE_S = 2.0
 _PULSE_LASTS_S = 30.0
 
 
@@ -87,7 +88,7 @@ class NotifierLink:
         waits = is_doomed and not is_monitored(self._order.location, self._order.policy)
         said = self._read(_PREPARES_WITHIN_S if waits else 0)
         if waits and said and not said.strip(SENDING):
-            said = self._read(_SERVICE_GRACE_S)
+            said = self._read(SERVICE_GRACE_S)
         if complaint := said.replace(SENDING, b"").decode(errors="replace").partition("\n")[0]:
             say(complaint)
         self._close(*self._fds)

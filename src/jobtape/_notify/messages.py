@@ -6,12 +6,13 @@ from typing import NamedTuple
 
 from jobtape._base.errors import InvalidArgument
 from jobtape._base.text import printable
-from jobtape._base.units import SECOND_US, format_duration
-from jobtape._diagnosis.findings import Finding
+from jobtape._diagnosis.findings import Finding, telling_lines
 from jobtape._diagnosis.review import THOROUGH, describe_share, review_of
 from jobtape._diagnosis.rules import load_built_in, load_rules
-from jobtape._format.records import CANCELLED, FAILED, HUNG, LOST, SUCCEEDED
+from jobtape._format.records import CANCELLED, FAILED, HUNG, LOST, RUNNING, SUCCEEDED
+from jobtape._jobs import summaries
 from jobtape._jobs.confirmation import is_script
+from jobtape._jobs.recent_jobs import RecentJob
 from jobtape._jobs.verdict_pages import plain_placement
 from jobtape._notify.events import STRANDED, Event
 from jobtape._secrets import detection
@@ -46,9 +47,7 @@ def message_about(event: Event, store_flag: str) -> Message:
             lines += [*_lines_about(finding, describe_share(review, finding)), ""]
         if len(findings) > _FINDINGS_TOLD:
             lines += [f"And {len(findings) - _FINDINGS_TOLD} more kinds of failure.", ""]
-    counts = ", ".join(f"{count:,} {state}" for state, count in job.status.counts.items())
-    took = format_duration(max(0, job.end_us - job.start_us) / SECOND_US)
-    lines.append(f"Tasks: {counts}, after {took}." + " jobtape did not record it." * (not job.stored))
+    lines.append(_describe_run(job) + " jobtape did not record it." * (not job.stored))
     if job.stored and job.stored.doubt:
         lines.append(f"That is not confirmed: {job.stored.doubt}.")
     if job.status.lacks_driver and kind != STRANDED:
@@ -58,6 +57,13 @@ def message_about(event: Event, store_flag: str) -> Message:
     more = f"{label}: jobtape {command} {_inert(shlex.quote(job.name), 4 * _LINE_CHARS)}{store_flag}"
     title = f"{_inert(job.name, _TITLE_CHARS)} ({_inert(job.title, _NAME_CHARS)}) {_verb(event, kind)}"
     return Message(title, "\n".join([*(_inert(line, _LINE_CHARS) for line in lines), more]), kind)
+
+
+def _describe_run(job: RecentJob) -> str:
+    took, counts = summaries.elapsed(job.spans_us), job.status.counts
+    if sum(counts.values()) > 1:
+        return f"Tasks: {', '.join(f'{n:,} {state}' for state, n in counts.items())}{took and f', after {took}'}."
+    return f"It {'has run' if RUNNING in counts else 'ran'} for {took}." if took else "It never started."
 
 
 def _verb(event: Event, kind: str) -> str:
@@ -72,11 +78,10 @@ def _verb(event: Event, kind: str) -> str:
 
 
 def _lines_about(finding: Finding, share: str) -> list[str]:
-    quotes = [one.text.strip() for one in finding.evidence[:1] if one.text.strip() not in finding.summary]
     hosts = ", ".join(finding.hosts[:_HOSTS_NAMED])
     hosts += f" and {len(finding.hosts) - _HOSTS_NAMED} more" * (len(finding.hosts) > _HOSTS_NAMED)
     where = ", ".join(filter(None, (share, hosts and f"on {hosts}")))
-    lines = [f"{finding.cause}: {finding.summary}", *(f"> {quote}" for quote in quotes), where[:1].upper() + where[1:]]
+    lines = [f"{finding.cause}: {finding.summary}", *telling_lines(finding), where[:1].upper() + where[1:]]
     return list(filter(None, (*lines, finding.advice and f"Next: {finding.advice}")))
 
 

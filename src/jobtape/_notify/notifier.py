@@ -22,6 +22,7 @@ from jobtape._jobs.stacks import rank_of
 from jobtape._jobs.verdict_pages import default_name_of, element_named
 from jobtape._notify.events import Event, event_of
 from jobtape._notify.link import SENDING, Order, tag_of
+from jobtape._notify.receipts import is_in_hand
 from jobtape._notify.sender import Sender
 from jobtape._system import descriptors, host
 from jobtape._system.own_processes import prepare_own_process
@@ -55,7 +56,8 @@ class Notifier:
             with contextlib.suppress(StoreUnavailable):
                 job = self._load()
                 if event := job and event_of(job, self._order.policy.tells_of_end, self._order.start is not None):
-                    self._deliver(event)
+                    if not self._can_leave(event):
+                        self._deliver(event)
                     return
                 if job.status.is_settled if job else is_let_go:
                     return
@@ -92,6 +94,11 @@ class Notifier:
         tags = ".".join(map(tag_of, self._order.policy.urls))
         key = keys.spokesman(host.user_name(), keys.key_of(start.job), f"{place.job_id}.{place.restarts}.{tags}")
         return not self._catalog.backend.create(key, b"")
+
+    def _can_leave(self, event: Event) -> bool:
+        """Tells whether an earlier step of this job has seen to the message, so that a script waits only once."""
+        urls = self._order.policy.urls
+        return self._order.start is not None and all(is_in_hand(self._catalog, url, event) for url in urls)
 
     def _deliver(self, event: Event) -> None:
         """Tries until every destination has been told, by us or by another, or a day has gone by."""

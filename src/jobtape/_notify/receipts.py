@@ -14,11 +14,12 @@ from msgspec.structs import replace
 from jobtape._base.errors import StoreUnavailable
 from jobtape._base.units import SECOND_US, now_us
 from jobtape._format import keys, records
-from jobtape._format.records import CANCELLED, FAILED, HUNG, Record, Time
+from jobtape._format.records import CANCELLED, FAILED, HUNG, SUCCEEDED, Record, Time
 from jobtape._jobs.catalog import Catalog
 from jobtape._notify.events import Event
-from jobtape._notify.link import tag_of
+from jobtape._notify.link import SERVICE_GRACE_S, tag_of
 from jobtape._store.backends.connect import create_if_absent
+from jobtape._store.backends.interface import Entry
 from jobtape._system import host
 from jobtape._system.host import Process
 
@@ -38,13 +39,14 @@ class Receipt(Record, frozen=True):
     sender: Process
 
     def covers(self, event: Event) -> bool:
-        """Only a message about a failure or a hang stands for any other kind too.
+        """A message about a failure or a hang stands for any other kind too, except a success.
 
         A cancel may show as a failure, so it stands for the failures that it has already been asked about.
         """
         if self.kind == CANCELLED and event.kind == FAILED:
             return event.began_us == self.began_us
-        return self.kind in (FAILED, HUNG, event.kind) and event.began_us <= self.until_us
+        kinds = (SUCCEEDED,) if event.kind == SUCCEEDED else (FAILED, HUNG, event.kind)
+        return self.kind in kinds and event.began_us <= self.until_us
 
 
 class Busy(Exception):
@@ -72,20 +74,33 @@ def claim(catalog: Catalog, url: str, event: Event) -> Claim | None:
     backend, user, tag = catalog.backend, host.user_name(), tag_of(url)
     if not event.job.stored:  # Nothing may have been recorded yet.
         create_if_absent(backend, catalog.location.url)
-    entries = [one for one in backend.walk(keys.receipts(user, event.job_key)) if keys.parse_receipt(one.key)[0] == tag]
-    receipts = [records.decode(backend.get(one.key), Receipt) for one in entries[-1:]]
-    if entries and (last := receipts[0]) and last.state == SENT and last.covers(event):
+    entry, last = _last_receipt(catalog, url, event)
+    if last and last.state == SENT and last.covers(event):
         return None
-    if entries and (not (last := receipts[0]) or last.state == SENDING):  # One that is being created may be empty.
-        is_fresh = catalog.store_time_us() < entries[-1].modified_us + _LAPSES_AFTER_US
+    if entry and (not last or last.state == SENDING):  # One that is being created may be empty.
+        is_fresh = catalog.store_time_us() < entry.modified_us + _LAPSES_AFTER_US
         if is_fresh and not (last and host.is_alive(last.sender) is False):
             raise Busy
-    key = keys.receipt(user, event.job_key, tag, keys.parse_receipt(entries[-1].key)[1] + 1 if entries else 1)
+    key = keys.receipt(user, event.job_key, tag, keys.parse_receipt(entry.key)[1] + 1 if entry else 1)
     until_us = max([now_us(), *(start for start, _ in event.job.spans_us)])  # A node's clock may be ahead of ours.
     receipt = Receipt(SENDING, event.kind, event.began_us, until_us, host.identify(os.getpid()))
     if not backend.create(key, records.encode(receipt)):
         raise Busy
     return Claim(catalog, key, receipt)
+
+
+def is_in_hand(catalog: Catalog, url: str, event: Event) -> bool:
+    """Tells whether a destination has been told, or a sender on this host has met trouble with it and keeps trying."""
+    if not (last := _last_receipt(catalog, url, event)[1]) or not last.covers(event):
+        return False
+    has_met_trouble = last.state == UNSENT or now_us() > last.until_us + SERVICE_GRACE_S * SECOND_US
+    return last.state == SENT or (has_met_trouble and host.is_alive(last.sender) is True)
+
+
+def _last_receipt(catalog: Catalog, url: str, event: Event) -> tuple[Entry | None, Receipt | None]:
+    entries = catalog.backend.walk(keys.receipts(host.user_name(), event.job_key))
+    own = [one for one in entries if keys.parse_receipt(one.key)[0] == tag_of(url)]
+    return (own[-1], records.decode(catalog.backend.get(own[-1].key), Receipt)) if own else (None, None)
 
 
 def oldest_unsent_us(catalog: Catalog, urls: Iterable[str]) -> int | None:

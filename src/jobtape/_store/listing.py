@@ -49,6 +49,9 @@ class TapeLister:
         self._read_packs: dict[Entry, dict[str, Listing] | None] = {}
         self._lacking: set[tuple[Entry, str]] = set()
 
+    def job_keys(self) -> list[str]:
+        return [name[:-1] for name in self._backend.names(keys.JOBS) if name.endswith("/")]
+
     def tapes(self, job_key: str, task_key: str | None = None) -> dict[str, Listing]:
         """Returns listings by their prefixes. A packed tape is whole, and so wins over what is left loose of it."""
         return self.tapes_and_removals(job_key, task_key)[0]

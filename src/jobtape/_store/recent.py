@@ -25,7 +25,7 @@ _LATEST_US = 16**14 - 1
 _PAGES_KEPT = 8
 # These are compiled when first used, since a recorder only adds an entry.
 _ENTRY = r"([0-9a-f]{14})\.(\w+)\.([a-z0-9-]+)(?:\.([a-z0-9-]+)\.([0-9a-f]{8}))?"
-_JOB_IN_A_LINE = r"\n\w+\.\w+\.([^. ]+)"
+_JOB_IN_A_LINE = r"(?a)\n.{15}\w++\.([a-z0-9-]++)"
 _PAGE = r"([0-9a-f]{14})-([0-9a-f]{14})-([0-9]{1,9})-([0-9a-f]{8})-[0-9a-f]+\.page"
 
 
@@ -39,12 +39,12 @@ class RecentEntry(NamedTuple):
     id_suffix: str = ""
 
     @classmethod
-    def of_job(cls, job_key: str, kind: str, record_id: str) -> "RecentEntry":
-        return cls(_age_of(time_of_id(record_id)), kind, job_key)
+    def of_job(cls, job_key: str, kind: str, time_us: int) -> "RecentEntry":
+        return cls(_age_of(time_us), kind, job_key)
 
     @classmethod
     def of_tape(cls, prefix: str, kind: str) -> "RecentEntry":
-        job = cls.of_job(keys.job_key_in(prefix), kind, keys.id_in(prefix))
+        job = cls.of_job(keys.job_key_in(prefix), kind, time_of_id(keys.id_in(prefix)))
         return job._replace(task_key=keys.task_key_in(prefix), id_suffix=keys.id_in(prefix)[-8:])
 
     @property
@@ -121,8 +121,6 @@ class UserIndex:
         ]
         self._subfolders = [name for name in names if name.endswith("/")]
         self.jobs_by_page = jobs_by_page
-        for page in jobs_by_page.copy().keys() - self.pages:
-            jobs_by_page.pop(page, None)
 
     @property
     def size(self) -> int:
@@ -144,18 +142,16 @@ class UserIndex:
             if entry := _parse_entry(found.key.removeprefix(self._folder).replace("/", "")):
                 yield entry, found.key
 
-    def job_keys(self) -> set[str]:
-        """Returns the jobs that have an entry, much faster than reading the entries would. Raises UnusablePage."""
+    def job_keys(self) -> list[set[str]]:
+        """Returns sets of the jobs that have an entry, without the cost of parsing each. Raises UnusablePage."""
         others = (*self.loose, *(entry for entry, _ in self.nested()))
-        return {entry.job_key for entry in others}.union(*map(self._jobs_in, self.pages))
+        return [{entry.job_key for entry in others}, *map(self._jobs_in, self.pages)]
 
     def rows_in(self, page: Page, job_key: str = "") -> Rows:
         """Returns a page's rows, or only those of one job. Raises UnusablePage."""
         rows = ((_parse_line(line), line.partition(b" ")[2]) for line in self._lines_in(page, job_key))
-        found = {entry: _parse_footprint(rest) for entry, rest in rows if entry and entry.is_of(job_key, "")}
-        if not job_key:
-            self.jobs_by_page[page] = {entry.job_key for entry in found}
-        return found
+        self._jobs_in(page)  # So a later look for a job's lost tapes covers this page too.
+        return {entry: _parse_footprint(rest) for entry, rest in rows if entry and entry.is_of(job_key, "")}
 
     def entries_of(self, job_key: str, task_key: str, pages: Iterable[Page]) -> tuple[set[RecentEntry], bool]:
         """Returns a job's or a task's entries that are loose or in these pages, and whether each page could be used."""
@@ -218,7 +214,11 @@ class Index:
         return [name[:-1] for name in self._backend.names(_PREFIX) if name.endswith("/")]
 
     def of(self, user_key: str) -> UserIndex:
-        return UserIndex(self._backend, user_key, self._fetch, self._jobs_by_page.setdefault(user_key, {}))
+        known = self._jobs_by_page.setdefault(user_key, {})
+        user = UserIndex(self._backend, user_key, self._fetch, known)
+        for folded in known.copy().keys() - user.pages:
+            known.pop(folded, None)
+        return user
 
     def tidy(self, before_us: int) -> None:
         self._backend.tidy(_PREFIX, before_us)

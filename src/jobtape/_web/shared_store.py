@@ -129,7 +129,9 @@ class JobSnapshot:
         self.job = job
         self.summary: dict[str, Any] = summaries.job_json(job)
         has_ended = self.summary["state"] not in (PENDING, RUNNING)
-        end_us = max((end for _, end in summaries.spans_us(job)), default=job.origin.time_us) if has_ended else None
+        spans_us = summaries.spans_us(job)
+        end_us = max((end for _, end in spans_us), default=job.origin.time_us) if has_ended else None
+        self.summary["running_from"] = summaries.rfc3339(min(spans_us)[0]) if spans_us else None
         self.summary["end_time"] = end_us and summaries.rfc3339(end_us)
         self.summary["quiet_s"] = summaries.quiet_s(job.newest)
         self.summary["command"] = command_of(job)

@@ -210,8 +210,7 @@ def find_job(
 def jobs_under(catalog: Catalog, prefix: LogKey) -> list[StoredJob]:
     """Finds every tape whose key begins with `prefix`. Their jobs' names begin alike, and so do the slugs."""
     slug = keys.slug_of(keys.key_of(job_under(prefix[:1])))
-    names = catalog.backend.names(keys.JOBS) if _exists(catalog) else []
-    job_keys = [name[:-1] for name in names if name.startswith(slug) and name.endswith("/")]
+    job_keys = [key for key in catalog.lister.job_keys() if key.startswith(slug)] if _exists(catalog) else []
     jobs = (
         find_job(catalog, job_key, None, lambda key: key[:-1][: len(prefix)] == list(prefix)) for job_key in job_keys
     )

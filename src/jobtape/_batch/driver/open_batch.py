@@ -24,6 +24,7 @@ from jobtape._batch.worker import script
 from jobtape._batch.worker.start_records import KIND, StartRecords
 from jobtape._format import keys, names, records
 from jobtape._format.batches import DriverRecord, Waiting, need
+from jobtape._format.names import time_of_id
 from jobtape._format.ranges import Ranges
 from jobtape._format.records import Start
 from jobtape._jobs.catalog import Catalog
@@ -74,7 +75,8 @@ class Lease:
 
     def announce(self) -> None:
         """Makes the job its user's newest."""
-        recent.add(self._backend, self._record.user, recent.RecentEntry.of_job(self._job_key, "map", self._record.id))
+        entry = recent.RecentEntry.of_job(self._job_key, "map", time_of_id(self._record.id))
+        recent.add(self._backend, self._record.user, entry)
 
     def check(self) -> None:
         """Raises HasDriver if the job was removed, or taken over while this process was suspended."""

@@ -6,7 +6,6 @@ from typing import NamedTuple
 from jobtape._base.text import printable, storable
 from jobtape._base.units import count_of, to_datetime
 from jobtape._cli.lookup import UNSEEN_SOURCE
-from jobtape._cli.printing import elapsed
 from jobtape._diagnosis.findings import Evidence, Finding
 from jobtape._diagnosis.targets import explain_selection
 from jobtape._format.states import JobStatus
@@ -37,7 +36,7 @@ class Report(NamedTuple):
     @property
     def facts(self) -> list[str]:
         """How many tasks there are in each state, and who ran them, when and for how long."""
-        counts, origin, took = self.status.counts, self.job.origin, elapsed(summaries.spans_us(self.job))
+        counts, origin, took = self.status.counts, self.job.origin, summaries.elapsed(summaries.spans_us(self.job))
         tally = ", ".join(f"{count:,} {state}" for state, count in counts.items())
         tasks = f"{count_of(sum(counts.values()), 'task')}: {tally}" if sum(counts.values()) > 1 else ""
         began = f"started {zoned_time(origin.time_us)}"
@@ -52,7 +51,7 @@ def report_on(selection: Selection, store_flag: str) -> Report:
     """Diagnoses what a REF names. `store_flag` goes into the commands that show more."""
     notes = [f"jobtape did not record it, so this is from {UNSEEN_SOURCE}"] if selection.unseen else []
     result = explain_selection(selection, store_flag, notes.append)
-    if result.running > (1 if selection.job.open_reason else 0):  # Of one, its scheduler has said so.
+    if result.running:
         notes.append(f"{count_of(result.running, 'attempt')} had not ended when this was written")
     if result.vanished:
         notes.append(f"the tapes of {count_of(result.vanished, 'task')} are missing from the store")

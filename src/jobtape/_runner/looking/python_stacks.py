@@ -6,13 +6,12 @@ from collections.abc import Mapping
 
 import msgspec
 
-from jobtape._format.looks import StackFrame
+from jobtape._format.looks import PYTHON_LIBRARY, StackFrame
 from jobtape._runner.looking import tools
 from jobtape._runner.looking.processes import ThreadSample, link
 
 _TRIES = 3  # A stack that changes as it is read gives an error.
 _LARGEST_STACK_BYTES = 1 << 23
-_LIBRARY = re.compile(r"/(?:site|dist)-packages/|/lib(?:64)?/python\d[\d.]*t?/|^<frozen |/bin/[\w-]+$")
 _BEGINS_A_CHILD = re.compile(r"/(?:multiprocessing|multiprocess|billiard)/process\.py$")
 
 
@@ -69,7 +68,7 @@ def _frames_of(pid: int, thread: _Thread) -> list[StackFrame]:
         is_relative = not one.filename.startswith(("/", "<"))
         file = os.path.normpath(os.path.join(link(f"/proc/{pid}/cwd"), one.filename)) if is_relative else one.filename
         is_proxy = bool(frames) and frames[-1].function == "_callmethod"  # A manager makes its methods with `exec`.
-        is_own = not (_LIBRARY.search(file) or is_proxy)
+        is_own = not (re.search(PYTHON_LIBRARY, file) or is_proxy)
         frames.append(StackFrame(one.name.rpartition(".")[2], file, one.line or None, is_own))
         if _begins_a_child(frames[-1]):
             break

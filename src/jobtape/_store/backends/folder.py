@@ -87,7 +87,7 @@ class FolderBackend:
                 yield Entry(prefix + name, found.st_size, found.st_mtime_ns // 1000)
 
     def names(self, prefix: str) -> list[str]:
-        return [name for name, _ in self._list(prefix) if not name.startswith(_HIDDEN)]
+        return [name for name in self._if_present("read", prefix, _names_in) or () if not name.startswith(_HIDDEN)]
 
     def delete(self, keys: Sequence[str]) -> None:
         for key in keys:
@@ -300,7 +300,17 @@ def _is_missing(path: str) -> bool:
 
 def _list_folder(path: str) -> list[tuple[str, os.DirEntry[str]]]:
     with os.scandir(path) as entries:
-        return sorted((entry.name + "/" * entry.is_dir(follow_symlinks=False), entry) for entry in entries)
+        return sorted((_name_of(entry), entry) for entry in entries)
+
+
+def _names_in(path: str) -> list[str]:
+    """Lists a folder several times as fast as `_list_folder`, since it keeps no entry."""
+    with os.scandir(path) as entries:
+        return sorted(map(_name_of, entries))
+
+
+def _name_of(entry: os.DirEntry[str]) -> str:
+    return entry.name + "/" if entry.is_dir(follow_symlinks=False) else entry.name
 
 
 def _read_own(path: str) -> bytes:

@@ -16,9 +16,10 @@ export function duration(milliseconds) {
   return hours ? `${hours}h${two(minutes)}m` : `${minutes}m${two(whole % 60)}s`;
 }
 
-/** @param {{start_time: string, end_time: string | null}} span */
-export function elapsed({ start_time, end_time }) {
-  const start = Date.parse(start_time);
+/** @param {{start_time: string, running_from?: string | null, end_time: string | null}} span A wait in a queue does not count. */
+export function elapsed({ start_time, running_from = start_time, end_time }) {
+  if (!running_from) return "";
+  const start = Date.parse(running_from);
   return duration(end_time ? Date.parse(end_time) - start : Math.round((Date.now() - start) / 1000) * 1000);
 }
 

@@ -7,6 +7,7 @@
  * @property {string} state
  * @property {string} command
  * @property {string} start_time
+ * @property {string | null} running_from
  * @property {string | null} end_time
  * @property {Record<string, number>} counts
  * @property {boolean} no_driver
