@@ -15,9 +15,8 @@ from support import JOBTAPE, needs, numbered_lines, python, sh, wait_for
 
 import jobtape
 from jobtape._base.settings import Location
-from jobtape._cli.printing import elapsed
 from jobtape._jobs.catalog import Catalog
-from jobtape._jobs.summaries import spans_us
+from jobtape._jobs.summaries import elapsed, spans_us
 
 UNTIL_GO = "until [ -e go ]; do sleep 0.02; done"
 AWKWARD = ["a b", "it's", '"q"', "$(touch made)", "`touch made`", "x\ny", "-n", "*", "\\", "", "{}", "é\udcff"]
