@@ -1,9 +1,12 @@
 """What a look makes of real processes."""
 
 import contextlib
+import fcntl
 import os
+import resource
 import socket
 import subprocess
+from pathlib import Path
 
 import psutil
 import pytest
@@ -150,6 +153,38 @@ def test_a_wait_that_may_end_is_no_hang(code, state):
     with watching(python_job(code)) as judged:
         found, _ = settled(judged)
     assert (found.is_hung, found.groups[0].state) == (False, state)
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "mp.get_context('fork').Pool(1).apply(library.lock)",
+        "worker = mp.get_context('fork').Process(target=library.loop); worker.start(); worker.join()",
+        "import select; select.select([os.pidfd_open(os.getppid())], [], [])",
+    ],
+    ids=["lock-held-outside", "data-loader-backs-off", "process-outside"],
+)
+def test_a_library_that_waits_for_the_outside_or_sleeps_is_no_hang(code):
+    (folder := Path("site-packages/torch/utils/data/_utils")).mkdir(parents=True)
+    (folder / "fetch.py").write_text("import time\ndef fetch(): time.sleep(600)")
+    (folder / "worker.py").write_text("import fetch\ndef loop(): fetch.fetch()")
+    (folder.parent / "library.py").write_text(
+        "import fcntl\nfrom worker import loop\ndef lock(): fcntl.flock(open('lock'), 2)"
+    )
+    imports = f"sys.path += [{str(folder.absolute())!r}, {str(folder.parent.absolute())!r}]; import library\n"
+    with open("lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        with watching(python_job(imports + code)) as judged:
+            assert not settled(judged)[0].is_hung
+
+
+def test_a_tool_leaves_no_core_file_and_is_the_first_to_be_killed_for_memory():
+    before = resource.getrlimit(resource.RLIMIT_CORE)
+    resource.setrlimit(resource.RLIMIT_CORE, (before[1], before[1]))
+    try:
+        assert tools.output_of(["/bin/sh", "-c", "sleep 0.2; ulimit -c; cat /proc/$$/oom_score_adj"]) == "0\n1000\n"
+    finally:
+        resource.setrlimit(resource.RLIMIT_CORE, before)
 
 
 @pytest.mark.parametrize(

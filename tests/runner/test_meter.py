@@ -8,11 +8,11 @@ import time
 from pathlib import Path
 
 import pytest
-from support import needs_linux, python
+from support import needs_linux, needs_root, python
 
 from jobtape._format.records import Sample
-from jobtape._runner.monitor import MAX_SAMPLES, thin_samples
-from jobtape._system import host
+from jobtape._runner.monitor import MAX_SAMPLES, Monitor, thin_samples
+from jobtape._system import host, meter
 from jobtape._system.cgroups import Charges, MemoryCgroup
 from jobtape._system.loop import Loop
 from jobtape._system.meter import Meter
@@ -44,7 +44,7 @@ class Job:
         )
         self._loop, self.pid = Loop(), self._process.pid
         tree = ProcessTree([host.identify(self.pid)])
-        self.meter = Meter(self._loop, tree, cgroup, cgroup and cgroup.charges())
+        self.meter = Meter(self._loop, tree, cgroup, cgroup and cgroup.charges(), lambda: False)
         self._process.stdout.read(1)
 
     def step(self):
@@ -87,6 +87,62 @@ def test_a_spike_adds_to_what_the_others_hold_and_counts_only_once():
     assert job.comes_to(60)
     job.step()
     assert [job.mib(), job.mib()] == [140, 60]
+
+
+def test_children_are_found_where_the_newest_pid_is_always_0(monkeypatch):
+    monkeypatch.setattr(meter, "read_text", lambda path: "0 0 0 0/0 0\n" if "loadavg" in path else host.read_text(path))
+    job = Job("step(); forks(lambda: 0); step()")
+    job.mib()
+    job.step()
+    assert job.meter.measure().processes == 4
+
+
+@pytest.mark.parametrize("handler", ["SIG_IGN", "SIG_DFL"])
+def test_the_cpu_time_of_children_counts_once_whether_or_not_they_are_reaped(handler):
+    job = Job(
+        f"import time; signal.signal(signal.SIGCHLD, signal.{handler})\n"
+        "for _ in range(3):\n"
+        "    if not os.fork():\n"
+        "        while time.process_time() < 0.15: pass\n"
+        "        step(); os._exit(0)\n"
+        "    try: os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOWAIT); step(); os.wait()\n"
+        "    except ChildProcessError: step()\n"
+        "step()"
+    )
+    for _ in range(6):
+        job.meter.measure()
+        job.step()
+    assert 0.39 <= job.meter.measure().cpu_s < 0.6
+
+
+def test_a_host_with_many_processes_does_not_put_off_the_second_measurement():
+    class SlowAtFirst(ProcessTree):
+        def pids(self):
+            while time.thread_time() < until_s:
+                pass
+            return super().pids()
+
+    loop, until_s, deadline = Loop(), time.thread_time() + 0.1, time.monotonic() + 10
+    monitor = Monitor(loop, lambda: None)
+    monitor.start(SlowAtFirst([host.identify(os.getpid())]))
+    loop.call_later(10, lambda: None)
+    loop.run_until(lambda: len(monitor.vitals().samples) > 1 or time.monotonic() > deadline)
+    assert len(monitor.vitals().samples) > 1
+
+
+@needs_root
+@pytest.mark.slow
+def test_a_task_is_not_charged_with_the_memory_of_one_beside_it(jt, small_cgroup):
+    def enter():
+        (small_cgroup / "cgroup.procs").write_text("0")
+
+    code = """import os, sys, time
+if sys.argv[1] == 'large':
+    time.sleep(0.6); held = os.memfd_create(''); os.posix_fallocate(held, 0, 40 << 20); time.sleep(0.4); os.mkdir('end')
+while not os.path.exists('end'): pass"""
+    jt("map", "--job", "j", "-j", "2", "--", *python(code), ":::", "small", "large", preexec_fn=enter)
+    small, _ = jt.json("show", "j")["tasks"]
+    assert small["attempts"][0]["peak_memory"] < 20 * MIB
 
 
 def test_io_counts_what_went_to_storage(jt):

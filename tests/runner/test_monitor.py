@@ -1,6 +1,8 @@
 """What a tape holds of the job's CPU and memory, and of its cgroup."""
 
 import itertools
+import os
+import shutil
 import signal
 import subprocess
 from pathlib import Path
@@ -8,6 +10,7 @@ from pathlib import Path
 import pytest
 from support import needs_linux, needs_root, python, sh, wait_for
 
+import jobtape
 from jobtape._format.records import Sample
 from jobtape._runner.monitor import MAX_SAMPLES, Monitor, thin_samples
 from jobtape._system.cgroups import MemoryCgroup
@@ -63,6 +66,20 @@ class TestSamples:
         assert sample["processes"] == 1
         assert sample["cpu_seconds"] < 0.5
 
+    def test_capture_counts_cpu_to_its_end_and_none_that_a_child_used_before(self, jt):
+        child = python("import time\nwhile time.process_time() < 0.5: pass\nprint(flush=True); input()")
+        code = f"import jobtape, subprocess, time\nchild = subprocess.Popen({child}, stdin=-1, stdout=-1)\n"
+        code += "child.stdout.readline()\nwith jobtape.capture(job='j'):\n    end_s = time.process_time() + 0.15\n"
+        subprocess.run(python(code + "    while time.process_time() < end_s: pass\nchild.kill()"), check=True)
+        assert 0.12 <= jt.attempt("j")["cpu_seconds"] < 0.4
+
+    @needs_linux
+    def test_job_outlives_the_removal_of_jobtape(self, jt):
+        shutil.copytree(Path(jobtape.__file__).parent, "copy/jobtape")
+        job = sh("mv copy gone; sleep 1; mv gone copy; echo ok")
+        result = jt(*RUN, "--stall", "0.2s", *job, env=os.environ | {"PYTHONPATH": os.path.abspath("copy")})
+        assert (result.stdout, jt.attempt("j")["state"]) == (b"ok\n", "succeeded") and b"Error" not in result.stderr
+
 
 class TestThin:
     def test_leaves_a_short_record_alone(self):
@@ -117,6 +134,20 @@ class TestCgroup:
         cgroup = MemoryCgroup(proc="proc")
         write({"v2/job/memory.events": v2_counter(1)})
         assert (cgroup.oom_kills(), cgroup.limit_bytes()) == (1, None)
+
+    @pytest.mark.parametrize(
+        ("limit", "used", "cache"),
+        [
+            ("memory.max", "memory.current", "inactive_file"),
+            ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_active_file"),
+        ],
+    )
+    def test_is_nearly_full_by_any_limit_above_unless_page_cache_can_go(self, limit, used, cache):
+        write({"proc/cgroup": "0::/job/task\n", "proc/mountinfo": mount("c", "cgroup2")})
+        write({f"c/job/{limit}": f"{900 * MIB}\n", f"c/job/{used}": f"{890 * MIB}\n", f"c/job/task/{used}": "1\n"})
+        assert MemoryCgroup(proc="proc").is_nearly_full()
+        write({"c/job/memory.stat": f"active_file 0\n{cache} {100 * MIB}\n"})
+        assert not MemoryCgroup(proc="proc").is_nearly_full()
 
     def test_v1_wins_on_a_hybrid_system(self):
         mounts = mount("v2", "cgroup2") + mount("cpu", "cgroup", "rw,cpu") + mount("v1", "cgroup", "rw,memory")

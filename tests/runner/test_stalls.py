@@ -1,18 +1,24 @@
 """--stall, --kill-stalled and `stacks`, from the command line to `why`."""
 
+import gc
 import os
 import signal
 import subprocess
 import time
+import weakref
+from types import SimpleNamespace
 
 import pytest
 from hanging import marked_line, python_job, ranks_job
-from support import needs_linux, python, wait_for
+from support import needs_linux, needs_root, python, wait_for
 
 import jobtape
+from jobtape._base.settings import StallPolicy
 from jobtape._format import keys
 from jobtape._format.records import Stop, encode
 from jobtape._jobs.catalog import open_catalog
+from jobtape._runner import stall_watch
+from jobtape._system.loop import Loop
 
 pytestmark = needs_linux
 slow = pytest.mark.slow
@@ -105,6 +111,36 @@ def test_a_job_is_looked_at_before_its_limit(jt):
     for cause in codes:
         (finding,) = findings(cause)
         assert finding.cause == cause and any("with no output" in one.text for one in finding.evidence)
+
+
+@needs_root
+def test_a_look_brings_no_oom_kill(jt, small_cgroup):
+    def enter():
+        (small_cgroup / "cgroup.procs").write_text("0")
+
+    greedy = python("import time; [(time.sleep(0.005), b'x' * 2**20) for _ in range(200)]")
+    code = f"from jobtape._runner.looking import tools; tools.output_of({greedy})\n"
+    code += "held = b'x' * (70 << 20); print(flush=True); input()"
+    run = jt.start("run", "--job", "j", "--", *python_job(code), preexec_fn=enter)
+    assert [run.stdout.readline() for _ in range(2)] == [b"go\n", b"\n"]
+    result = jt("stacks", "j", status=None)
+    run.communicate(b"\n")
+    assert (run.returncode, jt.attempt("j")["oom_kills"]) == (0, 0)
+    assert b"too near its memory limit" in result.stdout + result.stderr
+
+
+def test_the_look_before_a_limit_does_not_keep_an_ended_attempt_in_memory(monkeypatch):
+    monkeypatch.setattr(stall_watch, "_LONGEST_TIMER_S", 0.01, raising=False)
+    loop, ended = Loop(), []
+    plan = SimpleNamespace(stall=StallPolicy(600), time_limit_s=3600)
+    recording = SimpleNamespace(start=SimpleNamespace(placement=None))
+    watch = weakref.ref(stall_watch.StallWatch(loop, plan, recording, time.monotonic(), lambda: ended, None, None))
+    del recording
+    loop.call_later(0.02, lambda: ended.append(True))
+    loop.call_later(0.1, lambda: ended.append(True))
+    loop.run_until(lambda: len(ended) == 2)
+    gc.collect()
+    assert watch() is None
 
 
 def test_stacks_refuses_a_job_that_was_never_looked_at(jt):

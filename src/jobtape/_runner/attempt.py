@@ -65,6 +65,7 @@ class AttemptOwner(Protocol):
     link: RecorderLink
     environment: dict[str, str]
     by_pid: dict[int, "Attempt"]
+    has_run_side_by_side: bool
     shows_progress: bool
     on_stuck: Callable[[], None]
 
@@ -134,10 +135,10 @@ class Attempt:
         else:
             self._spawn()
 
-    def adopt(self, process: host.Process, cpu_before_s: float) -> None:
+    def adopt(self, process: host.Process) -> None:
         """Samples a process that is running already, and ends it if the attempt is stopped."""
         self._adopted = process
-        self.record().monitor.start(ProcessTree([process]), cpu_before_s)
+        self.record().monitor.start(ProcessTree([process]), is_adopted=True)
         self._watch_for_stalls()
 
     def record(self) -> Recording:
@@ -265,6 +266,7 @@ class Attempt:
                 self._fail_to_start(failure_to_start(command[0], error))
             return
         owner.by_pid[self.pid] = self
+        owner.has_run_side_by_side |= len(owner.by_pid) > 1
         self.close_entrances()
         if self.recording:
             self._sample_command()
@@ -276,7 +278,8 @@ class Attempt:
     def _sample_command(self) -> None:
         recording, known = self.record(), [] if self.pid is None else [host.identify(self.pid)]
         self.pipe_inodes = {os.fstat(tap.fds[0]).st_ino for tap in recording.taps.all if tap.fds}
-        recording.monitor.start(ProcessTree(known, self.start.ref, lambda pid: self._owner.owns_orphan(self, pid)))
+        tree = ProcessTree(known, self.start.ref, lambda pid: self._owner.owns_orphan(self, pid))
+        recording.monitor.start(tree, has_company=lambda: self._owner.has_run_side_by_side)
         self._watch_for_stalls()
 
     def _watch_for_stalls(self) -> None:

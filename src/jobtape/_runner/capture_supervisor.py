@@ -120,7 +120,7 @@ class CaptureSupervisor(Supervisor):
         attempt = self._add(Attempt(self, request.plan, notify, targets=dict(enumerate(targets or _OWN_NULLS, 1))))
         attempt.is_stoppable = bool(targets)
         if targets:
-            attempt.adopt(caller, request.cpu_s)
+            attempt.adopt(caller)
         self._conversations.append(_Conversation(self.loop, attempt, channel, caller))
 
 

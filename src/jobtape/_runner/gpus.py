@@ -4,19 +4,16 @@ import contextlib
 import functools
 import os
 from collections.abc import Callable, Collection
-from typing import TYPE_CHECKING
 
 import msgspec
 
 from jobtape._base.units import now_us
 from jobtape._format.records import Gpu, GpuFault
+from jobtape._runner.gpu_probe import GpuReading
 from jobtape._system import linux, own_processes
 from jobtape._system.descriptors import close_all
-from jobtape._system.host import read_text
+from jobtape._system.host import environment_of
 from jobtape._system.loop import Loop
-
-if TYPE_CHECKING:
-    from jobtape._runner.gpu_probe import GpuReading
 
 _LIBRARY = "libnvidia-ml.so.1"
 _MOST_FAULTS = 16
@@ -36,8 +33,6 @@ class _Probe:
         loop.on_readable(self._source, self._read)
 
     def _read(self) -> None:
-        from jobtape._runner.gpu_probe import GpuReading
-
         if not (data := os.read(self._source, 1 << 16)):
             self._loop.forget(self._source)
             close_all([self._source, self._lifeline])
@@ -63,12 +58,12 @@ def _probe_of(loop: Loop) -> _Probe | None:
 class _Tally:
     """One GPU's figures."""
 
-    def __init__(self, reading: "GpuReading") -> None:
+    def __init__(self, reading: GpuReading) -> None:
         self.gpu = Gpu(reading.index, reading.uuid, reading.name, reading.memory_bytes)
         self.recent_percents: list[int] = []
         self._percent_sum = self._percent_count = 0
 
-    def add(self, reading: "GpuReading", used_bytes: int | None) -> None:
+    def add(self, reading: GpuReading, used_bytes: int | None) -> None:
         gpu = self.gpu
         if reading.percent is not None:
             self.recent_percents.append(reading.percent)
@@ -116,7 +111,7 @@ class GpuWatch:
         if self._probe:
             self._probe.listeners.discard(self._take)
 
-    def _take(self, readings: "list[GpuReading]") -> None:
+    def _take(self, readings: list[GpuReading]) -> None:
         pids, total_bytes, had = self._find_pids(), 0, [gpu.faults for gpu in self.gpus if gpu.faults]
         for reading in readings:
             own = [size for pid, size in reading.processes.items() if pid in pids]
@@ -134,11 +129,11 @@ class GpuWatch:
 
 
 def _visible_devices(pid: int) -> list[str] | None:
-    _, is_set, rest = f"\0{read_text(f'/proc/{pid}/environ')}".partition("\0CUDA_VISIBLE_DEVICES=")
-    return [word.strip() for word in rest.partition("\0")[0].split(",")] if is_set else None
+    listed = environment_of(pid).get("CUDA_VISIBLE_DEVICES")
+    return None if listed is None else [word.strip() for word in listed.split(",")]
 
 
-def _names(word: str, reading: "GpuReading") -> bool:
+def _names(word: str, reading: GpuReading) -> bool:
     """Whether a word of CUDA_VISIBLE_DEVICES names a GPU, by its index or by the start of its UUID."""
     return word == str(reading.index) or (word.startswith("GPU-") and reading.uuid.startswith(word))
 

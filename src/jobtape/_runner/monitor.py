@@ -2,8 +2,10 @@
 
 The job is measured more often than it is sampled, and a sample has the most memory of its measurements. Each pause
 between two measurements is long enough to keep their cost within a share of a core, however large the job is.
+A measurement that fails is only missed, since an error here would end the supervisor, and the job with it.
 """
 
+import contextlib
 import copy
 import resource
 import time
@@ -59,14 +61,16 @@ class Monitor:
         self._sample_at = self._paid_until = 0.0
         self._is_stopped = False
 
-    def start(self, tree: ProcessTree, cpu_before_s: float = 0.0) -> None:
-        """Starts sampling. A process that was running already has `cpu_before_s`."""
-        self.tree, self._cpu_before_s = tree, cpu_before_s
-        self._meter = Meter(self._loop, tree, self._cgroup, self._charges_at_first)
-        if cpu_before_s:
-            self._meter.measure()  # Its spikes and its I/O so far are no part of the attempt.
-            self._io_before = self._meter.note_io()
-        self._loop.call_later(_FIRST_SAMPLE_S, self._measure)
+    def start(
+        self, tree: ProcessTree, has_company: Callable[[], bool] = lambda: False, is_adopted: bool = False
+    ) -> None:
+        """Starts sampling. `has_company` is as for `Meter`. What an adopted process has done so far does not count."""
+        self.tree = tree
+        meter = self._meter = Meter(self._loop, tree, self._cgroup, self._charges_at_first, has_company)
+        with contextlib.suppress(Exception):
+            if is_adopted:
+                self._cpu_before_s, self._io_before = meter.measure().cpu_s, meter.note_io()
+        self._loop.call_later(_FIRST_SAMPLE_S, lambda: self._tick(meter, is_first=True))
         self._on_change()
 
     def count_oom_kills_as(self, cgroup: MemoryCgroup) -> None:
@@ -88,12 +92,14 @@ class Monitor:
         self._is_stopped = True
         if self._gpus:
             self._gpus.stop()
-        if usage and self._meter:
-            self._cpu_s = max(self._cpu_s or 0, cpu_seconds(usage))
-            self._note_io(io_in(usage))
-            self._note_memory(self._meter.last_peak_bytes(usage))
-        elif self._meter:
-            self._note_memory(self._meter.measure().memory_bytes)
+        with contextlib.suppress(Exception):
+            if usage and self._meter:
+                self._cpu_s = max(self._cpu_s or 0, cpu_seconds(usage))
+                self._note_io(io_in(usage))
+                self._note_memory(self._meter.last_peak_bytes(usage))
+            elif self._meter:
+                self._measure(self._meter)
+                self._note_io(self._meter.note_io())
         if self._samples and self._recent_bytes > (last := self._samples[-1]).memory_bytes:
             self._add_sample(last.processes)  # A job that ran out of memory was largest at its very end.
         self._on_change()
@@ -113,32 +119,39 @@ class Monitor:
             time_limit_s=self._time_limit_s,
         )
 
-    def _measure(self) -> None:
-        if self._is_stopped or not (meter := self._meter):
+    def _tick(self, meter: Meter, is_first: bool = False) -> None:
+        if self._is_stopped:
             return
-        if not self._gpus:
-            from jobtape._runner.gpus import GpuWatch
+        began_s, now, pause_s = time.thread_time(), time.monotonic(), _SAMPLE_EVERY_S
+        with contextlib.suppress(Exception):
+            pause_s = self._measure_and_sample(meter, now)
+            if is_first:
+                from jobtape._runner.gpus import GpuWatch
 
-            self._gpus = GpuWatch(self._loop, lambda: meter.processes or self.tree.pids(), self._on_change)
-        began_s, now = time.thread_time(), time.monotonic()
-        found = meter.measure()
-        self._note_memory(found.memory_bytes)
+                self._gpus = GpuWatch(self._loop, lambda: meter.processes, self._on_change)
+        self._paid_until = max(self._paid_until, now - _ALLOWANCE_S / _SHARE_OF_A_CORE)
+        if not is_first:  # The first looks at every process on the host, and to pay for that could take a minute.
+            self._paid_until += (time.thread_time() - began_s) / _SHARE_OF_A_CORE
+        self._loop.call_later(max(pause_s, self._paid_until - now), lambda: self._tick(meter))
+
+    def _measure_and_sample(self, meter: Meter, now: float) -> float:
+        """Returns the pause that should follow."""
+        found = self._measure(meter)
         if found.processes and now >= self._sample_at:
-            self._sample(meter, found)
+            self._note_io(meter.note_io())
+            self._add_sample(found.processes)
+            self._on_change()
             self._sample_pause_s = min(self._sample_pause_s * 1.5, _SAMPLE_EVERY_S)
             self._sample_at = now + self._sample_pause_s
         self._pause_s = _MEASURE_EVERY_S if found.has_changed else self._pause_s * _SLOWING_WHILE_IDLE
         self._pause_s = min(self._pause_s, _SAMPLE_EVERY_S)
-        pause_s = min(self._pause_s, self._sample_at - now) if found.processes else self._pause_s
-        self._paid_until = max(self._paid_until, now - _ALLOWANCE_S / _SHARE_OF_A_CORE)
-        self._paid_until += (time.thread_time() - began_s) / _SHARE_OF_A_CORE
-        self._loop.call_later(max(pause_s, self._paid_until - now), self._measure)
+        return min(self._pause_s, self._sample_at - now) if found.processes else self._pause_s
 
-    def _sample(self, meter: Meter, found: Measurement) -> None:
+    def _measure(self, meter: Meter) -> Measurement:
+        found = meter.measure()
         self._cpu_s = max(self._cpu_s or 0, round(found.cpu_s - self._cpu_before_s, 3))
-        self._note_io(Io(*(now - before for now, before in zip(meter.note_io(), self._io_before, strict=True))))
-        self._add_sample(found.processes)
-        self._on_change()
+        self._note_memory(found.memory_bytes)
+        return found
 
     def _add_sample(self, processes: int) -> None:
         percents, gpu_bytes = self._gpus.sample() if self._gpus else ((), 0)
@@ -152,7 +165,8 @@ class Monitor:
 
     def _note_io(self, io: Io) -> None:
         """Keeps the totals from falling, as they would when a process ends as an orphan."""
-        self._io = Io(*map(max, io, self._io or Io()))
+        own = (now - before for now, before in zip(io, self._io_before, strict=True))
+        self._io = Io(*map(max, own, self._io or Io()))
 
 
 def cpu_seconds(usage: resource.struct_rusage) -> float:

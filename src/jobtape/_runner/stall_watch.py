@@ -3,6 +3,8 @@
 The recorder says when the output has stalled, and passes on the requests that it finds in the store. Looks are taken
 on a thread, one at a time. A rank that finds itself stuck asks the job's other tapes to look too, so that `why` has
 looks that were taken together. A kill needs two looks in a row, by every one of them, that show the same firm hang.
+
+Whatever goes wrong here, the job goes on. Even an import may fail, since a job can outlast jobtape's installation.
 """
 
 import collections
@@ -15,7 +17,6 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from jobtape._base.errors import Error
 from jobtape._base.units import now_us
 from jobtape._format import keys
 from jobtape._format.looks import ASKED, LIMIT, STALL, Look
@@ -24,6 +25,7 @@ from jobtape._runner.outcomes import GRACE_S
 from jobtape._runner.plan import Plan
 from jobtape._runner.recording import Recording
 from jobtape._schedulers import scheduler_named
+from jobtape._system.cgroups import MemoryCgroup
 from jobtape._system.loop import Loop, call_within
 
 if TYPE_CHECKING:  # Most attempts are never looked at.
@@ -32,6 +34,7 @@ if TYPE_CHECKING:  # Most attempts are never looked at.
 _SHARE_OF_A_CORE = 0.002
 _LEAST_LEAD_S, _MOST_LEAD_S = 5.0, 45.0
 _LOOK_AGAIN_S = 60.0
+_LONGEST_TIMER_S = 5.0  # A timer keeps its attempt in memory, and a worker may run a million.
 _LEAST_PATIENCE_S = 0.1
 _WAIT_FOR_STORE_S = 2.0
 _PROMPT_LOOKS = 3
@@ -48,7 +51,7 @@ class StallWatch:
         began_at: float,
         is_over: Callable[[], bool],
         on_hang: Callable[[Stop], None],
-        on_stuck: Callable[[], None] = lambda: None,
+        on_stuck: Callable[[], None],
     ) -> None:
         self._loop, self._plan, self._recording, self._is_over, self._on_hang = loop, plan, recording, is_over, on_hang
         self._on_stuck = on_stuck
@@ -62,22 +65,31 @@ class StallWatch:
             own_s = plan.time_limit_s and began_at + plan.time_limit_s - time.monotonic()
             for left_s in filter(None, (own_s, self._time_left_in_job_s())):
                 if (lead_s := min(max(left_s / 5, _LEAST_LEAD_S), _MOST_LEAD_S)) < left_s:
-                    loop.call_later(left_s - lead_s, lambda: self._want(LIMIT))
+                    self._look_at(time.monotonic() + left_s - lead_s)
 
     def unheard_stop(self) -> Stop | None:
         """Returns the stop for a hang that is on its way. A rank fails as soon as another has heard it and gone."""
         if not (self._plan.stall.kills and self._was_stuck):
             return None
-        from jobtape._jobs.catalog import Catalog
 
         def read() -> Stop | None:
             start = self._recording.start
-            with contextlib.suppress(Error, OSError):
+            with contextlib.suppress(Exception):
+                from jobtape._jobs.catalog import Catalog
+
                 stop = decode(Catalog(self._plan.config.location).backend.get(keys.stop(start.job, start.id)), Stop)
                 return stop if stop and stop.hang else None
             return None
 
-        return call_within(_WAIT_FOR_STORE_S, read)
+        with contextlib.suppress(RuntimeError):
+            return call_within(_WAIT_FOR_STORE_S, read)
+        return None
+
+    def _look_at(self, moment: float) -> None:
+        if (left_s := moment - time.monotonic()) <= 0:
+            self._want(LIMIT)
+        elif not self._is_over():
+            self._loop.call_later(min(left_s, _LONGEST_TIMER_S), lambda: self._look_at(moment))
 
     def _time_left_in_job_s(self) -> float | None:
         placement = self._recording.start.placement
@@ -100,20 +112,26 @@ class StallWatch:
             self._loop.start_thread(lambda: self._look(trigger, request), "looking")
 
     def _look(self, trigger: str, request: str) -> None:
-        """Takes a look, on its own thread. Whatever goes wrong with that, the job goes on."""
-        from jobtape._runner.looking.looker import Looker
-
-        masker, cpu_s = self._plan.config.masker, _cpu_s()
-        if not self._looker:
-            patience_s = max(min(self._plan.stall.after_s or _LOOK_AGAIN_S, _LOOK_AGAIN_S) / 2, _LEAST_PATIENCE_S)
-            self._looker = Looker(self._recording.monitor.tree.pids, masker.mask_text if masker else str, patience_s)
-        is_optional = trigger == STALL and not self._was_stuck and time.monotonic() < self._affordable_at
+        """Takes a look, on its own thread."""
+        cpu_s = _cpu_s()
         try:
-            look = self._looker.look(trigger, unless_working=is_optional)
+            look = self._take_look(trigger)
         except Exception as error:
             look = Look(now_us(), 0, trigger, (), notes=(f"the look failed: {type(error).__name__}",))
         cost_s = _cpu_s() - cpu_s
         self._loop.call_from_thread(lambda: self._after_look(look and replace(look, request=request), cost_s))
+
+    def _take_look(self, trigger: str) -> Look | None:
+        if MemoryCgroup().is_nearly_full():
+            return Look(now_us(), 0, trigger, (), notes=("it is too near its memory limit to be looked into",))
+        if not self._looker:
+            from jobtape._runner.looking.looker import Looker
+
+            masker = self._plan.config.masker
+            patience_s = max(min(self._plan.stall.after_s or _LOOK_AGAIN_S, _LOOK_AGAIN_S) / 2, _LEAST_PATIENCE_S)
+            self._looker = Looker(self._recording.monitor.tree.pids, masker.mask_text if masker else str, patience_s)
+        is_optional = trigger == STALL and not self._was_stuck and time.monotonic() < self._affordable_at
+        return self._looker.look(trigger, unless_working=is_optional)
 
     def _after_look(self, look: Look | None, cost_s: float) -> None:
         """Sets when to look next. Within one silence the pauses double, until the looks are within their budget."""
@@ -125,7 +143,8 @@ class StallWatch:
         if look and not self._is_over():
             self._affordable_at, self._repeats = now + budgeted_s, min(self._repeats + 1, 30)
             self._recording.add_look(look)
-            self._act_on(look)
+            with contextlib.suppress(Exception):
+                self._act_on(look)
         self._look_if_wanted()
 
     def _act_on(self, look: Look) -> None:
@@ -149,17 +168,15 @@ class StallWatch:
 
     def _consult_ranks(self) -> None:
         """Has the job's other ranks look too, and ends them all if that is wanted and right. It runs on a thread."""
-        from jobtape._jobs.catalog import Catalog
-        from jobtape._jobs.stacks import consult_ranks
-        from jobtape._jobs.stopping import request_stop
+        with contextlib.suppress(Exception):
+            from jobtape._jobs.catalog import Catalog
+            from jobtape._jobs.stacks import consult_ranks
+            from jobtape._jobs.stopping import request_stop
 
-        try:
-            with contextlib.suppress(Error, OSError):
-                catalog = Catalog(self._plan.config.location)
-                if hang := consult_ranks(catalog, self._recording.start, self._plan.stall.kills):
-                    request_stop(catalog, hang.tapes, GRACE_S, False, hang.conclusion.summary)
-        finally:
-            self._is_consulting = False
+            catalog = Catalog(self._plan.config.location)
+            if hang := consult_ranks(catalog, self._recording.start, self._plan.stall.kills):
+                request_stop(catalog, hang.tapes, GRACE_S, False, hang.conclusion.summary)
+        self._is_consulting = False
 
 
 def _cpu_s() -> float:

@@ -28,6 +28,7 @@ class Supervisor:
         self.loop, self.link = link.loop, link
         self.environment: dict[str, str] = {}  # Each command's environment is made from this one.
         self.by_pid: dict[int, Attempt] = {}  # These attempts' commands are running.
+        self.has_run_side_by_side = False  # Two have run at once, so the cgroup's counts are no one command's.
         self.on_stuck: Callable[[], None] = lambda: None  # It is called whenever a look finds an attempt stuck.
         self._active: set[Attempt] = set()  # These attempts have no outcome yet.
         self._closing: dict[Attempt, Recording] = {}  # These have one, and their tapes are still open. Oldest first.

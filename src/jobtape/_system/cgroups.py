@@ -1,11 +1,14 @@
 """Reads our memory cgroup, v1 or v2: its limit, its OOM kills, and what it holds."""
 
 import os
+from collections.abc import Iterator
 from typing import NamedTuple
 
+from jobtape._base.units import MIB
 from jobtape._system.host import read_text
 
 _NO_LIMIT_BYTES = 1 << 60
+_LEAST_ROOM_BYTES = 32 * MIB
 
 
 class Charges(NamedTuple):
@@ -40,16 +43,24 @@ class MemoryCgroup:
 
     def limit_bytes(self) -> int | None:
         """Returns the tightest limit on the way up, since schedulers limit the job and run its tasks below that."""
-        paths = (f"{folder}/{name}" for folder in self._folders for name in ("memory.max", "memory.limit_in_bytes"))
-        limits = (int(text) for path in paths if (text := read_text(path).strip()).isdecimal())
-        return min((limit for limit in limits if limit < _NO_LIMIT_BYTES), default=None)
+        return min((limit for _, limit in self._limits()), default=None)
+
+    def is_nearly_full(self) -> bool:
+        """Tells whether a little more memory could bring an OOM kill. Page cache would make way, so it is room."""
+        for folder, limit in self._limits():
+            used = int(read_text(f"{folder}/memory.current") or read_text(f"{folder}/memory.usage_in_bytes") or 0)
+            counts = _counts_in(read_text(f"{folder}/memory.stat"))
+            names = ("active_file", "inactive_file", "slab_reclaimable")
+            droppable = sum(counts.get(f"total_{name}", counts.get(name, 0)) for name in names)
+            if limit - used + droppable < _LEAST_ROOM_BYTES:
+                return True
+        return False
 
     def pids(self) -> set[int]:
         return set(map(int, self._read("cgroup.procs").split()))
 
     def charges(self) -> Charges | None:
-        words = self._read("memory.stat").split()
-        counts = dict(zip(words[::2], map(int, words[1::2]), strict=False))
+        counts = _counts_in(self._read("memory.stat"))
         if not {"shmem", "anon"} <= counts.keys() and not {"shmem", "rss", "total_rss", "total_cache"} <= counts.keys():
             return None
         # The parts come from one reading. A total that was read a moment later would pass any growth off as cache.
@@ -61,12 +72,22 @@ class MemoryCgroup:
             total = counts["total_rss"] + counts["total_cache"] + int(self._read("memory.kmem.usage_in_bytes") or 0)
         return Charges(anonymous, counts["shmem"], total - anonymous - counts["shmem"], int(peak or 0))
 
+    def _limits(self) -> Iterator[tuple[str, int]]:
+        for folder in self._folders:
+            text = (read_text(f"{folder}/memory.max") or read_text(f"{folder}/memory.limit_in_bytes")).strip()
+            if text.isdecimal() and int(text) < _NO_LIMIT_BYTES:
+                yield folder, int(text)
+
     def _read(self, name: str) -> str:
         return read_text(f"{self._folders[0]}/{name}") if self._folders else ""
 
     def _kills(self) -> int | None:
-        lines = read_text(self._counter).splitlines()
-        return next((int(line.split()[1]) for line in lines if line.startswith("oom_kill ")), None)
+        return _counts_in(read_text(self._counter)).get("oom_kill")
+
+
+def _counts_in(text: str) -> dict[str, int]:
+    lines = (line.partition(" ") for line in text.splitlines())
+    return {name: int(count) for name, _, count in lines if count.isdecimal()}
 
 
 def _folders_upwards(proc: str) -> list[str]:

@@ -58,7 +58,7 @@ def is_alive(process: Process) -> bool | None:
 def look_up(pid: int) -> ProcessState | None:
     """Returns the state of a process, or None if there is none. Linux is asked directly, as psutil is slow to load."""
     if linux.is_available():
-        fields = read_text(f"/proc/{pid}/stat").rpartition(")")[2].split()
+        fields = stat_of(pid)
         return ProcessState(int(fields[1]), int(fields[19]), fields[0] in "ZX", fields[0] == "T") if fields else None
     import psutil
 
@@ -68,6 +68,17 @@ def look_up(pid: int) -> ProcessState | None:
         return ProcessState(process.ppid(), born, status == psutil.STATUS_ZOMBIE, status == psutil.STATUS_STOPPED)
     except psutil.Error:
         return None
+
+
+def stat_of(process: int | str) -> list[str]:
+    """Returns the fields of a process's `stat` file from its state on, or none if it has gone."""
+    return read_text(f"/proc/{process}/stat").rpartition(")")[2].split()
+
+
+def environment_of(pid: int) -> dict[str, str]:
+    """Returns the variables that a process began with, or none if /proc does not tell."""
+    entries = (entry.partition("=") for entry in read_text(f"/proc/{pid}/environ").split("\0"))
+    return {name: value for name, _, value in entries if name}
 
 
 def is_stopped(pid: int | None) -> bool:

@@ -25,7 +25,7 @@ import msgspec
 from jobtape._base.units import GIB, KIB, MIB
 from jobtape._system import linux
 from jobtape._system.cgroups import Charges, MemoryCgroup
-from jobtape._system.host import read_text
+from jobtape._system.host import read_text, stat_of
 from jobtape._system.loop import Loop
 from jobtape._system.process_tree import ProcessTree
 
@@ -67,13 +67,15 @@ class Io(NamedTuple):
 class _Process(msgspec.Struct):
     """What was last seen of a process.
 
-    `inherited_bytes` is the part of a fork's anonymous memory that is counted in another process. `unexplained_bytes`
-    is what its faults touched since the last reading, less its growth: pages that it copied, or freed again.
+    `cpu_s` includes `reaped_s`, which is that of the children that it has reaped. `inherited_bytes` is the part of a
+    fork's anonymous memory that is counted in another process. `unexplained_bytes` is what its faults touched since
+    the last reading, less its growth: pages that it copied, or freed again.
     """
 
     parent: int = 0
     is_fork: bool = False
     cpu_s: float = 0
+    reaped_s: float = 0
     faults: int = 0
     all_faults: int = 0
     anonymous_bytes: int = 0
@@ -90,26 +92,34 @@ class _Process(msgspec.Struct):
 
 
 class Meter:
-    """Measures one job. It belongs to the loop's thread."""
+    """Measures one job. It belongs to the loop's thread. `has_company` tells if other jobs come and go beside it."""
 
-    def __init__(self, loop: Loop, tree: ProcessTree, cgroup: MemoryCgroup, charges_at_first: Charges | None) -> None:
+    def __init__(
+        self,
+        loop: Loop,
+        tree: ProcessTree,
+        cgroup: MemoryCgroup,
+        charges_at_first: Charges | None,
+        has_company: Callable[[], bool],
+    ) -> None:
         self.processes: dict[int, _Process] = {}
         self._tree = tree
         self._sharing = _Sharing(loop)
-        self._cgroup = _CgroupCount(cgroup, charges_at_first) if charges_at_first else None
+        self._cgroup = _CgroupCount(cgroup, charges_at_first, has_company) if charges_at_first else None
         self._newest_pid = ""
+        self._unreaped_s = 0.0  # This is the CPU time of processes that have ended, and that no other has taken on.
         self._memory_bytes = self._high_water_bytes = self._most_file_bytes = 0
 
     def measure(self) -> Measurement:
         if not linux.is_available():
             return _measure_portably(self._tree.pids())
-        before, newest_pid = self.processes, read_text("/proc/loadavg").rpartition(" ")[2]
+        # A sandbox such as gVisor always gives 0 for the newest pid.
+        before, newest_pid = self.processes, read_text("/proc/loadavg").rpartition(" ")[2].lstrip("0\n")
         pids = before if newest_pid and newest_pid == self._newest_pid else self._tree.pids()
         self._newest_pid, self.processes = newest_pid, {}
-        faults, has_changed, marks = 0, False, []
+        faults, reaped_s, has_changed, marks = 0, 0.0, False, []
         for pid in pids:
-            fields = read_text(f"/proc/{pid}/stat").rpartition(")")[2].split()
-            if not fields or fields[0] in "ZX":
+            if not (fields := stat_of(pid)) or fields[0] in "ZX":
                 continue
             process = self.processes[pid] = before.get(pid) or _Process()
             if (stamp := (fields[6:15], fields[21])) != process.stamp:
@@ -117,13 +127,16 @@ class Meter:
                 has_changed, process.stamp = True, stamp
                 self._update(pid, process, fields)
                 faults += process.all_faults - old.all_faults
+                reaped_s += process.reaped_s - old.reaped_s if old.stamp else 0
                 if process.high_water_bytes > old.high_water_bytes:
                     marks.append((old, process))
         for pid in self.processes.keys() - before.keys():
             self._sharing.note_birth(self.processes[pid], self.processes.get(self.processes[pid].parent))
         has_changed |= self.processes.keys() != before.keys()
         peak_bytes = self._count(faults, marks) if has_changed or self._sharing.has_news else self._memory_bytes
-        cpu_s = sum(process.cpu_s for process in self.processes.values())
+        ended_s = sum(before[pid].cpu_s for pid in before.keys() - self.processes.keys())
+        self._unreaped_s = max(0, self._unreaped_s + ended_s - reaped_s)
+        cpu_s = self._unreaped_s + sum(process.cpu_s for process in self.processes.values())
         return Measurement(cpu_s, peak_bytes, len(self.processes), has_changed)
 
     def note_io(self) -> Io:
@@ -170,7 +183,8 @@ class Meter:
     def _update(self, pid: int, process: _Process, fields: list[str]) -> None:
         faults, is_fork = int(fields[7]), bool(int(fields[6]) & _PF_FORKNOEXEC)
         process.parent, process.all_faults = int(fields[1]), faults + int(fields[8])
-        process.cpu_s = sum(map(int, fields[11:15])) / _TICKS_IN_A_SECOND  # With the children that it has reaped.
+        process.cpu_s = sum(map(int, fields[11:15])) / _TICKS_IN_A_SECOND
+        process.reaped_s = sum(map(int, fields[13:15])) / _TICKS_IN_A_SECOND
         anonymous, file, shared, high_water, resident = _sizes(pid, "status", "RssAnon RssFile RssShmem VmHWM VmRSS")
         anonymous = anonymous if anonymous or file else resident  # Linux has told them apart since 4.5.
         touched_bytes, growth_bytes = (faults - process.faults) * _PAGE_BYTES, anonymous - process.anonymous_bytes
@@ -271,8 +285,8 @@ class _Sharing:
 class _CgroupCount:
     """Takes a job's memory from its cgroup, less that of its neighbours there, such as jobtape's own processes."""
 
-    def __init__(self, cgroup: MemoryCgroup, at_first: Charges) -> None:
-        self._cgroup = cgroup
+    def __init__(self, cgroup: MemoryCgroup, at_first: Charges, has_company: Callable[[], bool]) -> None:
+        self._cgroup, self._has_company = cgroup, has_company
         self._shared_bytes_at_first = at_first.shared_bytes
         self._before: Charges | None = at_first
         self._crowded_until = 0.0
@@ -284,7 +298,7 @@ class _CgroupCount:
         `faults` are the job's since the last call.
         """
         before, self._before = self._before, None
-        if time.monotonic() < self._crowded_until:
+        if self._has_company() or time.monotonic() < self._crowded_until:
             return None
         neighbours = (pids := self._cgroup.pids()) - processes.keys()
         if len(neighbours) > _MOST_NEIGHBOURS or not (charges := self._cgroup.charges()):

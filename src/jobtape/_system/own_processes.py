@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 
 from jobtape._base.units import MIB
 from jobtape._system import linux
-from jobtape._system.host import read_text
+from jobtape._system.host import read_text, stat_of
 
 _UNCATCHABLE = {signal.SIGKILL, signal.SIGSTOP}
 _NOT_FATAL = {signal.SIGCHLD, signal.SIGURG, signal.SIGWINCH, signal.SIGCONT}
@@ -100,7 +100,7 @@ def prepare_own_process(name: str | None = None) -> None:
 def hide_arguments(secrets: Iterable[str]) -> None:
     """Overwrites secrets in the command line that `ps` shows for this process. Python has its own copy."""
     with contextlib.suppress(OSError, ValueError), open("/proc/self/mem", "r+b", buffering=0) as memory:
-        start, end = map(int, (read_text("/proc/self/stat") or "").rpartition(")")[2].split()[45:47])
+        start, end = map(int, stat_of("self")[45:47])
         line = os.pread(memory.fileno(), end - start, start)
         for secret in map(os.fsencode, secrets):
             line = line.replace(secret, b"*" * len(secret))

@@ -14,7 +14,6 @@ from jobtape._system.host import read_text
 _TCP_ESTABLISHED, _TCP_LISTENING, _UNIX_CONNECTED, _UNIX_LISTENING = "01", "0A", "03", "00010000"
 _GPU = re.compile(r"/dev/(nvidia\d|kfd)")
 _PRIVATE_SEMAPHORE = re.compile(r"sem\.(mp|loky)-")
-_WITHIN_A_PROCESS = ("anon_inode:[eventfd]", "anon_inode:[eventpoll]", "anon_inode:[pidfd]", "anon_inode:[signalfd]")
 
 
 class End(NamedTuple):
@@ -58,8 +57,11 @@ class Connections:
             return self._sockets.get(target, End("a socket", False))
         if target == "anon_inode:inotify":
             return FILE_CHANGES
-        if target.startswith("anon_inode:"):
-            return End("an event", target in _WITHIN_A_PROCESS)
+        if target == "anon_inode:[pidfd]":
+            awaited = re.search(r"\nPid:\s+(\d+)", read_text(f"/proc/{pid}/fdinfo/{fd}"))
+            return End("an event", awaited is not None and int(awaited[1]) in self._targets)
+        if target.startswith("anon_inode:"):  # A timer, a signal or a further poll may be woken from anywhere.
+            return End("an event", target == "anon_inode:[eventfd]")
         is_pipe = target.startswith("pipe:")
         if not (is_pipe or _is_fifo(target)):
             return End("the terminal" if target.startswith(("/dev/pts/", "/dev/tty")) else target, False)

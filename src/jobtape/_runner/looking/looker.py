@@ -17,7 +17,7 @@ from jobtape._runner.spawning import PTRACE_SCOPE
 from jobtape._schedulers import SCHEDULERS
 from jobtape._schedulers.interface import number_in
 from jobtape._system import linux
-from jobtape._system.host import read_text
+from jobtape._system.host import environment_of, read_text
 
 _PAUSE_S = 0.7
 _STACK_SAMPLES = 3
@@ -190,7 +190,7 @@ class _Job:
 
     def _find_ranks(self) -> None:
         """Takes each process's rank from its environment. One is a launcher if a descendant was given another."""
-        environments = {pid: processes.environment_of(pid) for pid in self.processes}
+        environments = {pid: environment_of(pid) for pid in self.processes}
         places = {pid: _place_in(environment) for pid, environment in environments.items()}
         for pid, place in places.items():
             if place:

@@ -9,7 +9,7 @@ import time
 import zlib
 from typing import NamedTuple
 
-from jobtape._system.host import read_text
+from jobtape._system.host import read_text, stat_of
 
 # The kinds of wait.
 FUTEX, SLEEP, POLL, READ, WRITE, CHILD = "futex", "sleep", "poll", "read", "write", "child"
@@ -76,7 +76,7 @@ class Mapping(NamedTuple):
 def sample(pid: int) -> ProcessSample | None:
     """Returns None if the process has ended."""
     folder, threads = f"/proc/{pid}", {}
-    fields = _stat(folder)
+    fields = stat_of(pid)
     with contextlib.suppress(OSError):
         threads = {int(tid): found for tid in os.listdir(f"{folder}/task") if (found := sample_thread(pid, int(tid)))}
     if not (fields and threads):
@@ -87,7 +87,7 @@ def sample(pid: int) -> ProcessSample | None:
 
 def sample_thread(pid: int, tid: int) -> ThreadSample | None:
     folder = f"/proc/{pid}/task/{tid}"
-    if not (fields := _stat(folder)) or fields[0] in "ZX":
+    if not (fields := stat_of(f"{pid}/task/{tid}")) or fields[0] in "ZX":
         return None
     ran_ns, queued_ns, *_ = map(int, read_text(f"{folder}/schedstat").split() or "00")
     cpu_s = ran_ns / 1e9 or (int(fields[11]) + int(fields[12])) * _TICK_S
@@ -115,11 +115,6 @@ def mappings_of(pid: int) -> list[Mapping]:
         for row in rows
         for start, end in [row[0].split("-")]
     ]
-
-
-def environment_of(pid: int) -> dict[str, str]:
-    entries = (entry.partition("=") for entry in read_text(f"/proc/{pid}/environ").split("\0"))
-    return {name: value for name, _, value in entries}
 
 
 def catches(pid: int, *signals: int) -> bool:
@@ -153,10 +148,6 @@ def shared_memory_checksum(pid: int, mappings: list[Mapping]) -> int:
                 data = os.pread(memory.fileno(), _PAGE_BYTES, mapping.start + page * _PAGE_BYTES)
                 checksum, left = zlib.crc32(data, checksum), left - 1
     return checksum
-
-
-def _stat(folder: str) -> list[str]:
-    return read_text(f"{folder}/stat").rpartition(")")[2].split()
 
 
 def _io_bytes(folder: str) -> int:

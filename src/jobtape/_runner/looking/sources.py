@@ -12,7 +12,7 @@ from jobtape._format.looks import StackFrame
 from jobtape._runner.looking.processes import Mapping, link, read_memory
 from jobtape._system.host import read_text
 
-_LARGEST_SOURCE_BYTES = 1 << 20
+_LARGEST_SOURCE_BYTES = 1 << 18  # To parse Python takes about a hundred times its size, from the job's memory.
 _SCRIPT_FDS = (255, 10)  # bash reads its script from the first, and dash from the second.
 _BASHS_LINE = b"line_number_for_err_trap"
 _DYNAMIC_SYMBOLS = 11

@@ -49,6 +49,7 @@ _MOST_NATIVE_THREADS = 8
 _TRIES_TO_UNWIND = 3
 _SAVED_REGISTERS_BYTES = 56
 
+_WITHIN_THE_JOB = (BLOCKED, ON_JOB, ON_CHILDREN)
 _SHELLS = ("bash", "sh", "dash", "zsh", "ksh", "busybox")
 _PYTHON = re.compile(r"/(?:lib)?python[\d.]*[dmt]?(?:\.so[\d.]*)?(?: \(deleted\))?$")
 _MPI_LIBRARY = re.compile(r"/libmpi\w*[.-]")
@@ -65,6 +66,7 @@ _HOUSEKEEPING = re.compile(
     r"managers\.py:(?:serve_forever|accepter))|/tqdm/_monitor\.py|/torch/utils/data/_utils/(?:worker|pin_memory)\.py|"
     r"/torch/_inductor/compile_worker/|/tensorboardX?/.*event_file_writer\.py|/wandb/|/loky/backend/resource_tracker"
 )
+_LOADS_DATA = "/torch/utils/data/_utils/fetch.py"
 _RETRIES_FOR_EVER = re.compile(r"/torch/utils/data/dataloader\.py:_try_get_data|/filelock/_api\.py:acquire")
 _WAITS_FOR_WORKERS = re.compile(
     r"/multiprocessing/(?:pool|process|popen_\w+|spawn)\.py:(?:get|next|wait|join|map|poll|_terminate_pool)|"
@@ -160,7 +162,7 @@ class Watched:
             self.has_moved |= state is None or state.above(self._call_stack[0]) != self._call_stack[1]
         elif not is_first and is_spinning and self.python and self.may_be_stuck():
             later = python_stacks.read(self.pid, self.samples[-1].threads).get(main, [])
-            is_in_loop = bool(place := _own_frame(later)) and place is not None and sources.is_polling(place)
+            is_in_loop = (place := _own_frame(later)) is not None and sources.is_polling(place)
             self.has_moved |= later != self.python.get(main) and not is_in_loop
 
     def may_be_stuck(self) -> bool:
@@ -209,7 +211,7 @@ class Watched:
     def _may_stir(self, tid: int, doing: Doing) -> bool:
         """Tells whether an idle thread may yet wake the others. Every rank has watchdogs, which do not."""
         is_watchdog = self.rank is not None and not _own_frame(self.frames(tid))
-        return doing.state not in (BLOCKED, ON_JOB, ON_CHILDREN) and not (is_watchdog or self._is_housekeeping(tid))
+        return doing.state not in _WITHIN_THE_JOB and not (is_watchdog or self._is_housekeeping(tid))
 
     def _worker(self) -> int:
         """Returns the thread with a stack that has run the most."""
@@ -333,21 +335,23 @@ class Watched:
             return True
         if is_main and self.is_shell:
             return doing.state == ON_CHILDREN and bool(wait and wait.kind == CHILD)
-        if is_main and not python_stacks.is_child(frames):
-            return False
+        if is_main:  # A pool's worker that waits for anything but the rest of the job has a task in hand.
+            awaits_task = doing.state in _WITHIN_THE_JOB and not doing.may_wake
+            return awaits_task and python_stacks.is_child(frames) and not _own_frame(frames)
         is_in_team = (self.rank is not None or self.has_mpi) and not self.python
         if doing.detail == FOR_A_CONNECTION:
-            return not is_main and (is_in_team or bool(self.python and tid not in self.python))
+            return is_in_team or bool(self.python and tid not in self.python)
         if self.python and tid not in self.python:
             return True
-        if doing.state == ON_OUTSIDE and self.rank is None and not (is_main or self.has_mpi):
+        if doing.state == ON_OUTSIDE and self.rank is None and not self.has_mpi:
             return False  # It may bring what the others wait for.
         if doing.state in (SLEEPING, WORKING):
             return is_in_team and not _own_frame(frames) and not (wait and wait.kind == SLEEP)
-        return not _own_frame(frames) or (doing.state == POLLING and not is_main and not self._is_joined())
+        return not _own_frame(frames) or (doing.state == POLLING and not self._is_joined())
 
     def _is_housekeeping(self, tid: int) -> bool:
-        return any(_HOUSEKEEPING.search(_spell(one)) for one in _library_calls(self.frames(tid)))
+        calls = list(map(_spell, _library_calls(self.frames(tid))))
+        return any(map(_HOUSEKEEPING.search, calls)) and not any(_LOADS_DATA in call for call in calls)
 
     def _is_own(self) -> bool:
         """Tells whether the main thread runs the job's own code, and not only a library's helper."""
