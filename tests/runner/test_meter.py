@@ -12,7 +12,7 @@ from support import needs_linux, needs_root, python
 
 from jobtape._format.records import Sample
 from jobtape._runner.monitor import MAX_SAMPLES, Monitor, thin_samples
-from jobtape._system import host, meter
+from jobtape._system import host, meter, own_processes
 from jobtape._system.cgroups import Charges, MemoryCgroup
 from jobtape._system.loop import Loop
 from jobtape._system.meter import Meter
@@ -176,6 +176,19 @@ def test_a_cgroup_tells_what_processes_do_not(charges, neighbours, mib):
     cgroup.now = Charges(*(size * MIB for size in charges))
     cgroup.members = {job.pid, *range(1 << 23, (1 << 23) + neighbours)}
     assert job.mib() == mib
+
+
+def test_the_page_cache_of_the_spool_is_no_spike(monkeypatch):
+    job = Job("step(); take(1); step()", cgroup := StandInCgroup())
+    cgroup.members = {job.pid}
+    monkeypatch.setattr(own_processes, "pids", {os.getpid()})
+    job.mib()
+    job.meter.note_io()
+    with tempfile.TemporaryFile(dir="/var/tmp") as spool:
+        spool.write(bytes(60 * MIB))
+    job.step()
+    cgroup.now = Charges(0, 0, 0, 60 * MIB)
+    assert job.mib() == 0
 
 
 def test_a_neighbours_spike_is_not_an_idle_jobs():

@@ -23,7 +23,7 @@ from typing import NamedTuple
 import msgspec
 
 from jobtape._base.units import GIB, KIB, MIB
-from jobtape._system import linux
+from jobtape._system import linux, own_processes
 from jobtape._system.cgroups import Charges, MemoryCgroup
 from jobtape._system.host import read_text, stat_of
 from jobtape._system.loop import Loop
@@ -141,18 +141,10 @@ class Meter:
 
     def note_io(self) -> Io:
         """Returns the I/O so far, and has the cgroup's count take it as the last before any spike."""
-        io = self._io()
+        io = _io_of(self.processes)
         if self._cgroup:
-            self._cgroup.io = io
+            self._cgroup.note_io(io)
         return io
-
-    def _io(self) -> Io:
-        """Returns the I/O of the processes last measured, with that of the children that they have reaped."""
-        read_bytes = written_bytes = 0
-        for pid in self.processes:
-            if words := read_text(f"/proc/{pid}/io").split():
-                read_bytes, written_bytes = read_bytes + int(words[9]), written_bytes + int(words[11])
-        return Io(read_bytes, written_bytes)
 
     def last_peak_bytes(self, usage: resource.struct_rusage) -> int:
         """Returns the most memory since the last measurement, given the kernel's account of a job that has ended."""
@@ -170,7 +162,8 @@ class Meter:
 
         `marks` has the old and the new state of each process whose high-water mark has risen.
         """
-        was_bytes, counted = self._memory_bytes, self._cgroup and self._cgroup.count(self.processes, faults, self._io)
+        was_bytes = self._memory_bytes
+        counted = self._cgroup and self._cgroup.count(self.processes, faults, lambda: _io_of(self.processes))
         self._memory_bytes, peak_bytes = counted or (self._sharing.count(self.processes), 0)
         for old, new in marks:
             if new.is_fork and old.stamp is None:  # It was born with its parent's size.
@@ -290,7 +283,12 @@ class _CgroupCount:
         self._shared_bytes_at_first = at_first.shared_bytes
         self._before: Charges | None = at_first
         self._crowded_until = 0.0
-        self.io = Io()
+        self._io_bytes = 0
+
+    def note_io(self, jobs: Io) -> int:
+        """Returns the bytes that the job and its recorder have read and written since the last call."""
+        before, self._io_bytes = self._io_bytes, sum(jobs) + sum(_io_of(own_processes.pids.copy()))
+        return max(0, self._io_bytes - before)
 
     def count(self, processes: dict[int, _Process], faults: int, read_io: Callable[[], Io]) -> tuple[int, int] | None:
         """Returns the job's memory now and at a spike since the last call, or None if the cgroup cannot tell.
@@ -315,9 +313,8 @@ class _CgroupCount:
         now_bytes = max(min(charges.anonymous_bytes - others_bytes, sum(anonymous)), *anonymous) + shared_bytes
         spike_bytes = 0
         if before and charges.peak_bytes > before.peak_bytes:
-            # The mark includes page cache, and as much of that may have come and gone as the job has read and written.
-            io_before, self.io = self.io, read_io()
-            cache_bytes = max(charges.other_bytes, before.other_bytes + max(0, sum(self.io) - sum(io_before)))
+            # The mark includes page cache, and as much of that may have come and gone as has been read and written.
+            cache_bytes = max(charges.other_bytes, before.other_bytes + self.note_io(read_io()))
             spike_bytes = charges.peak_bytes - cache_bytes - others_bytes - self._shared_bytes_at_first
         self._before = charges
         is_the_jobs = _CGROUP_NOISE_BYTES < spike_bytes - now_bytes <= faults * _HUGE_PAGE_BYTES
@@ -326,6 +323,12 @@ class _CgroupCount:
 
 def io_in(usage: resource.struct_rusage) -> Io:
     return Io(usage.ru_inblock * _BLOCK_BYTES, usage.ru_oublock * _BLOCK_BYTES) if linux.is_available() else Io()
+
+
+def _io_of(pids: Iterable[int]) -> Io:
+    """Returns the I/O of some processes, with that of the children that they have reaped."""
+    counts = [words for pid in pids if (words := read_text(f"/proc/{pid}/io").split())]
+    return Io(sum(int(words[9]) for words in counts), sum(int(words[11]) for words in counts))
 
 
 def _anonymous_bytes_of(pids: Iterable[int]) -> int:
