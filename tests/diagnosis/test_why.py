@@ -244,6 +244,17 @@ def test_what_no_rule_knows_is_shown_by_what_only_the_failures_printed(tasks):
     assert finding.evidence[0].note == "in 2 of 2 failed, and none of 2 that succeeded"
 
 
+def test_logs_that_show_no_end_are_not_said_to_have_succeeded(tmp_path):
+    for name, text in {
+        "a": "the flux gauge reads 2\nsrun: error: n1: task 0: Exited with exit code 3\n",
+        "b": "",
+        "c": "",
+    }.items():
+        (tmp_path / f"{name}.log").write_text(f"opened the data\n{text}")
+    (finding,) = jobtape.why(*sorted(tmp_path.glob("*.log")))
+    assert finding.evidence[0].note == "in 1 of 1 failed, and none of 2 others"
+
+
 def killed(**vitals):
     return EndEvidence(signal=signal.SIGKILL, vitals=ResourceUsage(**vitals))
 

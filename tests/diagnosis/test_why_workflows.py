@@ -55,7 +55,7 @@ class TestSnakemake:
         return f"{self.AT}Error in rule align:\n{fields}"
 
     def finished(self, job, percent=50):
-        return f"{self.AT}Finished jobid: {job} (Rule: align)\n1 of 2 steps ({percent}%) done\n"
+        return f"{self.AT}Finished jobid: {job} (Rule: align)\n{percent // 50} of 2 steps ({percent}%) done\n"
 
     def test_each_failed_job_has_its_own_log_and_status(self):
         write("logs/A.log", "ERROR: a line that it outlived\n")
@@ -118,6 +118,8 @@ class TestSnakemake:
             ("MissingInputException in rule align:\nMissing input files for rule align:\n", "missing-input"),
             ("Terminating processes on user request, this might take some time.\n", "cancelled"),
             ("", "unknown"),
+            ("999 of 1000 steps (100%) done\n", "unknown"),
+            (f"2 of 2 steps (100%) done\n{AT}rule later:\n    jobid: 7\n", "unknown"),
         ],
     )
     def test_a_run_that_did_not_succeed_is_explained_when_no_job_failed(self, end, cause):

@@ -122,11 +122,11 @@ def new_lines(failed: Sequence[AttemptEvidence], good: Sequence[AttemptEvidence]
             break
         for template in _places_in(attempt):
             counts.pop(template, None)
-    found = []
+    found, which = [], "that succeeded" if all(one.has_failed is False for one in good) else "others"
     for template, count in counts.most_common(_TEMPLATES_SHOWN):
         if count * 2 >= max(counts.values()):
             page, index = wanted[template][-1]
-            note = f"in {count} of {len(failed)} failed, and none of {len(good)} that succeeded"
+            note = f"in {count} of {len(failed)} failed, and none of {len(good)} {which}"
             is_one_to_one = len(failed) == len(good) == 1
             found.append(NewLine(page.quote(index), f"not printed by {good[0].source}" if is_one_to_one else note))
     return found

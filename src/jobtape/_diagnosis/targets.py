@@ -93,9 +93,8 @@ def explain_targets(
 
         findings = explain(rulebook, attempts, MAX_BYTES_PER_LOG, good_runs, passed_over)
         if passed_over:
-            names = ", ".join(one.source for one in passed_over[:_LOGS_NAMED]) + ", …" * (
-                len(passed_over) > _LOGS_NAMED
-            )
+            names = ", ".join(one.source for one in passed_over[:_LOGS_NAMED])
+            names += ", …" * (len(passed_over) > _LOGS_NAMED)
             notify(f"passed over {count_of(len(passed_over), 'log')} with no sign of failure or of success: {names}")
         return WhyResult(
             findings,
@@ -264,7 +263,7 @@ class _JobTargets:
         found: dict[str, AttemptEvidence] = {}
         for part in self._parts:
             named = {tape.ref for tape in part.tapes}
-            found |= {one.source: one for one in self._attempts_of(part.job) if one.source in named}
+            found |= {one.source: one for one in tapes.attempts_of(part.job, self._store_flag) if one.source in named}
         return list(found.values())
 
     def good_runs(self, failed: AttemptEvidence) -> Sequence[AttemptEvidence]:
@@ -322,6 +321,3 @@ class _JobTargets:
     @functools.cached_property
     def _store_flag(self) -> str:
         return store_flag(self._store)
-
-    def _attempts_of(self, job: StoredJob) -> list[AttemptEvidence]:
-        return tapes.attempts_of(job, self._store_flag)

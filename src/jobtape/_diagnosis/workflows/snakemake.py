@@ -40,7 +40,7 @@ _EXCEPTION = re.compile(
 _STATUS = re.compile(rb"returned non-zero exit status (\d{1,3})|died with <Signals\.\w+: (\d{1,2})>")
 _ADVICE = re.compile(r"\.? ?For further error details.*")
 _RECORDED = re.compile(rb"(?m)^jobtape records this run as (?P<job>[^/\n]+), in the store (?P<store>.*)")
-_ALL_DONE = re.compile(rb"(?m)^(?:\d+ of \d+ steps \(100%\) done|Nothing to be done)")
+_ALL_DONE = re.compile(rb"(?m)^(?:(\d+) of \1 steps \(100%\) done|Nothing to be done)")
 _INTERRUPTED = re.compile(rb"(?m)^(?:Terminating processes on user request|Will exit after finishing currently)")
 _GAVE_UP = re.compile(rb"(?m)^(?:Exiting because a job execution failed|\w+(?:Exception|Error)\b)(?::\n)?.*")
 _NO_LOG = "the rule has no log, so what it printed went to Snakemake's terminal"
@@ -104,7 +104,7 @@ class _LogReader:
         elif error := _GAVE_UP.search(text, last_entry):
             whole.has_failed, whole.report = True, Span(error.start(), len(text))
             whole.ending = EndEvidence(remark=text_of(error[0].replace(b"\n", b" ")).rstrip(":"))
-        elif _ALL_DONE.search(text):
+        elif _ALL_DONE.search(text, last_entry):
             whole.has_failed = False
         return whole
 
