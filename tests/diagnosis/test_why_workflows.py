@@ -33,6 +33,13 @@ def submit(cluster, script, output):
     return cluster.run("sbatch", "--parsable", "-o", output, input=f"#!/bin/sh\n{script}\n").strip()
 
 
+def test_a_secret_in_the_name_of_a_work_folder_s_task_is_masked(monkeypatch):
+    monkeypatch.setenv("API_TOKEN", "not-a-real-token")
+    write("task/.command.run", "# NEXTFLOW TASK: FETCH (not-a-real-token)\n")
+    write("task/.exitcode", "1")
+    assert list(told("task")) == [f"FETCH ({'*' * 16})"]
+
+
 class TestSnakemake:
     AT = "[Thu Jan  1 10:00:00 2026]\n"
     FAILED = "Exiting because a job execution failed. Look above for error messages\n"

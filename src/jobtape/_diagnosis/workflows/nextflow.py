@@ -9,6 +9,7 @@ from jobtape._diagnosis.log_files import modified_us, tail_of
 from jobtape._diagnosis.scheduler_jobs import JobClue
 from jobtape._diagnosis.workflows.steps import NO_END, Run, Step, text_of
 from jobtape._format.keys import Span
+from jobtape._secrets.detection import own_masker
 
 TITLE = "Nextflow"
 
@@ -55,11 +56,12 @@ def fullest_copy(path: str) -> str:
 
 def steps_in(folder: str) -> list[Step]:
     """Returns the tasks of a work folder, or the one task whose folder it is. They may be of several runs."""
-    steps = []
+    steps, masker = [], own_masker()
     for depth in ("", "?" * 30 + "/", "[0-9a-f][0-9a-f]/*/"):
         for wrapper in sorted(glob.glob(os.path.join(glob.escape(folder), depth + _WRAPPER))):
-            step = Step(_name_in(wrapper) or os.path.dirname(wrapper), paths=_logs_in(os.path.dirname(wrapper)))
-            _take_exit_code(step, os.path.dirname(wrapper))
+            own = os.path.dirname(wrapper)
+            step = Step(masker.mask_text(_name_in(wrapper) or own), paths=_logs_in(own))
+            _take_exit_code(step, own)
             steps.append(step)
     return steps
 
