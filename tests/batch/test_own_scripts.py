@@ -3,6 +3,7 @@
 import os
 import re
 import shlex
+import shutil
 from pathlib import Path
 
 import pytest
@@ -119,9 +120,53 @@ def test_a_script_that_cannot_be_found_is_refused_until_the_user_names_it(jt, ls
 @pytest.mark.slow
 def test_a_job_that_needs_nothing_and_a_batchs_launch_are_not_submitted(jt, lsf):
     job = bsub(lsf, "#!/bin/sh\n./work\n")
-    assert said(jt("redo", job)) == f"jobtape: lsf-{job} has nothing to run again\n"
+    doubt, verdict = said(jt("redo", job)).splitlines()
+    assert "only its exit statuses count" in doubt and verdict == f"jobtape: lsf-{job} has nothing to run again"
     jt("map", "--job", "j", "--on", "lsf", "--", "false", ":::", "a", status=1)
     assert "ran tasks of the batch j" in jt.error("redo", int(job) + 1)
+
+
+@pytest.mark.slow
+def test_a_job_that_recorded_in_another_store_is_not_taken_for_a_success(jt, lsf):
+    break_(2)
+    other = Path("other").resolve()
+    job = bsub(lsf, f"#!/bin/sh\n#BSUB -J fit[1-2]\njobtape run --store {other} -- ./work\necho done\n")
+    assert f"and not in {jt.store}; add --store {other}" in jt.error("redo", job, status=None)
+    assert b"'fit[2]" in jt("redo", "--dry-run", job, "--store", other).stdout
+    shutil.rmtree(other)
+    assert "which does not exist here" in jt.error("redo", job, status=None)
+    other.mkdir()
+    assert "only its exit statuses count" in said(jt("redo", job, "--store", other, status=3))
+
+
+@pytest.mark.slow
+def test_a_rerun_records_in_the_store_that_redo_was_given_and_keeps_a_lost_limit(jt, lsf, monkeypatch):
+    break_(1, 2)
+    job = bsub(lsf, "#!/bin/sh\nsleep 1.1; jobtape run -- ./work\n", "-J", "fit[1-2]%1")
+    break_()
+    monkeypatch.setenv("JOBTAPE_STORE", "usual")
+    assert "-J 'fit[1-2]%1'" in said(jt("redo", job, "--store", jt.store)) and not Path("usual").exists()
+    assert b"run of 2" in jt("logs", f"{job}/work.a2@2", "--store", jt.store).stdout
+
+
+@pytest.mark.slow
+def test_a_line_that_is_edited_after_a_rerun_holds_in_the_next(jt, lsf):
+    break_(0)
+    job = bsub(lsf, "#!/bin/sh\n#BSUB -W 07\n./work\n", "-n", "2")
+    jt("redo", job, status=1)
+    Path("fit.bsub").write_text("#!/bin/sh\n#BSUB -W 30\n./work\n")
+    assert jt("redo", "--dry-run", job).stdout.endswith(b"bsub -q normal -n 2 -H < fit.bsub\n")
+
+
+@pytest.mark.slow
+def test_a_default_does_not_take_the_place_of_a_value_nor_a_value_of_a_default(jt, lsf, monkeypatch):
+    break_(0)
+    unrecorded = bsub(lsf, '#!/bin/sh\n./work "${SEED:-1}"\n')
+    assert "nothing says whether the job had SEED" in said(jt("redo", "--dry-run", unrecorded, status=2))
+    job = bsub(lsf, '#!/bin/sh\njobtape run -- ./work "${SEED:-1}"\nexit\n')
+    jt("redo", "--dry-run", job)
+    monkeypatch.setenv("SEED", "7")
+    assert "this shell has SEED, which the job lacked" in said(jt("redo", "--dry-run", job, status=2))
 
 
 @pytest.mark.slow
@@ -244,8 +289,31 @@ def test_a_script_reads_what_it_does_not_set():
 OUT=$HOME/$SAMPLE; LR=${LR:-0.1}; export PATH=x:$PATH
 for f in *.fq; do awk '{print $NF}' "$f" > "$OUT/it's.$SLURM_JOB_ID.${SEED}"; done
 while read -r a b; do echo $a $b \\$ESCAPED; done
+if [ -z "$EPOCHS_WANTED" ]; then EPOCHS_WANTED=3; fi; [ -n "$OUT" ]; [ -n "$RUNS" ] || RUNS=${SGE_TASK_ID:-1}
 """
-    assert job_script.variables_read(text, scheduler_named("slurm")) == {"SAMPLE", "LR", "SEED"}
+    assert job_script.variables_read(text, scheduler_named("slurm")) == {
+        "SAMPLE",
+        "LR",
+        "SEED",
+        "RUNS",
+        "EPOCHS_WANTED",
+    }
+
+
+@pytest.mark.parametrize(
+    ("text", "store"),
+    [
+        ('export JOBTAPE_STORE="/a b/"', "/a b"),
+        ("#!/usr/bin/env -S jobtape run --store=s3://lab/x -- bash", "s3://lab/x"),
+        ("jobtape run \\\n  --store $HOME/tapes -- fit", "{}/home/tapes"),
+        ("JOBTAPE_STORE=$PWD/store fit", "{}/store"),
+        ("cd out; JOBTAPE_STORE=tapes fit", None),
+        ("JOBTAPE_STORE=/scratch/$PROJECT fit", None),
+        ("# JOBTAPE_STORE=/old\njobtape run -- fit --store /data", None),
+    ],
+)
+def test_the_store_that_a_script_names(text, store):
+    assert job_script.stores_in(text, os.getcwd()) == ([store.format(os.getcwd())] if store else [])
 
 
 def test_grid_engine_gets_even_runs_and_its_placeholders_back():

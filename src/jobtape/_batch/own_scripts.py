@@ -6,6 +6,7 @@ and the script only if all that its text shows it to read, of arguments and vari
 
 import collections
 import contextlib
+import itertools
 import os
 import re
 import shlex
@@ -13,6 +14,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import NamedTuple
 
 from jobtape._base.errors import Error, InvalidArgument, NotFound, Refused
+from jobtape._base.settings import Location, Settings
 from jobtape._base.text import storable
 from jobtape._base.units import count_of, now_us
 from jobtape._batch.host_survey import survey
@@ -27,11 +29,12 @@ from jobtape._jobs.placeholder_tapes import is_placeholder
 from jobtape._jobs.scheduler_answers import Answer, Patience
 from jobtape._jobs.scheduler_ids import jobs_holding
 from jobtape._jobs.scheduler_verdicts import is_same_job, verdict_of
+from jobtape._jobs.summaries import span_us
 from jobtape._jobs.unseen_jobs import UnseenJob
 from jobtape._jobs.verdict_pages import Verdicts, element_of, label_of
 from jobtape._schedulers import engine_named, job_script, scheduler_named
 from jobtape._schedulers.interface import Unanswered
-from jobtape._schedulers.resubmission import ALL, Command, Submission, Unrecoverable, resubmitter_for
+from jobtape._schedulers.resubmission import ALL, PREVIOUS_JOB, Command, Submission, Unrecoverable, resubmitter_for
 from jobtape._secrets import detection
 from jobtape._store import recent
 from jobtape._store.backends.connect import create_if_absent
@@ -97,15 +100,22 @@ class Redo:
         self.commands: list[Command] = []
         if self.job.origin.user != host.user_name():
             raise Refused(f"{self.job.name} belongs to {self.job.origin.user}, and only they can run it again")
+        self._is_recorded = not all(map(is_placeholder, self.job.tapes))
         if not (chosen := self._failed_elements()):
+            if not self._is_recorded:
+                self._doubt_success(request)
             return
-        self._scheduler, self._root = chosen[0][:2]
-        self._resubmitter = resubmitter_for(self._scheduler)
-        self._own = [tape for tape in self.job.tapes if (element_of(tape.start) or ())[:2] == chosen[0][:2]]
+        self._turn_to(chosen[0])
         self._check_is_ours(chosen)
+        self.indices = sorted(index for *_, index in chosen if index is not None)
         try:
             submission = self._typed(request.submit) if request.submit else self._recovered()
-            submission = submission._replace(options=self._resubmitter.changed(submission, *request[:2]))
+            if not self._is_recorded and self._check_store(submission):
+                self._tell_of_no_tapes()
+            if submission.caveat:
+                self._notify(submission.caveat)
+            at_once = (request.at_once or self._limit_shown(submission)) if self.indices else None
+            submission = submission._replace(options=self._resubmitter.changed(submission, request.resources, at_once))
             self._submission, self._text = submission, self._script_of(submission)
             if not request.submit:
                 self._check_inputs()
@@ -114,7 +124,6 @@ class Redo:
             likely = _masked(error.likely) if error.likely else self._resubmitter.example
             advice = f"to say how it was submitted, add: --submit {shlex.quote(str(likely))}"
             raise Refused(f"{error}; {advice}") from None
-        self.indices = sorted(index for *_, index in chosen if index is not None)
         self._check_shape()
         if all(map(self._has_started, chosen)):  # So what they waited for is done, and may be forgotten.
             submission = _without(submission, self._resubmitter.dependency_flags)
@@ -130,11 +139,15 @@ class Redo:
         """Submits the commands, and returns the new jobs' ids. If it raises, either none runs or the store knows."""
         resubmitter, jobs = self._resubmitter, dict[str, list[int]]()
         variables = self._variables | {resubmitter.scheduler.rerun_variable: self.job.name}
-        create_if_absent(self._catalog.backend, self._catalog.location.url)
+        if (location := self._catalog.location) != _usual_location():  # The rerun must record where its record is.
+            variables |= {"JOBTAPE_STORE": location.url, "JOBTAPE_CREDENTIALS": location.credentials}
+        create_if_absent(self._catalog.backend, location.url)
         began_us = now_us()
         try:
             for command in self.commands:
-                jobs[resubmitter.submit(command, self._submission.folder, variables)] = list(command.indices)
+                words = [next(reversed(jobs), word) if word == PREVIOUS_JOB else word for word in command.words]
+                job_id = resubmitter.submit(command._replace(words=words), self._submission.folder, variables)
+                jobs[job_id] = list(command.indices)
             self._record(
                 Rerun(self._scheduler, self._root, began_us, jobs, self._script_record(self._submission, self._text))
             )
@@ -165,6 +178,61 @@ class Redo:
         recent.add(catalog.backend, host.user_name(), recent.RecentEntry.of_job(job.key, "run", rerun.time_us))
         if not catalog.backend.create(keys.rerun(job.key, self._verdicts.rerun_count + 1), records.encode(rerun)):
             raise Refused(f"another redo has just run {job.name} again; to follow it: jobtape wait {job.name}")
+
+    def _turn_to(self, element: Element) -> None:
+        """Chooses the submission that the other methods are about."""
+        self._scheduler, self._root = element[:2]
+        self._own = [tape for tape in self.job.tapes if (element_of(tape.start) or ())[:2] == element[:2]]
+        self._resubmitter = resubmitter_for(self._scheduler)
+
+    def _doubt_success(self, request: Request) -> None:
+        """A script can end well after a command has failed, and the tape of that may be in another store."""
+        submission = None
+        if element := self._first_element_of(self.job.tasks[0]):
+            with contextlib.suppress(Refused, Unanswered):
+                self._turn_to(element)
+                submission = self._typed(request.submit) if request.submit else self._recovered()
+        if submission:
+            self._check_store(submission)
+        self._tell_of_no_tapes()
+
+    def _tell_of_no_tapes(self) -> None:
+        problem = f"{self._catalog.location.url} has no tape of {self.job.name}, so only its exit statuses count"
+        self._notify(f"{problem}; if it recorded in another store, give that --store")
+
+    def _check_store(self, submission: Submission) -> bool:
+        """Refuses a job whose tapes went to another store. Returns whether its script uses jobtape at all."""
+        resubmitter, own = self._resubmitter, os.path.realpath(self._catalog.location.url)
+        if "jobtape" not in (text := resubmitter.text_of(submission) or "").lower():
+            return False
+        exports = resubmitter.exports([*resubmitter.directives(submission), *submission.options])
+        inherited = "JOBTAPE_STORE=" + shlex.quote((submission.values or {}).get("JOBTAPE_STORE", ""))
+        named = (job_script.stores_in(source, submission.folder) for source in (text, "\n".join(exports), inherited))
+        if (stores := next(filter(None, named), [])) and own not in map(os.path.realpath, stores):
+            problem, flag = f"{self.job.name} records in {stores[0]}", f"--store {shlex.quote(stores[0])}"
+            if stores[0].startswith("/") and not os.path.isdir(stores[0]):
+                advice = f"to go by its exit statuses alone, make that folder and add {flag}"
+                raise Refused(f"{problem}, which does not exist here, so what failed in it is not known; {advice}")
+            raise Refused(f"{problem}, and not in {self._catalog.location.url}; add {flag}")
+        return True
+
+    def _limit_shown(self, submission: Submission) -> int | None:
+        """Returns 1 if a lost limit may be why the elements ran one at a time. They may all write to one file."""
+        if not submission.may_lack_limit:
+            return None
+        reports = [one.report for one in self._verdicts if one.element[:2] == (self._scheduler, self._root)]
+        spans = sorted((one.start_us, one.end_us) for one in reports if one.start_us and one.end_us)
+        if len(spans) < 2:
+            by_element = collections.defaultdict[Element | None, list[int]](list)
+            for tape in itertools.filterfalse(is_placeholder, self._own):
+                by_element[element_of(tape.start)] += span_us(tape)
+            spans = sorted((min(times), max(times)) for times in by_element.values())
+        if len(spans) < 2 or any(
+            late[0] < early[1] or late[0] == early[0] for early, late in itertools.pairwise(spans)
+        ):
+            return None
+        self._notify("its elements ran one at a time, perhaps by a limit, so they will again; to change that, give -j")
+        return 1
 
     def _failed_elements(self) -> list[Element]:
         """Returns the elements to run again, as the first submission knew them, and tells the user of the others."""
@@ -256,23 +324,24 @@ class Redo:
     def _recovered(self) -> Submission:
         """Returns the last rerun's submission, or else the first's. A rerun's secrets are only with the scheduler."""
         reruns = [one for one in self._verdicts.reruns if (one.scheduler, one.of) == (self._scheduler, self._root)]
-        if reruns and not _has_mask(*((last := reruns[-1].script).options or ()), *(last.arguments or ())):
-            options = self._resubmitter.parse(last.options or ())[0]
-            found = Submission(last.folder or "", last.path, options, last.arguments, last.digest, last.variables)
-            if found.checks and not all(map(os.environ.__contains__, found.checks)):
-                with contextlib.suppress(Unrecoverable):
-                    return found._replace(values=self._first_submission().values)
-            return found
-        found = self._first_submission()
-        if reruns and not self._is_recorded_as(found, reruns[-1].script):
-            options = self._resubmitter.parse(last.options or ())[0]
-            likely = self._resubmitter.as_typed(Submission(last.folder or "", last.path, options, last.arguments))
+        if not reruns:
+            return self._first_submission()
+        last = reruns[-1].script
+        options = self._resubmitter.parse(last.options or ())[0]
+        found = Submission(last.folder or "", last.path, options, last.arguments, last.digest, last.variables)
+        if _has_mask(*(last.options or ()), *(last.arguments or ())):
+            first = self._first_submission()
+            ours = self._script_record(first, "")
+            if (ours.path, ours.options, ours.arguments) == (last.path, last.options, last.arguments):
+                return first._replace(digest=last.digest)
+            likely = self._resubmitter.as_typed(found)
             raise Unrecoverable("its last rerun's command held a secret, which is not stored", likely)
-        return found._replace(digest=reruns[-1].script.digest) if reruns else found
-
-    def _is_recorded_as(self, submission: Submission, script: JobScript) -> bool:
-        ours = self._script_record(submission, "")
-        return (ours.path, ours.options, ours.arguments) == (script.path, script.options, script.arguments)
+        if not job_script.has_digest(self._resubmitter.text_of(found), last.digest):
+            found = self._resubmitter.not_left_to_script(found, last.directives)
+        if found.checks and not all(map(os.environ.__contains__, found.checks)):
+            with contextlib.suppress(Unrecoverable):
+                return found._replace(values=self._first_submission().values)
+        return found
 
     def _first_submission(self) -> Submission:
         inquiries, note = _answer(self._catalog, self._scheduler, self._root).inquiries, self._note()
@@ -282,8 +351,6 @@ class Redo:
         is_known = any(is_same_job(verdict_of(self._scheduler, one), start) for one, start in pairs)
         start = starts[0] if starts[0].environment else None
         found = self._resubmitter.recover(self._root, is_known, note, start)
-        if found.caveat:
-            self._notify(found.caveat)
         return found._replace(checks=note.variables if note else None)
 
     def _script_of(self, submission: Submission) -> str:
@@ -313,6 +380,10 @@ class Redo:
         read = job_script.variables_read(text, resubmitter.scheduler) if is_shell and ALL in exports else set()
         had = submission.values if submission.values is not None else submission.checks
         needed = (named | (read if had is None else read & {*had})) - given
+        if had is not None and (added := ", ".join(sorted((read & {*os.environ}) - {*had} - needed - given))):
+            if job_script.has_digest(text, submission.digest or "") or not submission.digest:
+                raise Unrecoverable(f"this shell has {added}, which the job lacked; unset each", self._as_typed())
+            self._notify(f"taking {added} from this shell")  # The script may not have read them then.
         self._variables = {name: value for name, value in (submission.values or {}).items() if name in needed}
         if self._variables:
             self._notify(f"taking {', '.join(self._variables)} from the job's own environment, which accounting has")
@@ -322,11 +393,11 @@ class Redo:
         checks, present = self._submission.checks, [name for name in names if name in os.environ]
         absent = [name for name in names if name not in os.environ]
         if checks is None:
-            # Nothing says that the job had these. They may have a default, or come from a file that the script reads.
-            is_set_up = re.search(_SETS_UP_MORE, code)
-            doubtful = [
-                one for one in absent if one not in named and (is_set_up or re.search(rf"\$\{{{one}:?[-=+]", code))
-            ]
+            # Nothing says that the job had these. With a default in the place of one, it could succeed wrongly.
+            if optional := ", ".join(sorted(job_script.optional_variables(code).intersection(absent) - {*named})):
+                problem = f"nothing says whether the job had {optional}, which this shell lacks; set any that it had"
+                raise Unrecoverable(problem, self._as_typed())
+            doubtful = [name for name in absent if name not in named and re.search(_SETS_UP_MORE, code)]
             absent = [name for name in absent if name not in doubtful]
             if doubtful:
                 self._notify(f"the script reads {', '.join(doubtful)}, which this shell lacks and the job may have had")
@@ -373,14 +444,15 @@ class Redo:
         return self._resubmitter.as_typed(_without(self._submission, self._resubmitter.one_time_flags))
 
     def _script_record(self, submission: Submission, text: str) -> JobScript:
-        environment = {**os.environ, **self._variables}
+        environment, scheduler = {**os.environ, **self._variables}, self._resubmitter.scheduler
         return JobScript(
             job_script.digest_of(text),
             storable(submission.folder),
             submission.path and storable(submission.path),
             submission.arguments and detection.mask_command(["sh", *submission.arguments], environment)[1:],
-            variables=job_script.checks_of(text, self._resubmitter.scheduler, environment),
-            options=detection.mask_command(self._resubmitter.words_of(submission.options), environment),
+            [detection.mask_word(line, environment) for line in job_script.directives_in(text, scheduler)],
+            job_script.checks_of(text, scheduler, environment),
+            detection.mask_command(self._resubmitter.words_of(submission.options), environment),
         )
 
 
@@ -388,6 +460,12 @@ def _answer(catalog: Catalog, scheduler: str, job_id: str) -> Answer:
     if answer := catalog.answers.get(scheduler, [job_id], PATIENCE).get(job_id):
         return answer
     raise Refused(f"cannot ask {scheduler_named(scheduler).title}: {catalog.answers.trouble[scheduler].error}")
+
+
+def _usual_location() -> Location | None:
+    with contextlib.suppress(InvalidArgument):
+        return Settings().location()
+    return None
 
 
 def _without(submission: Submission, flags: Collection[str]) -> Submission:

@@ -10,6 +10,8 @@ import re
 import zlib
 from collections.abc import Iterator
 
+from jobtape._base.errors import InvalidArgument
+from jobtape._base.settings import Settings
 from jobtape._base.text import storable
 from jobtape._format.records import JobScript, Placement
 from jobtape._schedulers import scheduler_named
@@ -21,10 +23,11 @@ MAX_SCRIPT_BYTES = 1 << 20
 
 _NAMES_SEARCHED = 2000
 _ENDINGS = (".sh", ".bash", ".sbatch", ".slurm", ".bsub", ".lsf", ".qsub", ".sge", ".job", ".sub", ".csh")
+_ASSIGNMENT = r"(?<![\w$-])([A-Za-z_]\w*)(?:\[[^]\n]*\])?\+?=(?=([^\n;]*))"
 _OF_ANY_JOB = (
     r"BASH\w*|\w*PATH|[A-Z_]+_VISIBLE_DEVICES|HOME|USER|LOGNAME|SHELL|HOST|HOSTNAME|PWD|OLDPWD|TMP|TMPDIR|TERM|LANG|"
-    r"RANDOM|SECONDS|LINENO|REPLY|IFS|OPTARG|OPTIND|PIPESTATUS|FUNCNAME|PPID|E?UID|OSTYPE|EPOCH\w+|_|"
-    r"JOB_(ID|NAME|SCRIPT)|N(SLOTS|HOSTS|QUEUES)|QUEUE|PE_HOSTFILE|RESTARTED|TASK_ID|LSF?_\w+|JOBTAPE_\w+"
+    r"RANDOM|SECONDS|LINENO|REPLY|IFS|OPTARG|OPTIND|PIPESTATUS|FUNCNAME|PPID|E?UID|OSTYPE|EPOCH(SECONDS|REALTIME)|_|"
+    r"JOB_(ID|NAME|SCRIPT)|N(SLOTS|HOSTS|QUEUES)|QUEUE|PE_HOSTFILE|RESTARTED|TASK_ID|(LSF?|SGE|SLURM|PBS|JOBTAPE)_\w+"
 )
 
 
@@ -116,12 +119,33 @@ def code_of(text: str) -> str:
 def variables_read(text: str, scheduler: Scheduler) -> set[str]:
     """Returns the variables that a shell script takes from whoever submits it, as far as its text shows."""
     code = code_of(text)
-    assignments = re.findall(r"(?<![\w$-])([A-Za-z_]\w*)(?:\[[^]\n]*\])?\+?=(?=([^\n;]*))", code)
-    assigned = {name for name, value in assignments if not re.search(rf"\$\{{?{name}\b", value)}
+    assigned = {name for name, value in re.findall(_ASSIGNMENT, code) if not re.search(rf"\$\{{?{name}\b", value)}
+    assigned -= optional_variables(code)
     for words in re.findall(r"\b(?:for|select|read|mapfile|readarray|local|getopts|printf -v)\b([^\n;<$]*)", code):
         assigned.update(words.split())
     read = set(re.findall(r"\$(?:\{[#!]?)?([A-Za-z_]\w*)", code)) - assigned
     return {name for name in read if not (name.startswith(scheduler.variable_prefixes) or is_of_any_job(name))}
+
+
+def optional_variables(code: str) -> set[str]:
+    """Returns the variables that a script can do without: it gives each a default, or tests it, before it sets it."""
+    set_at = {found[1]: found.end(2) for found in reversed([*re.finditer(_ASSIGNMENT, code)])}
+    tests = re.finditer(r'(?:(?:\[|\btest|!) +-[zn] +"?\$\{?|\$\{(?=\w+:?[-=+]))([A-Za-z_]\w*)', code)
+    return {found[1] for found in tests if found.start() < set_at.get(found[1], len(code))}
+
+
+def stores_in(text: str, folder: str) -> list[str]:
+    """Returns the stores that a script records in. One that depends on how the script runs counts only if it exists."""
+    naming = r"\bJOBTAPE_STORE=|\bjobtape +(?:run|watch)\b(?:(?! -- ).)*? --store[= ]"
+    lines = re.sub(r"(?m)^\s*#(?!!).*", "", text).replace("\\\n", " ")
+    stores = []
+    for word in re.findall(rf"""(?:{naming}) ?((?:"[^"\n]*"|'[^'\n]*'|[^\s"';&|])+)""", lines):
+        path = re.sub(r"^\$(HOME\b|\{HOME\})", "~", re.sub("[\"']", "", word))
+        is_sure = re.match(r"[/~]|\w+://", path) and not re.search("[$`]", path)
+        path = path if is_sure else path and os.path.join(folder, os.path.expandvars(path.replace("$PWD", ".")))
+        with contextlib.suppress(InvalidArgument):
+            stores += [Settings(store=path).location().url] if is_sure or os.path.isdir(path) else []
+    return stores
 
 
 def is_of_any_job(name: str) -> bool:

@@ -20,6 +20,8 @@ from jobtape._schedulers.job_script import directives_in, read_script
 from jobtape._system.host import user_name
 
 ALL = "ALL"
+PREVIOUS_JOB = "PREVIOUS_JOB"
+"""In a command, this word stands for the id that the command before it is given."""
 
 
 class Option(NamedTuple):
@@ -32,7 +34,8 @@ class Submission(NamedTuple):
 
     With no `path`, the options or the arguments hold the script. `digest` is of the text that ran. `checks` are on the
     variables that it read, and `values` has the job's whole environment. `caveat` says what could not be looked up.
-    `unshown` has the options that the job seems to have needed, and whose values nothing has kept.
+    `unshown` has the options that the job seems to have needed, and whose values nothing has kept. It
+    `may_lack_limit` if it has no limit on running elements, and nothing would show one that the job had.
     """
 
     folder: str
@@ -44,6 +47,7 @@ class Submission(NamedTuple):
     values: Mapping[str, str] | None = None
     caveat: str | None = None
     unshown: Sequence[str] = ()
+    may_lack_limit: bool = False
 
 
 class Command(NamedTuple):

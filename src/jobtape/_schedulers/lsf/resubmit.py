@@ -126,7 +126,9 @@ class LsfResubmitter(Resubmitter):
         if lost := [*unknown, *unknown_limits]:
             likely = self.as_typed(submission)
             raise Unrecoverable(f"jobtape does not know which option of bsub gave the job its {lost[0]}", likely)
-        return self._with_throttle(self.not_left_to_script(submission, old), fields.get("JobName", ""))
+        submission = self._with_throttle(self.not_left_to_script(submission, old), name := fields.get("JobName", ""))
+        is_of_whole_array = re.search(r"\[.*[-,]", name)
+        return submission._replace(may_lack_limit=not (is_of_whole_array or self._name(submission)[1]))
 
     def exports(self, options: Sequence[Option]) -> list[str]:
         given = [option.values[0] for option in options if option.flag == "-env" and option.values]

@@ -14,6 +14,7 @@ from jobtape._schedulers import commands, scheduler_named
 from jobtape._schedulers.interface import DEADLINE_S
 from jobtape._schedulers.resubmission import (
     ALL,
+    PREVIOUS_JOB,
     Command,
     Option,
     Resubmitter,
@@ -29,6 +30,7 @@ from jobtape._schedulers.sge.client import Client
 _WORDS_TAKEN = dict.fromkeys(("-clear", "-cwd", "-h", "-hard", "-notify", "-soft", "-terse", "-V", "-verify"), 0)
 _WORDS_TAKEN |= {"-pe": 2}
 _REQUESTS = ("-l", "-q", "-masterq", "-pe", "-P", "-ckpt", "-ar", "-soft", "-hard")
+_ONLY_IN_THE_COMMAND = ("-tc", "-p", "-r", "-js", "-binding")
 
 
 def connect() -> Resubmitter:
@@ -58,8 +60,8 @@ class GridEngineResubmitter(Resubmitter):
         return options, left
 
     def key_of(self, option: Option) -> str:
-        if option.flag == "-l" and option.values:
-            return f"-l {option.values[0].partition('=')[0]}"
+        if option.flag in ("-l", "-v") and option.values:  # These add up.
+            return f"{option.flag} {option.values[0].partition('=')[0]}"
         return "-wd" if option.flag == "-cwd" else option.flag
 
     def check_is_over(self, job_id: str) -> None:
@@ -72,6 +74,8 @@ class GridEngineResubmitter(Resubmitter):
         check_owner(job_id, fields.get("owner"))
         options = [one for one in self.parse(fields.get("category", "").split())[0] if one.flag in _REQUESTS]
         options += [Option("-hard")] if Option("-soft") in options else []
+        typed = self.parse(fields.get("submit_cmd", "").split()[1:])[0]  # Only Altair's keeps it, and without quotes.
+        options += [one for one in typed if one.flag in _ONLY_IN_THE_COMMAND]
         options += [Option("-A", (account,))] if (account := fields.get("account", "sge")) != "sge" else []
         name = fields.get("jobname", "SCRIPT")
         if not (runs and note and note.path and note.folder and note.options and start and start.placement):
@@ -91,8 +95,11 @@ class GridEngineResubmitter(Resubmitter):
         submission = self.not_left_to_script(
             Submission(note.folder, note.path, options, note.arguments), note.directives
         )
-        caveat = caveat_on("Grid Engine keeps no command line", "-tc, -p, -r, or other option that no tape shows")
-        return self._without_scripts_variables(submission, note)._replace(digest=note.digest, caveat=caveat)
+        submission = self._without_scripts_variables(submission, note)._replace(digest=note.digest)
+        if "submit_cmd" in fields:
+            return submission
+        caveat = caveat_on("Grid Engine keeps no command line", "-tc, -p, -r or other rare option")
+        return submission._replace(caveat=caveat, may_lack_limit=not self.in_force(submission, "-tc"))
 
     def exports(self, options: Sequence[Option]) -> list[str]:
         named = (value for option in options if option.flag == "-v" for value in option.values)
@@ -109,9 +116,12 @@ class GridEngineResubmitter(Resubmitter):
             raise Refused("the job was no array, and its script now asks for one")
         hard = self.words_of([*self.directives(submission), *submission.options])
         own = [*qsub.exclusion_options(avoided, hard), "-v", self.scheduler.rerun_variable, "-h"]
+        is_limited = self.in_force(submission, "-tc")[-1:] not in ([], ["0"])
 
         def command_for(run: range) -> Command:
-            added = self.parse([*own, "-t", _spell(run)] if run else own)[0]
+            # A limit holds for one job, so under one each job waits for the one before it.
+            turn = ["-hold_jid", PREVIOUS_JOB] if run and run[0] != indices[0] and is_limited else []
+            added = self.parse([*own, *turn, "-t", _spell(run)] if run else own)[0]
             return self.as_typed(submission._replace(options=[*submission.options, *added]))._replace(indices=run)
 
         return [command_for(run) for run in [*_runs_in(indices)] or [range(0)]]

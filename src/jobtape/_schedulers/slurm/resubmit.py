@@ -40,6 +40,10 @@ _SHORT = (
     "O:overcommit p:partition q:qos Q:quiet s:oversubscribe S:core-spec t:time v:verbose w:nodelist W:wait x:exclude"
 )
 _LONG_FLAGS = {f"-{one[0]}": f"--{one[2:]}" for one in _SHORT.split()}
+# sbatch takes any start of a flag that no other has, as in --depend. These are the flags that `redo` looks for.
+_SOUGHT = (
+    "array begin chdir constraint deadline dependency exclude export hold nodelist parsable quiet signal test-only"
+)
 _TAKES_NO_WORD = re.compile(
     r"--(contiguous|exclusive|get-user-env|hold|ignore-pbs|nice|no-kill|(no-)?requeue|overcommit|oversubscribe|parsable|"
     r"propagate|quiet|reboot|spread-job|test-only|use-min-nodes|verbose|wait|oom-kill-step|resv-ports|stepmgr|"
@@ -111,9 +115,10 @@ class SlurmResubmitter(Resubmitter):
 
     def parse(self, words: Sequence[str]) -> tuple[list[Option], list[str]]:
         options, left = [], list(words)
-        while left and left[0].startswith("-") and (word := left.pop(0)) != "--":
+        while left and left[0].startswith("-") and (word := left.pop(0)) not in ("-", "--"):
             flag, has_value, value = word.partition("=") if word.startswith("--") else (word[:2], word[2:], word[2:])
-            flag = _LONG_FLAGS.get(flag, flag)
+            whole = (f"--{name}" for name in _SOUGHT.split() if f"--{name}".startswith(flag))
+            flag = _LONG_FLAGS.get(flag) or next(whole, flag)
             if not has_value and not _TAKES_NO_WORD.fullmatch(flag) and left:
                 has_value, value = "=", left.pop(0)
             elif has_value and not word.startswith("--") and _TAKES_NO_WORD.fullmatch(flag):
@@ -161,7 +166,9 @@ class SlurmResubmitter(Resubmitter):
             found = self._from_tapes(note, start)
         else:
             raise Unrecoverable(f"Slurm no longer knows how job {job_id} was submitted, and no tape says")
-        return found._replace(digest=_digest(old) or (note.digest if note else None), values=values)
+        may_lack_limit = not line and "%" not in "".join(self.in_force(found, "--array"))
+        digest = _digest(old) or (note.digest if note else None)
+        return found._replace(digest=digest, values=values, may_lack_limit=may_lack_limit)
 
     def exports(self, options: Sequence[Option]) -> list[str]:
         given = [option.values[0] for option in options if option.flag == "--export" and option.values]
@@ -180,8 +187,8 @@ class SlurmResubmitter(Resubmitter):
         excluded = ",".join(filter(None, [last("--exclude"), *(host for host in avoided if host not in asked_for)]))
         array = ranges.spell(ranges.gather(indices)) + "".join(last("--array").partition("%")[1:])
         own = ["--hold", *[f"--array={array}"] * bool(indices), *[f"--exclude={excluded}"] * bool(excluded)]
-        if not indices and self.in_force(submission._replace(options=[]), "--array"):
-            raise Refused("the job was no array, and its script now asks for one")
+        if not indices and last("--array"):
+            raise Refused("the job was no array, and its script or its options now ask for one")
         submission = submission._replace(options=self.overridden(submission.options, own))
         return [self.as_typed(submission)._replace(indices=indices)]
 
@@ -262,7 +269,7 @@ class SlurmResubmitter(Resubmitter):
             # Some versions show no arguments, so their absence proves nothing.
             submission = self._with_arguments(submission, words or None, note)
         submission = self.not_left_to_script(submission, job_script.directives_in(old, self.scheduler))
-        flags = "--signal, --open-mode, or other option that scontrol does not show"
+        flags = "--export, " * (not seen) + "--signal, --open-mode or other rare option"
         return self._without_usual(submission)._replace(
             caveat=caveat_on("Slurm has no record of the command line", flags), unshown=self._signal_of(submission)
         )
@@ -274,17 +281,18 @@ class SlurmResubmitter(Resubmitter):
         options += [Option("--time", (str(round(has.time_s / 60)),))] if has.time_s else []
         submission = Submission(note.folder or "", note.path, [*options, *_export_in(seen)], note.arguments)
         old = {self.key_of(option) for option in self.options_in(note.directives)}
-        if has.gpus and "--gpus" not in {*old, *map(self.key_of, options)}:
+        if lacks_gpu_type := bool(has.gpus) and "--gpus" not in {*old, *map(self.key_of, options)}:
             submission.options.append(Option("--gres", (f"gpu:{has.gpus}",)))
         output = placement.output if placement else None
         is_usual = not output or re.fullmatch(rf"{re.escape(submission.folder)}/slurm-[\d_]+\.out", output)
         if not is_usual and old.isdisjoint(("--output", "--error", "--chdir")):
             likely = self.as_typed(submission)
             raise Unrecoverable("Slurm has forgotten the --output or the --chdir that the job was given", likely)
-        flags = "--time, " * (not has.time_s) + "--constraint, --exclusive, or other option that no tape shows"
+        flags = "--time, " * (not has.time_s) + "--constraint, --exclusive or other rare option"
+        has_choice = not _are_nodes_alike(seen.get("SLURM_JOB_PARTITION"), lacks_gpu_type)
         return self._without_usual(self.not_left_to_script(submission, note.directives))._replace(
             caveat=caveat_on("Slurm has forgotten the job's command line", flags),
-            unshown=["--time", *self._signal_of(submission)],
+            unshown=["--time", *["--constraint"] * has_choice, *self._signal_of(submission)],
         )
 
     def _signal_of(self, submission: Submission) -> list[str]:
@@ -336,6 +344,12 @@ def _answer(*command: str) -> str:
     with contextlib.suppress(Unanswered):
         return "" if (reply := _run(*command)).status else reply.out
     return ""
+
+
+def _are_nodes_alike(partition: str | None, in_gpus_too: bool) -> bool:
+    """Tells whether a partition has one kind of node, so that no --constraint could have chosen among them."""
+    flags = (f"--format=({'%f %G' if in_gpus_too else '%f'})", *([f"--partition={partition}"] if partition else []))
+    return len(set(_answer("sinfo", "--noheader", *flags).splitlines())) == 1
 
 
 def _sacct(job_id: str, *flags: str) -> str:
