@@ -7,11 +7,13 @@ the call's own output. Its formatter and filters go with it, since they may be w
 import contextlib
 import functools
 import io
+import itertools
 import logging
 import os
 import pickle
 import sys
 import zlib
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import cloudpickle
@@ -28,7 +30,7 @@ class _Handler(NamedTuple):
 
 
 class _Logger(NamedTuple):
-    """It `is_a_modules` if it is named after an imported module, which may be what gave it its handlers."""
+    """It `is_a_modules` if it is named after an imported module, which may be what set it up, filters and all."""
 
     name: str
     level: int
@@ -44,24 +46,27 @@ def dump() -> bytes:
     named = [one for one in list(logging.root.manager.loggerDict.values()) if isinstance(one, logging.Logger)]
     loggers = (one for one in named if one.level or one.handlers or one.filters or one.disabled or not one.propagate)
     described = logging.root.manager.disable, tuple(map(_describe, [logging.root, *loggers]))
-    try:
-        return _pickled(*described)
-    except TypeError:  # A filter cannot be hashed.
-        return _pickled.__wrapped__(*described)
+    if not any(_has_foreign_filter(one.name, [one, *one.handlers]) for one in described[1]):  # Its state may change.
+        with contextlib.suppress(TypeError):  # A filter cannot be hashed.
+            return _pickled(*described)
+    return _pickled.__wrapped__(*described)
 
 
 def load(data: bytes) -> None:
-    """Sets up this process's loggers. It leaves the handlers that a module has added, or will add when imported."""
+    """Sets up this process's loggers. A handler that a module has added stays, and gets the caller's filters."""
     disabled_level, loggers = pickle.loads(zlib.decompress(data))
     logging.disable(disabled_level)
     for name, level, propagates, is_disabled, is_a_modules, pickled in loggers:
         logger = logging.getLogger(name)
         logger.setLevel(level)
         logger.propagate, logger.disabled = propagates, is_disabled
-        if pickled and not logger.handlers and not (is_a_modules and name.partition(".")[0] not in sys.modules):
+        if pickled and not (is_a_modules and (logger.handlers or name.partition(".")[0] not in sys.modules)):
             with contextlib.suppress(Exception):  # A call must not fail for the sake of its log.
                 filters, handlers = pickle.loads(pickled)
-                logger.filters, logger.handlers = list(filters), list(map(_make, handlers))
+                for own, described in itertools.product(logger.handlers, handlers):
+                    if described.place == _place_of(own):
+                        own.formatter, own.filters = described.formatter, list(described.filters)
+                logger.filters, logger.handlers = list(filters), logger.handlers or list(map(_make, handlers))
 
 
 def _describe(logger: logging.Logger) -> _Logger:
@@ -75,9 +80,15 @@ def _describe(logger: logging.Logger) -> _Logger:
         else _Handler()
         for one in (*known, *others)
     )
-    is_a_modules = logger.name.partition(".")[0] in sys.modules
     name, filters = logger.name, tuple(logger.filters)
+    is_a_modules = name.partition(".")[0] in sys.modules and not _has_foreign_filter(name, [logger, *handlers])
     return _Logger(name, logger.level, logger.propagate, logger.disabled, is_a_modules, filters, handlers)
+
+
+def _has_foreign_filter(name: str, holders: Iterable[Any]) -> bool:
+    """Tells whether a logger or a handler has a filter from another package than the one that it is named after."""
+    modules = (str(getattr(one, "__module__", "")) for holder in holders for one in holder.filters)
+    return any(module.partition(".")[0] != name.partition(".")[0] for module in modules)
 
 
 def _place_of(handler: logging.Handler) -> str:
