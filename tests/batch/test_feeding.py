@@ -11,9 +11,12 @@ import pytest
 from support import wait_for
 
 import jobtape
+from jobtape._base.errors import StoreUnavailable
 from jobtape._batch.client import make_options
+from jobtape._batch.driver.driver import Driver
 from jobtape._batch.feeding import FedBatch, Step
 from jobtape._batch.private.manifest import BatchOptions, OwnCommand
+from jobtape._jobs.ledger import Ledger
 from jobtape._runner.plan import make_plan
 
 needs_snakemake = pytest.mark.skipif(not importlib.util.find_spec("snakemake"), reason="needs Snakemake")
@@ -52,6 +55,28 @@ def test_an_engine_that_cannot_be_used_fails_only_its_own_steps(batch, monkeypat
     monkeypatch.setenv("PATH", "/bin:/usr/bin")
     assert "bsub" in run(batch, "A", "true", make_options(USUAL, on="lsf"))[1]
     assert run(batch, "B", "true")[1] is None
+
+
+def test_a_refused_step_does_not_run_with_other_options_if_the_store_fails_just_then(batch, monkeypatch):
+    def fail_once(*_):
+        monkeypatch.setattr(Ledger, "halt", halt)
+        raise StoreUnavailable("the store is down")
+
+    halt = Ledger.halt
+    monkeypatch.setattr(Ledger, "halt", fail_once)
+    monkeypatch.setenv("PATH", "/bin:/usr/bin")
+    assert "bsub" in run(batch, "A", "true", make_options(USUAL, on="lsf"))[1]
+    assert not batch._schedule.submissions
+
+
+def test_an_interruption_stops_a_step_that_was_being_placed(batch, monkeypatch):
+    def interrupt_first(driver, *arguments):
+        driver.interrupt("interrupted")
+        want(driver, *arguments)
+
+    want = Driver.want
+    monkeypatch.setattr(Driver, "want", interrupt_first)
+    assert run(batch, "A", "true", make_options(USUAL, cpus=1))[1] == "interrupted"
 
 
 def test_nothing_more_runs_once_the_job_is_stopped(jt, batch):

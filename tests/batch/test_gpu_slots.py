@@ -34,6 +34,12 @@ def bookings(folder, each):
     return GpuBookings(VisibleGpus(list("012"), [CUDA]), each, "j", f"{folder}/batch")
 
 
+def test_a_spool_that_holds_no_lock_keeps_no_task_waiting(tmp_path):
+    alone = bookings(tmp_path / "absent", 2)
+    assert alone.reserve() and alone.assign("a") == {CUDA: "0,1"} and not alone.reserve()
+    alone.release(but=())
+
+
 def test_two_workers_on_one_host_keep_out_of_each_others_way(tmp_path):
     first, second = bookings(tmp_path, 2), bookings(tmp_path, 2)
     assert first.reserve() and first.assign("a") == {CUDA: "0,1"}

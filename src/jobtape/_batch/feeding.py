@@ -163,16 +163,16 @@ class FedBatch:
         number = self._schedule.last_round + 1 if is_new else known
         for task in tasks:
             self._driver.private.put_own_command(task, number, self._unplaced[task].command)
-        refusal = "the job has been stopped" if self._schedule.is_halted(1) else None
+        # A halt comes before its round, or the tasks could run if the store failed in between.
+        if self._schedule.is_halted(1):
+            self._driver.halt(Halt(number, "the job has been stopped", ranges.gather(tasks)))
         try:
             self._driver.want(tasks, options if is_new else None, number)
             self._rounds[encode(options)] = number
         except Refused as error:
             # The tasks have names already, so they join the job all the same, and read as cancelled for this reason.
-            refusal, number = str(error), self._schedule.last_round + 1
+            self._driver.halt(Halt(number, str(error), ranges.gather(tasks)))
             self._driver.want(tasks, self._driver.options(1))
-        if refusal:
-            self._driver.halt(Halt(number, refusal, ranges.gather(tasks)))
 
     def _has_ended(self, task: int) -> bool:
         if self._driver.task_states.states[task] in (PENDING, RUNNING):

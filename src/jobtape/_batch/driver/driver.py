@@ -42,7 +42,7 @@ class Driver(OpenBatch):
         self._host_watch = HostWatch(self)
         self._submitter = Submitter(self, self._launcher, self.task_states, self._host_watch)
         self._woken = threading.Event()
-        self._interruption: Halt | None = None
+        self._interruption: str | None = None
         self._look_at = 0.0
         self._pause_s = _FIRST_PAUSE_S
 
@@ -137,7 +137,7 @@ class Driver(OpenBatch):
 
     def interrupt(self, message: str) -> None:
         """Ends the tasks that run, and starts no more."""
-        self._interruption = Halt(self.schedule.last_round, message, None, Stop(host.user_name(), GRACE_S))
+        self._interruption = message
         self.wake()
 
     def wake(self) -> None:
@@ -172,8 +172,8 @@ class Driver(OpenBatch):
         if self._interruption is None and not self._closer.has_new_end and time.monotonic() < self._look_at:
             return
         cpu_s = time.thread_time()
-        if self._interruption:
-            self.halt(self._interruption)
+        if self._interruption is not None:  # A round may have begun since it came.
+            self.halt(Halt(self.schedule.last_round, self._interruption, None, Stop(host.user_name(), GRACE_S)))
             self._interruption = None
             self._canceller.cancel_all_now()
         self.look()

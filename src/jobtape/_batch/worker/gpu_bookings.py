@@ -1,7 +1,8 @@
 """Gives each task GPUs of its own, although several of a batch's workers may be on one host.
 
 A booking is a locked file in the spool, which its worker deletes when the task has ended. So a file that is there and
-not locked was a killed worker's, and its GPU stays booked for as long as any process of that task lives.
+not locked was a killed worker's, and its GPU stays booked for as long as any process of that task lives. If the
+spool cannot hold a lock, a worker keeps only its own tasks apart, since it would otherwise wait for ever.
 """
 
 import contextlib
@@ -54,11 +55,15 @@ class GpuBookings:
         was_there = os.path.exists(path := self._path(gpu))
         try:
             lock = os.open(path, os.O_RDWR if was_there else os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
-        except OSError:
-            return None
+        except OSError as error:
+            is_contested = isinstance(error, FileNotFoundError if was_there else FileExistsError)
+            return None if is_contested else os.open(os.devnull, os.O_RDONLY)
         with contextlib.suppress(OSError):
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            if os.path.samestat(os.fstat(lock), os.stat(path)) and not (was_there and self._is_in_use(gpu)):
+            if (
+                _take(lock)
+                and os.path.samestat(os.fstat(lock), os.stat(path))
+                and not (was_there and self._is_in_use(gpu))
+            ):
                 return lock
         os.close(lock)
         return None
@@ -71,3 +76,11 @@ class GpuBookings:
             if is_of_job and gpu in environment.get(self._gpus.variables[0], "").split(","):
                 return True
         return False
+
+
+def _take(lock: int) -> bool:
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        return not isinstance(error, BlockingIOError)  # Some file systems have no locks.
+    return True
