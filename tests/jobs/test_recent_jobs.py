@@ -92,6 +92,7 @@ def test_lsf_lists_jobs_that_left_no_tape(jt, lsf, flavour):
     lsf.configure(flavour=flavour)
     taped = bsub(lsf, "taped", f"{sys.executable} -m jobtape run -- false")
     ended(taped)
+    time.sleep(1 - time.time() % 1)  # LSF gives whole seconds, so this one could seem the older.
     early = bsub(lsf, "early --password=hunter2hunter2", "nosuchtool")
     ended(early)
     lsf.forget(early[4:])
@@ -133,7 +134,8 @@ def test_slurm_lists_jobs_that_left_no_tape(jt, slurm_with, has_accounts):
     ended(taped)
     early, held = sbatch("early", "nosuchtool", "--array=1-2"), sbatch("held", "true", "--hold")
     ended(early)
-    assert f"failed and left no tape: {early} (early)" in jt("why", "last").stderr.decode()
+    said = jt("why", "last").stderr.decode()
+    assert f"jobtape why {taped}; and 1 newer job failed and left no tape: {early} (early)" in said
     jt("map", "--job", "batch", "--on", "slurm", "--", "true", ":::", "1")
     assert {job["job"]: job["counts"] for job in jt.json("ls", "--since", since)} == {
         "mine": {"succeeded": 1},

@@ -22,6 +22,7 @@ from webhook import SECRET, Hook
 from jobtape._base.errors import InvalidArgument
 from jobtape._base.settings import NotifyPolicy, Settings
 from jobtape._doctor.notify_checks import check_notify
+from jobtape._format.records import Placement
 from jobtape._jobs.catalog import open_catalog
 from jobtape._jobs.recent_jobs import RecentJob
 from jobtape._notify import events, link, receipts
@@ -129,10 +130,10 @@ def test_a_claim_lapses_when_its_sender_falls_silent(jt):
 
 
 def test_what_a_job_printed_mentions_no_one_and_makes_no_link(jt):
-    said = "@everyone <!channel> <@U1> www.example.org [a](http://127.0.0.1/x) ``` \\x1b[2J"
+    said = "@everyone <!channel> <@U1> <users/all> www.example.org [a](http://127.0.0.1/x) ``` \\x1b[2J"
     jt("run", "--job", "<!here>", "--", *python(f"raise ValueError('{said}')"), status=1)
     title, body, _ = message_about(event_about("<!here>"), "")
-    for active in ("@e", "@U", "<!", "<@", "](", "://", "www.", "``", "\x1b"):
+    for active in ("@e", "@U", "<!", "<@", "<u", "](", "://", "www.", "``", "\x1b"):
         assert active not in title + body
     assert "ValueError: @everyone <!channel>" in body.replace(BREAK, "")
     assert f"On {os.uname().nodename}" in body and body.replace(BREAK, "").endswith("More: jobtape why '<!here>'")
@@ -155,6 +156,12 @@ def test_the_url_is_masked_in_commands_and_in_output(text):
     assert SECRET not in masker.mask_text(text)
     assert masker.undecided_bytes(text[: text.index(SECRET) + 3].encode()) > 3
     assert detection.mask_command(["qsub", "--notify", "job.sh"], {})[-1] == "job.sh"
+
+
+@pytest.mark.parametrize("command", ["run", "map", "wait", "monitor"])
+def test_a_second_url_with_no_flag_of_its_own_is_neither_recorded_nor_quoted(jt, command):
+    said = jt.error(command, "--notify", "x://first", f"x://{SECRET}", "--", "true")
+    assert SECRET not in said and not files_with_secret(jt.folder)
 
 
 def test_a_wrong_setting_is_not_quoted_and_stops_no_job(jt, monkeypatch):
@@ -232,7 +239,7 @@ def test_mail_gets_the_finding_and_doctors_trial(jt, hook):
         server.stop()
     finding, trial = mails
     assert finding["Subject"].endswith("failed") and "trial" in trial["Subject"]
-    assert finding.get_content_type() == "text/plain" and "ValueError: <b>bold" in finding.get_content()
+    assert finding.get_content_type() == "text/plain" and f"ValueError: <{BREAK}b>bold" in finding.get_content()
     hook.status = 403
     checks = list(check_notify([url, hook.url, f"nosuchservice://{SECRET}"], is_sent=True))
     assert [check.level for check in checks] == ["FAILED"] * 3 and SECRET not in str(checks)
@@ -302,7 +309,7 @@ def test_a_batch_whose_driver_has_gone_is_told_of_once_and_again_when_it_fails(j
 
 
 @pytest.mark.slow
-def test_a_slurm_job_sends_its_own_message_before_it_ends(jt, slurm):
+def test_a_slurm_job_sends_its_own_message_before_it_ends_unless_it_is_cancelled(jt, slurm):
     # The testbed has a loopback of its own, so the hook runs there, as a job.
     code = "import webhook, time; hook = webhook.Hook(); print(hook.url, flush=True)\n"
     code += "while not hook.messages: time.sleep(0.05)\nprint(hook.titles[0], flush=True); time.sleep(120)"
@@ -310,8 +317,15 @@ def test_a_slurm_job_sends_its_own_message_before_it_ends(jt, slurm):
     helpers = Path(__file__).parents[1] / "helpers"
     slurm.run("sbatch", "-o", "hook.out", "--wrap", f"PYTHONPATH={helpers} {sys.executable} hook.py")
     (url,) = wait_for(lambda: Path("hook.out").exists() and Path("hook.out").read_text().splitlines(), 60)
-    script = f"no_proxy=127.0.0.1 {JOBTAPE} run --notify {url} -- nosuchtool"
-    job = slurm.run("sbatch", "--parsable", "-J", "fit", "--wrap", script).strip()
+    run = f"{JOBTAPE} run --notify {url} --"
+    for launcher in ("", "srun"):
+        script = f"export no_proxy=127.0.0.1; trap : TERM; {launcher} {run} sh -c 'touch up{launcher}; exec sleep 99'"
+        job = slurm.run("sbatch", "--parsable", "--wrap", script).strip()
+        wait_for(Path(f"up{launcher}").exists, 60)
+        jt("ls")  # It stores a verdict that has none of Slurm's lines.
+        slurm.run("scancel", job)
+        wait_for(lambda job=job: not slurm.run("squeue", "-h", "-j", job), 90)
+    job = slurm.run("sbatch", "--parsable", "-J", "fit", "--wrap", f"no_proxy=127.0.0.1 {run} nosuchtool").strip()
     wait_for(lambda: not slurm.run("squeue", "-h", "-j", job), 90)
     assert Path("hook.out").read_text().splitlines()[1:] == [f"slurm-{job} (fit) failed"]
     assert receipts.claim(open_catalog(None, None), url, event_about(f"slurm-{job}")) is None
@@ -329,7 +343,7 @@ def test_beside_a_monitor_a_schedulers_job_does_not_wait_for_the_service(jt, hoo
     assert not link.is_monitored(location, NotifyPolicy((hook.url,), True))
     assert not link.is_monitored(location, NotifyPolicy((hook.url, "x://other"), False))
     record("bad", state="failed")
-    monkeypatch.setattr(link, "find_placement", lambda _: "a job")
+    monkeypatch.setattr(link, "find_placement", lambda _: Placement("slurm", "5"))
     monkeypatch.setattr(link, "SERVICE_GRACE_S", 40)
     began = time.monotonic()
     link.NotifierLink(link.Order(location, "", policy, "bad")).let_go()

@@ -4,6 +4,7 @@ import contextlib
 import gc
 import importlib
 import os
+import re
 import signal
 import sys
 from collections.abc import Sequence
@@ -155,7 +156,7 @@ def _describe_unknown_command(name: str, known: Sequence[str]) -> str:
 
 def _describe_usage_error(error: click.UsageError) -> str:
     """Returns one line about a usage error, with the likely fix."""
-    said = error.format_message().rstrip(".")
+    said = re.sub(r"(?<=://)[^\s']*[^\s').]", "…", error.format_message().rstrip("."))  # A stray URL may be a secret.
     said = said[:1].lower() + said[1:]
     if (context := error.ctx) is None:
         return said

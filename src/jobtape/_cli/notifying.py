@@ -5,6 +5,7 @@ A command's function never gets their values, so they cannot reach a plan, a man
 
 import contextlib
 import os
+import re
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
@@ -34,6 +35,9 @@ def read_policy(is_passed_on: bool = False) -> NotifyPolicy | None:
     A flag that cannot work is refused. A setting that cannot work is only mentioned, since it must not stop a job.
     """
     context = click.get_current_context()
+    words = context.params.get("refs") or (context.params.get("command") or context.params.get("words") or ())[:1]
+    if context.meta.get("notify") and any(re.match(r"\w+://", word) for word in words):  # A tape would have it.
+        raise InvalidArgument("--notify takes one URL; repeat it for each, or put them all in one pair of quotes")
     if "policy" not in context.meta:
         context.meta["policy"] = _checked_policy(context.meta.get("notify"), context.meta.get("notify_on"))
     if not is_passed_on:

@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeVar
 
 from msgspec.structs import replace
 
-from jobtape._base.errors import NotFound
+from jobtape._base.errors import InvalidArgument, NotFound
 from jobtape._base.units import MIB, count_of
 from jobtape._diagnosis import tapes
 from jobtape._diagnosis.evidence import UNKNOWN, AttemptEvidence
@@ -22,6 +22,7 @@ from jobtape._jobs.job import StoredJob, assemble
 from jobtape._jobs.recent_jobs import FAILING, RecentJob, SchedulerLists, jobs_since, recent_job_json, state_of
 from jobtape._jobs.stacks import stalls_in
 from jobtape._jobs.summaries import last_seen_us
+from jobtape._schedulers.interface import JobInfo
 
 T = TypeVar("T")
 
@@ -164,9 +165,13 @@ def _recorded(job: StoredJob, effort: Effort, store_flag: str) -> list[AttemptEv
 def _unrecorded(job: RecentJob, effort: Effort, stack: contextlib.ExitStack) -> list[AttemptEvidence]:
     from jobtape._diagnosis.scheduler_jobs import unrecorded_attempt
 
+    def attempt_of(info: JobInfo) -> AttemptEvidence:
+        with contextlib.suppress(InvalidArgument):  # One unreadable file must not cost a list or a message.
+            return unrecorded_attempt(job.scheduler, info, stack if effort.reads_files else None)
+        return unrecorded_attempt(job.scheduler, info, None)
+
     failed = [info for info in job.elements if state_of(info.report) in FAILING]
-    files = stack if effort.reads_files else None
-    return [unrecorded_attempt(job.scheduler, info, files) for info in _sample(failed, effort.tasks)]
+    return list(map(attempt_of, _sample(failed, effort.tasks)))
 
 
 def _sample(failures: Sequence[T], most: int) -> list[T]:

@@ -16,7 +16,7 @@ from jobtape._format.states import AttemptFacts, JobStatus, TaskFacts
 from jobtape._jobs import summaries
 from jobtape._jobs.catalog import Catalog
 from jobtape._jobs.job import StoredJob
-from jobtape._jobs.verdict_pages import label_of, plain_placement
+from jobtape._jobs.verdict_pages import element_of, label_of, plain_placement
 from jobtape._schedulers import engine_named, scheduler_named, schedulers_with_history
 from jobtape._schedulers.interface import DEADLINE_S, Engine, JobInfo
 from jobtape._store.backends.interface import StoreMissing
@@ -92,7 +92,7 @@ def recent_job_json(job: RecentJob) -> dict[str, object]:
         "start_time": summaries.rfc3339(job.start_us),
         "counts": job.status.counts,
         "no_driver": False,
-        "confirmed": True,
+        "confirmed": job.status.is_confirmed,
         "reason": None,
     }
     own = summaries.job_json(job.stored) if job.stored else listed
@@ -119,24 +119,28 @@ class SchedulerLists:
         self._used |= new
         return any((engine := self._engines.get(name)) and not engine.seems_set_up() for name in new)
 
-    def since(self, time_us: int) -> list[RecentJob]:
-        """Returns the jobs that had not ended by a time, less the launches of jobtape's own batches."""
+    def since(self, time_us: int, is_whole: bool = False) -> list[RecentJob]:
+        """Returns the jobs that had not ended by a time, less the launches of jobtape's own batches.
+
+        An array has the elements that ended before then only if it `is_whole`, which may take another question.
+        """
         self.is_complete = True
         found = collections.defaultdict(list)
         for scheduler in schedulers_with_history():
-            for info in self._ask(scheduler.name, time_us):
-                if not re.fullmatch(_OWN_LAUNCH, info.name):
-                    found[scheduler.name, info.id].append(info)
+            for info in self._ask(scheduler.name, time_us, is_whole):
+                found[scheduler.name, info.id].append(info)
         jobs = (listed_job(scheduler, elements) for (scheduler, _), elements in found.items())
         return [job for job in jobs if _reaches(job, time_us)]
 
-    def _ask(self, name: str, time_us: int) -> list[JobInfo]:
+    def _ask(self, name: str, time_us: int, is_whole: bool) -> list[JobInfo]:
         try:
             if name not in self._engines:
                 self._engines[name] = engine_named(name, self._deadline_s)
             if not (engine := self._engines[name]) or not (name in self._used or engine.seems_set_up()):
                 return []
-            jobs, gap = engine.jobs_since(time_us)
+            listed, gap = engine.jobs_since(time_us)
+            jobs = [info for info in listed if not re.fullmatch(_OWN_LAUNCH, info.name)]
+            jobs += _earlier_elements(engine, jobs, time_us) if is_whole else []
         except Refused:  # This host has no such scheduler.
             jobs, gap, self._engines[name] = [], None, None
         except Error as error:
@@ -147,10 +151,20 @@ class SchedulerLists:
         return jobs
 
 
+def _earlier_elements(engine: Engine, listed: list[JobInfo], time_us: int) -> list[JobInfo]:
+    """Returns what a list lacks of the arrays that are older than its time. Those elements may be the failed ones."""
+    going = (one for one in listed if one.array_index is not None and (one.report.end_us or time_us) >= time_us)
+    ids = {one.id for one in going if (one.report.submit_us or 0) < time_us}
+    known = {(one.id, one.array_index) for one in listed}
+    found = engine.inquire(sorted(ids)) if ids else []
+    return [one for one in found if one.id in ids and (one.id, one.array_index) not in known]
+
+
 def jobs_since(catalog: Catalog, time_us: int, lists: SchedulerLists | None) -> list[RecentJob]:
     """Returns the user's jobs that had not ended by a time, newest first. An export's are all its own."""
     is_export = catalog.location.is_export
-    listed = lists.since(time_us) if lists and not is_export else []  # A job's tapes come before its end is listed.
+    # The lists come first, since a job's tapes come before its end is listed.
+    listed = lists.since(time_us, is_whole=True) if lists and not is_export else []
     first_us = min([time_us, *(job.start_us for job in listed)])  # A script may run on for long after its last tape.
     try:
         recorded = list(catalog.recorded_jobs_since(first_us, None if is_export else host.user_name(), is_skimmed=True))
@@ -160,13 +174,16 @@ def jobs_since(catalog: Catalog, time_us: int, lists: SchedulerLists | None) -> 
         lists.notify(str(error))
         recorded = []
     if lists and lists.expect(recorded):
-        listed = lists.since(time_us)
+        listed = lists.since(time_us, is_whole=True)
     ids = {(job.scheduler, job.elements[0].id) for job in listed}
     return joined(catalog, [job for job in recorded if _may_reach(job, time_us, ids)], listed, time_us)
 
 
 def newer_failures(catalog: Catalog, last: StoredJob | None) -> str | None:
-    """Names the jobs that failed and left no tape since the `last` recorded one began, or else in the last day."""
+    """Names the jobs that failed and left no tape since the `last` recorded one began, or else in the last day.
+
+    It also names the script that `last` ran in, if that failed where no tape shows it.
+    """
     if catalog.location.is_export:
         return None
     lists, since_us = SchedulerLists(lambda _: None, _ASIDE_DEADLINE_S), now_us() - 86400 * SECOND_US
@@ -177,15 +194,20 @@ def newer_failures(catalog: Catalog, last: StoredJob | None) -> str | None:
     from jobtape._schedulers import commands
 
     with commands.within(_ASIDE_DEADLINE_S):
-        newer = [job for job in lists.since(since_us) if job.failures and job.spans_us and job.start_us >= since_us]
+        failed = [job for job in lists.since(since_us) if job.failures and job.spans_us]
+    own = {label_of((*one[:2], None)) for tape in (last.tapes if last else ()) if (one := element_of(tape.start))}
+    newer = [job for job in failed if job.start_us >= since_us or job.name in own]
     if newer and last:
         newer = unrecorded(newer, [last, *catalog.recorded_jobs_since(since_us, host.user_name(), is_skimmed=True)])
-    if not newer:
-        return None
+    script = next((job.name for job in newer if job.name in own), None)
+    aside = script and f"its script failed outside what was recorded; to see why: jobtape why {script}"
+    if not (newer := [job for job in newer if job.name not in own]):
+        return aside
     newer.sort(key=lambda job: job.start_us, reverse=True)
     names = ", ".join(f"{job.name} ({job.title})" for job in newer[:_JOBS_NAMED]) + ", …" * (len(newer) > _JOBS_NAMED)
     count = count_of(len(newer), "newer job" if last else "job")
-    return f"{count} failed and left no tape: {names}; to see why: jobtape why {newer[0].name}"
+    note = f"{count} failed and left no tape: {names}; to see why: jobtape why {newer[0].name}"
+    return f"{aside}; and {note}" if aside else note
 
 
 def joined(catalog: Catalog, recorded: list[StoredJob], listed: list[RecentJob], time_us: int) -> list[RecentJob]:
@@ -226,7 +248,9 @@ def listed_job(scheduler: str, elements: list[JobInfo]) -> RecentJob:
     reports = [info.report for info in elements]
     counts = collections.Counter(map(state_of, reports))
     alike = [(TaskFacts([AttemptFacts(None, state)], is_queued=state == PENDING), counts[state]) for state in STATES]
-    status = states.job_status((), None, [one for one in alike if one[1]])
+    # No list has an array's size, and the scheduler may have forgotten an element that failed.
+    is_in_doubt = elements[0].array_index is not None and counts.keys() == {SUCCEEDED}
+    status = states.job_status((), None, [one for one in alike if one[1]], is_in_doubt=is_in_doubt)
     times = ((one.start_us, one.end_us if one.phase == ENDED else now_us()) for one in reports if one.phase != QUEUED)
     spans_us = [(start or end, end) for start, end in times if end]
     starts_us = [start for start, _ in spans_us] or [one.submit_us or now_us() for one in reports]

@@ -8,6 +8,7 @@ import hashlib
 import os
 import select
 import time
+from pathlib import Path
 
 import msgspec
 
@@ -16,7 +17,7 @@ from jobtape._base.text import say
 from jobtape._format import keys
 from jobtape._format.records import Start
 from jobtape._schedulers.placement import find_placement
-from jobtape._system import descriptors, own_processes
+from jobtape._system import descriptors, host, own_processes
 
 SENDING = b"\0"
 """What a notifier writes when it waits only for a service. Any other output is a complaint for the user."""
@@ -25,6 +26,7 @@ SERVICE_GRACE_S = 2.0
 
 _PREPARES_WITHIN_S = 10.0
 _PULSE_LASTS_S = 30.0
+_NOT_SENT_YET = "the message has not gone yet; `jobtape monitor` sends it if this job ends first"
 
 
 class Order(msgspec.Struct, frozen=True):
@@ -78,25 +80,41 @@ class NotifierLink:
         """Has the notifier look at the job now, and leaves it to go on alone.
 
         A scheduler or a container kills it once this process has gone, so there it first gets a moment to send,
-        unless a monitor is running that will.
+        unless a monitor is running that will, or an earlier step of the same job has waited in vain.
         """
         if not self._fds:
             return
         with contextlib.suppress(OSError):
             os.write(self._orders, b"\n")  # A forked child of ours may hold the pipe open.
-        is_doomed = find_placement(os.environ) is not None or os.getpid() == 1
-        waits = is_doomed and not is_monitored(self._order.location, self._order.policy)
-        said = self._read(_PREPARES_WITHIN_S if waits else 0)
-        if waits and said and not said.strip(SENDING):
-            said = self._read(SERVICE_GRACE_S)
+        place, order = find_placement(os.environ), self._order
+        waits = (place or os.getpid() == 1) and not is_monitored(order.location, order.policy)
+        # The note has the last job that waited in vain on this host.
+        note = Path(state_path("monitor", f"{keys.key_of(os.uname().nodename)}.waited"))
+        job = str([place and (place.job_id, place.array_index, place.restarts), *map(tag_of, order.policy.urls)])
+        waits = waits and not (place and host.read_text(str(note)) == job)
+        said = self._wait(note, job) if waits else self._read(0) or b""
         if complaint := said.replace(SENDING, b"").decode(errors="replace").partition("\n")[0]:
             say(complaint)
         self._close(*self._fds)
 
-    def _read(self, timeout_s: float) -> bytes:
+    def _wait(self, note: Path, job: str) -> bytes:
+        """Returns what the notifier says until it has tried each service, or its time is up."""
+        said, until = b"", time.monotonic() + _PREPARES_WITHIN_S
+        while more := self._read(until - time.monotonic()):
+            said += more
+            until = time.monotonic() + SERVICE_GRACE_S if SENDING in more else until
+        if more is not None or not (said or self._order.has_failed):  # A success may only have awaited other ranks.
+            return said
+        with contextlib.suppress(OSError):
+            os.makedirs(note.parent, 0o700, exist_ok=True)
+            note.write_text(job)
+        return said + _NOT_SENT_YET.encode() * (SENDING in said)
+
+    def _read(self, timeout_s: float) -> bytes | None:
+        """Returns None if nothing comes in time, and no bytes at the end."""
         poll = select.poll()
         poll.register(self._replies, select.POLLIN)
-        return os.read(self._replies, 4096) if poll.poll(timeout_s * 1000) else b""
+        return os.read(self._replies, 4096) if poll.poll(max(0, timeout_s) * 1000) else None
 
     def _close(self, *fds: int) -> None:
         for fd in fds:

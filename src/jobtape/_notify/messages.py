@@ -20,8 +20,8 @@ from jobtape._secrets import detection
 _FINDINGS_TOLD, _HOSTS_NAMED = 3, 8
 _TITLE_CHARS, _NAME_CHARS, _LINE_CHARS = 100, 40, 240
 BREAK = "\u200b"  # It is a space of no width.
-# Chat services act on @all, <!channel>, <#room>, [text](target), `code` fences and bare URLs, even in plain text.
-_ACTIVE = re.compile(r"@(?=\S)|<(?=[!@#/]|\w+[:|])|\](?=\()|:(?=//)|`(?=`)|&(?=#?\w+;)|(?i:\bwww)(?=\.)")
+# Chat services act on @all, <!channel>, <users/all>, [text](target), `code` fences and bare URLs, even in plain text.
+_ACTIVE = re.compile(r"[@<](?=\S)|\](?=\()|:(?=//)|`(?=`)|&(?=#?\w+;)|(?i:\bwww)(?=\.)")
 
 
 class Message(NamedTuple):
@@ -55,7 +55,8 @@ def message_about(event: Event, store_flag: str) -> Message:
     label, command = ("Carry on", "wait") if kind == STRANDED else ("More", "why" if event.is_trouble else "logs")
     command = command if job.stored else "why"
     more = f"{label}: jobtape {command} {_inert(shlex.quote(job.name), 4 * _LINE_CHARS)}{store_flag}"
-    title = f"{_inert(job.name, _TITLE_CHARS)} ({_inert(job.title, _NAME_CHARS)}) {_verb(event, kind)}"
+    aside = job.title and f" ({_inert(job.title, _NAME_CHARS)})"
+    title = f"{_inert(job.name, _TITLE_CHARS)}{aside} {_verb(event, kind)}"
     return Message(title, "\n".join([*(_inert(line, _LINE_CHARS) for line in lines), more]), kind)
 
 
@@ -72,6 +73,8 @@ def _verb(event: Event, kind: str) -> str:
         is_scheduled = any(plain_placement(tape.start) for tape in stored.tapes)
         if stored.doubt or (is_scheduled and not any(map(is_script, stored.tapes))):
             return "succeeded, as far as it is recorded"
+    if kind == SUCCEEDED and not stored and not event.job.status.is_confirmed:
+        return "succeeded, as far as its scheduler lists it"
     if kind == FAILED and event.job.status.state == LOST:
         return "was lost"
     return {HUNG: "hangs", STRANDED: "has no driver", CANCELLED: "was cancelled"}.get(kind, kind)

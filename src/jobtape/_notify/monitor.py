@@ -58,7 +58,7 @@ class Monitor:
         self._open_keys: set[str] = set()
         self._entries: set[RecentEntry] = set()
         self._ended: set[tuple[str, int]] = set()
-        self._told: set[tuple[str, str, int]] = set()
+        self._told: set[tuple[str, str, int, int]] = set()
         self._polled_us = self._full_pass_us = 0
 
     def run(self) -> NoReturn:
@@ -90,7 +90,7 @@ class Monitor:
         self._entries, self._polled_us = entries, began_us
         self._open_keys = {job.stored.key for job in jobs if job.stored and not job.status.is_settled}
         events = {
-            (event.job_key, event.kind, event.began_us): event
+            (event.job_key, event.kind, event.began_us, job.failures): event
             for job in sorted(jobs, key=lambda job: job.end_us)
             if (event := event_of(job, self._policy.tells_of_end))
         }
@@ -102,6 +102,7 @@ class Monitor:
             self._save()
 
     def _full_pass(self, began_us: int) -> list[RecentJob]:
+        self._full_pass_us = 0  # If the store fails us, the pass is still due.
         if self._since_us is None:
             self._since_us = self._first_us()
         jobs = jobs_since(self._catalog, self._since_us, self._lists)
@@ -111,11 +112,12 @@ class Monitor:
         return jobs
 
     def _has_listed_news(self) -> bool:
-        """Tells whether a scheduler lists a newly ended job that may be worth a message."""
-        listed = self._lists.since(self._polled_us - _ENDS_LATE_BY_US)
-        wanted = (job for job in listed if job.status.is_settled and (job.failures or self._policy.tells_of_end))
-        before, self._ended = self._ended, {(job.name, job.end_us if job.spans_us else 0) for job in wanted}
-        return not self._ended <= before
+        """Tells whether a scheduler lists something new that may be worth a message, or answers after a silence."""
+        was_complete, listed = self._lists.is_complete, self._lists.since(self._polled_us - _ENDS_LATE_BY_US)
+        wanted = (job for job in listed if event_of(job, self._policy.tells_of_end))
+        ended = {(job.name, job.end_us if job.spans_us and job.status.is_settled else 0) for job in wanted}
+        before, self._ended = self._ended, ended
+        return not ended <= before or (self._lists.is_complete and not was_complete)
 
     def _entries_since(self, time_us: int) -> list[RecentEntry]:
         return list(itertools.takewhile(lambda one: one.time_us >= time_us, self._catalog.recent(host.user_name())))

@@ -16,6 +16,7 @@ from jobtape._base.units import SECOND_US, now_us
 from jobtape._format import keys, records
 from jobtape._format.records import CANCELLED, FAILED, HUNG, SUCCEEDED, Record, Time
 from jobtape._jobs.catalog import Catalog
+from jobtape._jobs.verdict_pages import plain_placement
 from jobtape._notify.events import Event
 from jobtape._notify.link import SERVICE_GRACE_S, tag_of
 from jobtape._store.backends.connect import create_if_absent
@@ -37,15 +38,19 @@ class Receipt(Record, frozen=True):
     began_us: Time
     until_us: Time
     sender: Process
+    failures: int = 0
 
     def covers(self, event: Event) -> bool:
         """A message about a failure or a hang stands for any other kind too, except a success.
 
-        A cancel may show as a failure, so it stands for the failures that it has already been asked about.
+        A cancel may show as a failure, so it stands for the `failures` that it has already been asked about.
         """
+        if max(event.began_us, event.job.end_us) < self.began_us:  # It has waited until after a later run was told of.
+            return True
         if self.kind == CANCELLED and event.kind == FAILED:
-            return event.began_us == self.began_us
-        kinds = (SUCCEEDED,) if event.kind == SUCCEEDED else (FAILED, HUNG, event.kind)
+            return event.began_us == self.began_us and event.job.failures <= self.failures
+        kinds = [event.kind] if event.kind == SUCCEEDED else [event.kind, FAILED, HUNG]
+        kinds += [FAILED] * (not event.job.status.is_confirmed)  # Its scheduler may just have forgotten the failure.
         return self.kind in kinds and event.began_us <= self.until_us
 
 
@@ -54,9 +59,10 @@ class Busy(Exception):
 
 
 class Claim:
-    """The right to send one message. It lapses unless it is renewed."""
+    """The right to send one message. It lapses unless it is renewed. If it `follows_cancel`, no cancel is news."""
 
-    def __init__(self, catalog: Catalog, key: str, receipt: Receipt) -> None:
+    def __init__(self, catalog: Catalog, key: str, receipt: Receipt, follows_cancel: bool) -> None:
+        self.follows_cancel = follows_cancel
         self._backend, self._key, self._receipt = catalog.backend, key, receipt
 
     def renew(self) -> None:
@@ -83,10 +89,18 @@ def claim(catalog: Catalog, url: str, event: Event) -> Claim | None:
             raise Busy
     key = keys.receipt(user, event.job_key, tag, keys.parse_receipt(entry.key)[1] + 1 if entry else 1)
     until_us = max([now_us(), *(start for start, _ in event.job.spans_us)])  # A node's clock may be ahead of ours.
-    receipt = Receipt(SENDING, event.kind, event.began_us, until_us, host.identify(os.getpid()))
+    receipt = Receipt(SENDING, event.kind, event.began_us, until_us, host.identify(os.getpid()), _judged(event))
     if not backend.create(key, records.encode(receipt)):
         raise Busy
-    return Claim(catalog, key, receipt)
+    is_after_cancel = last and last.state == SENT and last.covers(event._replace(kind=CANCELLED))
+    return Claim(catalog, key, receipt, bool(is_after_cancel))
+
+
+def _judged(event: Event) -> int:
+    """Counts the failures that can be judged for good. What looks like a cancel inside a job may prove to be none."""
+    tapes = event.job.stored.newest if event.job.stored else []
+    unsure = (one for one in tapes if one.state == FAILED and plain_placement(one.start) and not one.scheduler_end)
+    return event.job.failures - sum(1 for _ in unsure)
 
 
 def is_in_hand(catalog: Catalog, url: str, event: Event) -> bool:

@@ -107,7 +107,7 @@ class Sender:
         with _holding(claim):
             with self._preparing:  # Neither a job's tapes nor Apprise's loading may be shared by threads.
                 message = message_about(event, self._store_flag)
-                is_wanted = message.kind != CANCELLED or self._policy.tells_of_end
+                is_wanted = message.kind != CANCELLED or (self._policy.tells_of_end and not claim.follows_cancel)
                 service = destination.service if is_wanted else None
             if service:
                 self.on_sending()
