@@ -141,7 +141,7 @@ class PipedTape:
 
     def _begin(self, plan: Plan, theirs: int, targets: list[int]) -> tuple[Start, dict[int, int]]:
         try:
-            _shared.ask_supervisor(CaptureRequest(plan, os.getpid(), sum(os.times()[:4])), [theirs, *targets])
+            _shared.ask_supervisor(CaptureRequest(plan, os.getpid()), [theirs, *targets])
         finally:
             os.close(theirs)
         answer, fds = next_reply(self._channel)

@@ -118,6 +118,7 @@ class Start(Record, frozen=True):
     order_us: Count | None = None
     commit: str | None = None
     script: JobScript | None = None
+    secret_names: list[str] = []
 
     @property
     def order(self) -> str:

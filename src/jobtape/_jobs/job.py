@@ -141,7 +141,7 @@ class StoredJob(NamedTuple):
         """The record that says who began the job, and when."""
         if self.ledger and self.ledger.batch:
             return self.ledger.batch
-        return min((tape.start for tape in self.tapes), key=lambda start: start.id)
+        return min((tape.start for tape in self.tapes), key=lambda start: (start.time_us, not start.command))
 
     @property
     def status(self) -> JobStatus:

@@ -127,6 +127,7 @@ def missing(
     recorded_names = {tape.task_name for tape in job.tapes if not is_placeholder(tape)}
     in_memory = []
     is_secret = any(_had_unknown_secret(one.script) for one in verdicts.reruns)
+    is_secret |= any(name not in os.environ for tape in job.tapes for name in tape.start.secret_names)
     for element, files in outputs.items():
         paths = () if is_secret else files
         verdict, sibling = verdicts.runs_of(element)[0], siblings.get(element[:2])
@@ -229,7 +230,9 @@ def make_placeholder(
         placement=Placement(verdict.scheduler, verdict.job_id, None, verdict.array_index, restarts=report.restarts),
     )
     outcome = replace(outcome, time_us=max(outcome.time_us, began_us))
-    masker = Masker([*detection.values_to_mask([], os.environ), *secrets, *_secrets_passed_through(tapes, output)])
+    # This process may lack the job's variables, as under cron.
+    found = (*_secrets_passed_through(tapes, output), *detection.key_like_words(output))
+    masker = Masker([*detection.values_to_mask([], os.environ), *secrets, *found])
     return make_short_tape(start, outcome, {names.STDERR: Frame(0, output, [(0, began_us)])} if output else {}, masker)
 
 

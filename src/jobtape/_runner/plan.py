@@ -131,6 +131,8 @@ def make_plan(
     # A job with a name of its own goes by its tapes, and a tape inside another leaves any doubt to that one.
     default_job = names.default_job(program, placement)
     is_alone = job is None and not os.environ.get(host.REF_VARIABLE, "").startswith(f"{default_job}/")
+    script, written_secrets = note_script(placement) if placement else (None, ())
+    secrets = tuple(dict.fromkeys([*detection.values_to_mask(command, os.environ), *written_secrets]))
     start = Start(
         id=attempt_id,
         job=default_job if job is None else names.check_name("job", job),
@@ -147,14 +149,15 @@ def make_plan(
         environment=detection.useful_environment(os.environ, JOB_VARIABLE_PREFIXES),
         commit=git.commit_at(_working_folder()),
         awaits_ready=ready is not None,
-        script=note_script(placement) if placement else None,
+        script=script,
+        secret_names=detection.disguised_names(secrets, os.environ) if placement else [],
         doubt=scheduler_named(placement.scheduler).doubt(is_command) if placement and is_alone else None,
     )
     inputs = parse_inputs(as_pairs(options.get("input")), as_pairs(options.get("archive")))
     limits, echo = settings.limits(), options.get("echo")
     if echo is None and not options.get("quiet") and is_served_log(2 if options.get("no_stdout") else 1):
         echo = limits.segment_bytes
-    to_mask = None if options.get("mask") is False else detection.values_to_mask(command, os.environ)
+    to_mask = None if options.get("mask") is False else secrets
     return Plan(
         RecordingConfig(start, settings.location(), limits, ready_pattern=ready, watch=watch, secrets=to_mask),
         is_new_job=job is None and placement is None,
@@ -260,7 +263,6 @@ class CaptureRequest(Message, frozen=True):
 
     plan: Plan
     pid: int
-    cpu_s: float
 
 
 class ReleaseRequest(Message, frozen=True):

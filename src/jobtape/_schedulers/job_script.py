@@ -8,7 +8,7 @@ import itertools
 import os
 import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from jobtape._base.errors import InvalidArgument
 from jobtape._base.settings import Settings
@@ -31,12 +31,12 @@ _OF_ANY_JOB = (
 )
 
 
-def note_script(placement: Placement) -> JobScript | None:
-    """Describes the script that this process was started by, if that is on this host."""
+def note_script(placement: Placement) -> tuple[JobScript | None, Sequence[bytes]]:
+    """Describes the script that this process was started by, if that is on this host, and returns its secrets."""
     scheduler = scheduler_named(placement.scheduler)
     found = _script_process(scheduler.script_copy_pattern) if scheduler.script_copy_pattern else None
     if not found or not (text := read_script(found[0])):
-        return None
+        return None, ()
     _, arguments, environment = found
     folder, options = os.environ.get(scheduler.submit_folder_variable), scheduler.options_of_job(os.environ)
     # Only an array's first element lists the folder, since a shared file system would feel a thousand doing so.
@@ -50,7 +50,7 @@ def note_script(placement: Placement) -> JobScript | None:
         for name, value in (environment or {}).items()
         if not (value[:1] == "/" and re.search(own_id, value))
     }
-    return JobScript(
+    note = JobScript(
         digest_of(text),
         folder and storable(folder),
         path and storable(path),
@@ -59,6 +59,7 @@ def note_script(placement: Placement) -> JobScript | None:
         None if environment is None else checks_of(text, scheduler, given),
         options and detection.mask_command(options, os.environ),
     )
+    return note, detection.secrets_in_script(text)
 
 
 def read_script(path: str) -> str | None:
@@ -175,7 +176,6 @@ def _script_process(pattern: str) -> tuple[str, list[str] | None, Environment | 
     while pid > 1 and (process := host.look_up(pid)):
         words = host.read_text(f"/proc/{pid}/cmdline").split("\0")[:-1]
         if (at := next((at for at, word in enumerate(words) if re.fullmatch(pattern, word)), None)) is not None:
-            entries = (entry.partition("=") for entry in host.read_text(f"/proc/{pid}/environ").split("\0"))
-            return words[at], words[at + 1 :], {name: value for name, _, value in entries if name} or None
+            return words[at], words[at + 1 :], host.environment_of(pid) or None
         pid = process.parent
     return next(((value, None, None) for value in os.environ.values() if re.fullmatch(pattern, value)), None)

@@ -99,6 +99,14 @@ def hidden_values(texts: Iterable[str], masked_texts: Iterable[str]) -> list[byt
     return list(_as_printed(part for part in parts if _is_distinctive(part)))
 
 
+def secrets_in_script(script: str) -> list[bytes]:
+    """Returns the secrets that a shell script spells out for variables and flags, in each form that output may hold."""
+    lines = "\n".join(filter(_may_hold_secret, script.splitlines()))
+    given = re.findall(rf"(?<![\w-])(\w++(?==)|--[\w-]++)(?=[= ]{_VALUE})", lines) if lines else []
+    literals = ((name, value.strip("\"'")) for name, value in given if not re.match('"?[$`-]', value))
+    return [secret for name, value in literals for secret in values_to_mask([], {name: value})]
+
+
 def secrets_in_setup(script: str) -> list[bytes]:
     """Returns the secrets in the shell lines that set a job up, in each form that output may hold."""
     return [*values_to_mask(["-c", script], {}), *_random_words(script)]
@@ -107,6 +115,26 @@ def secrets_in_setup(script: str) -> list[bytes]:
 def _random_words(script: str) -> list[bytes]:
     """Returns the values that a script assigns and that look like keys, whatever their names."""
     return list(_as_printed(word for word in re.findall(r"""=["']?([\w+/=-]+)""", script) if _looks_random(word)))
+
+
+def key_like_words(text: bytes) -> set[bytes]:
+    """Returns the words that may be keys, for a text whose secrets are not known. Hashes are among them.
+
+    A key goes from digits back to letters, as a name with a number at its end does not.
+    """
+    words = set(re.findall(rb"[A-Za-z0-9]{12,}", text))
+    return {word for word in words if len(re.findall(rb"\d[A-Za-z]", word)) >= (1 if len(word) >= 20 else 2)}
+
+
+def disguised_names(secrets: Iterable[bytes], environment: Mapping[str, str]) -> list[str]:
+    """Returns the variables that hold a secret which only its value could find, since it does not look like a key."""
+
+    def shows_itself(secret: bytes) -> bool:
+        left = Masker(tuple(key_like_words(secret))).mask(secret).replace(b"*", b"")
+        return len(left) < _MIN_SECRET_CHARS or any(Masker(()).find(secret))
+
+    disguised = [os.fsdecode(secret) for secret in secrets if not shows_itself(secret)]
+    return sorted(storable(name) for name, value in environment.items() if any(one in value for one in disguised))
 
 
 def own_masker() -> Masker:
