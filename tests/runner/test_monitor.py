@@ -73,6 +73,15 @@ class TestSamples:
         subprocess.run(python(code + "    while time.process_time() < end_s: pass\nchild.kill()"), check=True)
         assert 0.12 <= jt.attempt("j")["cpu_seconds"] < 0.4
 
+    def test_a_later_capture_counts_a_child_that_an_earlier_one_saw(self, jt):
+        child = python("import time\ninput()\nwhile time.process_time() < 0.4: pass\nprint(flush=True); input()")
+        code = f"import jobtape, subprocess\nchild = subprocess.Popen({child}, stdin=-1, stdout=-1, bufsize=0)\n"
+        code += "with jobtape.capture(job='first'): pass\nwith jobtape.capture(job='j'):\n"
+        subprocess.run(
+            python(code + "    child.stdin.write(b'\\n'); child.stdout.readline()\nchild.kill()"), check=True
+        )
+        assert jt.attempt("j")["cpu_seconds"] >= 0.25
+
     @needs_linux
     def test_job_outlives_the_removal_of_jobtape(self, jt):
         shutil.copytree(Path(jobtape.__file__).parent, "copy/jobtape")

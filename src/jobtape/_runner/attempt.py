@@ -135,10 +135,10 @@ class Attempt:
         else:
             self._spawn()
 
-    def adopt(self, process: host.Process) -> None:
-        """Samples a process that is running already, and ends it if the attempt is stopped."""
+    def adopt(self, process: host.Process, tree: ProcessTree) -> None:
+        """Samples the tree of a process that is running already, and ends that process if the attempt is stopped."""
         self._adopted = process
-        self.record().monitor.start(ProcessTree([process]), is_adopted=True)
+        self.record().monitor.start(tree, is_adopted=True)
         self._watch_for_stalls()
 
     def record(self) -> Recording:

@@ -18,6 +18,7 @@ from jobtape._runner.supervisor import Supervisor
 from jobtape._system import descriptors, host
 from jobtape._system.loop import Loop
 from jobtape._system.own_processes import prepare_own_process
+from jobtape._system.process_tree import ProcessTree
 
 _OWN_NULLS = [1, 2]  # Our own output leads to /dev/null.
 _CHECK_CALLER_EVERY_S = 2.5
@@ -79,6 +80,7 @@ class CaptureSupervisor(Supervisor):
         super().__init__(RecorderLink(Loop()))
         self._channel = Channel(descriptors.copy_of(0))
         self._has_caller = True
+        self._tree = ProcessTree([])
         self._conversations: list[_Conversation] = []
         descriptors.point_at_null(0)
         self.loop.on_readable(self._channel.fd, self._receive)
@@ -120,7 +122,9 @@ class CaptureSupervisor(Supervisor):
         attempt = self._add(Attempt(self, request.plan, notify, targets=dict(enumerate(targets or _OWN_NULLS, 1))))
         attempt.is_stoppable = bool(targets)
         if targets:
-            attempt.adopt(caller)
+            earlier, self._tree = self._tree, ProcessTree([caller])
+            self._tree.skip_strangers_to(earlier)
+            attempt.adopt(caller, self._tree)
         self._conversations.append(_Conversation(self.loop, attempt, channel, caller))
 
 

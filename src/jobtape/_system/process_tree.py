@@ -37,6 +37,11 @@ class ProcessTree:
         with self._lock:
             return list(self._members.values())
 
+    def skip_strangers_to(self, earlier: "ProcessTree") -> None:
+        """Passes over what an earlier tree of the same process found to be no member. A node may have thousands."""
+        with earlier._lock:
+            self._seen = earlier._seen - earlier._members.keys()
+
     def pids(self) -> list[int]:
         """Finds the members as they are now."""
         return self._update()
