@@ -1,7 +1,8 @@
 """Carries the caller's set-up of `logging` to a call's process, which a forked worker would have inherited.
 
 A handler holds locks and open files, so it is made again. One for a file appends to that file, and any other writes to
-the call's own output. Its formatter and filters go with it, since they may be what hides a secret.
+the call's own output. Its formatter and filters go with it, since they may be what hides a secret. If
+they cannot, the lines that would have passed through them are dropped.
 """
 
 import contextlib
@@ -13,10 +14,12 @@ import os
 import pickle
 import sys
 import zlib
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import cloudpickle
+
+from jobtape._base.text import say
 
 
 class _Handler(NamedTuple):
@@ -41,6 +44,16 @@ class _Logger(NamedTuple):
     handlers: tuple[_Handler, ...]
 
 
+class _Mute(NamedTuple):
+    """Takes the place of a filter or a formatter that could not be carried over, and lets no line through."""
+
+    logger: str
+
+    def filter(self, _: logging.LogRecord) -> bool:
+        _tell_of_dropped_lines(self.logger)
+        return False
+
+
 def dump() -> bytes:
     """Describes this process's loggers."""
     named = [one for one in list(logging.root.manager.loggerDict.values()) if isinstance(one, logging.Logger)]
@@ -61,12 +74,17 @@ def load(data: bytes) -> None:
         logger.setLevel(level)
         logger.propagate, logger.disabled = propagates, is_disabled
         if pickled and not (is_a_modules and (logger.handlers or name.partition(".")[0] not in sys.modules)):
-            with contextlib.suppress(Exception):  # A call must not fail for the sake of its log.
+            try:
                 filters, handlers = pickle.loads(pickled)
-                for own, described in itertools.product(logger.handlers, handlers):
-                    if described.place == _place_of(own):
-                        own.formatter, own.filters = described.formatter, list(described.filters)
-                logger.filters, logger.handlers = list(filters), logger.handlers or list(map(_make, handlers))
+            except Exception:  # A call must not fail for the sake of its log.
+                filters, places = (_Mute(name),), {"stderr", *map(_place_of, logger.handlers)}
+                handlers = [_Handler(place, filters=filters) for place in places]
+            for own, described in itertools.product(logger.handlers, handlers):
+                if described.place == _place_of(own):
+                    own.formatter, own.filters = described.formatter, list(described.filters)
+            if not (is_a_modules and logger.filters and filters == (_Mute(name),)):  # The module has added its own.
+                logger.filters = list(filters)
+            logger.handlers = logger.handlers or list(map(_make, handlers))
 
 
 def _describe(logger: logging.Logger) -> _Logger:
@@ -85,10 +103,14 @@ def _describe(logger: logging.Logger) -> _Logger:
     return _Logger(name, logger.level, logger.propagate, logger.disabled, is_a_modules, filters, handlers)
 
 
-def _has_foreign_filter(name: str, holders: Iterable[Any]) -> bool:
-    """Tells whether a logger or a handler has a filter from another package than the one that it is named after."""
-    modules = (str(getattr(one, "__module__", "")) for holder in holders for one in holder.filters)
-    return any(module.partition(".")[0] != name.partition(".")[0] for module in modules)
+def _has_foreign_filter(name: str, holders: Sequence[Any]) -> bool:
+    """Tells whether a logger or a handler has a filter that is not from the package that it is named after.
+
+    The script's own formatter counts as one.
+    """
+    modules = {str(getattr(one, "__module__", "")).partition(".")[0] for holder in holders for one in holder.filters}
+    formatters = {type(getattr(holder, "formatter", None)).__module__ for holder in holders}
+    return "__main__" in modules | formatters or bool(modules - {name.partition(".")[0]})
 
 
 def _place_of(handler: logging.Handler) -> str:
@@ -104,12 +126,29 @@ def _place_of(handler: logging.Handler) -> str:
 def _pickled(disabled_level: int, loggers: tuple[_Logger, ...]) -> bytes:
     """Pickles each logger's handlers apart, so that only those which are used need their modules."""
     plain = []
-    for *settings, filters, handlers in loggers:
-        pickled = b""
-        with contextlib.suppress(Exception):
-            pickled = cloudpickle.dumps((filters, handlers)) if filters or handlers else b""
+    for logger in loggers:
+        *settings, filters, handlers = logger
+        pickled = _dumps((filters, handlers)) if filters or handlers else b""
+        if pickled is None:
+            mute = (_Mute(logger.name),)
+            handlers = tuple(one if _dumps(one) else one._replace(formatter=None, filters=mute) for one in handlers)
+            pickled = cloudpickle.dumps((filters if _dumps(filters) else mute, handlers))
+            if not logger.is_a_modules:  # A module may set its logger up again in the call.
+                _tell_of_dropped_lines(logger.name)
         plain.append((*settings, pickled))
     return zlib.compress(pickle.dumps((disabled_level, plain)))
+
+
+def _dumps(value: object) -> bytes | None:
+    with contextlib.suppress(Exception):
+        return bytes(cloudpickle.dumps(value))
+    return None
+
+
+@functools.cache
+def _tell_of_dropped_lines(logger: str) -> None:
+    problem = f"a filter or a formatter of the logger {logger!r} cannot be pickled for a call"
+    say(f"{problem}; it may hide secrets, so the call drops the lines that would pass through it")
 
 
 def _make(described: _Handler) -> logging.Handler:
