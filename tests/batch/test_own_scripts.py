@@ -4,12 +4,16 @@ import os
 import re
 import shlex
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
 from plain_jobs import finish
 from support import JOBTAPE, wait_for
 
+from jobtape._base.units import now_us
+from jobtape._batch.driver.bad_hosts import EXCLUDED_FOR_US, HostExclusions
+from jobtape._format.batches import Exclusion
 from jobtape._jobs.catalog import open_catalog
 from jobtape._schedulers import job_script, scheduler_named
 from jobtape._schedulers.lsf.resubmit import LsfResubmitter
@@ -17,6 +21,7 @@ from jobtape._schedulers.resubmission import Unrecoverable
 from jobtape._schedulers.sge.resubmit import _as_pattern, _runs_in, _spell
 from jobtape._schedulers.slurm.resubmit import SlurmResubmitter
 from jobtape._store.backends.connect import create_if_absent
+from jobtape._system.host import user_name
 
 SECRET = "hunter2-Zq81xWv7"
 # It notes each run, and fails for each index that has a file named bad.INDEX.
@@ -336,3 +341,52 @@ def test_an_unrecorded_script_that_fails_again_is_told_its_new_cause(jt, lsf):
     Path("work").write_text("#!/bin/sh\nno-such-tool\n")
     result = said(jt("redo", job, status=1))
     assert "no-such-tool" in result and "2 tasks" in result and "missing-input" not in result
+
+
+def exclude(name, need):
+    until_us = now_us() + EXCLUDED_FOR_US
+    held = HostExclusions(open_catalog(None, None).backend, user_name())
+    held.record(Exclusion(name, need, f"it lacks {need}", now_us(), until_us))
+
+
+@pytest.mark.slow
+def test_only_the_faults_that_the_script_would_meet_are_avoided(jt, slurm):
+    Path("fit.sh").write_text("#!/bin/sh\n# samtools\njobtape run -- false || /opt/bin/bwa\n")
+    job = finish(slurm, slurm.run("sbatch", "--parsable", "fit.sh").strip())
+    for need in ("program samtools", "program sh samtools", "gpu"):
+        exclude("n1", need), exclude("n2", need)
+    exclude("of-another-cluster", None)
+    result = jt("redo", "--dry-run", job)
+    assert b"--exclude" not in result.stdout and "avoiding" not in said(result)
+    exclude("n2", "program bwa")
+    result = jt("redo", "--dry-run", job)
+    assert b"--exclude=n2 " in result.stdout and "avoiding n2: it lacks program bwa" in said(result)
+    result = jt("redo", "--dry-run", job, "--engine-arg=--nodelist=n2")
+    assert "still asks for n2 (it lacks program bwa)" in said(result) and "avoiding" not in said(result)
+
+
+@pytest.mark.slow
+def test_a_limit_that_the_job_died_of_is_told_of_and_can_be_raised(jt, slurm):
+    hog = f"{sys.executable} -c 'import time; held = b\"x\" * (200 << 20); time.sleep(60)'"
+    Path("fit.sh").write_text(f"#!/bin/sh\n#SBATCH --mem-per-cpu=50M -c 2\n[ -e mended ] || jobtape run -- {hog}\n")
+    job = finish(slurm, slurm.run("sbatch", "--parsable", "fit.sh").strip())
+    assert re.search(r"ran out of memory, .* add --mem \d+M", said(jt("redo", "--dry-run", job)))
+    Path("mended").touch()
+    result = said(jt("redo", job, "--mem", "400M"))
+    assert "--mem-per-cpu=200M" in result and "raises no limit" not in result
+
+
+@pytest.mark.parametrize(
+    ("state", "warning"),
+    [
+        ("TIMEOUT", "it ran out of time, and redo raises no limit by itself; unless you have, add --time 20m"),
+        ("OUT_OF_MEMORY", "unless you have, add a larger --mem"),
+        ("NODE_FAIL", "still asks for n3 (it died under this job); to run elsewhere, give another --nodelist"),
+    ],
+)
+def test_what_ended_an_unrecorded_job_is_not_repeated_without_a_word(jt, fake_command, state, warning):
+    for name in ("sbatch", "scancel", "squeue", "scontrol", "sinfo"):
+        fake_command(name, "true")
+    row = f"7 7 {state} 0:0 0:0 None n3 1000 1000 1600 fit {user_name()} /"
+    fake_command("sacct", rf"printf '%s\037' {row}; echo")
+    assert warning in said(jt("redo", "--dry-run", "slurm:7", "--submit", "sbatch -w n3 work"))

@@ -99,3 +99,24 @@ def test_grid_engine_s_tasks_that_ran_one_at_a_time_do_so_again(jt, sge):
     wait_for(lambda: not sge.run("qstat"), timeout_s=90)
     Path("mended").touch()
     assert b"-hold_jid PREVIOUS_JOB -t 4 fit.sh" in jt("redo", job).stderr and not Path("clash").exists()
+
+
+@pytest.mark.parametrize(
+    ("directives", "expected"),
+    [
+        ("--mem-per-cpu=100M -c 4", "--mem-per-cpu=256M"),
+        ("--mem-per-cpu=100M -N 1 -n 1", "--mem-per-cpu=1024M"),
+        ("--mem=100M -c 4", "--mem=1024M"),
+        ("--mem-per-cpu=100M -n 4", None),
+        ("--mem-per-gpu=100M", None),
+    ],
+)
+def test_memory_is_asked_for_as_the_script_does(directives, expected):
+    Path("fit.sh").write_text(f"#!/bin/sh\n#SBATCH {directives}\n")
+    resubmitter = SlurmResubmitter()
+    change = resubmitter.typed(["fit.sh"], None, str(Path.cwd())), Resources(memory_bytes=1 << 30), None
+    if expected:
+        assert resubmitter.words_of(resubmitter.changed(*change)) == [expected]
+    else:
+        with pytest.raises(Refused, match=f"give --engine-arg={directives.partition('=')[0]}=SIZE"):
+            resubmitter.changed(*change)

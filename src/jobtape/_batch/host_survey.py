@@ -2,20 +2,23 @@
 
 import collections
 import itertools
-from collections.abc import Iterator
+import os
+import re
+from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 from jobtape._base.units import SECOND_US, now_us
-from jobtape._batch.driver.bad_hosts import EXCLUDED_FOR_US, HostExclusions, blame
+from jobtape._batch.driver.bad_hosts import EXCLUDED_FOR_US, GPU_NEED, HostExclusions, blame, program_of
 from jobtape._batch.driver.failures import finished_attempt_of
 from jobtape._diagnosis.rules import load_rules
 from jobtape._diagnosis.tapes import is_bystander
-from jobtape._format.batches import Exclusion
+from jobtape._format.batches import Exclusion, need
 from jobtape._format.launches import NODE_FAILURE
 from jobtape._format.records import CANCELLED, RUNNING, SUCCEEDED
 from jobtape._jobs.catalog import Catalog
 from jobtape._jobs.job import StoredJob, natural_order
 from jobtape._jobs.summaries import rfc3339
+from jobtape._schedulers.placement import script_name_in
 from jobtape._store.tape import StoredTape
 from jobtape._system import host
 
@@ -47,7 +50,34 @@ def survey(catalog: Catalog, job: StoredJob | None) -> list[Node]:
     """Returns the hosts of one job, or of this user's recent jobs. A job with no driver has its hosts judged here."""
     if not catalog.check():
         return []
-    held, rulebook = HostExclusions(catalog.backend, host.user_name()), load_rules()
+    return _survey(catalog, job, HostExclusions(catalog.backend, host.user_name()))
+
+
+def exclusions_for(
+    catalog: Catalog, job: StoredJob, script: str, has_gpus: bool, usable: Collection[str] | None
+) -> list[Exclusion]:
+    """Returns the exclusions that a rerun of the user's own script would meet, on its own hosts or on `usable` ones.
+
+    A fault of one program counts only if the job ran that program, or its script names it.
+    """
+    if not catalog.check():
+        return []
+    held = HostExclusions(catalog.backend, host.user_name())
+    known = {*(node.host for node in _survey(catalog, job, held)), *(usable or ())}
+    starts = [tape.start for tape in job.tapes]
+    programs = {program_of(one.command, script_name_in(one.command, one.environment)) for one in starts}
+    words = {os.path.basename(word) for word in re.findall(r"[\w./+-]+", script)}
+    needs = {None, *(tape.outcome.need for tape in job.tapes if tape.outcome), *[GPU_NEED] * has_gpus}
+    needs |= {need("program", name) for program in programs for name in (program, program.partition(" ")[0])}
+
+    def is_named(needed: str) -> bool:
+        return needed.startswith(need("program", "")) and needed.rpartition(" ")[2] in words
+
+    return [one for one in held.exclusions if one.host in known and (one.need in needs or is_named(one.need or ""))]
+
+
+def _survey(catalog: Catalog, job: StoredJob | None, held: HostExclusions) -> list[Node]:
+    rulebook = load_rules()
     succeeded, failed = collections.Counter[str](), collections.Counter[str]()
     involved: set[str] = set()
     for one in [job] if job else _recent_jobs(catalog):

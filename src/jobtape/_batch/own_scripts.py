@@ -16,13 +16,22 @@ from typing import NamedTuple
 from jobtape._base.errors import Error, InvalidArgument, NotFound, Refused
 from jobtape._base.settings import Location, Settings
 from jobtape._base.text import storable
-from jobtape._base.units import count_of, now_us
-from jobtape._batch.host_survey import survey
+from jobtape._base.units import SECOND_US, count_of, now_us
+from jobtape._batch.host_survey import exclusions_for
 from jobtape._format import keys, ranges, records
-from jobtape._format.launches import COMPLETED, ENDED, Element, Resources
+from jobtape._format.launches import (
+    COMPLETED,
+    ENDED,
+    NODE_FAILURE,
+    OUT_OF_MEMORY,
+    TIME_LIMIT,
+    Element,
+    Report,
+    Resources,
+)
 from jobtape._format.records import CANCELLED, FAILED, LOST, RUNNING, SUCCEEDED, JobScript
 from jobtape._format.reruns import Rerun
-from jobtape._jobs import placeholder_tapes
+from jobtape._jobs import placeholder_tapes, usage
 from jobtape._jobs.catalog import Catalog
 from jobtape._jobs.job import StoredJob, StoredTask
 from jobtape._jobs.placeholder_tapes import is_placeholder
@@ -75,6 +84,7 @@ class Target(NamedTuple):
 def unseen_job(catalog: Catalog, element: Element) -> Target:
     """Returns a job that has no tape, with a placeholder for each element that its scheduler says has ended."""
     scheduler, job_id, _ = element
+    _refuse_export(catalog)
     if not (inquiries := _answer(catalog, scheduler, job_id).inquiries):
         raise NotFound(f"{scheduler_named(scheduler).title} knows no job {job_id}, so which parts failed is not known")
     if inquiries[0].id != job_id:
@@ -98,6 +108,7 @@ class Redo:
         self._verdicts = self.job.verdicts or Verdicts(catalog.backend, self.job.key)
         self._variables: dict[str, str] = {}
         self.commands: list[Command] = []
+        _refuse_export(catalog)
         if self.job.origin.user != host.user_name():
             raise Refused(f"{self.job.name} belongs to {self.job.origin.user}, and only they can run it again")
         self._is_recorded = not all(map(is_placeholder, self.job.tapes))
@@ -128,7 +139,10 @@ class Redo:
         if all(map(self._has_started, chosen)):  # So what they waited for is done, and may be forgotten.
             submission = _without(submission, self._resubmitter.dependency_flags)
         submission = _without(submission, self._resubmitter.one_time_flags)
-        avoided = self._hosts_to_avoid(request.resources)
+        last_runs = (self._verdicts.last_run(self._verdicts.latest_of(element)) for element in chosen)
+        reports = [verdict.report for verdict in last_runs if verdict]
+        self._tell_of_limits(chosen, reports, request.resources)
+        avoided = self._hosts_to_avoid(request.resources, reports)
         self.commands = self._resubmitter.commands(submission, self.indices, avoided, self.job.name)
 
     def describe(self) -> list[str]:
@@ -425,20 +439,46 @@ class Redo:
                 problem = f"{source} reads {found[1]}, which would be another number in a part of the array"
                 raise Refused(f"{problem}; put the whole array's number in its place")
 
-    def _hosts_to_avoid(self, wanted: Resources) -> list[str]:
-        """Returns the hosts that the user named, and the bad ones unless that would leave none."""
-        bad = {node.host: node.exclusion for node in survey(self._catalog, self.job) if node.exclusion}
-        bad = {name: exclusion for name, exclusion in bad.items() if name not in wanted.exclude}
-        if bad:
-            options = [*self._resubmitter.directives(self._submission), *self._submission.options]
-            with contextlib.suppress(Error):
-                hosts = engine_named(self._scheduler).hosts(
-                    Resources(arguments=(*self._resubmitter.words_of(options),))
-                )
-                bad = {} if hosts and {*hosts} <= {*bad, *wanted.exclude} else bad
-        for name, exclusion in bad.items():
-            self._notify(f"avoiding {name}: {exclusion.reason}")
+    def _hosts_to_avoid(self, wanted: Resources, reports: list[Report]) -> list[str]:
+        """Returns the hosts that the user named, and the bad ones unless that would leave none. It tells of each."""
+        resubmitter, usable = self._resubmitter, None
+        options = [*resubmitter.directives(self._submission), *self._submission.options]
+        words, asked_for = resubmitter.words_of(options), resubmitter.hosts_asked_for(self._submission)
+        with contextlib.suppress(Error):
+            usable = engine_named(self._scheduler).hosts(Resources(arguments=(*words,)))
+        has_gpus = any("gpu" in word.lower() for word in words)
+        found = exclusions_for(self._catalog, self.job, job_script.code_of(self._text), has_gpus, usable)
+        bad = {one.host: one.reason for one in reversed(found) if one.host not in wanted.exclude}
+        dead = {one.host: "it died under this job" for one in reports if one.host and one.verdict == NODE_FAILURE}
+        reasons = {**dead, **bad, **dict.fromkeys(wanted.exclude, "you excluded it")}
+        for name in filter(reasons.__contains__, asked_for):
+            advice = f"to run elsewhere, give another {resubmitter.host_flag} with --engine-arg"
+            self._notify(f"the rerun still asks for {name} ({reasons[name]}); {advice}")
+        choice = usable or {tape.start.host for tape in self._own} - {""}
+        if choice and {*choice} <= {*bad, *wanted.exclude}:
+            bad = {name: reason for name, reason in bad.items() if name not in choice}
+        for name in sorted(bad.keys() - asked_for):
+            self._notify(f"avoiding {name}: {bad[name]}")
         return [*wanted.exclude, *bad]
+
+    def _tell_of_limits(self, chosen: list[Element], reports: list[Report], wanted: Resources) -> None:
+        """Tells of each limit that the latest runs died of, unless `redo` was given another."""
+        latest = set(map(self._verdicts.latest_of, chosen))
+        tapes = (tape for tape in self.job.newest if element_of(tape.start) in latest and not is_placeholder(tape))
+        used = [one for one in usage.task_usages(tapes) if one.ran_out_of]
+        sizes = [one for one in used if one.ran_out_of == OUT_OF_MEMORY]
+        # A tape may be of one short step, so the time goes by the scheduler's clock.
+        times_us = [
+            (one.end_us or 0) - (one.start_us or one.end_us or 0) for one in reports if one.verdict == TIME_LIMIT
+        ]
+        more = {}
+        if times_us and not wanted.time_s:
+            time_s = max(times_us) and usage.round_time_up(2 * max(times_us) / SECOND_US)
+            more["time"] = usage.as_options(usage.Request(time_s=time_s)) or "a larger --time"
+        if (sizes or any(one.verdict == OUT_OF_MEMORY for one in reports)) and not wanted.memory_bytes:
+            more["memory"] = usage.as_options(usage.Request(usage.suggestion(sizes).mem_bytes)) or "a larger --mem"
+        for what, option in more.items():
+            self._notify(f"it ran out of {what}, and redo raises no limit by itself; unless you have, add {option}")
 
     def _as_typed(self) -> Command:
         return self._resubmitter.as_typed(_without(self._submission, self._resubmitter.one_time_flags))
@@ -460,6 +500,11 @@ def _answer(catalog: Catalog, scheduler: str, job_id: str) -> Answer:
     if answer := catalog.answers.get(scheduler, [job_id], PATIENCE).get(job_id):
         return answer
     raise Refused(f"cannot ask {scheduler_named(scheduler).title}: {catalog.answers.trouble[scheduler].error}")
+
+
+def _refuse_export(catalog: Catalog) -> None:
+    if catalog.location.is_export:
+        raise Refused(f"the store {catalog.location.url} is an export, which can only be read")
 
 
 def _usual_location() -> Location | None:

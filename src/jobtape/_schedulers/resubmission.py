@@ -82,6 +82,8 @@ class Resubmitter(abc.ABC):
     """The options that made the job wait for others."""
     one_time_flags: Collection[str]
     """The options that must not be repeated, such as those that hold a job or wait for it."""
+    host_flag = ""
+    """The option that names the hosts to run on, if `hosts_asked_for` reads it."""
 
     @abc.abstractmethod
     def parse(self, words: Sequence[str]) -> tuple[list[Option], list[str]]:
@@ -119,6 +121,10 @@ class Resubmitter(abc.ABC):
 
     def check_is_over(self, job_id: str) -> None:  # noqa: B027
         """Raises Refused if elements that are reported as ended could yet run."""
+
+    def hosts_asked_for(self, submission: Submission) -> list[str]:
+        """Returns the hosts that a submission names. They are never excluded."""
+        return []
 
     def words_of(self, options: Iterable[Option]) -> list[str]:
         return [word for option in options for word in (option.flag, *option.values)]

@@ -24,7 +24,7 @@ from jobtape._store.backends.interface import Backend
 from jobtape._system.host import user_name
 
 EXCLUDED_FOR_US = 6 * 3600 * SECOND_US
-_GPU = "gpu"
+GPU_NEED = "gpu"
 
 _OF_THE_NODE = ("node-failure", "gpu-fault")
 _LIKELY_OF_THE_NODE = (*_OF_THE_NODE, "missing-executable", "missing-library", "filesystem", "disk-full")
@@ -129,7 +129,7 @@ def _need(attempt: FinishedAttempt, failure: Failure) -> str | None:
     if attempt.need or failure.cause in _MEETS_ANY_JOB:
         return attempt.need
     if failure.cause == "gpu-fault":
-        return _GPU
+        return GPU_NEED
     return need("program", attempt.program if failure.started else attempt.program.partition(" ")[0])
 
 
@@ -193,7 +193,7 @@ class HostWatch:
         """Returns the hosts that a round should avoid. The user is told of each once."""
         batch, hosts, program = self._batch, self._batch.hosts(round_number), self._program_of(0)
         needs = {*batch.needs(round_number).values(), need("program", program), need("program", program.split(" ")[0])}
-        needs.update([_GPU] * bool(batch.options(round_number).resources.gpus))
+        needs.update([GPU_NEED] * bool(batch.options(round_number).resources.gpus))
         needs.update([CACHE_NEED] * bool(batch.manifest.sources))
         exclusions = self._exclusions.to_avoid(needs, hosts)
         for one in exclusions:

@@ -73,6 +73,7 @@ class LsfResubmitter(Resubmitter):
     program = "bsub"
     example = "bsub OPTIONS < SCRIPT"
     shape_variables = r"LSB_JOBINDEX_(?:END|STEP)"
+    host_flag = "-m"
     dependency_flags = ("-w", "-ti")
     one_time_flags = ("-H", "-K", "-b", "-t")
 
@@ -145,11 +146,14 @@ class LsfResubmitter(Resubmitter):
         words += ["-J", f"{self._name(submission)[0]}[1]%{at_once}"] if at_once else []
         return self.overridden(submission.options, [*words, *wanted.arguments])
 
+    def hosts_asked_for(self, submission: Submission) -> list[str]:
+        return " ".join(self.in_force(submission, self.host_flag)[-1:]).split()
+
     def commands(self, submission: Submission, indices: list[int], avoided: Sequence[str], job: str) -> list[Command]:
         name, throttle = self._name(submission)
         own = ["-J", f"{name or job}[{ranges.spell(ranges.gather(indices))}]{throttle}"] if indices else []
         own += ["-J", name] if name and not indices else []
-        asked_for = " ".join(self.in_force(submission, "-m")[-1:]).split()
+        asked_for = self.hosts_asked_for(submission)
         if avoided := [host for host in avoided if host not in asked_for]:
             wanted = Resources(exclude=tuple(avoided))
             own += ["-R", *bsub.requirements(self._requirements(submission), wanted, bsub.MemoryRules())]

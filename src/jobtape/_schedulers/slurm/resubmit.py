@@ -5,12 +5,14 @@ controller has what the job was given until MinJobAge after its end. After that 
 """
 
 import contextlib
+import math
 import os
 import re
 import time
 from collections.abc import Iterable, Mapping, Sequence
 
 from jobtape._base.errors import Refused
+from jobtape._base.units import MIB
 from jobtape._format import ranges
 from jobtape._format.launches import Resources
 from jobtape._format.records import JobScript, Start
@@ -110,6 +112,7 @@ class SlurmResubmitter(Resubmitter):
     program = "sbatch"
     example = "sbatch OPTIONS SCRIPT ARGUMENTS"
     shape_variables = r"SLURM_ARRAY_TASK_(?:COUNT|MIN|MAX|STEP)"
+    host_flag = "--nodelist"
     dependency_flags = ("--dependency",)
     one_time_flags = ("--hold", "--wait", "--begin", "--deadline", "--parsable", "--quiet", "--test-only")
 
@@ -177,13 +180,38 @@ class SlurmResubmitter(Resubmitter):
 
     def changed(self, submission: Submission, wanted: Resources, at_once: int | None) -> list[Option]:
         throttle = [f"--array=%{at_once}"] if at_once else []
-        return self.overridden(submission.options, [*sbatch.resource_options(wanted), *wanted.arguments, *throttle])
+        options = self.overridden(submission.options, [*sbatch.resource_options(wanted), *wanted.arguments, *throttle])
+        return self._in_scripts_terms(submission._replace(options=options), wanted.memory_bytes)
+
+    def hosts_asked_for(self, submission: Submission) -> list[str]:
+        return expand_hosts("".join(self.in_force(submission, self.host_flag)[-1:]))
+
+    def _in_scripts_terms(self, submission: Submission, memory_bytes: int | None) -> list[Option]:
+        """Asks for memory as the script does, since sbatch refuses two ways of asking, even if one is the script's."""
+        own, given = (
+            [one.flag for one in options if self.key_of(one) == "--mem"]
+            for options in (self.directives(submission), submission.options)
+        )
+        if not (own and given) or own[-1] == given[-1]:
+            return submission.options
+        cpus = next(reversed(self.in_force(submission, "--cpus-per-task")), "1")
+        is_one_task = all(
+            one in _USUAL or not re.match(r"--(ntasks|nodes|exclusive|cpus-per-gpu|mincpus)", one.flag)
+            for one in (*self.directives(submission), *submission.options)
+        )
+        if not (
+            memory_bytes and (own[-1], given[-1]) == ("--mem-per-cpu", "--mem") and is_one_task and cpus.isdecimal()
+        ):
+            problem = f"the script has #SBATCH {own[-1]}, which Slurm does not take together with {given[-1]}"
+            raise Refused(f"{problem}; give --engine-arg={own[-1]}=SIZE instead, or edit that line")
+        each = math.ceil(memory_bytes / MIB / max(int(cpus), 1))
+        return self.overridden(submission.options, [f"--mem-per-cpu={each}M"])
 
     def commands(self, submission: Submission, indices: list[int], avoided: Sequence[str], job: str) -> list[Command]:
         def last(flag: str) -> str:
             return next(reversed(self.in_force(submission, flag)), "")
 
-        asked_for = expand_hosts(last("--nodelist"))
+        asked_for = self.hosts_asked_for(submission)
         excluded = ",".join(filter(None, [last("--exclude"), *(host for host in avoided if host not in asked_for)]))
         array = ranges.spell(ranges.gather(indices)) + "".join(last("--array").partition("%")[1:])
         own = ["--hold", *[f"--array={array}"] * bool(indices), *[f"--exclude={excluded}"] * bool(excluded)]
@@ -224,7 +252,7 @@ class SlurmResubmitter(Resubmitter):
             submission = submission._replace(path=self._script_from_stdin(submission.folder, old, note))
         elif not (self.text_of(submission) or "").startswith("#!"):
             problem = "Slurm's record has no quotes, and the word that seems to name the script names none here"
-            raise Unrecoverable(problem, _likely(self._requoted(words, submission.folder)))
+            raise Unrecoverable(problem, _likely(self.requoted(words, submission.folder)))
         else:
             submission = self._with_arguments(submission, operands[1:], note)
         has_moved = has_moved or bool(self.in_force(submission, "--chdir"))
@@ -234,7 +262,7 @@ class SlurmResubmitter(Resubmitter):
         moved = [f"--chdir={work_dir}"] if has_moved and not folder else []
         return submission._replace(options=self.overridden(submission.options, moved))
 
-    def _requoted(self, words: list[str], folder: str) -> list[str]:
+    def requoted(self, words: list[str], folder: str) -> list[str]:
         """Joins each stray word before the script to the option's value that it follows, if any word is a script."""
         joined = list(words)
         while (operands := self.parse(joined)[1]) and (at := len(joined) - len(operands)):
