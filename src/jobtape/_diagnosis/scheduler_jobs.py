@@ -9,7 +9,7 @@ import functools
 import itertools
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple, Self
 
 from jobtape._base.errors import NotFound, Refused, StoreUnavailable
@@ -44,7 +44,8 @@ class SchedulerJob:
 
     def __init__(self, scheduler: str, typed: str, catalog: Catalog, notify: Callable[[str], None]) -> None:
         self._scheduler, self._notify = scheduler, notify
-        answer = catalog.answers.get(scheduler, [typed], catalog.answers.usual_patience).get(typed)
+        asked = [] if catalog.location.is_export else [typed]
+        answer = catalog.answers.get(scheduler, asked, catalog.answers.usual_patience).get(typed)
         self._inquiries = answer.inquiries if answer else []
         self._verdicts = {one.element: one for one in (verdict_of(scheduler, one) for one in self._inquiries)}
         job_id, *indices = re.findall(r"\d+", typed)
@@ -60,6 +61,8 @@ class SchedulerJob:
             (found := catalog.answers.trouble.get(scheduler)) and found.error,
             scheduler_named(scheduler).title,
         )
+        if not asked and not self.jobs:
+            raise NotFound(f"{catalog.location.url} has no tape of {scheduler}:{typed}")
         if not self._inquiries and not self.jobs:
             problem = f"cannot ask {name} about job {typed} ({trouble})" if trouble else f"{name} knows no job {typed}"
             file = scheduler_named(scheduler).output_file_hint.format(typed)
@@ -148,7 +151,6 @@ def _attempt_of(
     outcome = placeholder_tapes.outcome_of(report, False, bool(logs))
     explanation = Explanation(outcome.cause, report.text) if outcome.cause else tapes.explanation_in(report)
     said = f"{scheduler_named(scheduler).title} says: {report.text}"
-    unread = f"; {next(iter(inquiry.output_paths), 'its output')} cannot be read here"
     return AttemptEvidence(
         source=label,
         task=label,
@@ -159,7 +161,7 @@ def _attempt_of(
             report.signal,
             explanation,
             scheduler=scheduler,
-            remark=said + unread * (says_why_unread and not logs),
+            remark=f"{said}; {_why_unread(inquiry.output_paths)}" if says_why_unread and not logs else said,
             has_verdict=True,
             lacks_output=not logs,
         ),
@@ -167,6 +169,17 @@ def _attempt_of(
         start_us=report.start_us or 0,
         end_us=report.end_us or 0,
     )
+
+
+def _why_unread(paths: Sequence[str]) -> str:
+    if not paths:
+        return "no output file is known to be its own"
+    with contextlib.suppress(OSError, ValueError):
+        try:
+            os.stat(paths[0])
+        except (FileNotFoundError, NotADirectoryError):
+            return f"no output was found at {paths[0]}"
+    return f"{paths[0]} cannot be read here"
 
 
 class JobClue(NamedTuple):

@@ -1,11 +1,12 @@
 """Slurm.
 
-engine    submits job arrays, and asks squeue and sacct about them
-limits    what a site allows, and which waits never end
-options   what to say to sbatch
-replies   what Slurm's answers mean
-steps     what a job has on each node, and what to say to srun
-resubmit  submits the user's own script again
+engine        submits job arrays, and asks squeue and sacct about them
+limits        what a site allows, and which waits never end
+options       what to say to sbatch
+replies       what Slurm's answers mean
+output_files  finds the output files that an older sacct does not name
+steps         what a job has on each node, and what to say to srun
+resubmit      submits the user's own script again
 """
 
 import fcntl

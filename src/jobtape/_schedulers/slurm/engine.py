@@ -45,7 +45,8 @@ from jobtape._schedulers.slurm.limits import (
     parse_records,
     seconds_in,
 )
-from jobtape._schedulers.slurm.replies import SACCT_FIELDS, SACCT_PATH_FIELDS, SEPARATOR, SQUEUE_FIELDS, Row
+from jobtape._schedulers.slurm.output_files import OutputFiles
+from jobtape._schedulers.slurm.replies import SEPARATOR, SQUEUE_FIELDS, Row
 from jobtape._system.host import user_name
 
 _TEMPORARY = re.compile(
@@ -210,11 +211,11 @@ class SlurmEngine(Engine):
         for array_id in {job_id for job_id, index in rows if index is not None}:
             rows.pop((array_id, None), None)  # What is left of the record that its waiting elements shared.
         pasts = {(row.id, row.indices): row for row in remembered}
-        found = []
+        found, files = [], OutputFiles()
         for (job_id, index), (row, is_listed) in rows.items():
             if not (is_listed or row.has_ended or self._is_hidden(row)):
                 continue  # It is a runaway job, whose end never reached accounting.
-            paths = replies.output_paths(row, index)
+            paths = files.of(row, index)
             words = launch_output.output_tail(paths) if row.has_ended else ""
             report = self._with_dead_node(row, replies.report_of(row, words))
             past = pasts.get((job_id, (index,)))
@@ -350,7 +351,7 @@ class SlurmEngine(Engine):
             if not self._sacct_version:
                 version = re.search(r"(\d\d)\.(\d\d)\.", self._run("sacct", "--version").out)
                 self._sacct_version = tuple(map(int, version.groups())) if version else ()
-            fields = SACCT_FIELDS + (SACCT_PATH_FIELDS if self._sacct_version >= (24, 5) else ())
+            fields = replies.sacct_fields(self._sacct_version)
             flags = ["--allocations", "--duplicates", "--noheader", "--parsable", f"--delimiter={SEPARATOR}"]
             if clusters := options.environment().get("SLURM_CLUSTERS"):  # Unlike the others, sacct ignores it.
                 flags.append(f"--clusters={clusters}")
@@ -365,7 +366,7 @@ class SlurmEngine(Engine):
         # Before 25.11, sacct takes 128 off an exit code, so that a segfault under a shell reads `11:0`.
         if self._sacct_version >= (25, 11) or report.verdict != EXITED or not report.exit_code:
             return report
-        return replace(report, text=f"{report.text} or {report.exit_code + 128} (this sacct shows them alike)")
+        return replace(report, text=f"{report.text} (or {report.exit_code + 128})")
 
 
 def _checked(reply: CommandResult) -> str:

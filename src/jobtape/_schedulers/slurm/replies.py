@@ -27,6 +27,7 @@ SACCT_FIELDS = (
     *("Submit", "Start", "End", "JobName", "User", "WorkDir"),
 )
 SACCT_PATH_FIELDS = ("StdOut", "StdErr")
+SACCT_LINE_FIELDS = ("SubmitLine",)
 
 _WAITING = {"PENDING", "REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED", "RESV_DEL_HOLD", "SPECIAL_EXIT"}
 _VERDICTS = {
@@ -70,6 +71,7 @@ class Row(NamedTuple):
     work_dir: str
     stdout: str = ""
     stderr: str = ""
+    submit_line: str = ""
     earlier: tuple["Row", ...] = ()
 
     @property
@@ -90,12 +92,19 @@ def parse_squeue(text: str) -> list[Row]:
     return rows
 
 
+def sacct_fields(version: tuple[int, ...]) -> tuple[str, ...]:
+    """Returns what to ask sacct for. If it cannot name the output files, the command line leads to them."""
+    return SACCT_FIELDS + (SACCT_PATH_FIELDS if version >= (24, 5) else SACCT_LINE_FIELDS if version >= (21, 8) else ())
+
+
 def parse_sacct(text: str, field_count: int) -> list[Row]:
     """Returns each job's last run. Given --duplicates, sacct lists the earlier ones first."""
     rows: dict[str, Row] = {}
     for label, *rest in _records("sacct", text, field_count):
         if not (match := re.fullmatch(r"(\d+)(?:_\[?([^]]+)\]?|\+\d+)?", label)):
             raise commands.garbled("sacct", text)
+        if field_count == len(SACCT_FIELDS + SACCT_LINE_FIELDS):
+            rest[-1:-1] = [""] * len(SACCT_PATH_FIELDS)
         before = rows.pop(label, None)
         restarts = before.restarts + 1 if before and before.state_word in _RUN_AGAIN_AFTER else 0
         row = _row(match[1], _indices("sacct", match[2]) if match[2] else (None,), restarts, rest)
