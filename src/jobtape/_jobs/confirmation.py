@@ -80,7 +80,9 @@ class _Confirmation:
         self.job = job
         self._catalog, self._is_whole, self._is_followed = catalog, is_whole, is_followed
         self._verdicts = Verdicts(catalog.backend, job.key)
-        self.unsettled = [one for one in self._submitted(job) if self._is_unsettled(one)]
+        # An export may be from another cluster, where other jobs had these ids.
+        askable = [] if catalog.location.is_export else self._submitted(job)
+        self.unsettled = [one for one in askable if self._is_unsettled(one)]
 
     def patience(self) -> Patience:
         """Returns how long to wait for the scheduler, and how old an answer may be.
@@ -186,7 +188,7 @@ class _Confirmation:
         if not self._is_whole:  # Only one task was read, so the other elements merely seem to have no tape.
             wanted = {keys.task_key_in(tape.prefix) for tape in job.tapes}
             placeholders = [tape for tape in placeholders if tape.summary.task_key in wanted]
-        if self._is_whole and not self._catalog.location.is_export and job.origin.user == host.user_name():
+        if self._is_whole and job.origin.user == host.user_name():
             with contextlib.suppress(StoreUnavailable):
                 # These go first, since nobody looks into a final verdict again.
                 placeholder_tapes.store(self._catalog, job, placeholders)
@@ -213,7 +215,9 @@ class _Confirmation:
         is_extent_known = not unnamed and (None in recorded or size or indices or is_listed)
         if is_extent_known and all(last and last.report.phase == ENDED and last.report.verdict for last in lasts):
             return None
-        if trouble := self._catalog.answers.trouble.get(one.scheduler):
+        if self._catalog.location.is_export:
+            why = f"had not told of the end of job {one.id} when it was exported"
+        elif trouble := self._catalog.answers.trouble.get(one.scheduler):
             is_silent = isinstance(trouble.error, Unanswered)
             why = f"does not answer ({trouble.error})" if is_silent else "cannot be asked from this host"
         elif unnamed and is_listed:

@@ -68,9 +68,11 @@ class SchedulerAnswers:
     """One process's questions. A scheduler that fails is left alone for a while, and `trouble` says why.
 
     If it `asks_ahead`, each question also covers the jobs that were wanted lately, since they will be wanted again.
+    Unless it `may_ask`, it has no answers.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, may_ask: bool = True) -> None:
+        self._may_ask = may_ask
         self.usual_patience = Patience()
         self.asks_ahead = False
         self._wanted_us: dict[str, dict[str, int]] = collections.defaultdict(dict)
@@ -84,6 +86,8 @@ class SchedulerAnswers:
 
     def get(self, scheduler: str, ids: Collection[str], patience: Patience) -> dict[str, Answer]:
         """Asks in one go about the jobs that have no recent answer. Raises InvalidArgument if one of `ids` is no id."""
+        if not self._may_ask:
+            return {}
         with self._lock:
             since_us, known = now_us() - round(patience.max_age_s * SECOND_US), self._answers[scheduler]
 
