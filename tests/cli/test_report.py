@@ -220,6 +220,7 @@ def test_an_export_begins_with_the_page_and_is_read_as_it_is(jt):
     elsewhere = {"env": os.environ | {"JOBTAPE_STORE": str(jt.folder / "none")}}
     assert [task["task"] for task in jt.json("ls", "j.zip", **elsewhere)] == ["a"]
     assert b"samtools" in jt("why", "j.zip", **elsewhere).stdout
+    assert "give: last --store j.zip" in jt.error("logs", "j.zip")
     assert b"samtools" in jt("report", "j.zip", "--markdown", **elsewhere).stdout
 
 

@@ -182,3 +182,4 @@ def test_a_day_may_be_named_in_any_case():
     days = [datetime.date.today() - datetime.timedelta(back) for back in range(4)]
     for name, back in {"today": 0, f"{days[0]:%A}": 0, "Yesterday": 1, f"{days[3]:%a}".upper(): 3}.items():
         assert parse_since(name) == parse_since(str(days[back]))
+    assert parse_since("Yesterday  17:00") == parse_since(f"{days[1]} 17:00")

@@ -214,6 +214,7 @@ def test_a_hang_is_told_while_it_lasts_and_not_again_when_it_is_killed(jt, hook)
     code = "import threading; (lock := threading.Lock()).acquire(); lock.acquire()"
     job = jt.start("run", "--job", "j", "--stall", "1s", "--notify", hook.url, "--", *python(code))
     wait_for(lambda: hook.messages, 60)
+    wait_for(lambda: jt.json("ls")[0]["cause"] == "hang")
     notifiers_have_ended(jt)
     next(one for one in psutil.Process(job.pid).children() if one.name().startswith("python")).kill()
     assert job.wait(30) == -9

@@ -1,7 +1,9 @@
 """When a message is sent, and when it is not, with the notifier and the monitor in this process."""
 
+import os
 import signal
 import threading
+from pathlib import Path
 
 import pytest
 from support import wait_for
@@ -256,3 +258,27 @@ def test_a_script_waits_once_for_a_silent_service_whatever_its_steps_are_called(
         assert ("has not gone yet" in capfd.readouterr().err) == waits
     hook.is_open.set()
     wait_for(lambda: len(hook.messages) == 3, 30)
+
+
+def test_a_failure_is_told_once_though_the_store_is_full(hook, small_disk, monkeypatch):
+    monkeypatch.setenv("JOBTAPE_STORE", f"{small_disk.path}/store")
+    record("j", state="failed")
+    small_disk.fill()
+    assert monitor_for(hook).once() and monitor_for(hook).once() and verbs(hook) == ["failed"]
+    os.unlink(f"{small_disk.path}/filler")
+    assert monitor_for(hook).once() and len(hook.messages) == 1
+
+
+def test_a_key_that_nobody_knew_of_stays_out_of_a_message(hook, listing):
+    Path("5.out").write_text("RuntimeError: no upload of SRR12345678901 with zq81MadeUpSecret7742xk\n")
+    listing.add(None, EXITED)
+    listing.jobs[0] = listing.jobs[0]._replace(output_paths=("5.out",))
+    assert monitor_for(hook).once()
+    assert "SRR12345678901 with *****" in str(hook.messages) and "MadeUp" not in str(hook.messages)
+
+
+def test_an_early_message_says_that_more_of_the_array_is_to_come(hook):
+    start = {"placement": Placement("slurm", "5", None, 1), "environment": {"SLURM_ARRAY_TASK_COUNT": "8"}}
+    (taping := Taping("slurm-5", "fit.a1", start)).finish("failed")
+    notifier_for(hook, "slurm-5", start=taping.config.start).run()
+    assert "The array has 8 elements, so more may fail." in str(hook.messages)

@@ -300,3 +300,8 @@ def test_short_or_common_values_are_left_alone(name, value):
 def test_values_are_found_in_variables_and_arguments(command, environment, printed):
     masker = Masker(values_to_mask(shlex.split(command), environment))
     assert masker.mask(f"a {printed} b".encode()).decode() == f"a {'*' * len(printed)} b"
+
+
+def test_each_of_several_notification_urls_is_a_secret():
+    urls = ["ntfy://first-topic", "ntfy://second-topic"]
+    assert Masker(values_to_mask([], {"JOBTAPE_NOTIFY": " ".join(urls)})).mask_text(urls[1]) == "*" * len(urls[1])

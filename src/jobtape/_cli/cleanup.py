@@ -46,7 +46,8 @@ def gc(
         echo(f"{remove} {printable(name)} ({holding.state}, {format_size(holding.stored_bytes)})")
         sizes.append(holding.stored_bytes)
     removed = f"{remove} {count_of(len(sizes), 'job')} ({format_size(sum(sizes))})"
-    say(f"{removed}, {pack} {count_of(collector.packed_tapes, 'tape')}, and kept {format_size(collector.kept_bytes)}")
+    packed = f"{pack} {count_of(collector.packed_tapes, 'tape')}"
+    say(f"{removed}, {packed}, and kept {format_size(collector.kept_bytes)} of tapes")
     if max_bytes is not None and collector.kept_bytes > max_bytes:
         say("that is still over --max-size, since the rest may be running")
     if collector.silent_jobs and (older_than or max_size):

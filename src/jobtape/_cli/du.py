@@ -75,9 +75,8 @@ def du(limit: int, all_users: bool, as_json: bool, store: str | None, credential
         print_table(("JOB", "STATE", "ENDED", "SIZE", "FILES"), rows)
     if usage.ages:
         echo("")
-        print_table(
-            ("AGE", "JOBS", "SIZE", "FILES", "TO FREE"), [_age_row(one, command_for(one)) for one in usage.ages]
-        )
+        header = ("AGE", "JOBS", "SIZE", "FILES", "TO FREE" * any(map(command_for, usage.ages)))
+        print_table(header, [_age_row(one, command_for(one)) for one in usage.ages])
 
 
 def _age_row(band: AgeBand, command: str | None) -> list[str]:

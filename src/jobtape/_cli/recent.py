@@ -12,7 +12,7 @@ from jobtape._base.errors import InvalidArgument
 from jobtape._base.text import printable
 from jobtape._base.units import count_of, format_duration, parse_time
 from jobtape._cli.printing import echo, local_time, print_csv, print_json, print_table
-from jobtape._format.records import STATES
+from jobtape._format.records import PENDING, RUNNING, STATES
 from jobtape._jobs import summaries
 from jobtape._jobs.recent_jobs import FAILING, RecentJob, recent_job_json
 
@@ -26,11 +26,12 @@ _CAUSES_IN_FULL, _JOBS_NAMED, _HOSTS_NAMED = 10, 8, 5
 
 
 def parse_since(text: str) -> int:
-    """Parses a time as `parse_time` does, or the name of a day of the past week, which stands for its start."""
+    """Parses a time as `parse_time` does, in which the date may be the name of a day of the past week."""
     days = [date.today() - timedelta(back) for back in range(7)]
     named = {day.strftime(form).lower(): day for day in days for form in ("%a", "%A")}
     named |= {"today": days[0], "yesterday": days[1]}
-    if (time_us := parse_time(str(named.get(text.strip().lower(), text)), None)) is None:
+    day, *clock = text.lower().split() or [""]
+    if (time_us := parse_time(" ".join([str(named[day]), *clock]) if day in named else text, None)) is None:
         raise InvalidArgument(f"--since: {text!r} is not a time; write one like 3d, friday or 2026-01-30")
     return time_us
 
@@ -54,8 +55,9 @@ def describe_quiet(quiet_s: int | None) -> str:
 
 
 def _first_findings(jobs: Sequence[RecentJob]) -> "list[Finding | None]":
-    """Returns the cause of each job that failed. The rules are slow to load, so they are loaded only if one did."""
-    if not any(job.status.state in FAILING for job in jobs):
+    """Returns the cause of each job that failed or hangs. The rules are slow to load, so it first looks for one."""
+    in_trouble = [job.status.state in FAILING or _may_hang(job) for job in jobs]
+    if not any(in_trouble):
         return [None] * len(jobs)
     from jobtape._diagnosis.review import GLANCE, review_of
     from jobtape._diagnosis.rules import load_built_in, load_rules
@@ -64,8 +66,14 @@ def _first_findings(jobs: Sequence[RecentJob]) -> "list[Finding | None]":
         rulebook = load_rules()
     except InvalidArgument:  # A mistake in the user's own rules is for `why` to report.
         rulebook = load_built_in()
-    found = (review_of(job, rulebook, GLANCE).findings if job.status.state in FAILING else [] for job in jobs)
-    return [next(iter(findings), None) for findings in found]
+    pairs = zip(jobs, in_trouble, strict=True)
+    return [next(iter(review_of(job, rulebook, GLANCE).findings), None) if is_so else None for job, is_so in pairs]
+
+
+def _may_hang(job: RecentJob) -> bool:
+    """Tells whether a job is quiet, and has been looked into."""
+    tapes = job.stored.newest if job.stored and job.status.state == RUNNING else []
+    return bool(summaries.quiet_s(tapes)) and any(tape.status.looks for tape in tapes if tape.state == RUNNING)
 
 
 def _row(job: RecentJob, finding: "Finding | None") -> list[str]:
@@ -74,6 +82,8 @@ def _row(job: RecentJob, finding: "Finding | None") -> list[str]:
     counts += "; no driver" * status.lacks_driver + "; not confirmed" * (not status.is_confirmed)
     if note := describe_quiet(summaries.quiet_s(job.stored.newest)) if job.stored else "not recorded":
         counts += f"; {note}"
+    if status.state == PENDING and job.elements and (reason := job.elements[0].report.reason):
+        counts += f"; {reason}"
     error = finding and finding.cause == "exception" and re.match(r"[\w.]+(Error|Exception)\b", finding.summary)
     cause = error[0] if error else finding.cause if finding else ""
     return [
@@ -119,7 +129,7 @@ def print_review(
             echo(f"\n  {click.style('Next:', bold=True)} {printable(finding.advice)}")
     if review.causes:
         example = shlex.quote(review.causes[0].jobs[0][0].job.name)
-        echo(f"\nFor all of a job's findings: jobtape why {printable(example)}{store_flag}")
+        echo(f"\nTo see all of one job's findings, name it, as in: jobtape why {printable(example)}{store_flag}")
 
 
 def _describe_spread(cause: "SharedCause") -> str:

@@ -36,7 +36,8 @@ def report(ref: str, output: str | None, markdown: bool, store: str | None, cred
     if output is None and not markdown:
         raise InvalidArgument("give -o FILE.html for a page, or --markdown for a ticket")
     if output is not None and not output.lower().endswith((".html", ".htm")):
-        raise InvalidArgument(f"{output!r} must end in .html, which is how a browser knows a page")
+        hint = f"; to save the Markdown, use > {output}" * markdown
+        raise InvalidArgument(f"{output!r} must end in .html, which is how a browser knows a page{hint}")
     catalog, name = open_store_of(ref, store, credentials)
     flag = store_flag(catalog.location.url if catalog.location.is_export else store)
     found = report_on(select(catalog, name or ref, is_skimmed=output is None, for_reading=True), flag)

@@ -16,7 +16,7 @@ from jobtape._format.states import AttemptFacts, JobStatus, TaskFacts
 from jobtape._jobs import summaries
 from jobtape._jobs.catalog import Catalog
 from jobtape._jobs.job import StoredJob
-from jobtape._jobs.verdict_pages import element_of, label_of, plain_placement
+from jobtape._jobs.verdict_pages import default_name_of, element_of, label_of, plain_placement
 from jobtape._schedulers import engine_named, scheduler_named, schedulers_with_history
 from jobtape._schedulers.interface import DEADLINE_S, Engine, JobInfo
 from jobtape._store.backends.interface import StoreMissing
@@ -213,7 +213,10 @@ def newer_failures(catalog: Catalog, last: StoredJob | None) -> str | None:
 def joined(catalog: Catalog, recorded: list[StoredJob], listed: list[RecentJob], time_us: int) -> list[RecentJob]:
     """Confirms recorded jobs, and adds what they do not account for of the jobs that schedulers list."""
     confirmed = list(catalog.confirmed(recorded, len(recorded)))
-    jobs = [*filter(lambda job: _reaches(job, time_us), map(RecentJob.of, confirmed)), *unrecorded(listed, confirmed)]
+    # A job that only `redo` has stored has no name but its scheduler's.
+    titles = {default_name_of((job.scheduler, job.elements[0].id, None)): job.title for job in listed}
+    stored = (job._replace(title=job.title or titles.get(job.name, "")) for job in map(RecentJob.of, confirmed))
+    jobs = [*(job for job in stored if _reaches(job, time_us)), *unrecorded(listed, confirmed)]
     return sorted(jobs, key=lambda job: job.start_us, reverse=True)
 
 

@@ -96,8 +96,8 @@ class Verdicts:
         return SchedulerEnd(verdict.report.end_us or verdict.time_us, verdict.report)
 
     def output_of(self, start: Start) -> bytes:
-        """Returns the scheduler's own lines. Without a verdict they come from the output file that the tape names."""
-        if verdict := self.on(start):
+        """Returns the scheduler's own lines. Until a verdict has them, they come from the file that the tape names."""
+        if (verdict := self.on(start)) and (verdict.lines or verdict.report.phase == ENDED):
             lines = verdict.lines
         else:
             placement = plain_placement(start)

@@ -9,13 +9,16 @@ from jobtape._base.text import printable
 from jobtape._diagnosis.findings import Finding, telling_lines
 from jobtape._diagnosis.review import THOROUGH, describe_share, review_of
 from jobtape._diagnosis.rules import load_built_in, load_rules
+from jobtape._format.names import default_job
 from jobtape._format.records import CANCELLED, FAILED, HUNG, LOST, RUNNING, SUCCEEDED
 from jobtape._jobs import summaries
 from jobtape._jobs.confirmation import is_script
 from jobtape._jobs.recent_jobs import RecentJob
 from jobtape._jobs.verdict_pages import plain_placement
 from jobtape._notify.events import STRANDED, Event
+from jobtape._schedulers import scheduler_named
 from jobtape._secrets import detection
+from jobtape._secrets.masking import Masker
 
 _FINDINGS_TOLD, _HOSTS_NAMED = 3, 8
 _TITLE_CHARS, _NAME_CHARS, _LINE_CHARS = 100, 40, 240
@@ -48,6 +51,8 @@ def message_about(event: Event, store_flag: str) -> Message:
         if len(findings) > _FINDINGS_TOLD:
             lines += [f"And {len(findings) - _FINDINGS_TOLD} more kinds of failure.", ""]
     lines.append(_describe_run(job) + " jobtape did not record it." * (not job.stored))
+    if kind == FAILED and (size := _array_size(job)) > sum(job.status.counts.values()):
+        lines.append(f"The array has {size:,} elements, so more may fail.")
     if job.stored and job.stored.doubt:
         lines.append(f"That is not confirmed: {job.stored.doubt}.")
     if job.status.lacks_driver and kind != STRANDED:
@@ -67,6 +72,14 @@ def _describe_run(job: RecentJob) -> str:
     return f"It {'has run' if RUNNING in counts else 'ran'} for {took}." if took else "It never started."
 
 
+def _array_size(job: RecentJob) -> int:
+    """Returns the size of the array that a job's first tape ran in, if that has not been seen to end."""
+    start = job.stored.tapes[0].start if job.stored and job.stored.tapes and not job.stored.is_closed else None
+    if not (start and (place := plain_placement(start))) or start.job != default_job("", place):
+        return 0
+    return scheduler_named(place.scheduler).array_size(start.environment)
+
+
 def _verb(event: Event, kind: str) -> str:
     stored = event.job.stored
     if kind == SUCCEEDED and stored and not stored.ledger and not stored.is_closed:
@@ -84,8 +97,15 @@ def _lines_about(finding: Finding, share: str) -> list[str]:
     hosts = ", ".join(finding.hosts[:_HOSTS_NAMED])
     hosts += f" and {len(finding.hosts) - _HOSTS_NAMED} more" * (len(finding.hosts) > _HOSTS_NAMED)
     where = ", ".join(filter(None, (share, hosts and f"on {hosts}")))
-    lines = [f"{finding.cause}: {finding.summary}", *telling_lines(finding), where[:1].upper() + where[1:]]
+    quoted = _without_keys([f"{finding.cause}: {finding.summary}", *telling_lines(finding)])
+    lines = [*quoted, where[:1].upper() + where[1:]]
     return list(filter(None, (*lines, finding.advice and f"Next: {finding.advice}")))
+
+
+def _without_keys(lines: list[str]) -> list[str]:
+    """Masks whatever looks like a key. A message leaves the cluster, and no one may have known the job's secrets."""
+    masker = Masker(tuple(detection.key_like_words("\n".join(lines).encode(errors="replace"))))
+    return list(map(masker.mask_text, lines))
 
 
 def _inert(text: str, most_chars: int) -> str:

@@ -2,6 +2,7 @@
 
 A job's receipts for a destination are numbered, and only the last counts. Whoever creates the next number sends. It may
 do so if the last is of a send that failed, of a sender that has gone, or of a message about something earlier.
+While the store is full or read-only, a sender that is outside any job keeps its receipts in its spool.
 A sender that is killed after the service has taken its message, and before it has noted that, causes a second message.
 """
 
@@ -11,7 +12,8 @@ from collections.abc import Iterable
 
 from msgspec.structs import replace
 
-from jobtape._base.errors import StoreUnavailable
+from jobtape._base.errors import Error, StoreUnavailable
+from jobtape._base.settings import Settings
 from jobtape._base.units import SECOND_US, now_us
 from jobtape._format import keys, records
 from jobtape._format.records import CANCELLED, FAILED, HUNG, SUCCEEDED, Record, Time
@@ -19,8 +21,11 @@ from jobtape._jobs.catalog import Catalog
 from jobtape._jobs.verdict_pages import plain_placement
 from jobtape._notify.events import Event
 from jobtape._notify.link import SERVICE_GRACE_S, tag_of
+from jobtape._schedulers.placement import find_placement
+from jobtape._spool.folder import Spool
 from jobtape._store.backends.connect import create_if_absent
-from jobtape._store.backends.interface import Entry
+from jobtape._store.backends.folder import FolderBackend
+from jobtape._store.backends.interface import Backend, Entry
 from jobtape._system import host
 from jobtape._system.host import Process
 
@@ -61,9 +66,9 @@ class Busy(Exception):
 class Claim:
     """The right to send one message. It lapses unless it is renewed. If it `follows_cancel`, no cancel is news."""
 
-    def __init__(self, catalog: Catalog, key: str, receipt: Receipt, follows_cancel: bool) -> None:
+    def __init__(self, backend: Backend, key: str, receipt: Receipt, follows_cancel: bool) -> None:
         self.follows_cancel = follows_cancel
-        self._backend, self._key, self._receipt = catalog.backend, key, receipt
+        self._backend, self._key, self._receipt = backend, key, receipt
 
     def renew(self) -> None:
         with contextlib.suppress(StoreUnavailable):
@@ -79,7 +84,8 @@ def claim(catalog: Catalog, url: str, event: Event) -> Claim | None:
     """Returns None if the destination has been told. Raises Busy."""
     backend, user, tag = catalog.backend, host.user_name(), tag_of(url)
     if not event.job.stored:  # Nothing may have been recorded yet.
-        create_if_absent(backend, catalog.location.url)
+        with contextlib.suppress(StoreUnavailable):
+            create_if_absent(backend, catalog.location.url)
     entry, last = _last_receipt(catalog, url, event)
     if last and last.state == SENT and last.covers(event):
         return None
@@ -90,10 +96,17 @@ def claim(catalog: Catalog, url: str, event: Event) -> Claim | None:
     key = keys.receipt(user, event.job_key, tag, keys.parse_receipt(entry.key)[1] + 1 if entry else 1)
     until_us = max([now_us(), *(start for start, _ in event.job.spans_us)])  # A node's clock may be ahead of ours.
     receipt = Receipt(SENDING, event.kind, event.began_us, until_us, host.identify(os.getpid()), _judged(event))
-    if not backend.create(key, records.encode(receipt)):
+    try:
+        is_ours = backend.create(key, records.encode(receipt))
+    except StoreUnavailable:
+        if find_placement(os.environ) or not (path := _spare_path(catalog)):  # Each of a job's hosts would send.
+            raise
+        create_if_absent(backend := FolderBackend(path), path)
+        is_ours = backend.create(key, records.encode(receipt))
+    if not is_ours:
         raise Busy
     is_after_cancel = last and last.state == SENT and last.covers(event._replace(kind=CANCELLED))
-    return Claim(catalog, key, receipt, bool(is_after_cancel))
+    return Claim(backend, key, receipt, bool(is_after_cancel))
 
 
 def _judged(event: Event) -> int:
@@ -112,9 +125,21 @@ def is_in_hand(catalog: Catalog, url: str, event: Event) -> bool:
 
 
 def _last_receipt(catalog: Catalog, url: str, event: Event) -> tuple[Entry | None, Receipt | None]:
-    entries = catalog.backend.walk(keys.receipts(host.user_name(), event.job_key))
-    own = [one for one in entries if keys.parse_receipt(one.key)[0] == tag_of(url)]
-    return (own[-1], records.decode(catalog.backend.get(own[-1].key), Receipt)) if own else (None, None)
+    prefix, spare = keys.receipts(host.user_name(), event.job_key), _spare_path(catalog)
+    backends = [catalog.backend, *([FolderBackend(spare)] if spare and os.path.isdir(spare) else [])]
+    found = ((keys.parse_receipt(entry.key), entry, one) for one in backends for entry in one.walk(prefix))
+    if not (own := [one for one in found if one[0][0] == tag_of(url)]):
+        return None, None
+    _, entry, backend = max(own, key=lambda one: one[0])
+    return entry, records.decode(backend.get(entry.key), Receipt)
+
+
+def _spare_path(catalog: Catalog) -> str | None:
+    """Returns where this host keeps the receipts that a store would not take, unless the spool is unfit."""
+    with contextlib.suppress(Error):
+        (spool := Spool(Settings().spool())).prepare()
+        return os.path.join(spool.path, f"receipts-{keys.key_of(catalog.location.url)}")
+    return None
 
 
 def oldest_unsent_us(catalog: Catalog, urls: Iterable[str]) -> int | None:

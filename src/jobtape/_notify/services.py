@@ -28,7 +28,8 @@ class Service:
         asset = apprise.AppriseAsset(app_id="jobtape", app_desc="jobtape", interpret_emojis=False, async_mode=False)
         self._apprise = apprise.Apprise(asset=asset)
         if not (plugin := apprise.Apprise.instantiate(url, asset=asset)) or not self._apprise.add(plugin):
-            raise InvalidArgument(f"Apprise cannot use the URL {self.name}; see appriseit.com for its form")
+            hint = "a webhook's begins with json:// or jsons://; " * url.startswith("http")
+            raise InvalidArgument(f"Apprise cannot use the URL {self.name}; {hint}see appriseit.com for its form")
         if not re.search("[?&]rto=", url):
             plugin.socket_read_timeout = _ANSWER_WITHIN_S
 

@@ -205,7 +205,8 @@ def _secret_values(environment: Mapping[str, str]) -> list[str]:
         if (name != "PWD" and _is_secret(name.lower()))
         or (not _MAYBE_SECRET_WORDS.isdisjoint(name.split("_")) and _looks_random(value))
     )
-    return sorted(filter(_is_distinctive, values), key=len, reverse=True)
+    urls = environment.get("JOBTAPE_NOTIFY", "").split()  # Each may be printed alone.
+    return sorted(dict.fromkeys(filter(_is_distinctive, [*values, *urls])), key=len, reverse=True)
 
 
 def _looks_random(value: str) -> bool:
