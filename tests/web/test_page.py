@@ -6,17 +6,18 @@ import os
 import re
 import signal
 import sys
+from pathlib import Path
 
 import bars
 import pytest
 from scenes import gpu_task, hang, ranks_of, stand_in_slurm
 from serving import chromium, pack_job, serve
-from stores import OTHER_HOST, Cat, Mock, own_authority, wait_until_announced
+from stores import OTHER_HOST, Cat, Mock, kill_all, own_authority, wait_until_announced
 from support import JOBTAPE, needs, needs_linux, needs_root, numbered_lines, python, wait_for
 from tapes import Taping, record
 
 from jobtape._base.units import GIB, SECOND_US, now_us
-from jobtape._format.records import ResourceUsage, Sample
+from jobtape._format.records import Placement, ResourceUsage, Sample
 
 expect = pytest.importorskip("playwright.sync_api", reason="needs Playwright").expect
 expect.set_options(timeout=30_000)
@@ -131,15 +132,56 @@ def test_the_first_page_says_what_needs_attention_and_why(page, viewer, tmp_path
     expect(page.locator(".focus .text")).to_have_text("OSError: No space left on device")
 
 
-def test_a_cause_with_no_advice_offers_none(page, viewer):
-    record(
-        "j",
-        output=b"Traceback (most recent call last):\n  File \"a.py\", line 1, in f\nKeyError: 'lr'\n",
-        state="failed",
-    )
-    page.goto(viewer.url)
-    expect(page.locator(".attention")).to_contain_text("KeyError")
+def test_an_exception_has_its_place_unless_jobs_differ_in_it_and_has_no_advice(page, viewer):
+    traceback = b"Traceback (most recent call last):\n  File \"a.py\", line %d, in f\nKeyError: 'lr'\n"
+    record("j", output=traceback % 1, state="failed")
+    for view in ("tape=j", "job=j", ""):
+        page.goto("about:blank")
+        page.goto(f"{viewer.url}#{view}")
+        expect(page.locator(".finding h2")).to_have_text("exceptionKeyError: 'lr'in f (a.py:1)")
     expect(page.locator(".attention")).not_to_contain_text("Next:")
+    record("k", output=traceback % 2, state="failed", command=["fit", "/a/long/path" * 12 + "/liver.bam"])
+    record("l", output=traceback % 2, state="failed", command=["fit", "/a/long/path" * 12 + "/lung.bam"])
+    page.get_by_role("button", name="Week").click()
+    expect(page.locator(".finding h2")).to_have_text("exceptionKeyError: 'lr'")
+    expect(page.locator(".attention").get_by_text("liver.bam", exact=True)).to_be_in_viewport(ratio=1)
+
+
+def test_elapsed_times_and_names_are_those_of_ls(page, viewer, jt, tmp_path):
+    hour_ago_us, named = now_us() - 3600 * SECOND_US, {"SLURM_JOB_NAME": "liver"}
+    lost = Taping("lost", start={"time_us": hour_ago_us, "host": OTHER_HOST})
+    for path in Path(viewer.get("server")["store"]).rglob("*"):  # Its heartbeat stopped, and it has no end.
+        os.utime(path, (0, hour_ago_us / SECOND_US + 630.5))
+    Taping("ended", start={"time_us": hour_ago_us}).finish(time_us=hour_ago_us + 119_700_000)
+    record("named", placement=Placement("slurm", "7"), environment=named)
+    jt(
+        "map",
+        "-d",
+        "--job",
+        "idle",
+        "-j",
+        "1",
+        "--",
+        "sleep",
+        "{}",
+        ":::",
+        "1000",
+        "2000",
+        env=os.environ | {"IDLE": "1"},
+    )
+    wait_for(lambda: jt.json("ls", "idle")[0]["state"] == "running")
+    kill_all(jt.processes(lambda process: "IDLE" in process.environ()))
+    page.goto(viewer.url)
+    expect(page.locator("tbody tr", has_text="no driver")).to_contain_text("2 pending")
+    expect(page.locator("tbody tr", has_text="named")).to_contain_text("liver · test")
+    page.clock.set_system_time(datetime.datetime.now() + datetime.timedelta(days=2))
+    table = jt("ls", env=os.environ | {"PATH": str(tmp_path / "bin")}).stdout.decode()
+    listed = {row.split()[0]: row.split()[4] for row in table.splitlines()}
+    assert listed["ended"] == "1m59s" and listed["lost"] == "10m30s"
+    for view in ("job=idle", "job=ended", "tape=ended", "job=lost", "tape=lost"):
+        page.goto(f"{viewer.address}/#{view}")
+        expect(page.locator(".facts").get_by_text(listed[view.split("=")[1]], exact=True)).to_be_visible()
+    lost.die()
 
 
 def test_a_failed_tape_opens_at_evidence_far_from_its_end(page, viewer, jt):
@@ -451,6 +493,7 @@ def test_a_real_out_of_memory_kill_is_plotted_up_to_its_peak(page, viewer, jt, s
     jt("run", "--job", "j", "--", *python(grow), preexec_fn=enter_cgroup, status=-signal.SIGKILL)
     page.goto(f"{viewer.url}#tape=j")
     expect(page.locator(".finding .tag")).to_have_text("out-of-memory")
+    assert page.locator(".finding").text_content().count(page.locator(".finding .summary").text_content()) == 1
     plot = page.locator(".plot", has_text="limit 128 MiB")
     peak = re.search(r"peak (.*) of", plot.locator(".pair").first.text_content())[1]
     plot.locator("svg").hover(position={"x": plot.locator("svg").bounding_box()["width"] - 1, "y": 40})

@@ -93,7 +93,7 @@ class JsonRoutes:
         return {"jobs": jobs, "next": None, "unread": unread}
 
     def _is_found(self, words: tuple[str, ...], job: dict[str, Any]) -> bool:
-        texts = job["job"], job["user"], job["command"]
+        texts = job["job"], job["name"], job["user"], job["command"]
         return has_all(words, *texts) or has_all(words, *texts, self._store.text_of(job["job"]))
 
     def _review(self, query: Query) -> object:

@@ -17,6 +17,7 @@ import msgspec
 
 from jobtape._base.errors import Error, NotFound
 from jobtape._base.text import say
+from jobtape._base.units import SECOND_US
 from jobtape._format import keys
 from jobtape._format.names import LAST
 from jobtape._format.records import PENDING, RUNNING, STATES, Start
@@ -24,7 +25,7 @@ from jobtape._format.states import task_state
 from jobtape._jobs import summaries
 from jobtape._jobs.catalog import Catalog
 from jobtape._jobs.job import StoredJob, natural_order
-from jobtape._jobs.recent_jobs import command_of
+from jobtape._jobs.recent_jobs import command_of, title_of
 from jobtape._jobs.refs import Ref, Selection, parse_ref
 from jobtape._schedulers.ray import submission_id
 from jobtape._store.listing import TapeLister
@@ -130,9 +131,12 @@ class JobSnapshot:
         self.summary: dict[str, Any] = summaries.job_json(job)
         has_ended = self.summary["state"] not in (PENDING, RUNNING)
         spans_us = summaries.spans_us(job)
-        end_us = max((end for _, end in spans_us), default=job.origin.time_us) if has_ended else None
-        self.summary["running_from"] = summaries.rfc3339(min(spans_us)[0]) if spans_us else None
-        self.summary["end_time"] = end_us and summaries.rfc3339(end_us)
+        start_us = min((start for start, _ in spans_us), default=None)
+        end_us = max((end for _, end in spans_us), default=job.origin.time_us)
+        self.summary["running_from"] = start_us and summaries.rfc3339(start_us)
+        self.summary["elapsed_s"] = start_us and max(0, end_us - start_us) / SECOND_US
+        self.summary["end_time"] = summaries.rfc3339(end_us) if has_ended else None
+        self.summary["name"] = title_of(job)
         self.summary["quiet_s"] = summaries.quiet_s(job.newest)
         self.summary["command"] = command_of(job)
         placement = job.origin.placement if isinstance(job.origin, Start) else None

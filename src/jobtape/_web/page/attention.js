@@ -4,7 +4,7 @@ import { get, Latest, Refusal, repeat } from "./api.js";
 import { h, update } from "./dom.js";
 import { headingOf, quote } from "./findings.js";
 import { ago, countOf, grouped, moment, quoted } from "./format.js";
-import { button, linkTo, Preference, tally } from "./widgets.js";
+import { button, clipper, linkTo, Preference, tally } from "./widgets.js";
 
 /** @import { Child } from "./dom.js" */
 /** @import { Evidence, FailedJob, Job, Review, ReviewedJob, SharedCause } from "./types.js" */
@@ -98,14 +98,17 @@ export class Attention {
 
 /** @param {SharedCause} cause @param {ReviewedJob[]} all @param {Map<string, ReviewedJob>} recorded */
 function cardOf({ hosts, jobs }, all, recorded) {
-  const [{ job, finding }] = jobs;
+  // A recorded job makes the better example, since it has a log to open.
+  const { job, finding } = jobs.find((one) => recorded.has(one.job)) ?? jobs[0];
   const where = hosts.length > HOSTS_NAMED ? countOf(hosts.length, "host") : hosts.join(", ");
   const spread = (jobs.length > 1 ? countOf(jobs.length, "job") : job) + (where && `, on ${where}`);
-  const rows = jobs.slice(0, JOBS_SHOWN).map((one) => rowOf(one, all));
+  const place = jobs.every((one) => one.finding.place === finding.place) ? finding.place : null;
+  const clip = clipper(jobs.map(({ name }) => name));
+  const rows = jobs.slice(0, JOBS_SHOWN).map((one) => rowOf(one, clip(one.name), all));
   return h(
     "details",
     "card finding failed",
-    h("summary", {}, headingOf(finding), h("span", "muted spread", spread)),
+    h("summary", {}, headingOf({ ...finding, place }), h("span", "muted spread", spread)),
     ...finding.evidence.slice(0, 1).map((one) => quote(placed(one, recorded.has(job)))),
     finding.advice !== "" && h("p", {}, h("b", {}, "Next: "), finding.advice),
     h("ul", {}, ...rows),
@@ -113,8 +116,8 @@ function cardOf({ hosts, jobs }, all, recorded) {
   );
 }
 
-/** @param {FailedJob} failed @param {ReviewedJob[]} all */
-function rowOf({ job, name, sampled, finding }, all) {
+/** @param {FailedJob} failed @param {HTMLElement} name @param {ReviewedJob[]} all */
+function rowOf({ job, sampled, finding }, name, all) {
   const whole = all.find((one) => one.job === job);
   const total = Object.values(whole?.counts ?? {}).reduce((sum, count) => sum + count, 0);
   const share = `${sampled ? "at least " : ""}${grouped(finding.tasks.length)} of ${countOf(total, "task")}`;
@@ -122,7 +125,7 @@ function rowOf({ job, name, sampled, finding }, all) {
     "li",
     {},
     whole && nameOf(whole),
-    h("code", { title: name }, name),
+    h("code", {}, name),
     h("span", "muted", [total > 1 && share, !whole?.recorded && "not recorded"].filter(Boolean).join(", ")),
     whole && h("span", { className: "muted", title: moment(whole.start_time) }, ago(whole.start_time)),
   );

@@ -42,6 +42,7 @@ export function headingOf(finding) {
     {},
     h("span", "tag", finding.cause),
     h("span", "summary", finding.summary),
+    finding.place && h("span", "muted remark", "in ", h("code", {}, finding.place)),
     remark && h("span", "muted remark", remark),
   );
 }

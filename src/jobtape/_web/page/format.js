@@ -9,18 +9,22 @@ export function size(bytes) {
 /** @param {number} milliseconds */
 export function duration(milliseconds) {
   const seconds = Math.max(0, milliseconds) / 1000;
-  if (seconds < 59.95) return `${Number(seconds.toFixed(seconds < 1 ? 2 : 1))}s`;
-  const whole = Math.round(seconds);
+  if (seconds < 60) return `${Number(seconds.toFixed(1))}s`;
+  const whole = Math.floor(seconds);
   const [days, hours, minutes] = [whole / 86400, (whole / 3600) % 24, (whole / 60) % 60].map(Math.floor);
   if (days) return `${days}d${two(hours)}h`;
   return hours ? `${hours}h${two(minutes)}m` : `${minutes}m${two(whole % 60)}s`;
 }
 
-/** @param {{start_time: string, running_from?: string | null, end_time: string | null}} span A wait in a queue does not count. */
-export function elapsed({ start_time, running_from = start_time, end_time }) {
-  if (!running_from) return "";
-  const start = Date.parse(running_from);
-  return duration(end_time ? Date.parse(end_time) - start : Math.round((Date.now() - start) / 1000) * 1000);
+/** @param {{start_time: string, end_time: string | null}} attempt */
+export function elapsed({ start_time, end_time }) {
+  const start = Date.parse(start_time);
+  return duration(end_time ? Date.parse(end_time) - start : Math.floor((Date.now() - start) / 1000) * 1000);
+}
+
+/** @param {import("./types.js").Job} job Its time stands still while none of its tasks runs. */
+export function elapsedIn({ elapsed_s, counts }) {
+  return elapsed_s === null ? "" : duration((counts.running ? Math.floor(elapsed_s) : elapsed_s) * 1000);
 }
 
 /** @param {number | null | undefined} seconds A short silence says nothing, since a bucket gets output late. */

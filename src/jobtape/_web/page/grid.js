@@ -16,7 +16,7 @@ const HOSTS_SHOWN = 12;
 /** @param {Spot[]} tasks @param {number} width */
 export function gridOfTasks(tasks, width) {
   const pitch = pitchFor(tasks.length, width, AREA_HEIGHT);
-  const hasRetries = pitch >= 8 && tasks.some((task) => task.attempt > 1);
+  const hasRetries = pitch >= 8 && tasks.some((task) => task.attempt > 1 && !hasFailed(task));
   return h(
     "div",
     {},

@@ -3,7 +3,7 @@
 import { get, repeat, serially } from "./api.js";
 import { bindKeys, h, redrawOnChange, update } from "./dom.js";
 import { findingCard, findingsOf, linkToEvidence } from "./findings.js";
-import { countOf, elapsed, moment, quiet, quoted } from "./format.js";
+import { countOf, elapsedIn, moment, quiet, quoted } from "./format.js";
 import { gridByHost, gridOfTasks } from "./grid.js";
 import { spotsOf } from "./spots.js";
 import { StackCard } from "./stacks.js";
@@ -55,11 +55,11 @@ export async function jobView(root, address, signal) {
 /** @param {WholeJob} job */
 function headingOf(job) {
   const tasks = Object.values(job.counts).reduce((sum, count) => sum + count, 0);
-  const facts = [countOf(tasks, "task"), `started ${moment(job.start_time)}`, elapsed(job), job.user];
+  const facts = [countOf(tasks, "task"), `started ${moment(job.start_time)}`, elapsedIn(job), job.user];
   const silence = quiet(job.quiet_s) && h("span", "tag cancelled", quiet(job.quiet_s));
   const advice = h("code", {}, `jobtape wait ${quoted(job.job)}`);
   return [
-    h("div", "facts", badge(job.state), ...facts.map((fact) => h("span", {}, fact)), silence),
+    h("div", "facts", badge(job.state), ...facts.map((fact) => fact && h("span", {}, fact)), silence),
     h("pre", "command", job.command),
     job.reason && h("p", "card finding cancelled", job.confirmed ? "" : "This state is not confirmed: ", job.reason),
     job.no_driver &&

@@ -3,7 +3,7 @@
 import { get, Latest, list, repeat } from "./api.js";
 import { Attention } from "./attention.js";
 import { bindKeys, h, update } from "./dom.js";
-import { ago, countOf, elapsed, moment, quiet } from "./format.js";
+import { ago, countOf, elapsedIn, moment, quiet } from "./format.js";
 import { Table } from "./table.js";
 import {
   badge,
@@ -64,8 +64,13 @@ export async function jobsView(root, address, signal) {
 
 /** @param {Job[]} jobs @param {Attention} attention */
 function rowsOf(jobs, attention) {
-  const [name, command] = [clipper(jobs.map(({ job }) => job)), clipper(jobs.map(({ command }) => command))];
-  return jobs.map((job) => cellsOf(job, name(job.job), command(job.command), attention.causeOf(job)));
+  const [name, command] = [clipper(jobs.map(({ job }) => job)), clipper(jobs.map(commandOf))];
+  return jobs.map((job) => cellsOf(job, name(job.job), command(commandOf(job)), attention.causeOf(job)));
+}
+
+/** @param {Job} job Its name at its scheduler comes first, unless that only repeats the command. */
+function commandOf({ name, command }) {
+  return command.includes(name.split(" ")[0]) ? command : `${name} · ${command}`;
 }
 
 /** @param {Job} job @param {HTMLElement} name @param {HTMLElement} command @param {string} [cause] */
@@ -88,7 +93,7 @@ function cellsOf(job, name, command, cause) {
       h("span", "muted", [tally(job.counts), ...remarks].filter(Boolean).join("; ")),
     ),
     h("span", { title: moment(job.start_time) }, ago(job.start_time)),
-    elapsed(job),
+    elapsedIn(job),
     job.user,
   ];
 }

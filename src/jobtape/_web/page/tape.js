@@ -138,7 +138,8 @@ class Deck {
     const { stream, cursor, text } = finding.evidence[0];
     const place = stream !== null && cursor !== null ? { stream, cursor } : null;
     const hasChanged = JSON.stringify(place) !== JSON.stringify(this.log.evidence);
-    const advice = h("p", "muted", !place && text !== finding.summary && `${text}. `, finding.advice);
+    const facts = place ? [] : text.split("; ").filter((fact) => fact !== finding.summary);
+    const advice = h("p", "muted", facts.length > 0 && `${facts.join("; ")}. `, finding.advice);
     const jump = place && button("Show the line", "Go to the evidence (e)", () => this.#showEvidence());
     this.log.reflow(() => {
       this.log.evidence = place;
@@ -163,7 +164,9 @@ class Deck {
       return h("a", properties, h("span", `badge ${classOf(state)}`), `Attempt ${attempt}`);
     });
     const host = tape.host && h("span", {}, "on ", h("a", { href: linkTo({ host: tape.host }) }, tape.host));
-    const facts = [tape.ending, host, `started ${moment(tape.start_time)}`, elapsed(tape)];
+    // A lost tape has no end of its own, but its entry among the attempts has its last sign of life.
+    const span = tape.attempts.find(({ id }) => id === tape.id) ?? tape;
+    const facts = [tape.ending, host, `started ${moment(tape.start_time)}`, elapsed(span)];
     update(
       this.#heading,
       badge(tape.state),

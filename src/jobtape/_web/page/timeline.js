@@ -11,9 +11,7 @@ const MOST_HEIGHT = 320;
 const LANE_HEIGHT = 16;
 const LABEL_WIDTH = 96;
 const AXIS_HEIGHT = 22;
-const TICKS_S = [
-  0.01, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 21600, 43200, 86400,
-];
+const TICKS_S = [0.1, 0.2, 0.5, 1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 21600, 43200, 86400];
 
 /** @param {WholeJob} job @param {string[]} hosts @param {Spot[]} attempts @param {number} width */
 export function timeline(job, hosts, attempts, width) {

@@ -5,9 +5,10 @@
  * @property {string} job
  * @property {string} user
  * @property {string} state
+ * @property {string} name
  * @property {string} command
  * @property {string} start_time
- * @property {string | null} running_from
+ * @property {number | null} elapsed_s
  * @property {string | null} end_time
  * @property {Record<string, number>} counts
  * @property {boolean} no_driver
@@ -104,6 +105,7 @@
  * @property {string} summary
  * @property {string} advice
  * @property {string} spread
+ * @property {string | null} place
  * @property {boolean} recovered
  * @property {boolean} consequence
  * @property {string[]} tasks
@@ -112,7 +114,7 @@
  *
  * @typedef {{job: string, name: string, sampled: boolean, finding: Finding}} FailedJob
  * @typedef {{cause: string, summary: string, hosts: string[], jobs: FailedJob[]}} SharedCause
- * @typedef {Job & {name: string, recorded: boolean, cause: string | null}} ReviewedJob
+ * @typedef {Job & {recorded: boolean, cause: string | null}} ReviewedJob
  * @typedef {{jobs: ReviewedJob[], causes: SharedCause[], notes: string[]}} Review
  *
  * @typedef {"bold" | "dim" | "italic" | "underline" | "inverse" | "match"} Switch
