@@ -62,6 +62,12 @@ def test_a_file_counts_only_if_it_is_the_job_s_own(remember, words, directives, 
     assert list(map(os.path.relpath, info.output_paths)) == found
 
 
+def test_an_error_file_goes_with_the_usual_output_file(remember):
+    write("slurm-7.out", "", DURING)
+    remember("sbatch -e %j.err fit.sh")
+    assert list(map(os.path.relpath, SlurmEngine().inquire(["7"])[0].output_paths)) == ["slurm-7.out", "7.err"]
+
+
 @pytest.mark.parametrize(("pattern", "found"), [("log.%A", []), ("log.%A_%a", ["log.7_3"])])
 def test_a_file_that_an_array_shares_is_no_element_s_own(remember, pattern, found):
     remember(f"sbatch -o {pattern} fit.sh", "7_3")

@@ -279,7 +279,7 @@ def redo(
     If the file of --table or --each-line has changed, run the `map` again instead.
 
     It is also for a script or an array that you submitted yourself, as in `redo 4711`. The elements that failed are
-    submitted again as they were, with the script as it now stands.
+    submitted again as they were, with their old limits and with the script as it now stands.
     """
     from jobtape._cli.own_scripts import own_scripts_among, redo_own_scripts
 

@@ -246,6 +246,8 @@ def _ending_of(tape: StoredTape) -> EndEvidence:
     explanation = _explanation_of(tape, end)
     if outcome is None:
         remark = "it was lost: its recording stops with no end, as when a node dies or all is killed"
+        if tape.listing.is_final and not tape.listing.pack:
+            remark = "its recording has no end in this export, so it may still have been running"
         return known._replace(explanation=explanation, remark=remark + said)
     message = outcome.message + said if outcome.message and outcome.reason != RAISED else None
     return known._replace(exit_code=outcome.exit_code, signal=outcome.signal, explanation=explanation, remark=message)

@@ -72,7 +72,8 @@ class Catalog:
         self.lister = TapeLister(self.backend, location.is_export, say)
         self.index = Index(self.backend)
         self._missing_tapes = MissingTapes(self.backend, self.index)
-        self.answers = SchedulerAnswers()
+        # An export may be from another cluster, where other jobs had its ids.
+        self.answers = SchedulerAnswers(may_ask=not location.is_export)
         self.shares_array: dict[tuple[str, str], tuple[int, bool]] = {}
         self._format = 0
 

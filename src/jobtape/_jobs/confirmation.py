@@ -80,9 +80,7 @@ class _Confirmation:
         self.job = job
         self._catalog, self._is_whole, self._is_followed = catalog, is_whole, is_followed
         self._verdicts = Verdicts(catalog.backend, job.key)
-        # An export may be from another cluster, where other jobs had these ids.
-        askable = [] if catalog.location.is_export else self._submitted(job)
-        self.unsettled = [one for one in askable if self._is_unsettled(one)]
+        self.unsettled = [one for one in self._submitted(job) if self._is_unsettled(one)]
 
     def patience(self) -> Patience:
         """Returns how long to wait for the scheduler, and how old an answer may be.

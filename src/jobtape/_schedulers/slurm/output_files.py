@@ -28,9 +28,9 @@ class OutputFiles:
         usual = replies.output_paths(row, index)
         times = [int(one) for one in ((*row.earlier, row)[0].submit, row.start, row.end) if one.isdecimal()]
         has_failed = row.has_ended and row.state_word != "COMPLETED"
-        if not (row.submit_line and has_failed and len(times) == 3) or os.path.exists(usual[0]):
+        if not (row.submit_line and has_failed and len(times) == 3):
             return usual
-        found = []
+        found = [path for path in usual if os.path.exists(path)]  # The job may have named only its error file.
         for pattern, is_sure in (patterns := self._patterns(row.submit_line, row.work_dir, times[0])):
             path = replies.output_paths(row._replace(stdout=pattern), index)[0]
             letters = set() if "\\" in pattern else set(re.findall(r"%\d{0,2}(.)", pattern))
