@@ -141,6 +141,13 @@ def test_a_batch_that_has_not_begun_has_only_its_tasks(jt):
     batch.lease.leave(is_finished=False)
 
 
+def test_an_exception_has_its_place(jt):
+    Path("fit.py").write_text("def step():\n    1 / 0\nstep()\n")
+    jt("run", "--job", "j", "--", sys.executable, "fit.py", status=1)
+    assert b"In step (fit.py:2)" in jt("report", "j", "--markdown", "-o", "j.html").stdout
+    assert "Raised in: step (fit.py:2)" in Path("j.html").read_text()
+
+
 def test_what_a_job_printed_stays_text(jt):
     said = f"@everyone [a](http://example.org) www.example.org #12 {_MARKUP}"
     output = f"```\n/close ```` \x1b]0;title\x07\u202e\n~~~\nValueError: {said}\n".encode() + b"\xff\xfe\0\n"

@@ -36,6 +36,7 @@ def as_markdown(report: Report) -> str:
 
 def _lines_of(finding: Finding) -> Iterator[str]:
     yield from _wrapped(finding.summary)
+    yield from [f"In {finding.place}"] * bool(finding.place)
     yield describe_tasks(finding)
     quotes, facts = ([one for one in finding.evidence if is_fact(one) == wanted] for wanted in (False, True))
     for quote in quotes[:_QUOTES_SHOWN]:

@@ -178,6 +178,7 @@ class _Page:
         compared = h("span source", f"Compared with {finding.like}, which succeeded")
         unread = format_size(finding.unread_bytes) if finding.unread_bytes else ""
         facts = {"Tasks": _names(finding.tasks), "Hosts": _names(finding.hosts), "Output not read": unread}
+        facts = {"Raised in": finding.place or "", **facts}
         return h(
             f"details card finding {_tone(finding)}",
             h("summary", heading, h("span muted spread", finding.spread)),
