@@ -14,7 +14,7 @@ from jobtape._schedulers.slurm.engine import SlurmEngine
 from jobtape._system.host import user_name
 
 SUBMIT_S = int(time.time()) - 1000
-BEFORE, DURING, AFTER = SUBMIT_S - 50, SUBMIT_S + 50, SUBMIT_S + 110
+BEFORE, DURING, AFTER = -50, 50, 110  # These are seconds from the submission.
 
 
 @pytest.fixture
@@ -33,9 +33,9 @@ def remember(isolated, fake_command):
     return put
 
 
-def write(name, text, time_s):
+def write(name, text, when_s):
     Path(name).write_text(text)
-    os.utime(name, (time_s, time_s))
+    os.utime(name, (SUBMIT_S + when_s, SUBMIT_S + when_s))
 
 
 @pytest.mark.parametrize(
