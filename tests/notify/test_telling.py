@@ -13,7 +13,7 @@ from webhook import Hook
 from jobtape._base.errors import StoreUnavailable
 from jobtape._base.settings import NotifyPolicy, Settings
 from jobtape._base.units import SECOND_US, now_us
-from jobtape._format.launches import COMPLETED, ENDED, EXITED, QUEUED, Report
+from jobtape._format.launches import ACTIVE, COMPLETED, ENDED, EXITED, QUEUED, Report
 from jobtape._format.records import Outcome, Placement
 from jobtape._jobs import recent_jobs, scheduler_answers
 from jobtape._jobs.catalog import open_catalog
@@ -33,6 +33,7 @@ class Listing:
 
     is_history_down = is_down = False
     inquiries = 0
+    script = ""
 
     def __init__(self):
         self.jobs = []
@@ -54,6 +55,9 @@ class Listing:
     def inquire(self, ids):
         self.inquiries += 1
         return [one for one in self.jobs if one.id in ids]
+
+    def script_of(self, job_id):
+        return self.script
 
     def seems_set_up(self):
         return True
@@ -270,11 +274,25 @@ def test_a_failure_is_told_once_though_the_store_is_full(hook, small_disk, monke
 
 
 def test_a_key_that_nobody_knew_of_stays_out_of_a_message(hook, listing):
-    Path("5.out").write_text("RuntimeError: no upload of SRR12345678901 with zq81MadeUpSecret7742xk\n")
+    Path("5.out").write_text("RuntimeError: no upload of SRR12345678901 with zq81MadeUpSecret7742xk or purplemonkey\n")
+    listing.script = "export DB_PASSWORD=purplemonkey"
     listing.add(None, EXITED)
     listing.jobs[0] = listing.jobs[0]._replace(output_paths=("5.out",))
     assert monitor_for(hook).once()
     assert "SRR12345678901 with *****" in str(hook.messages) and "MadeUp" not in str(hook.messages)
+    assert "* or *" in str(hook.messages) and "monkey" not in str(hook.messages)
+
+
+@pytest.mark.parametrize("ending", [{"signal": signal.SIGTERM}, {"exit_code": 143}])
+def test_a_cancel_that_reached_only_the_command_is_no_failure(hook, listing, ending):
+    taping = Taping("slurm-5", "fit", {"placement": Placement("slurm", "5", None, None)})
+    taping.tape.finish(Outcome("failed", now_us(), **ending))
+    taping.ship().folder.remove()
+    taping.die()
+    Path("5.out").write_text("slurmstepd-n2: error: *** JOB 5 ON n2 CANCELLED AT 2026-12-31T08:49:50 ***\n")
+    listing.jobs = [JobInfo("5", None, Report(ACTIVE, "COMPLETING"), ("5.out",))]
+    notifier_for(hook, "slurm-5", start=taping.config.start).run()
+    assert not hook.messages
 
 
 def test_an_early_message_says_that_more_of_the_array_is_to_come(hook):

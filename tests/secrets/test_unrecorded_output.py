@@ -1,11 +1,13 @@
 """A scheduler's output file gives no secret away, though its reader lacks the job's variables."""
 
 import os
+from pathlib import Path
 
 import pytest
-from plain_jobs import run
+from plain_jobs import finish, run
 from support import JOBTAPE
 
+from jobtape._schedulers import engine_named
 from jobtape._secrets.detection import disguised_names, key_like_words, secrets_in_script
 
 KEY, PASSWORD = "zq81MadeUpSecret7742xk", "correct-horse-battery"
@@ -38,11 +40,31 @@ def test_a_secret_that_the_script_sets(jt, slurm):
     assert jt("logs", f"slurm-{job}").stdout == b"refused: " + b"*" * len(PASSWORD) + b"\n"
 
 
+@pytest.mark.parametrize("first", ["jobtape run -q -- true", pytest.param("true", marks=pytest.mark.slow)])
+def test_a_password_that_the_script_sets_outside_any_tape(jt, slurm, first):
+    jt("run", "--", "true")
+    Path("job.sh").write_text(f"#!/bin/bash\n{first}\nLAB_API_TOKEN={PASSWORD}\n{FAIL}\n")
+    job = finish(slurm, slurm.run("sbatch", "--parsable", "job.sh").strip())
+    assert PASSWORD in engine_named("slurm").script_of(job)
+    if first == "true":
+        jt("redo", job, status=1)
+    for attempt in range(1, 2 + (first == "true")):
+        assert jt("logs", f"slurm-{job}/script@{attempt}").stdout == b"refused: " + b"*" * len(PASSWORD) + b"\n"
+
+
+def test_a_long_word_in_a_script_is_searched_once():
+    assert secrets_in_script("echo token " + "a=" * 200_000) == []
+
+
 @pytest.mark.parametrize(
     "line, secrets",
     [
         (f"export DB_PASSWORD={PASSWORD}  # for the lab", [PASSWORD]),
         (f'fit --api-key "{KEY}" --data liver-samples', [KEY]),
+        (f"fit --verbose --password  \\\n  {PASSWORD}", [PASSWORD]),
+        (f"srun --export=ALL,A_TOKEN={KEY} sh -c 'fit --password {PASSWORD}'", [KEY, PASSWORD]),
+        (f"# Give --password manually.\n# DB_PASSWORD={PASSWORD}", [PASSWORD]),
+        (f'apptainer exec --env DB_PASSWORD="{PASSWORD}" fit.sif', [PASSWORD]),
         ("export HF_TOKEN=$(cat ~/.hf/token) API_KEY=$SOME_OTHER_NAME A_SECRET=`cat /etc/some-file`", []),
         ("SAMPLE=SRR1234567890 SORT_KEY=chromosome fit --max-tokens 1000000000 --token --verbosely", []),
     ],

@@ -186,7 +186,8 @@ class Redo:
         catalog, job = self._catalog, self.job
         if self._target.unstored:
             secrets = detection.values_to_mask(self.commands[0].words, self._submission.values or {})
-            placeholder_tapes.store(catalog, job, self._target.unstored(secrets))
+            written = detection.secrets_in_script(self._resubmitter.text_of(self._submission) or "")
+            placeholder_tapes.store(catalog, job, self._target.unstored([*secrets, *written]))
             self._verdicts.save()
         # This makes it the user's last job, and tells gc that the job has changed.
         recent.add(catalog.backend, host.user_name(), recent.RecentEntry.of_job(job.key, "run", rerun.time_us))

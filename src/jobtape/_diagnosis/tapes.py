@@ -202,7 +202,7 @@ def _logs_of(tape: StoredTape, store_flag: str) -> list[Log]:
     has_it_already = outcome and (not outcome.started or outcome.reason == UNRECORDED)
     # The scheduler's lines name the dead node, which would pass for a bystander's own.
     end = None if has_it_already or tape.state == SUCCEEDED or is_bystander(tape) else fatal_scheduler_end(tape)
-    is_unexplained = not (tape.start.launch or tape.scheduler_end) and (not outcome or tape.status.vitals.signals)
+    is_unexplained = not (tape.start.launch or tape.scheduler_end) and (not outcome or tape.was_told_to_end)
     if (end or is_unexplained) and (records := tape.scheduler_records) and (output := records.output_of(tape.start)):
         time_us = end.time_us if end else tape.modified_us
         logs.append(_Text(f"{ref_of(tape)} {'launch' if tape.start.launch else 'scheduler'}", output, time_us))

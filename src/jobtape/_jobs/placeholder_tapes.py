@@ -1,6 +1,7 @@
 """Makes a tape for each part of a scheduler's job that failed and left none: an array's element, or the script."""
 
 import collections
+import functools
 import itertools
 import os
 import re
@@ -128,6 +129,7 @@ def missing(
     in_memory = []
     is_secret = any(_had_unknown_secret(one.script) for one in verdicts.reruns)
     is_secret |= any(name not in os.environ for tape in job.tapes for name in tape.start.secret_names)
+    secrets = functools.cache(lambda: _secrets_in_scripts(job, verdicts))
     for element, files in outputs.items():
         paths = () if is_secret else files
         verdict, sibling = verdicts.runs_of(element)[0], siblings.get(element[:2])
@@ -139,7 +141,7 @@ def missing(
         if verdict.report.verdict == launches.COMPLETED and (earlier or (element[:2] in unseen and not tapes)):
             if _explains_nothing(tapes):
                 in_memory += [
-                    make_placeholder(verdict, sibling, name, tapes, () if tapes else paths)
+                    make_placeholder(verdict, sibling, name, tapes, () if tapes else paths, secrets())
                     for name in earlier or [script]
                 ]
         elif verdict.report.verdict == launches.COMPLETED:
@@ -149,8 +151,17 @@ def missing(
                 in_memory.append(make_placeholder(verdict, sibling, script, tapes, ()))
         elif _explains_nothing(tapes) and (verdict.report.verdict or not tapes):
             name = script if tapes else earlier[0] if earlier else task_name(sibling, element[2], recorded_names)
-            in_memory.append(make_placeholder(verdict, sibling, name, tapes, paths))
+            in_memory.append(make_placeholder(verdict, sibling, name, tapes, paths, secrets()))
     return in_memory
+
+
+def _secrets_in_scripts(job: StoredJob, verdicts: Verdicts) -> list[bytes]:
+    """Returns what a job's scripts spell out. No tape knows of a secret that was set after its last step."""
+    from jobtape._schedulers.job_script import read_script
+
+    notes = (*(tape.start.script for tape in job.tapes), *(one.script for one in verdicts.reruns))
+    paths = {note.path for note in notes if note and note.path}
+    return [secret for path in paths for secret in detection.secrets_in_script(read_script(path) or "")]
 
 
 def _had_unknown_secret(script: JobScript) -> bool:

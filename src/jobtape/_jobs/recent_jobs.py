@@ -1,6 +1,7 @@
 """Lists a user's jobs of some time: those in the store, and those that only a scheduler knows."""
 
 import collections
+import contextlib
 import os
 import re
 import shlex
@@ -28,6 +29,7 @@ _TITLE_CHARS = 200
 _JOBS_NAMED = 3
 _ASIDE_DEADLINE_S = 5.0
 _OWN_LAUNCH = r"jobtape-(?:.+-\d+-[0-9a-f]{8}|doctor-[0-9a-f]{12}-\d)"
+_SCRIPT_DEADLINE_S = 10.0
 _UNTELLING_NAMES = ("wrap", "sbatch", "STDIN", "jobtape", "bash", "sh", "interactive")
 
 
@@ -82,6 +84,13 @@ def command_of(job: StoredJob) -> str:
         if own and own not in _UNTELLING_NAMES and scheduler.script_copy_pattern:
             words = [own if re.fullmatch(scheduler.script_copy_pattern, word) else word for word in words]
     return shlex.join(words)
+
+
+def script_of(job: RecentJob) -> str:
+    """Returns the script of an unrecorded job, if its scheduler still has that."""
+    with contextlib.suppress(Error):
+        return "" if job.stored else engine_named(job.scheduler, _SCRIPT_DEADLINE_S).script_of(job.elements[0].id)
+    return ""
 
 
 def recent_job_json(job: RecentJob) -> dict[str, object]:

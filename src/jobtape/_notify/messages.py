@@ -13,7 +13,7 @@ from jobtape._format.names import default_job
 from jobtape._format.records import CANCELLED, FAILED, HUNG, LOST, RUNNING, SUCCEEDED
 from jobtape._jobs import summaries
 from jobtape._jobs.confirmation import is_script
-from jobtape._jobs.recent_jobs import RecentJob
+from jobtape._jobs.recent_jobs import RecentJob, script_of
 from jobtape._jobs.verdict_pages import plain_placement
 from jobtape._notify.events import STRANDED, Event
 from jobtape._schedulers import scheduler_named
@@ -46,8 +46,9 @@ def message_about(event: Event, store_flag: str) -> Message:
         review = review_of(job, rulebook, THOROUGH)
         findings = [one for one in review.findings if one.cause != CANCELLED]
         kind = CANCELLED if review.findings and not findings else kind
+        secrets = detection.secrets_in_script(script_of(job)) if findings else []
         for finding in findings[:_FINDINGS_TOLD]:
-            lines += [*_lines_about(finding, describe_share(review, finding)), ""]
+            lines += [*_lines_about(finding, describe_share(review, finding), secrets), ""]
         if len(findings) > _FINDINGS_TOLD:
             lines += [f"And {len(findings) - _FINDINGS_TOLD} more kinds of failure.", ""]
     lines.append(_describe_run(job) + " jobtape did not record it." * (not job.stored))
@@ -93,18 +94,18 @@ def _verb(event: Event, kind: str) -> str:
     return {HUNG: "hangs", STRANDED: "has no driver", CANCELLED: "was cancelled"}.get(kind, kind)
 
 
-def _lines_about(finding: Finding, share: str) -> list[str]:
+def _lines_about(finding: Finding, share: str, secrets: list[bytes]) -> list[str]:
     hosts = ", ".join(finding.hosts[:_HOSTS_NAMED])
     hosts += f" and {len(finding.hosts) - _HOSTS_NAMED} more" * (len(finding.hosts) > _HOSTS_NAMED)
     where = ", ".join(filter(None, (share, hosts and f"on {hosts}")))
-    quoted = _without_keys([f"{finding.cause}: {finding.summary}", *telling_lines(finding)])
+    quoted = _without_keys([f"{finding.cause}: {finding.summary}", *telling_lines(finding)], secrets)
     lines = [*quoted, where[:1].upper() + where[1:]]
     return list(filter(None, (*lines, finding.advice and f"Next: {finding.advice}")))
 
 
-def _without_keys(lines: list[str]) -> list[str]:
-    """Masks whatever looks like a key. A message leaves the cluster, and no one may have known the job's secrets."""
-    masker = Masker(tuple(detection.key_like_words("\n".join(lines).encode(errors="replace"))))
+def _without_keys(lines: list[str], secrets: list[bytes]) -> list[str]:
+    """Masks also what looks like a key. A message leaves the cluster, and no one may have known all the secrets."""
+    masker = Masker([*secrets, *detection.key_like_words("\n".join(lines).encode(errors="replace"))])
     return list(map(masker.mask_text, lines))
 
 

@@ -180,7 +180,7 @@ class Notifier:
 
 
 def _was_signalled(tape: StoredTape) -> bool:
-    return tape.state in FAILING and bool(tape.status.vitals.signals)
+    return tape.state in FAILING and tape.was_told_to_end
 
 
 def _is_one_of_many(start: Start) -> bool:

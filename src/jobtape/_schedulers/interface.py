@@ -408,6 +408,10 @@ class Engine(abc.ABC):
         """Returns what it remembers of jobs, by their ids as users type them. Each element of an array is apart."""
         return []
 
+    def script_of(self, job_id: str) -> str:
+        """Returns the script that a job was submitted with, or nothing if the scheduler does not give it."""
+        return ""
+
     def seems_set_up(self) -> bool:
         """Tells without asking it whether this host has a cluster, and not only its commands from a distribution."""
         return True

@@ -101,10 +101,14 @@ def hidden_values(texts: Iterable[str], masked_texts: Iterable[str]) -> list[byt
 
 def secrets_in_script(script: str) -> list[bytes]:
     """Returns the secrets that a shell script spells out for variables and flags, in each form that output may hold."""
-    lines = "\n".join(filter(_may_hold_secret, script.splitlines()))
-    given = re.findall(rf"(?<![\w-])(\w++(?==)|--[\w-]++)(?=[= ]{_VALUE})", lines) if lines else []
-    literals = ((name, value.strip("\"'")) for name, value in given if not re.match('"?[$`-]', value))
-    return [secret for name, value in literals for secret in values_to_mask([], {name: value})]
+    given: list[tuple[str, str]] = []
+    for line in filter(_may_hold_secret, script.replace("\\\n", " ").splitlines()):
+        # In a comment, the word after a flag is prose.
+        gap = "=" if line.lstrip().startswith("#") else r"(?:=|[ \t]++)"
+        # A value is searched again, as in `--env A="b"`, unless it is so long that this would take quadratic time.
+        pattern = rf"""(?<![\w-])(\w++(?==)|--[\w-]++){gap}(?!"?[$`-])(?={_VALUE})(?:[^\s"'&;,|)]{{100,}})?"""
+        given += re.findall(pattern, line)
+    return [secret for name, value in dict.fromkeys(given) for secret in values_to_mask([], {name: value.strip("\"'")})]
 
 
 def secrets_in_setup(script: str) -> list[bytes]:

@@ -8,6 +8,7 @@ import copy
 import functools
 import os
 from collections.abc import Callable
+from signal import SIGTERM
 from typing import NamedTuple, Protocol, TypeVar
 
 from msgspec.structs import replace
@@ -331,6 +332,12 @@ class StoredTape:
         # A folder that we cannot see may be another user's, or in another container's /var/tmp.
         is_dead = spool.is_whole() or (supervisor_lives is False and not spool.is_hidden())
         return _SpoolSnapshot(False if is_dead else None, end, status, exit=spool.read(CommandExit))
+
+    @property
+    def was_told_to_end(self) -> bool:
+        """Whether it was sent a signal. A scheduler's SIGTERM may end the command before the recorder gets its own."""
+        fatal = self.outcome and states.fatal_signal(self.outcome.exit_code, self.outcome.signal)
+        return bool(self.status.vitals.signals) or fatal is SIGTERM
 
     def _was_cancelled(self, outcome: Outcome) -> bool:
         # A command may catch its scheduler's own signal for a cancel and exit 0, with its work undone.

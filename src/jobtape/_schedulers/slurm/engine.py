@@ -172,6 +172,10 @@ class SlurmEngine(Engine):
         found = [inquiry for chunk in commands.in_chunks(ids) for inquiry in self._inquire(set(chunk))]
         return sorted(found, key=lambda one: (int(one.id), one.array_index or 0))
 
+    def script_of(self, job_id: str) -> str:
+        reply = self._run("scontrol", "write", "batch_script", job_id, "-")
+        return "" if reply.status else reply.out
+
     def seems_set_up(self) -> bool:
         is_named = "SLURM_CONF" in os.environ or "SLURM_CONF_SERVER" in os.environ
         files = (f"{folder}/slurm.conf" for folder in ("/etc/slurm", "/etc/slurm-llnl", "/run/slurm/conf"))
