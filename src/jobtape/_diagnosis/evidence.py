@@ -45,7 +45,7 @@ ADVICE = {
     ),
 }
 
-_GIVE_OUTPUT = "None of its output was found here. Give it to `jobtape why FILE-OR-FOLDER`."
+_GIVE_OUTPUT = "None of its output is at hand. Give its file to `jobtape why FILE-OR-FOLDER`."
 _GIVE_ID = "If a scheduler ran it, `jobtape why SCHEDULER:ID` asks how it ended."
 _LOOK_AT_HOST = "See whether its host was restarted or ran out of memory. `jobtape ship` there sends what is left."
 
