@@ -197,6 +197,7 @@ def test_refusal_leaves_the_descriptors_alone_and_the_next_capture_works():
     assert (result.stdout, recorded()) == (b"refused\nnext\n", b"next\n")
 
 
+@pytest.mark.slow
 def test_one_recorder_serves_many_captures_and_no_descriptor_leaks(jt):
     def census():
         return {process.pid: process.num_fds() for process in jt.processes()}

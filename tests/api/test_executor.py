@@ -67,6 +67,7 @@ def start_script(code, **options):
     return subprocess.Popen([sys.executable, "script.py"], stdout=subprocess.PIPE, text=True, **options)
 
 
+@pytest.mark.slow
 def test_it_passes_for_the_standard_executor(jt):
     async def in_asyncio(pool):
         return await asyncio.get_running_loop().run_in_executor(pool, divmod, 7, 2)
@@ -94,6 +95,7 @@ def test_it_passes_for_the_standard_executor(jt):
     assert not [name for name in zipfile.ZipFile("fit.zip").namelist() if "private" in name]
 
 
+@pytest.mark.slow
 def test_an_exception_comes_back_as_itself_and_fails_its_attempt():
     with jobtape.Executor(2, job="fit") as pool:
         plain = pool.submit(throw, lambda: KeyError("gene"))
@@ -115,6 +117,7 @@ def test_an_exception_comes_back_as_itself_and_fails_its_attempt():
     assert (finding.cause, finding.evidence[0].text) == ("exception", "KeyError: 'gene'")
 
 
+@pytest.mark.slow
 def test_a_task_that_died_raises_task_failed_whatever_an_earlier_attempt_raised():
     def raise_then(name, action):
         if os.path.exists(name):
@@ -205,6 +208,7 @@ def resumed(function, *arguments):
     return [one.exception() or one.result() for one in outcomes]
 
 
+@pytest.mark.slow
 def test_resume_computes_only_what_has_not_succeeded(jt):
     code = """
 def invert(number):
@@ -223,6 +227,7 @@ with jobtape.Executor(1, job="fit", resume=True) as pool:
     assert Path("calls").read_text() == "102" + "05" + "0" and states("fit") == ["succeeded"] * 4
 
 
+@pytest.mark.slow
 def test_resume_matches_calls_wherever_they_stand():
     assert resumed(square, 1, 2, 3) == [1, 4, 9]
     assert resumed(square, 10, 1, 2, 3) == [100, 1, 4, 9]
@@ -231,6 +236,7 @@ def test_resume_matches_calls_wherever_they_stand():
     assert Path("calls").read_text() == "1 2 3 10 1.0 " and states("fit") == ["succeeded"] * 5
 
 
+@pytest.mark.slow
 def test_resume_tells_calls_by_their_globals_and_keeps_the_results_of_a_mended_function():
     script = """
 import functools, jobtape
@@ -286,12 +292,14 @@ def test_a_call_gets_the_environment_of_the_moment_when_its_launch_goes_out(monk
         assert future.result() == "at launch"
 
 
+@pytest.mark.slow
 def test_resume_gives_each_repeat_of_a_call_its_own_result():
     first = resumed(os.urandom, 8, 8)
     *same, third = resumed(os.urandom, 8, 8, 8)
     assert same == first and len({*first, third}) == 3
 
 
+@pytest.mark.slow
 def test_a_changed_call_takes_the_place_of_one_that_failed_and_other_failures_stay(jt, capfd):
     resumed(int, "1", "x", "y")
     assert resumed(float, "1", "2") == [1.0, 2.0]
@@ -371,6 +379,7 @@ def test_a_driver_that_fails_fails_its_futures(jt):
             pool.submit(int)
 
 
+@pytest.mark.slow
 def test_a_burst_is_not_left_to_the_one_slot_that_is_free():
     def meet(name):
         """The last two cannot end unless they run side by side."""

@@ -111,6 +111,7 @@ def test_a_spool_that_another_user_owns_is_refused_before_the_command_starts(jt,
     assert [path.name for path in jt.folder.iterdir()] == ["spool"]
 
 
+@pytest.mark.slow
 def test_a_store_of_a_newer_format_is_refused_untouched(jt):
     record()
     (jt.store / "jobtape.json").write_text('{"format": 99}')

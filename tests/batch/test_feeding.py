@@ -39,6 +39,7 @@ def run(batch, identity, script, options=USUAL, sample=None, **more):
     return name, future.result(60)
 
 
+@pytest.mark.slow
 def test_a_step_that_comes_again_is_its_task_s_next_attempt(jt, batch):
     failing = run(batch, "A", "samtoolz 2> a.log", watch=[b"a.log"])
     assert failing == ("align.A", "missing-executable: command not found: samtoolz")

@@ -58,6 +58,7 @@ class TestRecording:
         assert outputs("stderr") == [b"%d\n" % number for number in range(1, 8)]
         assert not os.listdir(jt.spool) and not os.listdir(jt.folder / "state/jobtape/launches")
 
+    @pytest.mark.slow
     def test_small_tapes_end_up_in_one_pack_that_unzip_can_read(self, jt):
         run_map(jt, "--array", "1-300", "--", *sh("echo {}; [ {} != 7 ] || sleep 0.2"))
         (pack,) = jt.store.glob("jobs/*/*.zip")
@@ -82,6 +83,7 @@ class TestRecording:
         run_map(jt, "--", *sh("sleep 100 & echo done"), ":::", "a", timeout=30)
         assert outputs() == [b"done\n"]
 
+    @pytest.mark.slow
     def test_j_caps_the_running_tasks(self, jt):
         driver = jt.start("map", "--job", "j", "-j", "3", "--array", "1-5", "--", *sh(UNTIL_GO))
         wait_for(lambda: states(jt) == ["running"] * 3 + ["pending"] * 2)
@@ -120,6 +122,7 @@ class TestValues:
         result = jt("map", "--dry-run", "--each-line", "-", "--", "gzip", input=b"a b\r\n\r\nc\r\n")
         assert result.stdout == b"gzip 'a b'\ngzip c\n" and not jt.store.exists()
 
+    @pytest.mark.slow
     def test_secrets_are_nowhere_in_clear(self, jt):
         secrets = ["hunter2hunter2", "swordfish-swordfish", "opensesame123"]
         command = [*sh('[ "${#2}" = 19 ]'), "sh", "--token", "{}", f"--password={secrets[0]}"]
@@ -156,6 +159,7 @@ class TestValues:
 
 
 class TestTryingAgain:
+    @pytest.mark.slow
     def test_redo_runs_exactly_what_failed(self, jt):
         result = run_map(jt, "--array", "1-100", "--", *sh("echo {} >> ran; [ $(({} % 5)) != 0 ] || cat fix"), status=1)
         assert b"missing-input" in result.stderr and b"80 succeeded, 20 failed" in result.stderr
@@ -167,6 +171,7 @@ class TestTryingAgain:
         jt("redo", "j/1", "j/2")
         assert attempt_counts(jt)[:5] == [2, 2, 1, 1, 2]
 
+    @pytest.mark.slow
     def test_retries_keep_each_attempt(self, jt):
         run_map(
             jt, "--retries", "2", "--", *sh("echo >> {}; wc -l < {}; [ $(wc -l < {}) = {} ]"), ":::", *"124", status=1
@@ -174,6 +179,7 @@ class TestTryingAgain:
         assert states(jt) == ["succeeded", "succeeded", "failed"] and attempt_counts(jt) == [1, 2, 3]
         assert [jt("logs", f"j/3@{number}").stdout for number in (1, 2, 3)] == [b"1\n", b"2\n", b"3\n"]
 
+    @pytest.mark.slow
     def test_a_time_limit_is_doubled(self, jt):
         run_map(jt, "--time", "0.2", "--retries", "1", "--", "sleep", ":::", "60", status=1)
         assert [one["message"][-4:] for one in jt.json("show", "j")["tasks"][0]["attempts"]] == ["0.2s", "0.4s"]
@@ -191,6 +197,7 @@ class TestTryingAgain:
         run_map(jt, *options, "--", *sh("echo {} >> ran; false"), status=1)
         assert ran(jt) == ["1", "1"]
 
+    @pytest.mark.slow
     def test_redo_of_one_task_leaves_alone_those_that_failed_or_were_removed(self, jt):
         run_map(jt, "--array", "1-3", "--", *sh("echo {} >> ran; [ {} != 3 ]"), status=1)
         jt.error("redo", "j", "--mem", "4000")
@@ -199,6 +206,7 @@ class TestTryingAgain:
         jt("redo", "j/1")
         assert (ran(jt), states(jt)) == (["1", "1", "2", "3"], ["succeeded", "failed"])
 
+    @pytest.mark.slow
     def test_tasks_whose_pack_is_gone_are_lost_and_can_be_redone(self, jt):
         run_map(jt, "--", *sh("[ -e again ]"), ":::", "a", "b", status=1)
         for pack in jt.store.glob("jobs/*/*.zip"):
@@ -223,6 +231,7 @@ class TestKills:
         wait_for(lambda: states(jt) == ["succeeded", "running", "pending"])
         return driver
 
+    @pytest.mark.slow
     @pytest.mark.parametrize("heir", ["wait", "redo"])
     def test_another_command_carries_on_for_a_killed_driver(self, jt, heir):
         self.start(jt).kill()
@@ -232,6 +241,7 @@ class TestKills:
         (jt.folder / "go").touch()
         assert carrying.wait() == 0 and ran(jt) == ["1", "2", "3"]
 
+    @pytest.mark.slow
     def test_a_killed_worker_costs_only_the_task_in_hand(self, jt):
         driver = self.start(jt, "--retries", "1")
         worker_of(jt).kill()
@@ -247,6 +257,7 @@ class TestKills:
         assert ran(jt) == ["1", "2", "3"] and states(jt)[::2] == ["succeeded", "succeeded"]
         assert outputs()[0] == b"1\n" and attempt_counts(jt) == [1, 1, 1]
 
+    @pytest.mark.slow
     @pytest.mark.parametrize("how", ["ctrl-c", "stop", "stop with no driver"])
     def test_cancelling_keeps_the_logs(self, jt, how):
         driver = self.start(jt)
@@ -260,12 +271,14 @@ class TestKills:
         jt("rm", "j")
         assert not list(jt.store.glob("jobs/*")) and not list(jt.store.glob("recent/*"))
 
+    @pytest.mark.slow
     def test_stop_wakes_a_driver_that_is_suspended(self, jt):
         driver = self.start(jt)
         driver.send_signal(signal.SIGSTOP)
         jt("stop", "j")
         assert driver.wait() == 1
 
+    @pytest.mark.slow
     @pytest.mark.parametrize("is_cut_off", [False, True])
     def test_a_worker_that_ends_while_the_store_is_away_loses_nothing(self, jt, is_cut_off):
         driver = self.start(jt)
@@ -279,6 +292,7 @@ class TestKills:
         os.rename("away", jt.store)
         assert driver.wait() == 0 and ran(jt) == ["1", "2", "3"] and attempt_counts(jt) == [1, 1, 1]
 
+    @pytest.mark.slow
     def test_stopping_one_task_leaves_the_others(self, jt):
         driver = self.start(jt)
         jt("stop", "j/3")
@@ -306,6 +320,7 @@ class TestKills:
             process.send_signal(signal.SIGUSR1)
         assert driver.wait() == 0 and outputs() == [b"\nNone\n"]
 
+    @pytest.mark.slow
     def test_detached_it_has_a_driver_of_its_own(self, jt):
         script = f"{UNTIL_GO}; [ -e once ] || {{ touch once; exit 1; }}"
         job = jt("map", "-d", "--retries", "1", "--", *sh(script), ":::", "a").stdout.decode().strip()
@@ -314,12 +329,14 @@ class TestKills:
         (jt.folder / "go").touch()
         assert follower.wait() == 0 and jt.attempt(job)["attempt"] == 2
 
+    @pytest.mark.slow
     def test_an_export_of_a_running_batch_has_nothing_to_wait_for(self, jt):
         self.start(jt)
         jt("export", "j", "-o", "j.zip")
         assert [task["state"] for task in jt.json("ls", "j", "--store", "j.zip")] == ["succeeded", "lost"]
         jt("wait", "j", "--store", "j.zip", status=1)
 
+    @pytest.mark.slow
     def test_gc_spares_a_batch_that_has_work_left(self, jt):
         driver = self.start(jt)
         jt("gc", "--older-than", "0s", "--max-size", "1")
@@ -337,6 +354,7 @@ def test_a_terminal_gets_a_progress_bar(jt):
     assert shown.stdout.index(b"\x1b[?25h") < shown.stdout.index(b"3/3"), "a kill would leave the cursor hidden"
 
 
+@pytest.mark.slow
 def test_a_batch_on_an_object_store(jt, s3):
     run_map(jt, "--retries", "1", "--", *sh("echo {}; [ {} = a ] || { sleep 0.2; exit 1; }"), ":::", "a", "b", status=1)
     assert outputs() == [b"a\n", b"b\n"] and attempt_counts(jt) == [1, 2]
@@ -347,6 +365,7 @@ def test_a_host_whose_name_is_not_utf8_can_drive_a_batch(jt):
     assert [(task["state"], task["host"]) for task in jt.json("ls", "j")] == [("succeeded", r"n\xff")]
 
 
+@pytest.mark.slow
 def test_a_large_batch_is_listed_and_found_without_reading_the_tapes_that_succeeded(jt):
     def check(counts):
         catalog = Catalog(Location(str(jt.store)))
@@ -365,6 +384,7 @@ def test_a_large_batch_is_listed_and_found_without_reading_the_tapes_that_succee
     assert jt.attempt("last/7") == jt.attempt("j/7")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_forgotten", [False, True])
 def test_redo_after_everything_was_killed_runs_the_tasks_that_died(jt, is_forgotten):
     run_map(jt, "-d", "-j", "2", "--", *sh(f"touch up.{{}}; {UNTIL_GO}"), ":::", *"abc")

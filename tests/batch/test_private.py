@@ -135,6 +135,7 @@ class TestReaders:
         jt("redo", "j", env=elsewhere())
         assert not [key for key, data in stored().items() if SECRET.encode() in data]
 
+    @pytest.mark.slow
     @pytest.mark.usefixtures("both_stores")
     def test_a_batch_with_no_secret_is_redone_without_the_key_and_then_with_it(self, jt):
         failed_batch(jt, "--", *UNTIL_MENDED, ":::", "a", b"\xff")
@@ -174,6 +175,7 @@ class TestReaders:
 
 
 class TestWriters:
+    @pytest.mark.slow
     def test_a_forged_call_is_not_loaded(self, jt):
         results(-1)
         (key,) = (key for key in stored(PRIVATE) if "/calls/" in key)
@@ -209,6 +211,7 @@ class TestWriters:
         backend().put(PRIVATE + "manifest", [msgspec.msgpack.encode(Manifest("j", words, [], os.getcwdb(), {}))])
         assert "nothing shows who wrote the calls" in jt.error("redo", "j/1", env=elsewhere())
 
+    @pytest.mark.slow
     def test_clear_copies_that_were_changed_are_not_used(self, jt):
         failed_batch(jt, "--", *UNTIL_MENDED, ":::", "a")
         manifest = Manifest("j", [b"mkdir", b"sprung"], ["true"], os.getcwdb(), {})
@@ -219,6 +222,7 @@ class TestWriters:
         jt.error("redo", "j/1")
         assert not os.path.exists("sprung")
 
+    @pytest.mark.slow
     def test_wait_does_not_run_a_batch_that_no_key_vouches_for(self, jt, s3):
         failed_batch(jt, "--", *UNTIL_MENDED, ":::", "a")
         ((key, data),) = stored(keys.drivers(keys.key_of("j"))).items()

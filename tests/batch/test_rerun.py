@@ -241,6 +241,7 @@ def test_another_machine_takes_up_the_newest_edition_and_the_first_does_not_run_
 
 
 class TestForReal:
+    @pytest.mark.slow
     def test_a_sheet_grows_and_a_corrected_path_reaches_redo(self, jt):
         def run(sheet, *more, status=0):
             Path("t.csv").write_text(f"id,path\n{sheet}")

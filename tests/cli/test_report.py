@@ -74,6 +74,7 @@ def hung_ranks(count, function="load_batch", depth=1):
     return tapings
 
 
+@pytest.mark.slow
 def test_a_failing_batch_gets_one_private_page_that_loads_nothing(jt, monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "3")
     code = "import sys\ndef fit(rate):\n    return 1 / rate\nprint('fitting'); fit(int(sys.argv[1]))"
@@ -217,6 +218,7 @@ def test_a_large_batch_lists_some_tasks_and_counts_the_rest(jt):
     assert page.count("rect") <= 3 * 160 and page.text["tasks"].count("failed") == 4
 
 
+@pytest.mark.slow
 def test_an_export_begins_with_the_page_and_is_read_as_it_is(jt):
     record("other")
     record("j", "a", b"sh: 1: samtools: not found\n", "failed", user="someone-else", kind="watch")

@@ -205,6 +205,7 @@ def test_tables(jt, page):
     assert jt("logs", "last/lung").stdout == b"data/lung.bam lung.vcf\n"
 
 
+@slow
 @follows_its_page
 def test_recording(jt, page):
     program("bin/make", "echo built")
@@ -220,6 +221,7 @@ def test_secrets(jt, page):
     assert f"not-a-real-token-123\n{'*' * 20}\n" in page.run("export HF_TOKEN")
 
 
+@slow
 @follows_its_page
 def test_reading(jt, page):
     for number in range(3):
@@ -234,6 +236,7 @@ def test_reading(jt, page):
     assert page.run("jobtape ls").endswith("sweep/7:loss is nan\n")
 
 
+@slow
 @follows_its_page
 def test_why(jt, page):
     sweep(jt)
@@ -249,6 +252,7 @@ def test_why(jt, page):
     assert causes == ["disk-full", "disk-full", "time-limit", "licence", "gpu-out-of-memory"]
 
 
+@slow
 @follows_its_page
 def test_usage(jt, page):
     Path("train.py").write_text("import time; time.sleep(0.5)")  # That is long enough to be measured.
@@ -273,6 +277,7 @@ def test_comparing(jt, page, monkeypatch):
     assert page.block("Compared with") in shown and "> the loss went to 1e30" in shown
 
 
+@slow
 @follows_its_page
 def test_batches(jt, page):
     for name in ("align.sh", "fit", "call.sh"):
@@ -284,12 +289,14 @@ def test_batches(jt, page):
     page.run("--job calls")
 
 
+@slow
 @follows_its_page
 def test_results(jt, page):
     assert re.findall(r"lr=.*", page.run("--pick")) == re.findall(r"lr=.*", page.block("VALUES"))
     assert page.run("import jobtape") == "5 9 0.95\n"
 
 
+@slow
 @follows_its_page
 def test_grep(jt, page):
     sweep(jt)
@@ -297,6 +304,7 @@ def test_grep(jt, page):
     assert "sweep/7:loss is nan\nsweep/7\n" in shown and shown.endswith("\n--rank 7\n")
 
 
+@slow
 @needs_linux
 @follows_its_page
 def test_watching(jt, page):
@@ -315,6 +323,7 @@ def test_watching(jt, page):
     assert jt("grep", "-l", "served|^in ").stdout.count(b"\n") == 5
 
 
+@slow
 @follows_its_page
 def test_housekeeping(jt, page):
     sweep(jt)
@@ -372,6 +381,7 @@ def test_viewer(jt, page):
     assert re.search(r"(?m)^http://127.0.0.1:\d+/\?token=", page.run("jobtape serve"))
 
 
+@slow
 @needs("curl", "openssl")
 @follows_its_page
 def test_http(jt, page):

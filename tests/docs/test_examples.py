@@ -19,6 +19,7 @@ def test_the_demo_records_a_failure_and_reads_it_back():
     assert all(text in shown for text in ("(exit status 1)", "failed (exit 1)", "step 199", "ZeroDivisionError"))
 
 
+@pytest.mark.slow
 def test_the_benchmark_ends_with_start_up_logs_a_slice_per_phase_and_the_nodes(jt):
     shown = subprocess.check_output(["bash", EXAMPLES / "benchmark" / "benchmark.sbatch"], text=True)
     _, *parts = re.split(r"(?m)^== (.*)\n", shown)

@@ -43,6 +43,7 @@ def test_a_hint_installs_the_packages_of_its_extra_into_this_python(extra):
     assert words[:4] == [sys.executable, "-m", "pip", "install"] and set(EXTRAS[extra]) <= set(words[4:])
 
 
+@pytest.mark.slow
 def test_pip_accepts_a_hint_as_typed():
     subprocess.run(install_hint("web").partition("run: ")[2] + " --no-index --dry-run", shell=True, check=True)
 

@@ -9,6 +9,7 @@ import zipfile
 import zlib
 
 import msgspec
+import pytest
 from stores import unpack
 from support import numbered_lines, sh
 from tapes import record
@@ -53,6 +54,7 @@ def blocks(piece):
     assert piece[offset:] == (table if len(rows) > 8 else b"")
 
 
+@pytest.mark.slow
 def test_a_reader_written_from_the_specification_reads_a_tape(jt):
     job, task = "Ünï code: Job", "align/7"
     jt("run", "-q", "--job", job, "--task", task, "--keep", "20M", "--", *sh("seq 3000000; exit 3"), status=3)

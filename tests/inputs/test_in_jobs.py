@@ -24,6 +24,7 @@ def cause(jt):
     return jt.json("why", "j")["findings"][0]["cause"]
 
 
+@pytest.mark.slow
 def test_inputs_are_at_their_placeholders_and_on_the_tape(jt, origin, way):
     (jt.folder / "inner").write_text("packed\n")
     with tarfile.open("a.tgz", "w:gz") as archive:
@@ -131,6 +132,7 @@ def test_a_call_of_the_executor_finds_its_inputs(jt):
         assert pool.submit(lambda: Path(os.environ["JOBTAPE_INPUTS"], "f").read_text()).result() == "x"
 
 
+@pytest.mark.slow
 def test_a_broken_cache_blames_its_node_and_a_missing_source_does_not(jt, slurm):
     (jt.folder / "f").write_text("x")
     (slurm.folder / "hosts/n1/local/scratch/cache").write_text("in the way")

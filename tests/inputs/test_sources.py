@@ -181,6 +181,7 @@ def test_a_changed_url_is_fetched_again_and_a_pinned_one_asks_nothing(node, orig
     assert (node.get(f"{url}#sha256={DIGEST}"), origin.requests) == (("cached", DATA), [])
 
 
+@pytest.mark.slow
 def test_a_time_of_this_very_second_is_not_trusted(node, origin):
     now = email.utils.formatdate(1e9, usegmt=True)
 

@@ -156,6 +156,7 @@ def test_wait_tells_success_from_failure_and_from_running_out_of_time(jt):
     assert b"lost" in jt("wait", "live", status=1).stderr
 
 
+@pytest.mark.slow
 def test_wait_waits_for_a_store_a_job_and_tasks_to_appear(jt):
     named, counted = jt.start("wait", "j/b"), jt.start("wait", "j", "--count", 3)
     assert b"aiting" in named.stderr.readline()

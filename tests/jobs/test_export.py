@@ -23,6 +23,7 @@ def test_an_administrator_reads_it_with_unzip_and_zstdcat_by_its_readme(jt):
     assert "failed, exit code 3" in readme and "--keep" in readme
 
 
+@pytest.mark.slow
 def test_it_opens_as_a_store_that_answers_as_the_first_did(jt):
     record("other")
     record("j", "a", b"first try\n", "failed", user="someone-else")
@@ -58,6 +59,7 @@ def test_a_live_tape_is_exported_with_what_the_spool_has_and_says_that_it_may_la
     live.finish()
 
 
+@pytest.mark.slow
 def test_an_export_that_was_zipped_again_with_compression_still_opens(jt):
     record(output=numbered_lines(900_000))
     jt("export", "j", "-o", "j.zip")
@@ -67,6 +69,7 @@ def test_an_export_that_was_zipped_again_with_compression_still_opens(jt):
     assert jt("logs", "j", "--store", "again.zip").stdout == numbered_lines(900_000)
 
 
+@pytest.mark.slow
 def test_an_export_is_never_written_to(jt):
     record()
     jt("export", "j", "-o", "j.zip")

@@ -51,6 +51,7 @@ def test_age_removes_old_jobs_and_a_dry_run_only_says_so(jt):
     assert jobs(jt) == ["rerun"]
 
 
+@pytest.mark.slow
 def test_size_removes_the_oldest_first_failed_jobs_last_and_running_jobs_never(jt):
     live = Taping("running").write(os.urandom(100_000)).ship()
     for age, name in enumerate(["new", "old", "failed"]):
@@ -81,6 +82,7 @@ def test_other_users_jobs_are_left_unless_asked(jt):
     assert jobs(jt) == []
 
 
+@pytest.mark.slow
 def test_small_finished_tapes_are_packed_and_read_as_before(jt):
     for task in range(30):
         record("j", str(task), b"task %d\n" % task, "failed" if task == 7 else "succeeded")

@@ -49,6 +49,7 @@ def bad(jt):
 
 
 class TestArrays:
+    @slow
     def test_elements_that_never_reached_jobtape_are_found_and_run_again_elsewhere(self, jt, slurm):
         slurm.install("prepare", "true", ["n1", "n3"])
         script = "set -e; prepare; exec jobtape run --job sweep -- true"
@@ -64,6 +65,7 @@ class TestArrays:
         run(slurm, script, "--array=2", "--exclude=n2")
         assert indices(jt, "sweep") == "" and findings(jt, "sweep")[0]["recovered"]
 
+    @slow
     def test_lsf_has_the_same_and_what_it_said_outlasts_it(self, jt, lsf):
         job = run(lsf, f"[ {INDEX} = 2 ] && exec prepare; jobtape run -- true", "-J", "a[1-2]")
         assert causes(jt, f"lsf-{job}") == [("missing-executable", ["true.a2"])]
@@ -96,6 +98,7 @@ class TestArrays:
         assert indices(jt, f"slurm-{finish(cluster, job)}") == "1-4"
         assert {cause for cause, _ in causes(jt, f"slurm-{job}")} == {"cancelled"}
 
+    @slow
     def test_elements_are_still_listed_once_slurm_has_forgotten_them(self, jt, slurm, fake_command, monkeypatch):
         job = run(slurm, f"[ {INDEX} = 3 ] && exec jobtape run -- true", "--array=1-5:2")
         fake_command("squeue", "true")
@@ -113,6 +116,7 @@ class TestVerdicts:
         result = jt("why", f"lsf-{job}")
         assert result.stdout.startswith(b"exception") and result.stderr.count(b"gave no answer") == 1
 
+    @slow
     def test_a_later_answer_updates_an_earlier_one_and_outlasts_a_silent_scheduler(self, jt, lsf):
         job = submit(lsf, f"jobtape run -- {HANG}")
         until_up(jt)
@@ -123,6 +127,7 @@ class TestVerdicts:
         result = jt("why", f"lsf-{job}")
         assert b"TERM_MEMLIMIT" in result.stdout and not result.stderr
 
+    @slow
     def test_with_no_scheduler_here_the_answer_is_marked(self, jt):
         jt("run", "--", "false", status=1, env=os.environ | {"LSB_JOBID": "7"})
         result = jt("why", "lsf-7", env=os.environ | {"PATH": "/nowhere"})

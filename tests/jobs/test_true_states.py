@@ -42,6 +42,7 @@ def until_listed(jt, **expected):
     wait_for(lambda: listed(jt).items() >= expected.items())
 
 
+@slow
 def test_an_array_runs_until_its_last_element_has_ended(jt, slurm):
     job = submit(slurm, f"jobtape run -- test {INDEX} -lt 3", "--array=1-4", "--hold")
     slurm.run("scontrol", "release", f"{job}_1")
@@ -56,6 +57,7 @@ def test_an_array_runs_until_its_last_element_has_ended(jt, slurm):
     assert listed(jt).items() >= {"state": "failed", "counts": {"succeeded": 2, "failed": 2}, "confirmed": True}.items()
 
 
+@slow
 @pytest.mark.parametrize("name", ["slurm", "lsf"])
 def test_a_script_that_fails_after_its_last_tape_has_failed_whichever_is_asked_first(jt, request, name):
     cluster = request.getfixturevalue(name)
@@ -156,6 +158,7 @@ def test_one_question_serves_all_jobs_and_the_next_command(jt, forgetful):
     assert len(Path("asked").read_text()) <= 1 + (time.time() - began) // 3
 
 
+@slow
 def test_a_requeued_job_is_pending_and_why_does_not_say_to_run_it_again(jt, slurm):
     job = submit(slurm, "jobtape run -- sh -c '[ $SLURM_RESTART_COUNT ] || { echo up; touch up.1; sleep 600; }'")
     until_up(jt)
@@ -206,6 +209,7 @@ def test_the_output_file_speaks_for_a_job_that_slurm_has_forgotten(jt, slurm, fa
     assert [(job.state, job.confirmed) for job in jobs] == [("cancelled", True), ("succeeded", False)]
 
 
+@slow
 @pytest.mark.parametrize(
     ("variable", "usual", "letter"), [("SLURM_ARRAY_TASK_ID", {"SLURM_JOB_ID": "7"}, "a"), ("RANK", {}, "r")]
 )
@@ -222,6 +226,7 @@ def test_elements_or_ranks_that_share_a_name_are_no_retries_of_one_another(jt, v
     assert listed(jt)["state"] == "succeeded" and jt.attempt(f"j/fit.{letter}1@2")["state"] == "succeeded"
 
 
+@slow
 def test_a_job_that_is_still_queued_can_be_followed_and_one_that_never_records_is_not_waited_for(jt, slurm):
     jt("run", "--", "true")
     held, cancelled = (submit(slurm, "jobtape run -- echo hello", "--hold") for _ in range(2))

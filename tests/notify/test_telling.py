@@ -252,6 +252,7 @@ def test_a_job_stays_for_a_healthy_service_though_another_has_refused(hook, monk
     assert not staying.is_alive() and hook.messages and "did not take the message" in capfd.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_script_waits_once_for_a_silent_service_whatever_its_steps_are_called(hook, monkeypatch, capfd):
     monkeypatch.setattr(link, "SERVICE_GRACE_S", 0.1)
     hook.is_open.clear()

@@ -136,6 +136,7 @@ def test_counts_may_be_larger_than_re2s(pattern, lengths):
     assert list(map(len, Pattern(pattern).matching_lines(text))) == lengths
 
 
+@pytest.mark.slow
 @needs_gnu_grep
 @pytest.mark.parametrize("seed", range(2))
 def test_a_line_that_comes_in_parts_matches_as_it_would_whole(seed, monkeypatch):
@@ -158,6 +159,7 @@ def test_ignoring_case_sees_letters_that_fold_into_ascii():
         )
 
 
+@pytest.mark.slow
 @needs_gnu_grep
 def test_output_equals_gnu_greps_across_frames_and_shares(jt, grep_here, monkeypatch, both_platforms):
     seed = int("JOBTAPE_PORTABLE" in os.environ)
@@ -189,6 +191,7 @@ def test_lines_too_long_to_hold_are_matched_and_printed(jt, grep_here, monkeypat
     assert grep_here("-c", r"^y|y$|\<y|€\>x", "j") == (1, b"0\n")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(2))
 def test_the_viewer_finds_the_lines_that_grep_finds(jt, grep_here, seed):
     chance = random.Random(seed)
@@ -218,6 +221,7 @@ def test_the_viewer_refuses_what_grep_could_be_slow_with(pattern):
         ViewerPattern(pattern, True)
 
 
+@pytest.mark.slow
 def test_a_match_that_may_have_been_missed_is_told(jt):
     record(jt, b"begin" + b"y" * (8 * MIB) + b"end")
     assert b"searched in parts" in jt("grep", r"begin(y)\1[^!]+end", "j", status=1).stderr
@@ -225,6 +229,7 @@ def test_a_match_that_may_have_been_missed_is_told(jt):
     assert jt("grep", "-c", "begin.*end", "j").stdout == b"1\n"
 
 
+@pytest.mark.slow
 @needs_linux
 def test_memory_stays_flat_on_a_200_mb_line(jt):
     jt("run", "-q", "--job", "j", "--", *python("for _ in range(200): print('x' * 10**6, end='')\nprint('end')"))
@@ -238,6 +243,7 @@ def test_memory_stays_flat_on_a_200_mb_line(jt):
     assert peak_kib < 100 * 1024
 
 
+@pytest.mark.slow
 def test_labels_are_refs_and_every_attempt_and_job_is_covered(jt):
     jt("run", "--job", "j", "--task", "a", "--", *sh("echo hit 1; echo hit 2 >&2; exit 1"), status=1)
     record(jt, b"hit 3\n", "j", "a")

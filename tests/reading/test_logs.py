@@ -48,6 +48,7 @@ def test_plain_shows_the_last_state_of_a_progress_bar_and_raw_shows_all(jt):
     assert jt("logs", "j").stdout == raw
 
 
+@pytest.mark.slow
 def test_no_attempt_hides_another(jt):
     jt("run", "--job", "j", "--", *sh("echo A; exit 3"), status=3)
     jt("run", "--job", "j", "--", "echo", "B")
@@ -56,6 +57,7 @@ def test_no_attempt_hides_another(jt):
     assert jt("logs", "j/main@1").stdout == jt("logs", f"j/main@{jt.attempt('j@1')['id']}").stdout == b"A\n"
 
 
+@pytest.mark.slow
 def test_keep_holds_the_head_and_the_newest_and_declares_the_rest(jt):
     written, keep = numbered_lines(1_000_000), 200 * 1024
     jt("run", "-q", "--job", "j", "--keep", "200K", "--segment-size", "64K", "--", "seq", 1_000_000)
@@ -73,6 +75,7 @@ def test_keep_spares_16_mib_of_head_when_it_can(jt):
     assert jt.attempt("j")["streams"]["stdout"]["gaps"] == [{"start": 16 << 20, "end": 26 << 20, "reason": "keep"}]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flags", [[], ["-n", "2"], ["-t"], ["--plain"]])
 def test_a_huge_line_is_read_in_flat_memory(jt, flags):
     size = 200 << 20

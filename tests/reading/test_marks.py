@@ -19,6 +19,7 @@ def tell(run, line):
     assert run.stdout.readline() == line
 
 
+@pytest.mark.slow
 def test_marks_cut_every_task_and_watched_file_at_the_same_moment(jt):
     runs = [jt.start("run", "--job", "j", "--task", task, "--", "cat") for task in "ab"]
     jt.start("watch", "--job", "j", "log").stderr.readline()
@@ -103,6 +104,7 @@ def test_a_job_can_mark_itself(jt):
     assert jt("logs", "j", "--since", "half").stdout == b"two\n"
 
 
+@pytest.mark.slow
 def test_ready_is_the_end_of_the_first_matching_line_even_within_one_write(jt, both_platforms):
     script = r"echo loading >&2; read x; printf '%1015s\n\033[32mUp\033[0m on 80\r\nserving\nUp on 81\n'; read x"
     run = jt.start("run", "--job", "j", "--ready", r"^Up on \d+$", "--segment-size", "1K", "--", *sh(script))
@@ -259,6 +261,7 @@ class TestWhileReadyWaitsForAWatcherThatHasNoRoom:
     def cursors(self):
         return wait_for(lambda: self.folder.read(Heartbeat).ready).cursors
 
+    @pytest.mark.slow
     def test_it_gives_up_and_later_output_is_no_start_up(self):
         tell(self.run, b"a line that may be in the pipe at the match\n")
         tell(self.run, b"request\n")
@@ -266,6 +269,7 @@ class TestWhileReadyWaitsForAWatcherThatHasNoRoom:
         assert cursors["file:logs/a.log"] == 3 and cursors["file:logs/big.log"] < 1 << 20
         assert cursors["stdout"] <= len(b"a line that may be in the pipe at the match\n")
 
+    @pytest.mark.slow
     def test_the_next_recorder_has_the_match(self, jt):
         jt.recorder(self.run.pid).kill()
         assert self.cursors()["file:logs/a.log"] == 3
@@ -306,6 +310,7 @@ def test_wait_ready_fails_as_soon_as_one_task_ends_unready(jt):
     slow.finish()
 
 
+@pytest.mark.slow
 def test_start_up_output_survives_keep_even_past_the_usual_head(jt):
     startup = numbered_lines(2_500_000) + b"READY\n"
     script = "seq 2500000; echo READY; head -c 50M /dev/zero"

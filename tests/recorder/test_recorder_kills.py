@@ -70,6 +70,7 @@ def written():
     return numbered_lines(int(Path("count").read_text()))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("mode", "seed"), [("wb", 1), ("ab", 2)], ids=["file", "append"])
 def test_bounded_loss_tape_and_pass_through_are_exact_after_many_kills(jt, mode, seed):
     options = ("--segment-size", "64K", "--ship-every", "0.05s")
@@ -86,6 +87,7 @@ def test_bounded_loss_tape_and_pass_through_are_exact_after_many_kills(jt, mode,
     assert list(jt.spool.iterdir()) == []
 
 
+@pytest.mark.slow
 def test_bounded_loss_when_kills_come_while_the_reader_is_stuck(jt):
     run = jt.start(*RUN, "--segment-size", "64K", "seq", 1_500_000)
     passed = b""
@@ -99,6 +101,7 @@ def test_bounded_loss_when_kills_come_while_the_reader_is_stuck(jt):
     assert recorded() == numbered_lines(1_500_000)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("first_step", [1, 2, 3])
 def test_bounded_loss_at_each_step_from_start_up_to_finishing(jt, tmp_path, first_step):
     Path("sitecustomize.py").write_text(KILL_AT_STEP)
@@ -145,6 +148,7 @@ def test_harmless_on_the_portable_path(jt, monkeypatch, pty):
     assert (run.returncode, recorded()) == (0, b"one\ntwo\nthree\n")
 
 
+@pytest.mark.slow
 def test_harmless_when_the_recorder_is_stopped(jt):
     run = jt.start(*RUN, *sh("echo ready; read x; seq 300000"))
     assert run.stdout.readline() == b"ready\n"
@@ -169,6 +173,7 @@ def test_replacement_still_ends_the_job_when_jobtape_is_killed(jt):
     assert jobtape.Store().tape("j").signal == signal.SIGKILL
 
 
+@pytest.mark.slow
 def test_bounded_loss_during_a_capture(jt):
     code = WRITER + "import jobtape\nwith jobtape.capture(job='j', segment_size='64K'): write_until_go()"
     with open("out", "wb") as out:

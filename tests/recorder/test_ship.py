@@ -100,6 +100,7 @@ for steps in range(1, 1000):
 """
 
 
+@pytest.mark.slow
 def test_a_kill_strands_no_one_wherever_it_falls_in_ship(jt):
     killed_job(jt)
     subprocess.run(python(_SHIP_AND_DIE), check=True)
@@ -151,6 +152,7 @@ def test_ship_remembers_the_endpoint_and_says_what_had_to_stay(jt, s3):
     check_salvaged(jt)
 
 
+@pytest.mark.slow
 def test_only_an_explicit_store_takes_a_tape_whose_own_never_answered(jt):
     (jt.folder / "file").touch()
     cat = Cat(jt, "--store", "file/typo")
@@ -253,6 +255,7 @@ class TestADamagedSpool:
         assert gaps_of("j", job.written) == [(0, 16384, "spool-damaged")]  # The open segment was still within reach.
         assert os.listdir(jt.spool) == []
 
+    @pytest.mark.slow
     def test_no_silent_loss_when_it_is_deleted_and_the_store_is_away(self, jt):
         job = Cat(jt, *SELDOM, exit_code=3)
         job.say(TEXT)
@@ -274,6 +277,7 @@ class TestADamagedSpool:
 
 
 class TestAFullSpool:
+    @pytest.mark.slow
     @needs_root
     @needs_linux
     @pytest.mark.parametrize("is_full_at_first", [False, True])
@@ -294,6 +298,7 @@ class TestAFullSpool:
         assert result.stdout == numbered_lines(100_000)
         assert gaps_of("j", result.stdout) == []
 
+    @pytest.mark.slow
     def test_bounded_in_disk_blocks_as_well_as_bytes(self, jt):
         jt.store.touch()
         jt("run", "-q", "--spool-size", "8M", "--", "dd", "if=/dev/zero", "bs=1M", "count=6", "status=none")
@@ -303,6 +308,7 @@ class TestAFullSpool:
         jt("run", "-q", "--job", "j", "--spool-size", "256K", *SELDOM, "--", "seq", 500_000)
         assert gaps_of("j", numbered_lines(500_000)) == []
 
+    @pytest.mark.slow
     def test_bounded_with_the_store_down_it_keeps_the_head_and_the_newest(self, jt, s3):
         s3.refuse()
         job, sizes, waits = Cat(jt, *OFTEN, "--spool-size", "1M"), [], []
@@ -354,6 +360,7 @@ def test_a_journal_that_began_on_a_full_disk_says_where_to_ship_it(jt, small_dis
     assert journal.folder.read(RecordingConfig) == config and list(read_journal(journal.folder)) == [("key", b"data")]
 
 
+@pytest.mark.slow
 def test_a_tape_that_cannot_be_shipped_holds_up_no_other(jt):
     for job in ("blocked", "free"):
         Taping(job).write(b"last words\n" * 30_000).die()  # Which is too much to go straight to a pack.

@@ -89,6 +89,7 @@ def test_watched_files_are_shipped_when_the_job_is_terminated(jt):
     assert jt("logs", "j", "--stream", "file:ckpt-1").stdout == b"saved\n"
 
 
+@pytest.mark.slow
 def test_a_mark_waits_for_a_slow_watcher_so_that_earlier_lines_lie_before_it(jt, both_platforms):
     watching, marks = Watching(jt), []
 
@@ -104,6 +105,7 @@ def test_a_mark_waits_for_a_slow_watcher_so_that_earlier_lines_lie_before_it(jt,
     assert [jt("logs", "j", side, "m").stdout for side in ("--until", "--since")] == [b"before\n", b"after\n"]
 
 
+@pytest.mark.slow
 def test_a_mark_cuts_a_polled_file_exactly_even_when_another_task_makes_it(jt, monkeypatch):
     monkeypatch.setenv("JOBTAPE_PORTABLE", "1")
     watching = Watching(jt)
@@ -126,6 +128,7 @@ def rare_looks(tmp_path, monkeypatch):
 CAPTURE = "import jobtape, sys\nwith jobtape.capture(job='j', watch='*.log'): sys.stdin.read()"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "command",
     [[JOBTAPE, "run", "--job", "j", "--watch", "*.log", "--", "cat"], python(CAPTURE)],
@@ -143,6 +146,7 @@ def test_a_mark_or_a_reader_has_an_idle_watcher_look(jt, rare_looks, command):
             assert name.encode() in jt("logs", "j", "--until", "0s", *flags).stdout
 
 
+@pytest.mark.slow
 def test_a_mark_gives_up_on_a_stuck_watcher_and_until_goes_on_waiting_for_it(jt):
     watching, readers = Watching(jt), []
 
@@ -276,6 +280,7 @@ def test_no_silent_loss_when_copytruncate_comes_before_the_first_byte_is_read(jt
     assert watching.end() == (b"new\n", [(0, 0, "truncated")])
 
 
+@pytest.mark.slow
 def test_what_a_stalled_watch_gives_up_is_counted_once(jt):
     append(written := numbered_lines(100_000))
     jt.store.write_text("not a folder")
@@ -322,6 +327,7 @@ def test_a_new_recorder_goes_on_where_the_last_was_killed_even_across_a_rotation
     assert watching.end() == (numbered_lines(4), [])
 
 
+@pytest.mark.slow
 @needs_linux
 def test_trim_bounds_a_foreign_log_and_loses_nothing(jt):
     watching, written = Watching(jt, "--trim", "--ship-every", "50ms"), numbered_lines(600_000)
@@ -345,6 +351,7 @@ def test_trim_once_frees_the_file_and_a_second_watch_declares_what_is_gone(jt, m
     assert [jt("logs", f"j/log@{attempt}").stdout for attempt in (1, 2)] == [written, written[end:]]
 
 
+@pytest.mark.slow
 @needs_linux
 def test_evidence_outlives_cleanup_trim_frees_nothing_that_the_store_lacks(jt):
     append(numbered_lines(100_000))

@@ -35,6 +35,7 @@ def probes(jt):
 
 @needs("gcc")
 class TestWithADriver:
+    @pytest.mark.slow
     def test_use_memory_and_a_fault_reach_the_tape_usage_and_why(self, jt, driver):
         Path("2").write_text("100 1 70000")  # This one is somebody else's.
         run = jt.start("run", "--job", "j", "--", *sh("echo 90 $$ 5000 > 0; echo; read x; exit 1"))

@@ -56,6 +56,7 @@ class TestSamples:
         jt(*RUN, "true")
         assert (jt.attempt("j")["peak_memory"] or 0) < 10 * MIB
 
+    @pytest.mark.slow
     def test_capture_counts_cpu_from_its_own_start(self, jt):
         code = "import jobtape, time\nwhile time.process_time() < 0.8: pass\n"
         code += "with jobtape.capture(job='j'): print(); input()"

@@ -161,6 +161,7 @@ class TestReaderThatIsSlowerThanTheJob:
         wait_for(lambda: not psutil.pid_exists(pid))
         return run
 
+    @pytest.mark.slow
     def test_gets_everything_despite_the_time_limit_or_a_warning(self, jt):
         run = self.start(jt, "--time", "2s")
         run.send_signal(signal.SIGUSR1)
@@ -168,6 +169,7 @@ class TestReaderThatIsSlowerThanTheJob:
             run.wait(3)
         assert (run.stdout.read(), run.wait(30)) == (numbered_lines(30000), 0)
 
+    @pytest.mark.slow
     def test_is_given_up_on_after_term_and_that_is_no_success(self, jt):
         run = self.start(jt)
         run.terminate()
@@ -223,6 +225,7 @@ def test_signals_are_on_the_tape_while_the_job_still_runs(jt):
     assert [one["signal"] for one in jt.attempt("j")["signals"]] == [signal.SIGUSR2, signal.SIGXCPU, signal.SIGUSR2]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("send", [to_jobtape, to_group])
 def test_stuck_reader_does_not_hold_a_run_whose_job_was_signalled(jt, send):
     run = start(jt, *sh("echo ready; exec yes"))
@@ -233,6 +236,7 @@ def test_stuck_reader_does_not_hold_a_run_whose_job_was_signalled(jt, send):
 
 
 class TestStop:
+    @pytest.mark.slow
     def test_ends_the_whole_tree_and_keeps_the_last_words(self, jt, both_platforms):
         run = start(jt, *python(FAMILY))
         jt("stop", "j", "--grace", "1s")
@@ -278,6 +282,7 @@ class TestStop:
         jt("stop", "j", "--grace", "1h")
         assert run.communicate(timeout=30)[0] == b"tidied\n"
 
+    @pytest.mark.slow
     def test_keeps_the_last_words_when_the_reader_is_stuck(self, jt):
         run = start(jt, "--merge", *python(FAMILY), "flood")
         wait_until_output_backs_up()
@@ -294,6 +299,7 @@ class TestTimeLimit:
         assert (attempt["state"], attempt["reason"], attempt["signal"]) == ("failed", "time-limit", signal.SIGTERM)
         wait_for(lambda: not jt.processes())
 
+    @pytest.mark.slow
     def test_ends_the_whole_tree_and_keeps_the_last_words(self, jt):
         run = start(jt, "--time", "4s", *python(FAMILY))
         assert run.wait(60) == 124
@@ -304,6 +310,7 @@ class TestTimeLimit:
         jt(*RUN, "--time", "1h", *sh("exit 3"), status=3)
         assert jt.attempt("j")["reason"] is None
 
+    @pytest.mark.slow
     def test_holds_when_both_outputs_go_to_a_stuck_reader(self, jt):
         run = jt.start(*RUN, "--time", "1s", "yes", stderr=subprocess.STDOUT)
         assert run.wait(30) == 124

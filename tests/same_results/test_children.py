@@ -31,6 +31,7 @@ def pid_in(path):
     return int(wait_for(lambda: Path(path).exists() and Path(path).read_text()))
 
 
+@pytest.mark.slow
 @each_way
 def test_all_ends_with_the_command_and_late_output_still_arrives(jt, way, both_platforms):
     tape = run(jt, way, f"({UNTIL_GO}; seq 100000; echo late >&2) & echo early")
@@ -108,6 +109,7 @@ def test_a_limit_ends_even_an_orphan_with_no_environment(jt, way, output):
     assert not is_running(pid_in("pid"))
 
 
+@pytest.mark.slow
 @needs_linux
 @pytest.mark.parametrize("at_once", ["1", "2"])
 def test_one_tasks_limit_spares_what_another_left(jt, at_once):

@@ -100,6 +100,7 @@ class TestData:
         tape.close()
         assert bool(stdout.gaps) == is_data
 
+    @pytest.mark.slow
     @needs_root
     @needs_linux
     def test_a_disk_with_room_for_the_output_once_is_enough(self, jt):
@@ -116,6 +117,7 @@ class TestData:
 @pytest.mark.parametrize("on", ["local", pytest.param("slurm", marks=pytest.mark.slow)])
 @pytest.mark.usefixtures("cluster_for_on")
 class TestRunOn:
+    @pytest.mark.slow
     def test_passes_through_what_the_tape_drops(self, jt, on):
         Path("in").write_bytes(written := random.Random(0).randbytes(70 * MIB))
         assert jt("run", "--job", "j", "--on", on, "--keep", "1M", "--", "cat", "in").stdout == written
@@ -125,6 +127,7 @@ class TestRunOn:
         with open("/dev/full", "wb") as full:
             assert b"No space left" in jt("run", "--on", on, "--", "seq", "10", stdout=full, status=125).stderr
 
+    @pytest.mark.slow
     def test_each_attempt_reads_the_whole_input_file(self, jt, on):
         Path("in").write_text("a\nb\n")
         script = "wc -l | tee -a counts; [ $(wc -l <counts) = 2 ]"

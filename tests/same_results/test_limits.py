@@ -19,6 +19,7 @@ def shell(line):
     return subprocess.run(["bash", "-c", line], capture_output=True, stdin=subprocess.DEVNULL, timeout=90)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", [("run",), ("map", "--array", "1")])
 @pytest.mark.parametrize("who", ["everything", "the-job"])
 def test_time_stands_still_while_suspended(jt, way, who):
@@ -34,6 +35,7 @@ def test_time_stands_still_while_suspended(jt, way, who):
     assert run.wait() == 0
 
 
+@pytest.mark.slow
 def test_few_descriptors_mean_fewer_at_once(jt):
     result = shell(f"ulimit -n 256; {JOBTAPE} map --job j -j 40 --array 1-40 -- sleep 0.3")
     assert result.returncode == 0 and b"running 9 at once and not 40, since the hard limit on open" in result.stderr
@@ -66,6 +68,7 @@ def test_a_limit_that_is_too_low_is_named_and_leaves_no_job(jt, way, status):
     assert shell(f"ulimit -n 48; {JOBTAPE} {way} -- sleep 0.2").returncode == 0
 
 
+@pytest.mark.slow
 def test_run_says_what_a_full_spool_made_it_drop(jt):
     os.mkdir("file")
     Path("file/store").touch()

@@ -2,6 +2,7 @@
 
 import contextlib
 
+import pytest
 from fuzzing import examples
 from hypothesis import given
 from hypothesis import strategies as st
@@ -57,6 +58,7 @@ def test_tables(tmp_path, text, template):
         assert found.rows and all(len(row) == len(found.columns) for row in found.rows)
 
 
+@pytest.mark.slow
 def test_a_store_with_any_one_object_damaged(jt):
     jt("map", "--job", "j", "--max-fails", "1", "-j", "1", "--", "seq", ":::", "300", "x", "5", status=1)
     jt("run", "--job", "j", "--task", "loose", "-q", "--", "seq", "300")

@@ -130,6 +130,7 @@ def test_a_flood_on_stderr_is_not_held_by_a_store_that_hangs(jt):
     assert (attempt["exit_code"], attempt["streams"]["stderr"]) == (0, {"size": 100_000_000, "gaps": []})
 
 
+@pytest.mark.slow
 def test_one_pass_frees_every_spool_whose_copy_is_safe_and_no_other(jt):
     """https://github.com/apache/hadoop/pull/8705"""
     size = 300_000  # A smaller tape would go straight to a pack, past what blocks it.

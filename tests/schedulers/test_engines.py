@@ -79,6 +79,7 @@ def test_a_launch_gets_the_variables_of_its_request(launcher):
     assert launcher.output(ticket) == "two\nlines, 'quoted'"
 
 
+@pytest.mark.slow
 def test_a_cancel_reaches_the_launches_named_and_all_their_processes(launcher, tmp_path, jt):
     script = f"sleep 300 & touch {tmp_path}/up$JOBTAPE_LAUNCH_INDEX; wait"
     pair, single = launcher.submit(script, size=2), launcher.submit("exec sleep 400")

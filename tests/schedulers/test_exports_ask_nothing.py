@@ -7,6 +7,7 @@ import pytest
 from tapes import Taping
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", ["true", "false"])
 def test_an_export_is_read_by_itself(jt, fake_command, command):
     for name in ("sbatch", "scancel", "scontrol", "sinfo", "squeue", "sacct"):

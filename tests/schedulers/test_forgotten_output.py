@@ -74,6 +74,7 @@ def test_a_file_that_an_array_shares_is_no_element_s_own(remember, pattern, foun
     assert [os.path.relpath(path) for one in SlurmEngine().inquire(["7"]) for path in one.output_paths] == found
 
 
+@pytest.mark.slow
 def test_why_and_lists_read_the_files_and_ask_no_more(jt, remember, monkeypatch):
     monkeypatch.setenv("SLURM_CONF", os.devnull)
     jt("run", "--", "true")

@@ -62,6 +62,7 @@ def assert_no_leak(jt, secret=SECRET):
     assert secret[:8].encode() not in found and secret[-8:].encode() not in found
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "way", [("run",), ("run", "--on", "local"), pytest.param(("run", "--on", "slurm"), marks=pytest.mark.slow)]
 )
@@ -78,6 +79,7 @@ def test_the_tape_is_masked_and_the_pass_through_is_exact(jt, request, way):
     assert_no_leak(jt)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "call",
     [
@@ -105,6 +107,7 @@ def test_what_a_batch_gives_its_tasks_is_masked(jt, call):
     assert_no_leak(jt, "0ther-Secret-99")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("setup", ["export A_TOKEN=$(cat file); echo $A_TOKEN", "set -x; export K=0therSecret99xyz"])
 def test_so_is_what_setup_sets_and_prints(jt, setup):
     Path("file").write_text("0therSecret99xyz")
@@ -113,6 +116,7 @@ def test_so_is_what_setup_sets_and_prints(jt, setup):
     assert_no_leak(jt, "0therSecret99xyz")
 
 
+@pytest.mark.slow
 def test_so_is_what_a_failed_setup_printed(jt):
     jt("map", "--job", "j", "--setup", "echo $MY_TOKEN; false", "--", "true", ":::", "a", status=1)
     assert STARS.encode() in jt("logs", "j").stdout
@@ -126,6 +130,7 @@ def test_so_are_a_captures_output_and_exception(jt):
     assert_no_leak(jt)
 
 
+@pytest.mark.slow
 def test_so_is_an_argument_of_the_script_that_made_an_executor(jt):
     Path("fit.py").write_text("import jobtape, sys\njobtape.Executor(job='j').submit(print, sys.argv[2]).result()")
     subprocess.run([sys.executable, "fit.py", "--api-key", "0ther-Secret-99"], check=True)
@@ -152,6 +157,7 @@ def test_no_mask_turns_it_off(jt):
     assert [jt("logs", job).stdout.decode() for job in "jm"] == [f"{SECRET}\n"] * 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ending", ["goes-on", "recorder-killed", "all-killed"])
 def test_half_a_secret_waits_for_the_rest(jt, ending):
     script = f'printf "a %s" "${{MY_TOKEN%-mine}}"; {UNTIL_GO}; echo "-mine b"; until [ -e end ]; do sleep 0.02; done'
@@ -176,6 +182,7 @@ def test_half_a_secret_waits_for_the_rest(jt, ending):
     assert_no_leak(jt)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("keep", ["all", "100K"])
 def test_secrets_across_segments_pieces_and_gaps(jt, keep):
     written = f"{SECRET} {token('hf_', 34)} " * 40_000

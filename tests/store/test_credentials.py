@@ -60,6 +60,7 @@ def signature_sent(cloud, url, credentials="env"):
     return cloud.requests[-1].headers["Authorization"]
 
 
+@pytest.mark.slow
 def test_keys_in_the_environment_are_used_and_never_stored(jt, s3, server):
     check_round_trip(jt)
     s3.refuse()
@@ -68,6 +69,7 @@ def test_keys_in_the_environment_are_used_and_never_stored(jt, s3, server):
     assert kept and server.secret_key.encode() not in b"".join([result.stderr, *kept])
 
 
+@pytest.mark.slow
 def test_a_named_profile_beats_the_environment_and_brings_its_endpoint(jt, s3, keys, monkeypatch):
     write_profiles(jt, profile("lab", *keys) + f"endpoint_url = {s3.url}\nregion = us-east-1\n")
     monkeypatch.delenv("AWS_ENDPOINT_URL")
@@ -267,6 +269,7 @@ def test_a_thread_that_uses_instance_does_not_take_anothers_keys(cloud, monkeypa
         assert "Credential=OWNKEY/" in other.result()
 
 
+@pytest.mark.slow
 def test_a_wrong_key_is_told_without_the_secret_and_does_not_fail_the_job(jt, s3, monkeypatch):
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", SECRET)
     messages = [jt.error("ls"), jt("run", "--", *sh("exit 3"), status=3).stderr.decode()]

@@ -71,6 +71,7 @@ def collect(jt):
     list(Collector(Catalog(Location(str(jt.store))), None, False).collect(None, None))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("keep", "rounds", "lines"), [("all", 10, 3), (9000, 4, 1500)], ids=["merging", "trimming"])
 def test_recording_loses_nothing_that_was_shipped_and_invents_nothing(jt, crashes, keep, rounds, lines):
     written, promised = numbered_lines(rounds * lines), {"bytes": None, "end": False}
@@ -110,6 +111,7 @@ def test_recording_loses_nothing_that_was_shipped_and_invents_nothing(jt, crashe
             assert check(promised_bytes or 0).complete and not os.listdir(jt.spool)
 
 
+@pytest.mark.slow
 def test_packing_loses_no_tape(jt, crashes):
     record("j", "a", b"first\n")
     collect(jt)

@@ -113,6 +113,7 @@ class TestAStoreInTrouble:
         assert (tape.exit_code, tape.complete, os.listdir(jt.spool)) == (3, True, [])
         assert check_exact(tape, job.written) == ([], len(job.written))
 
+    @pytest.mark.slow
     def test_harmless_when_down_from_the_start(self, jt, s3):
         s3.refuse()
         job = Cat(jt, *OFTEN, exit_code=3)
@@ -122,6 +123,7 @@ class TestAStoreInTrouble:
         s3.restore()
         self.check_shipped_later(jt, job)
 
+    @pytest.mark.slow
     def test_harmless_when_frozen(self, jt, s3, server):
         job = Cat(jt, *OFTEN, exit_code=3)
         job.say_and_await_shipping(b"before\n")
@@ -132,6 +134,7 @@ class TestAStoreInTrouble:
             assert time.monotonic() - ended_at < 20  # 10 s is promised, and the client's own timeout is 30.
         self.check_shipped_later(jt, job)
 
+    @pytest.mark.slow
     def test_harmless_when_a_folder_hangs_from_the_start(self, jt):
         jt.store.mkdir()
         os.mkfifo(jt.store / "jobtape.json")  # Opening it blocks, as anything does on a dead mount.
@@ -141,6 +144,7 @@ class TestAStoreInTrouble:
         (jt.store / "jobtape.json").unlink()
         self.check_shipped_later(jt, job)
 
+    @pytest.mark.slow
     @needs_root
     @needs_linux
     @pytest.mark.parametrize(("trouble", "cause"), [("rw", "No space left"), ("ro", "Read-only file system")])
@@ -187,6 +191,7 @@ class TestAStoreInTrouble:
         job.say_and_await_shipping(b"after\n")
         assert job.end() == 0
 
+    @pytest.mark.slow
     def test_run_from_python_still_gives_a_usable_tape(self, jt, s3):
         s3.refuse()
         tape = jobtape.run(sh("echo kept; exit 3"), job="j", quiet=True)
@@ -195,6 +200,7 @@ class TestAStoreInTrouble:
         jt("ship")
         assert (tape.exit_code, tape.complete, tape.tail()) == (3, True, b"kept\n")
 
+    @pytest.mark.slow
     def test_such_a_tape_does_not_wait_out_a_frozen_store_for_each_answer(self, jt, s3, monkeypatch):
         s3.refuse()
         tape = jobtape.run(sh("echo kept; exit 3"), job="j", quiet=True)
@@ -206,6 +212,7 @@ class TestAStoreInTrouble:
         assert (tape.state, tape.exit_code, tape.complete, tape.tail()) == ("failed", 3, False, b"kept\n")
         assert len(walks) <= 1
 
+    @pytest.mark.slow
     def test_wait_outlasts_an_outage_that_begins_just_after_it_does(self, jt, s3):
         job = Cat(jt, *SELDOM, is_far=True)
         job.say(b"hello\n")
@@ -420,6 +427,7 @@ def eventful_rounds(far):
     yield
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("after_effect", [False, True], ids=["not done", "done unheard"])
 @pytest.mark.parametrize("is_killed", [False, True], ids=["retried", "killed"])
 def test_no_silent_loss_whichever_store_call_fails(bench, after_effect, is_killed):

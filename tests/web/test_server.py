@@ -353,6 +353,7 @@ def test_rays_routes_across_rotation_and_invalid_bytes(server):
     assert (missing.status, missing.read()) == (404, b"Job nothing does not exist\n")
 
 
+@pytest.mark.slow
 def test_an_export_is_served_and_a_store_that_is_away_is_waited_for(jt, tmp_path):
     record("done", state="failed")
     jt("export", "done", "-o", tmp_path / "done.zip")

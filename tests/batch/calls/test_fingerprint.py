@@ -206,6 +206,7 @@ def test_the_order_of_keywords_counts_only_where_the_function_can_see_it():
     assert [len(both(function)) for function in (lambda a, b: 0, lambda **rest: 0, dict)] == [1, 2, 2]
 
 
+@pytest.mark.slow
 def test_another_run_agrees_unless_a_setting_has_changed():
     def run(seed, blank_lines=0, **changes):
         code = "\n" * blank_lines + SCRIPT % ({"setting": 1, "body": 1} | changes)

@@ -4,6 +4,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 SCRIPT = """
 import logging, lab, jobtape
 HIDDEN = set()
@@ -28,6 +30,7 @@ def warn(text): logging.warning(text)
 """
 
 
+@pytest.mark.slow
 def test_a_script_s_filters_hold_on_what_a_module_has_set_up(jt):
     Path("lab.py").write_text(LAB)
     Path("script.py").write_text(SCRIPT)
@@ -60,6 +63,7 @@ with jobtape.Executor(job="fit") as pool:
 """
 
 
+@pytest.mark.slow
 def test_what_would_pass_through_a_filter_that_cannot_be_pickled_is_dropped(jt):
     Path("script.py").write_text(UNPICKLABLE)
     said = subprocess.run([sys.executable, "script.py"], check=True, capture_output=True).stderr

@@ -253,6 +253,7 @@ def test_an_empty_cell_is_pointed_out(jt):
     assert result.stderr == b"jobtape: standard input: {reads} is empty for 1 task; the first is task 3\n"
 
 
+@pytest.mark.slow
 def test_a_clean_table_gives_its_rows_and_a_spoilt_one_gives_no_others(tmp_path):
     chance = random.Random(12)
     makers = [
@@ -346,6 +347,7 @@ def test_without_a_table_doubled_braces_stay(jt):
     assert jt("map", "--dry-run", "--", "echo", "{{a}}{b}", ":::", "x").stdout == b"echo '{{a}}{b}' x\n"
 
 
+@pytest.mark.slow
 def test_a_batch_that_was_stored_without_escapes_keeps_its_commands(jt):
     jt("map", "--job", "j", "--table", "-", "--", "false", "{sample}", input=b"sample\ns1\n", status=1)
     backend, words = backend_for(Settings().location()), ["echo", "{{sample}}", "{{word}}", "{word}", "{sample//}"]
