@@ -184,7 +184,8 @@ def test_a_requeue_that_comes_after_the_word_of_a_dead_node_does_not_run_beside_
 def test_what_a_node_without_the_program_said_outlives_the_clean_up(jt, lsf):
     """https://github.com/Bioconductor/BiocParallel/issues/103"""
     lsf.install("align", "true", ["n1", "n2"])
-    jt("map", "--job", "j", "--on", "lsf", "-j", "3", "--array", "1-10", "--", *sh("align {}"), status=1)
+    # With a chunk, the others cannot take the tasks of the launch on n3 before it starts.
+    jt("map", "--job", "j", "--on", "lsf", "--chunk", "3", "--array", "1-9", "--", *sh("align {}"), status=1)
     jt("gc")
     assert not list(jt.folder.glob("state/jobtape/launches/*/*")) and not os.listdir(jt.spool)
     tapes = [tape for task in jobtape.Store().job("j").tasks() for tape in task.attempts()]

@@ -145,7 +145,7 @@ def test_so_is_a_log_file_that_why_quotes(jt):
 
 @pytest.mark.slow
 def test_so_is_the_schedulers_file_where_it_repeats_a_tape(jt, slurm):
-    script = f"export DB_PASSWORD=0ther-Secret-99; {JOBTAPE} run -- printenv DB_PASSWORD; echo Error: late; exit 3"
+    script = f"{JOBTAPE} run -- echo --password 0ther-Secret-99; echo Error: late; exit 3"
     job = subprocess.run(["sbatch", "--wait", "--parsable", "--wrap", script], capture_output=True, text=True).stdout
     assert b"Error: late" in jt("why", f"slurm-{job.strip()}", status=None).stdout
     assert b"Error: late" in all_bytes(jt.store) and b"0ther-Secret" not in all_bytes(jt.store)

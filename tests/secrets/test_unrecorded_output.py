@@ -28,6 +28,17 @@ def test_a_script_that_fails_after_its_last_tape(jt, slurm, monkeypatch, secret,
     assert jt("logs", f"slurm-{job}/script").stdout.splitlines()[-1:] == copied
 
 
+@pytest.mark.parametrize("is_edited", [False, True])
+def test_a_password_that_the_script_exports_is_known_while_the_script_is_unchanged(jt, slurm, is_edited):
+    script = jt.folder / "job.sh"
+    script.write_text(f"#!/bin/bash\nexport LAB_API_TOKEN={PASSWORD}\njobtape run -q -- true\n{FAIL}\n")
+    job = finish(slurm, slurm.run("sbatch", "--parsable", "job.sh").strip())
+    if is_edited:
+        script.write_text(script.read_text().replace(PASSWORD, "another-password"))
+    copied = jt("logs", f"slurm-{job}/script").stdout.splitlines()[-1:]
+    assert copied == ([] if is_edited else [b"refused: " + b"*" * len(PASSWORD)])
+
+
 def test_a_job_that_was_never_recorded(jt, slurm):
     jt("run", "--", "true")
     job = run(slurm, f"LAB_API_TOKEN={KEY}; {FAIL}")

@@ -153,6 +153,7 @@ def test_a_job_is_listed_and_followed_as_soon_as_it_is_shipped(share):
         shutil.rmtree(share.on_a)
 
 
+@pytest.mark.parametrize("share", [3], indirect=True)  # Whole commands take minutes there, so each gets one version.
 def test_a_running_job_is_followed_and_stopped_from_another_host(share):
     create_if_absent(backend_for(Location(share.here)), share.here)
     command = [JOBTAPE, "run", "--job", "j", "--ship-every", "1", "--", "cat"]
@@ -171,6 +172,7 @@ def test_a_running_job_is_followed_and_stopped_from_another_host(share):
     assert store.job("j").state == "cancelled"
 
 
+@pytest.mark.parametrize("share", [4], indirect=True)
 def test_a_batch_is_read_and_removed_from_another_host(share):
     create_if_absent(backend_for(Location(share.here)), share.here)
     store = jobtape.Store()

@@ -1,6 +1,7 @@
 """Makes a tape for each part of a scheduler's job that failed and left none: an array's element, or the script."""
 
 import collections
+import contextlib
 import functools
 import itertools
 import os
@@ -19,6 +20,7 @@ from jobtape._jobs.job import StoredJob
 from jobtape._jobs.scheduler_answers import SchedulerAnswers
 from jobtape._jobs.verdict_pages import Verdicts, element_of, is_about, label_of
 from jobtape._schedulers import launch_output
+from jobtape._schedulers.job_script import read_script
 from jobtape._secrets import detection
 from jobtape._secrets.masking import Masker
 from jobtape._store.backends.interface import Backend
@@ -128,7 +130,7 @@ def missing(
     recorded_names = {tape.task_name for tape in job.tapes if not is_placeholder(tape)}
     in_memory = []
     is_secret = any(_had_unknown_secret(one.script) for one in verdicts.reruns)
-    is_secret |= any(name not in os.environ for tape in job.tapes for name in tape.start.secret_names)
+    is_secret |= not all(_can_mask(tape.start) for tape in job.tapes)
     secrets = functools.cache(lambda: _secrets_in_scripts(job, verdicts))
     for element, files in outputs.items():
         paths = () if is_secret else files
@@ -157,11 +159,20 @@ def missing(
 
 def _secrets_in_scripts(job: StoredJob, verdicts: Verdicts) -> list[bytes]:
     """Returns what a job's scripts spell out. No tape knows of a secret that was set after its last step."""
-    from jobtape._schedulers.job_script import read_script
-
     notes = (*(tape.start.script for tape in job.tapes), *(one.script for one in verdicts.reruns))
     paths = {note.path for note in notes if note and note.path}
     return [secret for path in paths for secret in detection.secrets_in_script(read_script(path) or "")]
+
+
+def _can_mask(start: Start) -> bool:
+    """Tells whether this process has each of an attempt's secret variables, or its unchanged script spells them out."""
+    if not (lacking := [name for name in start.secret_names if name not in os.environ]):
+        return True
+    with contextlib.suppress(OSError):
+        if (path := start.script and start.script.path) and os.path.getmtime(path) * SECOND_US < start.time_us:
+            spelt = re.findall(r"""\b(\w+)=(?:"[^"$`]+"|'[^']+'|[^\s"'$`;]+)(?![^\s;])""", read_script(path) or "")
+            return set(lacking) <= set(spelt)
+    return False
 
 
 def _had_unknown_secret(script: JobScript) -> bool:
