@@ -131,7 +131,8 @@ def repack(
     Raises SourceGone, with nothing lost, if they change meanwhile.
     """
     contents = {pack: tapes for pack in old_packs if (tapes := lister.in_pack(pack))}
-    written = write_packs(backend, job_key, dict(collections.ChainMap(*contents.values(), loose)))
+    sources = (loose, *reversed(contents.values()))  # Of two copies of a tape, the first pack's is kept.
+    written = write_packs(backend, job_key, {prefix: one for tapes in sources for prefix, one in tapes.items()})
     _drop_sources(backend, lister, job_key, written, contents, loose)
 
 

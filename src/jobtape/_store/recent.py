@@ -155,7 +155,7 @@ class UserIndex:
 
     def entries_of(self, job_key: str, task_key: str, pages: Iterable[Page]) -> tuple[set[RecentEntry], bool]:
         """Returns a job's or a task's entries that are loose or in these pages, and whether each page could be used."""
-        found, is_whole = list(self.loose), True
+        found, is_whole = list(self._loose_by_job.get(job_key, ())), True
         for page in pages:
             try:
                 if job_key in self._jobs_in(page):
@@ -163,6 +163,13 @@ class UserIndex:
             except UnusablePage:
                 is_whole = False
         return {entry for entry in found if entry.is_of(job_key, task_key)}, is_whole
+
+    @functools.cached_property
+    def _loose_by_job(self) -> dict[str, list[RecentEntry]]:
+        by_job: dict[str, list[RecentEntry]] = {}
+        for entry in self.loose:
+            by_job.setdefault(entry.job_key, []).append(entry)
+        return by_job
 
     def _jobs_in(self, page: Page) -> set[str]:
         if (jobs := self.jobs_by_page.get(page)) is None:
