@@ -44,8 +44,7 @@ class SchedulerJob:
 
     def __init__(self, scheduler: str, typed: str, catalog: Catalog, notify: Callable[[str], None]) -> None:
         self._scheduler, self._notify = scheduler, notify
-        asked = [] if catalog.location.is_export else [typed]
-        answer = catalog.answers.get(scheduler, asked, catalog.answers.usual_patience).get(typed)
+        answer = catalog.answers.get(scheduler, [typed], catalog.answers.usual_patience).get(typed)
         self._inquiries = answer.inquiries if answer else []
         self._verdicts = {one.element: one for one in (verdict_of(scheduler, one) for one in self._inquiries)}
         job_id, *indices = re.findall(r"\d+", typed)
@@ -61,7 +60,7 @@ class SchedulerJob:
             (found := catalog.answers.trouble.get(scheduler)) and found.error,
             scheduler_named(scheduler).title,
         )
-        if not asked and not self.jobs:
+        if catalog.location.is_export and not self.jobs:
             raise NotFound(f"{catalog.location.url} has no tape of {scheduler}:{typed}")
         if not self._inquiries and not self.jobs:
             problem = f"cannot ask {name} about job {typed} ({trouble})" if trouble else f"{name} knows no job {typed}"

@@ -130,7 +130,7 @@ def missing(
     recorded_names = {tape.task_name for tape in job.tapes if not is_placeholder(tape)}
     in_memory = []
     is_secret = any(_had_unknown_secret(one.script) for one in verdicts.reruns)
-    is_secret |= not all(_can_mask(tape.start) for tape in job.tapes)
+    is_secret |= not _can_mask(tape.start for tape in job.tapes)
     secrets = functools.cache(lambda: _secrets_in_scripts(job, verdicts))
     for element, files in outputs.items():
         paths = () if is_secret else files
@@ -164,14 +164,20 @@ def _secrets_in_scripts(job: StoredJob, verdicts: Verdicts) -> list[bytes]:
     return [secret for path in paths for secret in detection.secrets_in_script(read_script(path) or "")]
 
 
-def _can_mask(start: Start) -> bool:
-    """Tells whether this process has each of an attempt's secret variables, or its unchanged script spells them out."""
-    if not (lacking := [name for name in start.secret_names if name not in os.environ]):
-        return True
+def _can_mask(starts: Iterable[Start]) -> bool:
+    """Tells whether this process has each secret variable of some attempts, or their unchanged scripts spell it out."""
+    by_script = collections.defaultdict(list)  # An array's elements share one, which is read once.
+    for start in starts:
+        if any(name not in os.environ for name in start.secret_names):
+            by_script[start.script and start.script.path].append(start)
+    return all(path and _spells_secrets_of(path, own) for path, own in by_script.items())
+
+
+def _spells_secrets_of(path: str, starts: list[Start]) -> bool:
     with contextlib.suppress(OSError):
-        if (path := start.script and start.script.path) and os.path.getmtime(path) * SECOND_US < start.time_us:
+        if os.path.getmtime(path) * SECOND_US < min(start.time_us for start in starts):
             spelt = re.findall(r"""\b(\w+)=(?:"[^"$`]+"|'[^']+'|[^\s"'$`;]+)(?![^\s;])""", read_script(path) or "")
-            return set(lacking) <= set(spelt)
+            return {name for start in starts for name in start.secret_names} <= {*os.environ, *spelt}
     return False
 
 

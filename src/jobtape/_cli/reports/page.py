@@ -177,8 +177,12 @@ class _Page:
         heading = h("h2", _cause(finding), h("span summary", finding.summary), remark)
         compared = h("span source", f"Compared with {finding.like}, which succeeded")
         unread = format_size(finding.unread_bytes) if finding.unread_bytes else ""
-        facts = {"Tasks": _names(finding.tasks), "Hosts": _names(finding.hosts), "Output not read": unread}
-        facts = {"Raised in": finding.place or "", **facts}
+        facts = {
+            "Raised in": finding.place,
+            "Tasks": _names(finding.tasks),
+            "Hosts": _names(finding.hosts),
+            "Output not read": unread,
+        }
         return h(
             f"details card finding {_tone(finding)}",
             h("summary", heading, h("span muted spread", finding.spread)),
